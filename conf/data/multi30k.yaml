@@ -1,0 +1,5 @@
+# @package _global_
+# Image captions, English to German, tokenised and lower-cased (Elliott et al. 2016).
+_recipe_of_data_: nmt_brnn
+data: {name: multi30k, source: en, target: de, tokenized: true}
+vocabulary: {lowercase: true, min_count: 2}

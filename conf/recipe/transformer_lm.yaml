@@ -1,0 +1,7 @@
+# @package _global_
+# A causal transformer language model, or with model=elmo a bidirectional one.
+defaults:
+  - override /data: synthetic_text
+
+_target_: reprotrain.recipes.transformer_lm.trainer.LanguageModel
+_schema_: reprotrain.recipes.transformer_lm.config.LanguageModelConfig

@@ -1,0 +1,1 @@
+"""Layers that several recipes use. Each is tested against its plain formula."""

@@ -1,0 +1,27 @@
+"""A matrix product for hand-written backward passes, on the quicker CPU library."""
+
+import torch
+from torch import Tensor
+
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+_SMALL = 1 << 22  # multiplications below which setting oneDNN up costs more than it saves
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, outside autograd.
+
+    Torch sends float32 products to MKL, which on AMD cores runs at about half speed when
+    the result is wide, as logits and weight gradients are. oneDNN does not.
+    """
+    if (
+        _HAS_ONEDNN
+        and a.is_cpu
+        and a.dtype == b.dtype == torch.float32
+        and a.numel() * b.shape[1] >= _SMALL
+        and (b.is_contiguous() or b.T.is_contiguous())
+        and torch.backends.mkldnn.enabled
+        and not torch.is_autocast_enabled("cpu")
+    ):
+        result: Tensor = torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+        return result
+    return a @ b

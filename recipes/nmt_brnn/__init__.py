@@ -1,0 +1,1 @@
+"""Translation with OpenNMT-py's brnn model."""

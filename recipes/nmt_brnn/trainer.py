@@ -1,0 +1,161 @@
+"""Training, scoring and using the translation model."""
+
+import functools
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reprotrain import Trainer, order
+from reprotrain.log import log
+
+from ..layers.softmax_loss import softmax_loss
+from ..text import overflow
+from ..text.batching import padded, real
+from ..text.output import suggest_next
+from ..text.vocabulary import END, START, UNKNOWN, Vocabulary
+from .config import TranslatorConfig
+from .data import Corpus, Pair, Pairs
+from .model import Brnn
+from .search import beam_search
+
+
+class Batch(NamedTuple):
+    source: Tensor  # [B, S]
+    lengths: Tensor  # [B]
+    inputs: Tensor  # [N], the target tokens step by step
+    targets: Tensor  # [N]
+    alive: list[int]  # sentences at each step
+    texts: list[tuple[str, str]]
+
+
+class Translator(Trainer):
+    config: TranslatorConfig
+    name = "nmt_brnn"
+    unit = "tokens"
+
+    def prepare(self) -> Mapping[str, Any]:
+        if self.config.data.name == "synthetic" and self.config.data.train is None:
+            log.info("No data named, so the corpus is synthetic. Try data=multi30k, or data.train=FILE.")
+        assets = self.assets
+        for task in self.config.trainer.tasks:
+            if corpus := Corpus.find(self.config, "train", task):
+                assets = corpus.extend(assets)
+        self._words = Vocabulary(assets["source"]), Vocabulary(assets["target"])
+        return assets
+
+    @functools.cached_property
+    def _words(self) -> tuple[Vocabulary, Vocabulary]:
+        return Vocabulary(self.assets["source"]), Vocabulary(self.assets["target"])
+
+    def build_model(self) -> Brnn:
+        return Brnn(len(self._words[0]), len(self._words[1]), self.config.model)
+
+    def train_data(self) -> Pairs | None:
+        return self.eval_data("train")
+
+    def eval_data(self, split: str) -> Pairs | None:
+        corpus = Corpus.find(self.config, split, self.task)
+        return None if corpus is None else Pairs(corpus, *self._words)
+
+    def batches(self, data: Pairs, epoch: int) -> Iterable[Sequence[int]]:
+        size = self.config.trainer.batch_size
+        return order.bucketed(data.lengths[0], self.config.seed, epoch, batch_size=size)
+
+    def eval_batches(self, data: Pairs) -> Iterable[Sequence[int]]:
+        return self._by_length(data.lengths[0])
+
+    def collate(self, examples: list[Pair]) -> Batch:
+        examples = sorted(examples, key=lambda pair: -len(pair.target))
+        source, lengths = padded([np.append(pair.source, END) for pair in examples])
+        target, sizes = padded([np.concatenate([[START], pair.target, [END]]) for pair in examples])
+        steps = real(sizes - 1, target.shape[1] - 1).T  # [T, B]
+        inputs, targets = target.T[:-1][steps], target.T[1:][steps]
+        texts = [(pair.source_text, pair.target_text) for pair in examples]
+        return Batch(source, lengths, inputs, targets, steps.sum(1).tolist(), texts)
+
+    def counts(self, batch: Batch) -> dict[str, int]:
+        tokens = len(batch.targets)
+        return {"loss": tokens if self.config.model.loss_per == "token" else len(batch.source), "tokens": tokens}
+
+    def loss(self, model: Brnn, batch: Batch) -> Tensor:
+        hidden, output = model(*batch[:3], batch.alive), model.decoder.generator
+        smoothing = self.config.model.label_smoothing
+        total, nll, hits = softmax_loss(hidden, output.weight, output.bias, batch.targets, smoothing)
+        self.log("nll", nll.mean(), len(nll))
+        self.log("accuracy", hits.float().mean(), len(hits))
+        return total / self.counts(batch)["loss"]
+
+    def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        return {"perplexity": math.exp(min(metrics["nll"], 700))} if "nll" in metrics else {}
+
+    def eval_step(self, model: Brnn, batch: Batch) -> dict[str, Any]:
+        sources, references = zip(*batch.texts, strict=True)
+        return {
+            "loss": (self.loss(model, batch).item(), self.counts(batch)["loss"]),
+            "texts": list(zip(self._translate(model, sources), references, strict=True)),
+        }
+
+    def score(self, outputs: list[dict[str, Any]]) -> dict[str, float]:
+        from sacrebleu.metrics.bleu import BLEU
+
+        losses, counts = zip(*(output["loss"] for output in outputs), strict=True)
+        translations, references = zip(*(pair for o in outputs for pair in o["texts"]), strict=True)
+        tokenize = "none" if self.config.data.tokenized else "13a"
+        bleu = BLEU(self.config.vocabulary.lowercase, force=True, tokenize=tokenize)
+        return {
+            "loss": math.fsum(loss * n for loss, n in zip(losses, counts, strict=True)) / sum(counts),
+            "bleu": min(100.0, bleu.corpus_score(translations, [references]).score),
+        }
+
+    def predict(self, model: Brnn, inputs: list[str]) -> list[str]:
+        max_len = self.config.model.max_len
+        sizes = np.array([len(self._words[0].split(text)) for text in inputs], int)
+        cut = (sizes - (max_len - 2)).clip(min=0)
+        if cut.any() and self.config.data.overflow == "error":
+            line = int(cut.nonzero()[0][0])
+            raise overflow.too_long(f"Line {line + 1} of the input", sizes[line], max_len)
+        overflow.report_cut("input", int((cut > 0).sum()), cut.sum(), sizes.sum(), max_len)
+        batches = [rows for b in self._by_length(sizes) if (rows := [i for i in b if inputs[i].strip()])]
+        outputs = [""] * len(inputs)
+
+        def work(rows: list[int]) -> None:
+            torch.set_num_threads(self.config.trainer.threads)
+            for row, text in zip(rows, self._translate(model, [inputs[i] for i in rows]), strict=True):
+                outputs[row] = text
+
+        # Cores take whole batches, so their number cannot change a bit.
+        cores = min(8, (os.cpu_count() or 1) // self.config.trainer.threads) if self.device.type == "cpu" else 1
+        with ThreadPoolExecutor(max(1, cores)) as pool:
+            list(pool.map(work, reversed(batches)))
+        return outputs
+
+    def on_finish(self, model: Brnn, result: Mapping[str, Any]) -> None:
+        data = self.eval_data("test") or self.eval_data("valid")
+        pairs = [data[index] for index in range(min(3, len(data)))] if data else []
+        for pair, text in zip(pairs, self.predict(model, [p.source_text for p in pairs]), strict=True):
+            log.info(f"\n  source     {pair.source_text}\n  model      {text}\n  reference  {pair.target_text}")
+        suggest_next(result, pairs[0].source_text[:200] if pairs else None)
+
+    def _by_length(self, lengths: Any) -> list[list[int]]:
+        size = self.config.trainer.eval_batch_size or self.config.trainer.batch_size
+        indices = np.argsort(lengths, kind="stable").tolist()
+        return [indices[at : at + size] for at in range(0, len(indices), size)]
+
+    def _translate(self, model: Brnn, texts: Sequence[str]) -> list[str]:
+        (source_words, target_words), max_len = self._words, self.config.model.max_len
+        tokens = [source_words.split(text)[: max_len - 2] for text in texts]
+        source, lengths = padded([[*source_words.number(words), END] for words in tokens])
+        best = beam_search(model, source.to(self.device), lengths.to(self.device), self.config.search, max_len)
+        return [
+            target_words.join(
+                words[min(place, len(words) - 1)] if token == UNKNOWN and words else target_words.token(token)
+                for token, place in zip(hypothesis.tokens, hypothesis.attended, strict=True)
+            )
+            for words, hypothesis in zip(tokens, best, strict=True)
+        ]

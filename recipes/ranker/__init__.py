@@ -1,0 +1,1 @@
+"""Neural re-ranking with KNRM."""

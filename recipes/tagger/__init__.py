@@ -1,0 +1,1 @@
+"""Sequence tagging with a BiLSTM-CRF and pooled contextual embeddings."""

@@ -1,0 +1,1 @@
+"""Finding, reading, tokenising and caching text, for all recipes."""

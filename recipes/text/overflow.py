@@ -1,0 +1,21 @@
+"""What is said about text that is longer than `model.max_len`."""
+
+from reprotrain import ReprotrainError
+from reprotrain.log import log
+
+
+def too_long(where: str, tokens: int, max_len: int) -> ReprotrainError:
+    return ReprotrainError(
+        f"{where} has {tokens:,} tokens, and model.max_len={max_len} leaves room for {max_len - 2:,} "
+        "beside the start and end tokens. Raise model.max_len, or change data.overflow."
+    )
+
+
+def report_cut(where: str, texts: int, cut: int, total: int, max_len: int, can_window: bool = False) -> None:
+    if texts:
+        share = cut / max(1, total)
+        hint = " data.overflow=window would keep them all." if can_window and share > 0.01 else ""
+        log.warning(
+            f"{where}: truncated {texts:,} texts to model.max_len={max_len}, "
+            f"which cuts {cut:,} of {total:,} tokens ({share:.1%}).{hint}"
+        )

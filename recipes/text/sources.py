@@ -1,0 +1,115 @@
+"""Where a split's files are: the user's own, a named public data set's, or generated."""
+
+import hashlib
+import http.client
+import json
+import os
+import shutil
+import urllib.request
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import xxhash
+
+from reprotrain import ReprotrainError
+from reprotrain.log import log
+
+from .cache import cache_folder, publishing
+from .config import DataConfig
+
+T = TypeVar("T")
+DATASETS: dict[str, dict[str, dict[str, str]]] = json.loads(
+    (Path(__file__).parent / "datasets.json").read_text()
+)
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file, or the part of it that is held out for validation, or the rest."""
+
+    path: Path
+    part: Literal["all", "held", "rest"] = "all"
+    share: float = 0.0
+
+    def select(self, records: Iterable[T]) -> Iterator[T]:
+        """Hold out one record of every block, at a place that no seed or setting moves."""
+        block = round(1 / self.share) if self.part != "all" else 0
+        for index, record in enumerate(records):
+            if block and index % block == 0:
+                held = index + (xxhash.xxh32_intdigest(b"%d" % index) % block if index else 1)
+            if not block or (index == held) == (self.part == "held"):
+                yield record
+
+    def describe(self) -> str:
+        return f"{self.path}" + " (the held-out share)" * (self.part == "held")
+
+
+def locate(data: DataConfig, split: str, task: str, named: Callable[[str], Path | None]) -> Source | None:
+    """Find a split. `named` gives the data set's own file for one, if it has any."""
+
+    def path_of(split: str) -> Path | None:
+        own: Path | None = getattr(data, split)
+        if own is not None:
+            return Path(str(own).replace("{task}", task))
+        return named(split) if data.train is None else None
+
+    if split != "train" and (path := path_of(split)) is not None:
+        return Source(path)
+    if split == "test" or (train := path_of("train")) is None:
+        return None
+    if not data.valid_share or path_of("valid") is not None:
+        return Source(train) if split == "train" else None
+    return Source(train, "rest" if split == "train" else "held", data.valid_share)
+
+
+def unknown_dataset(name: str, known: Sequence[str]) -> ReprotrainError:
+    return ReprotrainError(f"This recipe has no data set '{name}'. It has: {', '.join(known)}.")
+
+
+def fetch(dataset: str, name: str) -> Path:
+    """Return a public file: from $REPROTRAIN_DATA/<dataset>/, or else downloaded once."""
+    entry = DATASETS[dataset][name]
+    downloaded = cache_folder() / "data" / dataset / name
+    if root := os.environ.get("REPROTRAIN_DATA"):
+        if (local := Path(root, dataset, name).expanduser().absolute()).exists():
+            _check(local, entry["sha256"], str(local))
+            return local
+    if downloaded.exists() and _sha256(downloaded) == entry["sha256"]:
+        return downloaded
+    log.info(f"Downloading {entry['url']}")
+    with publishing(downloaded) as partial:
+        try:
+            with urllib.request.urlopen(entry["url"], timeout=30) as reply, open(partial, "wb") as file:
+                shutil.copyfileobj(reply, file)
+        except (OSError, http.client.HTTPException) as error:
+            raise ReprotrainError(
+                f"Could not download {entry['url']}: {error}. Fetch it some other way, save it as "
+                f"FOLDER/{dataset}/{name}, and set REPROTRAIN_DATA=FOLDER."
+            ) from None
+        _check(partial, entry["sha256"], entry["url"])
+    return downloaded
+
+
+def generated(name: str, lines: Iterable[str]) -> Path:
+    """Store generated text, which is then read as any other file is."""
+    content = "".join(f"{line}\n" for line in lines).encode()
+    path = cache_folder() / "synthetic" / f"{xxhash.xxh3_64_hexdigest(content)[:8]}-{name}"
+    if not path.exists() or path.read_bytes() != content:
+        with publishing(path) as partial:
+            partial.write_bytes(content)
+    return path
+
+
+def _sha256(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _check(path: Path, expected: str, origin: str) -> None:
+    if (found := _sha256(path)) != expected:
+        raise ReprotrainError(
+            f"{origin} is not the published file: its SHA-256 is {found}, not {expected}. "
+            "Fetch it again, or name it as a file of your own with data.train."
+        )

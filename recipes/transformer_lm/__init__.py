@@ -1,0 +1,1 @@
+"""Causal and bidirectional transformer language models."""

@@ -1,0 +1,1 @@
+"""The command line. Hydra appears here and nowhere else."""

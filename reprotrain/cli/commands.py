@@ -1,0 +1,195 @@
+"""The commands other than training. Each imports what it needs when it is run."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..errors import ReprotrainError
+from ..log import log, printable
+from ..storage.files import finite
+
+_RUN = "a run folder"
+_MODEL = "a run folder (its best checkpoint), a checkpoint, or an export"
+
+
+def declare_config_options(parser: ArgumentParser) -> None:
+    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", action="append", default=[], metavar="DIR")
+    parser.add_argument("--config-name", "-cn", metavar="NAME")
+
+
+def _settings(arguments: Sequence[str]) -> dict[str, Any]:
+    if not arguments:
+        return {}
+    from .compose import parse, sweep
+
+    return {o.key_or_group: o.value() for o in map(parse, sweep(arguments, multirun=False)[0])}
+
+
+def _print_json(value: Any, indent: int | None = None) -> None:
+    text = json.dumps(finite(value), ensure_ascii=False, indent=indent, default=_jsonable)
+    print("".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text))
+
+
+def _jsonable(value: Any) -> Any:
+    return finite(value.tolist()) if hasattr(value, "tolist") else str(value)
+
+
+def _declare_predict(parser: ArgumentParser) -> None:
+    parser.add_argument("run", help=_MODEL)
+    parser.add_argument("file", help='the inputs, or "-" for stdin')
+    parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help="such as search.beam=1")
+
+
+def predict(options: Namespace) -> int:
+    """Write one line on stdout for each input."""
+    from ..tools.stored import load
+    from .train import keep_freed_memory
+
+    keep_freed_memory()
+    trained = load(options.run, **_settings(options.settings))
+    for output in trained.predict(trained.trainer.read_inputs(Path(options.file))):
+        if isinstance(output, str):  # one line each, whatever it holds
+            breaks = "\n\r\v\f\x1b\x1c\x1d\x1e\x85\u2028\u2029"
+            print(output.translate({ord(c): ascii(c)[1:-1] for c in breaks}))
+        else:
+            _print_json(output)
+    return 0
+
+
+def _declare_evaluate(parser: ArgumentParser) -> None:
+    parser.add_argument("run", help=_MODEL)
+    parser.add_argument("settings", nargs="*", default=[], metavar="FILE | key=value", help="FILE is short for data.test=FILE")
+    parser.add_argument("--split", choices=["valid", "test"], help="by default test, or else valid")
+
+
+def evaluate(options: Namespace) -> int:
+    """Score a model on its test data, or on a file. Prints JSON."""
+    from ..tools.stored import load
+
+    files = [word for word in options.settings if "=" not in word or Path(word).exists()]
+    if len(files) > 1:
+        raise ReprotrainError(f"Name one file to evaluate on, not {len(files)}.")
+    settings = _settings([word for word in options.settings if word not in files])
+    trained = load(options.run, **settings, **({"data.test": files[0]} if files else {}))
+    _print_json(trained.evaluate(options.split), indent=2)
+    return 0
+
+
+def _declare_inspect(parser: ArgumentParser) -> None:
+    parser.add_argument("run", help=_RUN)
+    parser.add_argument("--json", action="store_true", help="print the manifest and the result")
+
+
+def inspect(options: Namespace) -> int:
+    """Describe a run: its state, epochs, checkpoints and origin."""
+    from ..tools.overview import Overview
+
+    run = Overview(options.run)
+    if options.json:
+        _print_json({"result": run.result, "epochs": run.epochs, "manifest": run.manifest}, indent=2)
+    else:
+        print(printable(run.describe()))
+    return 0
+
+
+def _declare_export(parser: ArgumentParser) -> None:
+    parser.add_argument("run", help=_MODEL)
+    parser.add_argument("folder", nargs="?", help="a new folder; by default <run's name>-export")
+    parser.add_argument("--out", "-o", help="the same as FOLDER")
+
+
+def export(options: Namespace) -> int:
+    """Write the best weights, config and vocabulary as a small folder."""
+    from ..tools import stored
+
+    print(stored.export(options.run, options.out or options.folder))
+    return 0
+
+
+def _declare_verify(parser: ArgumentParser) -> None:
+    parser.add_argument("what", nargs="*", metavar="RUN | +recipe=NAME key=value")
+    parser.add_argument("--all", action="store_true", help="compute every step of RUN again")
+    parser.add_argument("--steps", type=int, help="steps in each trial or sample")
+    declare_config_options(parser)
+
+
+def verify(options: Namespace) -> int:
+    """Check a run's files and bits, or test a setup before a long run."""
+    from ..tools import verification
+
+    if options.what and ("=" not in options.what[0] or Path(options.what[0]).exists()):
+        settings = _settings(options.what[1:])
+        verdict = verification.verify(options.what[0], steps="all" if options.all else options.steps, **settings)
+    else:
+        from .compose import compose, sweep
+
+        folders = [Path(folder).absolute() for folder in options.config_dir]
+        job = compose(sweep(options.what, multirun=False)[0], folders, options.config_name)
+        verdict = verification.verify(job.trainer, steps=options.steps)
+    print(printable(str(verdict)))
+    return int(not verdict.ok)
+
+
+def _declare_diff(parser: ArgumentParser) -> None:
+    parser.add_argument("runs", nargs=2, metavar="RUN", help=_RUN)
+
+
+def diff(options: Namespace) -> int:
+    """List how two runs differ, and the first step at which they part."""
+    from ..tools import compare
+
+    difference = compare.diff(*options.runs)
+    print(printable(str(difference)))
+    return int(not difference.same)
+
+
+def _declare_replay(parser: ArgumentParser) -> None:
+    parser.add_argument("run", help=_RUN)
+    parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help="for data that has moved")
+    parser.add_argument("--step", type=int, required=True)
+    parser.add_argument("--examples", action="store_true", help="show the step's examples")
+    parser.add_argument("--out", "-o", metavar="FOLDER", help="write the state there as a checkpoint")
+
+
+def replay(options: Namespace) -> int:
+    """Rebuild the exact state at any step."""
+    from ..tables import format_metrics
+    from ..tools import stored
+
+    replayed = stored.replay(options.run, options.step, **_settings(options.settings))
+    print(f"step {replayed.step}  fingerprint {replayed.fingerprint}")
+    record = {key: value for key, value in replayed.record.items() if key not in ("step", "metrics")}
+    print(replayed.fault or format_metrics(record | replayed.record.get("metrics", {})))
+    if options.examples:
+        for index, example in zip(replayed.indices, replayed.examples(), strict=True):
+            print(printable(f"{index}\t{' '.join(str(example).split())[:1000]}"))
+    if options.out:
+        log.info(f"Wrote {replayed.save(options.out)}")
+    return 0
+
+
+def _declare_report(parser: ArgumentParser) -> None:
+    parser.add_argument("runs", nargs="+", metavar="RUN", help=_RUN)
+    parser.add_argument("--out", "-o", default="report.html", help="by default report.html")
+
+
+def report(options: Namespace) -> int:
+    """Write one HTML page on one or more runs."""
+    from ..tools import page
+
+    print(page.report(*options.runs, out=options.out))
+    return 0
+
+
+COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], Callable[[Namespace], int]]] = {
+    "predict": (_declare_predict, predict),
+    "evaluate": (_declare_evaluate, evaluate),
+    "inspect": (_declare_inspect, inspect),
+    "export": (_declare_export, export),
+    "verify": (_declare_verify, verify),
+    "diff": (_declare_diff, diff),
+    "replay": (_declare_replay, replay),
+    "report": (_declare_report, report),
+}

@@ -1,0 +1,110 @@
+"""`python -m reprotrain`: arguments in, an exit code out."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from .. import __version__, _part_folder
+from ..errors import Interrupted, ReprotrainError, suggestion
+from ..log import printable
+from ..parts.signals import STOP_SIGNALS, die_with
+from . import commands
+
+_HELP = """\
+Training that gives the same bits, every time. The same command resumes a run.
+
+usage: python -m reprotrain +recipe=NAME [key=value ...] [options]
+       python -m reprotrain COMMAND ...        (each has its own --help)
+
+{groups}
+common settings (--cfg job shows all):
+  data.train=FILE data.valid=FILE data.test=FILE     your own data
+  seed  optimizer.lr  trainer.epochs  trainer.max_steps  trainer.batch_size
+  trainer.shards  trainer.threads  trainer.portable  what is computed
+  run.dir  run.device  run.procs  run.workers        where and how; never changes the bits
+  checkpoint.every_steps  checkpoint.keep            how often to save, how many to keep
+
+options:
+  --cfg job           print the composed config, and do not train
+  -m, --multirun      run every combination, as in seed=1,2,3
+  --config-dir DIR    also look for configs, your own recipes say, in DIR
+  --config-name NAME  use DIR/NAME.yaml
+  --version
+
+commands:
+{commands}
+
+exit codes: 0 done; 1 verify or diff found a difference; 2 an error in the input;
+3 another process of the run died; 128 + the signal after an interruption"""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: -"):
+            message += f". {suggestion(message.split()[2], self._option_string_actions)}"
+        raise ReprotrainError(f"{message.rstrip('.')}. See `{self.prog} --help`.".replace("?.", "?"))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for number in STOP_SIGNALS:
+        signal.signal(number, _interrupt)
+    if parent := os.environ.pop("REPROTRAIN_SWEEP_PID", None):
+        die_with(int(parent))
+    try:
+        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except ReprotrainError as error:
+        lines = [f"error: {error}", *getattr(error, "__notes__", [])]
+        print(printable("\n".join(lines)), file=sys.stderr)
+        return error.exit_code
+    except Interrupted as stop:
+        return 128 + stop.signal
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _interrupt(number: int, _: object) -> NoReturn:
+    raise Interrupted(number)
+
+
+def _dispatch(arguments: list[str]) -> int:
+    first = arguments[0] if arguments else "--help"
+    if first in commands.COMMANDS:
+        declare, run = commands.COMMANDS[first]
+        parser = Parser(f"python -m reprotrain {first}", description=run.__doc__, allow_abbrev=False)
+        declare(parser)
+        return run(parser.parse_intermixed_args(arguments[1:]))
+    if {"-h", "--help"} & {first, *arguments}:
+        print(_help())
+        return 0
+    if first.isidentifier():
+        if (_part_folder("conf") / "recipe" / f"{first}.yaml").exists():
+            raise ReprotrainError(f"To train this recipe, write +recipe={first}.")
+        raise ReprotrainError(f"There is no command '{first}'. {suggestion(first, commands.COMMANDS)}")
+    parser = Parser("python -m reprotrain", allow_abbrev=False)
+    parser.add_argument("overrides", nargs="*")
+    parser.add_argument("--cfg", "-c", choices=["job"])
+    parser.add_argument("--resolve", action="store_true")  # as Hydra's; --cfg always resolves
+    parser.add_argument("--multirun", "-m", action="store_true")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands.declare_config_options(parser)
+    options = parser.parse_intermixed_args(arguments)
+    from .train import train
+
+    return train(options)
+
+
+def _help() -> str:
+    groups = ""
+    for group, sign in (("recipe", "+"), ("experiment", "+"), ("data", ""), ("model", ""), ("preset", "+")):
+        groups += f"{sign}{group}=\n"
+        for file in sorted((_part_folder("conf") / group).glob("*.yaml")):
+            if not file.stem.startswith("synthetic"):
+                groups += f"  {file.stem:<18} {file.read_text().splitlines()[1][2:]}\n"
+    listed = (f"  {name:<9} {(run.__doc__ or '').splitlines()[0]}" for name, (_, run) in commands.COMMANDS.items())
+    return _HELP.format(groups=groups, commands="\n".join(listed))

@@ -1,0 +1,33 @@
+"""The errors that reprotrain raises."""
+
+import difflib
+import signal
+from collections.abc import Iterable
+
+
+class ReprotrainError(Exception):
+    """A fault that reprotrain detected. The message says what, where, and what to do."""
+
+    exit_code = 2
+
+
+class ProcessLost(ReprotrainError):
+    """Another process of the run died."""
+
+    exit_code = 3
+
+
+class Interrupted(SystemExit):
+    """A signal stopped the run. Uncaught, it ends the program with 128 + the signal."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(128 + number)
+        self.signal = signal.Signals(number)
+
+
+def suggestion(word: str, known: Iterable[str], likeness: float = 0.5) -> str:
+    """Return a sentence that offers the known word nearest to a mistyped one."""
+    options = sorted(known)
+    if nearest := difflib.get_close_matches(word, options, n=1, cutoff=likeness):
+        return f"Did you mean '{nearest[0]}'?"
+    return f"Choose from: {', '.join(options)}."

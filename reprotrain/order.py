@@ -1,0 +1,95 @@
+"""Data order as a function of (seed, epoch), for use in `Trainer.batches`.
+
+It is built on PCG64's raw output, which NumPy keeps stable. `randperm` and the methods
+of NumPy's `Generator` make no such promise.
+"""
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+import numpy as np
+import xxhash
+from numpy.typing import ArrayLike, NDArray
+
+__all__ = ["bucketed", "draws", "permutation", "shuffled"]
+
+Indices = NDArray[np.int64]
+_POOL = 200  # batches whose examples are sorted by length together
+
+
+def draws(count: int, *key: int | str) -> NDArray[np.uint64]:
+    """Return `count` random 64-bit numbers that depend on the key alone."""
+    seed = xxhash.xxh3_128_intdigest("\0".join(map(str, key)).encode())
+    return np.asarray(np.random.PCG64(seed).random_raw(count), np.uint64)
+
+
+def permutation(size: int, *key: int | str) -> Indices:
+    """Return 0 to size - 1 in an order that depends on the key alone."""
+    # With its index in the low bits no two draws tie, so any sort gives the same order.
+    mask = np.uint64((1 << size.bit_length()) - 1)
+    keys = draws(size, *key) & ~mask | np.arange(size, dtype=np.uint64)
+    keys.sort()
+    return (keys & mask).view(np.int64)
+
+
+def shuffled(size: int, batch_size: int, seed: int, epoch: int) -> Sequence[list[int]]:
+    """Return batches of indices that hold each example once. The last may be smaller."""
+    starts = np.arange(0, size, batch_size)
+    return _Batches(permutation(size, "order", seed, epoch), starts, starts + batch_size)
+
+
+def bucketed(
+    lengths: ArrayLike,
+    seed: int,
+    epoch: int,
+    *,
+    batch_size: int | None = None,
+    max_tokens: int | None = None,
+) -> Sequence[list[int]]:
+    """Return shuffled batches of examples of like length, which hold each example once.
+
+    A batch has at most `batch_size` examples and, padding included, `max_tokens` tokens;
+    an example longer than that is a batch of its own. Within a batch the order is
+    random, so that its shards take like time.
+    """
+    sizes = np.asarray(lengths)
+    if not (batch_size or max_tokens):
+        raise ValueError("bucketed() needs batch_size or max_tokens")
+    order = permutation(len(sizes), "order", seed, epoch)
+    typical = max(1, int((max_tokens or 0) / max(1.0, sizes.mean()))) if len(sizes) else 1
+    pool = _POOL * min(n for n in (batch_size, max_tokens and typical) if n)
+    starts: list[int] = []
+    for first in range(0, len(order), pool):
+        members = order[first : first + pool]
+        rank = np.argsort(sizes[members], kind="stable")[::-1]
+        longest = sizes[members][rank]
+        at = 0
+        while at < len(rank):
+            fits = max(1, max_tokens // max(1, int(longest[at]))) if max_tokens else len(rank)
+            size = min(fits, batch_size or fits)
+            rank[at : at + size].sort()
+            starts.append(first + at)
+            at += size
+        members[:] = members[rank]
+    edges = np.array([*starts, len(order)])
+    turn = permutation(len(starts), "buckets", seed, epoch)
+    return _Batches(order, edges[turn], edges[turn + 1])
+
+
+class _Batches(Sequence[list[int]]):
+    """Slices of one array, cut when asked for: reaching a late batch costs nothing."""
+
+    def __init__(self, order: Indices, starts: Indices, stops: Indices) -> None:
+        self.order, self.starts, self.stops = order, starts, stops
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    @overload
+    def __getitem__(self, index: int) -> list[int]: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[list[int]]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return _Batches(self.order, self.starts[index], self.stops[index])
+        return self.order[self.starts[index] : self.stops[index]].tolist()

@@ -1,0 +1,1 @@
+"""The parts that training is built from. None of them knows the trainer."""

@@ -1,0 +1,131 @@
+"""The state that a user declares with `Trainer.register`."""
+
+import collections
+import copy
+import random
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..errors import ReprotrainError
+from . import weights
+
+Merge = Callable[[Any, list[Any]], Any]  # (state as the step began, each shard's state) -> state
+_CONTAINERS = (dict, list, set, collections.deque)
+
+
+@dataclass
+class Entry:
+    """One registered object."""
+
+    target: Any
+    merge: Merge | None = None
+    initial: Any = None  # its state before any training; None if it is built with the model
+
+    def read(self) -> Any:
+        """Return the object's state, which may share memory with it."""
+        target = self.target
+        if isinstance(target, nn.Module):
+            return dict(collections.ChainMap(*weights.read(target)))
+        if hasattr(target, "state_dict"):
+            return target.state_dict()
+        if isinstance(target, torch.Generator):
+            return target.get_state()
+        if isinstance(target, np.random.Generator):
+            return target.bit_generator.state
+        if isinstance(target, np.random.RandomState):
+            return target.get_state(legacy=False)
+        if isinstance(target, random.Random):
+            return target.getstate()
+        return target.detach() if isinstance(target, Tensor) else target
+
+    def write(self, state: Any) -> None:
+        """Load a state in place. The object may keep it."""
+        target = self.target
+        if isinstance(target, nn.Module):
+            weights.write(target, state, _device_of(target))
+        elif hasattr(target, "state_dict"):
+            target.load_state_dict(state)
+        elif isinstance(target, torch.Generator):
+            target.set_state(state.cpu())
+        elif isinstance(target, np.random.Generator):
+            target.bit_generator.state = state
+        elif isinstance(target, np.random.RandomState):
+            target.set_state(state)
+        elif isinstance(target, random.Random):
+            target.setstate(state)
+        elif isinstance(target, Tensor):
+            if target.shape == state.shape:
+                target.detach().copy_(state)
+            else:
+                target.data = state.to(target.device, copy=True)
+        elif isinstance(target, np.ndarray):
+            target[...] = state
+        elif state is not target:
+            target.clear()
+            (target.update if isinstance(target, dict | set) else target.extend)(state)
+
+
+class Registry(dict[str, Entry]):
+    sealed = False  # once training starts, since a resumed run would not know a later entry
+
+    def add(self, name: str, target: Any, merge: Merge | None) -> None:
+        if self.sealed:
+            raise ReprotrainError(
+                f"register('{name}') was called during training. Call it in __init__, prepare "
+                "or a build_ method, so that a resumed run has the object to load into."
+            )
+        generators = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+        stateful = hasattr(target, "state_dict") and hasattr(target, "load_state_dict")
+        if not (stateful or isinstance(target, (Tensor, np.ndarray, *generators, *_CONTAINERS))):
+            raise ReprotrainError(
+                f"register('{name}') got a {type(target).__name__}, which cannot be loaded in "
+                "place. Give an object with state_dict and load_state_dict, a tensor, an array, "
+                "a random generator, or a dict, list or set (which may hold plain values)."
+            )
+        self[name] = Entry(target, merge)
+
+    def remember(self) -> None:
+        """Note each object's untrained state."""
+        for entry in self.values():
+            if entry.initial is None:
+                entry.initial = [copy.deepcopy(entry.read())]
+
+    def reset(self) -> None:
+        """Return to the untrained state, dropping what is built with the model."""
+        self.sealed = False
+        for name, entry in list(self.items()):
+            if entry.initial is None:
+                del self[name]
+            else:
+                entry.write(copy.deepcopy(entry.initial[0]))
+
+    def untrained_copy(self, memo: dict[int, Any]) -> "Registry":
+        twin = Registry()
+        for name, entry in self.items():
+            if entry.initial is not None:
+                twin[name] = Entry(copy.deepcopy(entry.target, memo), entry.merge, entry.initial)
+        twin.reset()
+        return twin
+
+    def read(self) -> dict[str, Any]:
+        return {name: self[name].read() for name in sorted(self)}
+
+    def inherit(self, states: Mapping[str, Any]) -> None:
+        """Take over an earlier task's or run's state, where the names match."""
+        for name, entry in self.items():
+            if name in states and isinstance(entry.target, nn.Module):
+                if weights.parameters(entry.target):
+                    weights.inherit(entry.target, states[name], _device_of(entry.target))
+                    continue
+            if name in states:
+                entry.write(states[name])
+
+
+def _device_of(module: nn.Module) -> torch.device:
+    tensors = [*module.parameters(), *module.buffers()]
+    return tensors[0].device if tensors else torch.device("cpu")

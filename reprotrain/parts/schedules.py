@@ -1,0 +1,43 @@
+"""The learning-rate schedules that the config can name."""
+
+import math
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+from ..config import ScheduleConfig
+
+
+def build_scheduler(
+    config: ScheduleConfig, optimizer: Optimizer, steps: int, maximize: bool
+) -> LRScheduler | None:
+    if config.name == "plateau":
+        return ReduceLROnPlateau(
+            optimizer,
+            "max" if maximize else "min",
+            config.factor,
+            config.patience,
+            threshold=0.0,
+            min_lr=[group["lr"] * config.min_ratio for group in optimizer.param_groups],
+        )
+    if config.name == "constant" and not config.warmup_steps:
+        return None
+    return LambdaLR(optimizer, lambda done: rate_factor(config, done + 1, steps))
+
+
+def rate_factor(config: ScheduleConfig, step: int, steps: int) -> float:
+    """The factor on `optimizer.lr` at a step, counted from 1, of a schedule `steps` long."""
+    warmup = config.warmup_steps
+    if config.name == "noam":
+        return float(config.width**-0.5 * min(step**-0.5, step * warmup**-1.5))
+    if step <= warmup:
+        return step / warmup
+    if config.name == "step":
+        start = config.start_step or config.every_steps + 1
+        return config.factor ** max(0, (step - start) // config.every_steps + 1)
+    if config.name == "constant":
+        return 1.0
+    # Past its end, in an extended run, a schedule stays at the rate of its last step.
+    progress = max(0, min(step, steps) - warmup - 1) / max(1, steps - warmup)
+    shape = (1 + math.cos(math.pi * progress)) / 2 if config.name == "cosine" else 1 - progress
+    return config.min_ratio + (1 - config.min_ratio) * shape

@@ -1,0 +1,214 @@
+"""Type-checked changes to a config, from keywords, the command line or a stored run."""
+
+import dataclasses
+import enum
+import functools
+import math
+import numbers
+import os
+import types
+import typing
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from .errors import ReprotrainError, suggestion
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounds:
+    """The range of a numeric setting."""
+
+    low: float
+    high: float = math.inf
+    open_low: bool = False
+    open_high: bool = False
+
+    def __contains__(self, value: float) -> bool:
+        above = value > self.low if self.open_low else value >= self.low
+        return above and (value < self.high if self.open_high else value <= self.high)
+
+    def __str__(self) -> str:
+        low = f"{'above' if self.open_low else 'at least'} {self.low}"
+        high = f" and {'below' if self.open_high else 'at most'} {self.high}"
+        return low + high * (self.high < math.inf)
+
+
+Count = Annotated[int, Bounds(1)]
+Positive = Annotated[float, Bounds(0, open_low=True)]
+NonNegative = Annotated[float, Bounds(0)]
+Fraction = Annotated[float, Bounds(0, 1, open_high=True)]
+
+_SHORT_NAMES = {
+    "run_dir": "run.dir",
+    "lr": "optimizer.lr",
+    "checkpoint_every": "checkpoint.every_steps",
+    "keep_checkpoints": "checkpoint.keep",
+}
+_NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+
+
+def with_keywords(config: T, keywords: Mapping[str, Any]) -> T:
+    """Apply the keywords of `Trainer(...)`: top-level settings, and bare names in sections."""
+    keys = {
+        **{name: f"run.{name}" for name in _hints(type(config.run)) if name != "dir"},  # type: ignore[attr-defined]
+        **{name: f"trainer.{name}" for name in _hints(type(config.trainer))},  # type: ignore[attr-defined]
+        **_SHORT_NAMES,
+        **{name: name for name in _hints(type(config))},
+    }
+    for name in keywords:
+        if name not in keys and "." not in name:
+            raise ReprotrainError(f"There is no setting '{name}'. {suggestion(name, keys)}")
+    return changed(config, {keys.get(name, name): value for name, value in keywords.items()})
+
+
+def changed(config: T, changes: Mapping[str, Any], prefix: str = "") -> T:
+    """Return a copy of a dataclass with changes, which may be nested or have dotted keys."""
+    hints = _hints(type(config))
+    values: dict[str, Any] = {}
+    inner: dict[str, dict[str, Any]] = {}
+    for key, value in changes.items():
+        name, _, rest = str(key).partition(".")
+        if name not in hints:
+            raise unknown_key(prefix + str(key), [prefix + k for k in flatten(to_plain(config))])
+        current = getattr(config, name)
+        if dataclasses.is_dataclass(current) and (rest or isinstance(value, Mapping)):
+            inner.setdefault(name, {}).update({rest: value} if rest else value)
+        else:
+            value = {**values.get(name, current), rest: value} if rest else value
+            values[name] = _checked(value, hints[name], prefix + name)
+    for name, section in inner.items():
+        values[name] = changed(values.get(name, getattr(config, name)), section, f"{prefix}{name}.")
+    try:
+        return dataclasses.replace(config, **values)  # type: ignore[type-var]
+    except ValueError as error:
+        raise ReprotrainError(f"{prefix}{error}.") from None
+
+
+def unknown_key(key: str, known: Sequence[str]) -> ReprotrainError:
+    same_ending = [k for k in known if k.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = f"Did you mean '{same_ending[0]}'?" if len(same_ending) == 1 else suggestion(key, known)
+    return ReprotrainError(f"There is no setting '{key}'. {hint}")
+
+
+def to_plain(value: Any, paths: bool = True) -> Any:
+    """Return a config as JSON's types. Paths become absolute, or are left out."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        hints = _hints(type(value))
+        kept = (name for name in hints if paths or not _mentions_path(hints[name]))
+        return {name: to_plain(getattr(value, name), paths) for name in kept}
+    if isinstance(value, Mapping):
+        return {str(key): to_plain(item, paths) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_plain(item, paths) for item in value]
+    if isinstance(value, Path):
+        return os.path.abspath(value)
+    return value.name if isinstance(value, enum.Enum) else value
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Turn nested dicts into one with dotted keys."""
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        if isinstance(value, Mapping) and value:
+            flat.update(flatten(value, f"{prefix}{key}."))
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+@functools.cache
+def _hints(cls: type) -> dict[str, Any]:
+    hints = typing.get_type_hints(cls, include_extras=True)
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+
+
+def _mentions_path(hint: Any) -> bool:
+    return hint is Path or any(map(_mentions_path, typing.get_args(hint)))
+
+
+def _checked(value: Any, hint: Any, key: str) -> Any:
+    try:
+        return _convert(value, hint, key)
+    except TypeError:
+        message = f"{key} must be {_describe(hint)}, not {value!r}."
+        if typing.get_origin(hint) is Literal and isinstance(value, str):
+            nearest = suggestion(value, map(str, typing.get_args(hint)))
+            message += f" {nearest}" * nearest.startswith("Did")
+        raise ReprotrainError(message) from None
+
+
+def _convert(value: Any, hint: Any, key: str) -> Any:
+    """Return the value as the hinted type, or raise TypeError."""
+    origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        for option in sorted(args, key=lambda option: option is not type(value)):
+            try:
+                return _convert(value, option, key)
+            except TypeError:
+                continue
+    elif origin is Annotated:
+        value = _convert(value, args[0], key)
+        if all(value in bounds for bounds in args[1:] if isinstance(bounds, Bounds)):
+            return value
+    elif origin is Literal:
+        if value in args:
+            return value
+    elif origin in (tuple, list, Sequence):
+        if isinstance(value, list | tuple):
+            fixed = origin is tuple and args and args[-1] is not Ellipsis
+            kinds = args if fixed else (args or (Any,))[:1] * len(value)
+            if len(kinds) == len(value):
+                items = [_convert(v, kind, key) for v, kind in zip(value, kinds, strict=True)]
+                return items if origin is list else tuple(items)
+    elif origin in (dict, Mapping):
+        if isinstance(value, Mapping):
+            return {k: _convert(v, args[1] if args else Any, key) for k, v in value.items()}
+    else:
+        return _convert_single(value, origin, key)
+    raise TypeError
+
+
+def _convert_single(value: Any, kind: Any, key: str) -> Any:
+    number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if kind is Any:
+        return value
+    if dataclasses.is_dataclass(kind) and isinstance(kind, type):
+        if isinstance(value, kind):
+            return changed(value, vars(value), f"{key}.")
+        if isinstance(value, Mapping):
+            return changed(kind(), value, f"{key}.")
+    elif kind is int:
+        if number and isinstance(value, numbers.Integral):
+            return int(value)
+    elif kind is float:
+        if number and not math.isnan(value):
+            return float(value)
+    elif kind is Path:
+        if isinstance(value, str | os.PathLike) and value != "":
+            return Path(os.path.abspath(Path(value).expanduser()))
+    elif kind is str and (isinstance(value, os.PathLike) or type(value).__name__ == "device"):
+        return str(value)
+    elif isinstance(value, kind):
+        return value
+    elif issubclass(kind, enum.Enum) and value in kind.__members__:
+        return kind[value]
+    raise TypeError
+
+
+def _describe(hint: Any) -> str:
+    origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return " or ".join(map(_describe, args))
+    if origin is Annotated:
+        return f"{_describe(args[0])} ({args[1]})"
+    if origin is Literal:
+        return " or ".join(map(repr, args))
+    if origin in (tuple, list, Sequence) and args:
+        size = f" of {len(args)}" if len(args) > 1 and args[-1] is not Ellipsis else ""
+        return f"a list{size}, each {_describe(args[0])}"
+    if origin is type(None):
+        return "null"
+    return _NOUNS.get(origin, f"a {getattr(origin, '__name__', origin)}")

@@ -1,0 +1,108 @@
+"""Reading a checkpoint folder. Torch is imported only when tensors are asked for."""
+
+import json
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..errors import ReprotrainError
+from .files import checksum
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+FORMAT = 1
+_NAME = re.compile(r"step-(\d{8,})(-pending)?")
+
+
+class Damaged(ReprotrainError):
+    """A checkpoint whose files are not as they were written."""
+
+
+def name_of(step: int, pending: bool = False) -> str:
+    """`pending` marks a save made after a step, but before its validation or consolidation."""
+    return f"step-{step:08d}" + "-pending" * pending
+
+
+def step_of(path: Path) -> int:
+    return int(path.name.split("-")[1])
+
+
+def list_checkpoints(folder: Path) -> list[Path]:
+    """The committed checkpoints in a folder, oldest first."""
+    found = [path for path in folder.glob("step-*") if _NAME.fullmatch(path.name)]
+    return sorted(found, key=lambda path: (step_of(path), not path.name.endswith("pending")))
+
+
+class Checkpoint:
+    """A stored snapshot. Each file is checked against its checksum before it is read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._checked: set[str] = set()
+        try:
+            self.checksums: dict[str, str] = json.loads((path / "checksums.json").read_bytes())
+            self.checksums["state.json"]
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            raise self._damaged("checksums.json", "is missing or unreadable") from None
+        self.state: dict[str, Any] = json.loads(self.file("state.json").read_bytes())
+        if self.state["format"] > FORMAT:
+            raise ReprotrainError(
+                f"{path} has format version {self.state['format']}, and this reprotrain reads up "
+                f"to {FORMAT}. Install a newer release."
+            )
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self.state["fingerprint"])
+
+    def check(self) -> "Checkpoint":
+        """Check every file now."""
+        for name in self.state["files"]:
+            self.file(name)
+        return self
+
+    def tensors(self, part: str) -> dict[str, "Tensor"]:
+        """Read the tensors of the file that holds a part, to the CPU."""
+        from safetensors.torch import load_file
+
+        from .snapshot import file_of
+
+        if file_of(part) not in self.state["files"]:
+            return {}
+        # Cloned: a tensor left in the file's mapping is unaligned, which can change a kernel's bits.
+        return {name: t.clone() for name, t in load_file(self.file(file_of(part))).items()}
+
+    def part(self, part: str) -> Any:
+        from ..parts.encoding import decode
+
+        return decode(self.state["parts"][part], self.tensors(part))
+
+    def progress(self) -> dict[str, Any]:
+        """Where the run stood, with its epochs and validations so far."""
+        return _with_floats(self.state["parts"]["progress"])  # type: ignore[no-any-return]
+
+    def file(self, name: str) -> Path:
+        """Return the path of one of the files, checked."""
+        path = self.path / name
+        if name not in self._checked:
+            if not path.is_file():
+                raise self._damaged(name, "is missing")
+            if checksum(path) != self.checksums.get(name):
+                raise self._damaged(name, "does not match its checksum")
+            self._checked.add(name)
+        return path
+
+    def _damaged(self, name: str, fault: str) -> Damaged:
+        return Damaged(f"The checkpoint {self.path} is damaged: {name} {fault}.")
+
+
+def _with_floats(tree: Any) -> Any:
+    """Decode a tree that holds only JSON's types, NaN and the infinities."""
+    if isinstance(tree, list):
+        return [_with_floats(item) for item in tree]
+    if not isinstance(tree, dict):
+        return tree
+    if "$float" in tree:
+        return float(tree["$float"])
+    return {key: _with_floats(item) for key, item in dict(tree.get("$dict", tree)).items()}

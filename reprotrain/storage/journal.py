@@ -1,0 +1,89 @@
+"""The journal: a line of JSON for each step. It holds no timings, so equal runs have equal files."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from ..log import log
+from .files import finite, replace_text, writing
+
+Record = dict[str, Any]
+_encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
+
+
+def line_of(record: Record) -> bytes:
+    try:
+        return _encode(record).encode() + b"\n"
+    except ValueError:
+        return _encode(finite(record)).encode() + b"\n"
+
+
+def chained(digest: str, line: bytes) -> str:
+    """The digest of a journal after one more line. Checkpoints hold it."""
+    return xxhash.xxh3_64_hexdigest(digest.encode() + line)
+
+
+def read_lines(path: Path) -> Iterator[tuple[Record, bytes]]:
+    """Yield the readable records, with their lines."""
+    if path.exists():
+        with open(path, "rb") as file:
+            for line in file:
+                try:
+                    record = json.loads(line)
+                except ValueError:
+                    continue
+                if line.endswith(b"\n") and isinstance(record, dict) and "step" in record:
+                    yield record, line
+
+
+def read(path: Path) -> Iterator[Record]:
+    return (record for record, _ in read_lines(path))
+
+
+class Journal:
+    def __init__(self, path: Path, step: int, size: int) -> None:
+        """Open the journal, cut back to the checkpoint at `step`, when it had `size` bytes."""
+        self.path = path
+        with writing(path):
+            if not _ends_with_step(path, step, size):
+                kept = [line for record, line in read_lines(path) if record["step"] <= step]
+                if len(kept) < step:
+                    log.warning(f"{path} lacks {step - len(kept)} of the first {step} steps.")
+                replace_text(path, b"".join(kept).decode())
+                size = path.stat().st_size
+            self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+            if self._file.tell() != size:
+                self._file.truncate(size)
+        self.size = size
+
+    def append(self, line: bytes) -> None:
+        self.size += len(line)
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+        except OSError:
+            with writing(self.path):
+                raise
+
+    def sync(self) -> None:
+        with writing(self.path):
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _ends_with_step(path: Path, step: int, size: int) -> bool:
+    """Look at one line, so that resuming takes the same time after a million steps."""
+    if not step:
+        return True
+    if not path.exists() or path.stat().st_size < size:
+        return False
+    with open(path, "rb") as file:
+        file.seek(start := max(0, size - (1 << 16)))
+        tail = file.read(size - start)
+    return tail.endswith(b"\n") and tail.split(b"\n")[-2].startswith(b'{"step": %d,' % step)

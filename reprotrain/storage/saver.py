@@ -1,0 +1,127 @@
+"""Writing checkpoints, in the foreground or beside training, and deleting old ones."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from ..parts.digests import raw_bytes
+from ..parts.encoding import DTYPES
+from .checkpoint import FORMAT, list_checkpoints, name_of, step_of
+from .files import sync_folder, write_synced, writing
+from .snapshot import Snapshot, file_of
+
+
+def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
+    """Write beside the final name, sync, and rename: the rename is the one commit point."""
+    files: dict[str, dict[str, Tensor]] = {file_of("model"): {}}
+    for part, tensors in snapshot.tensors.items():
+        if tensors:
+            files.setdefault(file_of(part), {}).update(tensors)
+    state = {
+        "format": FORMAT,
+        "fingerprint": snapshot.fingerprint(),
+        "digests": snapshot.digests(),
+        "files": sorted(files),
+        **snapshot.notes,
+        "parts": snapshot.trees,
+    }
+    write_folder(path, {name: safetensors(tensors) for name, tensors in files.items()}, state)
+
+
+def write_folder(path: Path, files: Mapping[str, Iterable[Any]], state: dict[str, Any]) -> None:
+    partial = path.with_name(f".partial-{path.name}")
+    with writing(path):
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir(parents=True)
+            sums = {name: write_synced(partial / name, files[name]) for name in files}
+            sums["state.json"] = write_synced(partial / "state.json", [_readable(state)])
+            write_synced(partial / "checksums.json", [_readable(sums)])
+            sync_folder(partial)
+            os.rename(partial, path)
+        except BaseException:
+            shutil.rmtree(partial, ignore_errors=True)
+            raise
+        sync_folder(path.parent)
+
+
+def _readable(entries: dict[str, Any]) -> bytes:
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+
+
+def safetensors(tensors: dict[str, Tensor]) -> Iterator[Any]:
+    """Yield a safetensors file in pieces.
+
+    The library's writer refuses tied tensors and gives no checksum. This one passes
+    each tensor to the file and the hash from where it lies, with the GIL released.
+    """
+    names = sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        span = [end, end := end + tensor.nbytes]
+        header[name] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    yield from (raw_bytes(tensors[name]) for name in names if tensors[name].numel())
+
+
+def delete(path: Path) -> None:
+    """Rename first, so that a half-deleted checkpoint is never taken for a whole one."""
+    doomed = path.with_name(f".deleted-{path.name}")
+    os.rename(path, doomed)
+    shutil.rmtree(doomed)
+
+
+def prune(folder: Path, keep: int | None, epoch_ends: Collection[int], best: Collection[int]) -> None:
+    """Keep the newest `keep` checkpoints, and those at the steps in `best`.
+
+    Of the saves within an epoch only the last two count, and only until the epoch ends.
+    """
+    present = list_checkpoints(folder)
+    ends = {name_of(step) for step in (0, *epoch_ends)}
+    last_end = max(epoch_ends, default=0)
+    kept = [path for path in present if path.name in ends]
+    kept += [path for path in present if step_of(path) > last_end][-2:]
+    spared = {path.name for path in kept[-(keep or 0) :] + present[-1:]} | set(map(name_of, best))
+    with writing(folder):
+        for path in present:
+            if path.name not in spared:
+                delete(path)
+
+
+class Saver:
+    """Runs at most one save at a time, so at most one copy of the state is held."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[str, str], Tensor] = {}
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._running: Future[None] | None = None
+
+    def start(self, snapshot: Snapshot, save: Callable[[], None]) -> None:
+        self.wait()
+        snapshot.detach(self._buffers)
+        self._running = self._thread.submit(save)
+
+    def poll(self) -> None:
+        """Raise the error of a save that has failed."""
+        if self._running is not None and self._running.done():
+            self.wait()
+
+    def wait(self) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            running.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._buffers.clear()

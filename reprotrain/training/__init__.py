@@ -1,0 +1,1 @@
+"""Training: the step, the loop over epochs, and the session that ties them to a folder."""
