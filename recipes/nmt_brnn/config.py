@@ -21,8 +21,8 @@ from ..text.config import Column, MaxLen, TableConfig, VocabularyConfig
 class BrnnConfig:
     width: Count = 256  # of embeddings and states; the encoder has half in each direction
     layers: Count = 2
-    dropout: Fraction = 0.3
-    embedding_dropout: Fraction = 0.2
+    dropout: Fraction = 0.25
+    embedding_dropout: Fraction = 0.15
     tie_embeddings: bool = True  # the target's, with the output layer
     sparse_embeddings: bool = False
     init_range: Positive = 0.1
@@ -59,9 +59,9 @@ class TranslatorConfig(Config):
     vocabulary: VocabularyConfig = VocabularyConfig()
     model: BrnnConfig = BrnnConfig()
     search: SearchConfig = SearchConfig()
-    trainer: TrainerConfig = TrainerConfig(epochs=12, batch_size=64, shards=2, clip_norm=1.0)
-    optimizer: OptimizerConfig = OptimizerConfig(lr=3e-3, betas=(0.9, 0.98), weight_decay=0.05)
-    schedule: ScheduleConfig = ScheduleConfig("cosine", warmup_steps=100, min_ratio=0.02)
+    trainer: TrainerConfig = TrainerConfig(epochs=10, batch_size=64, shards=2, clip_norm=1.0)
+    optimizer: OptimizerConfig = OptimizerConfig(lr=4e-3, betas=(0.9, 0.98), weight_decay=0.05)
+    schedule: ScheduleConfig = ScheduleConfig("linear", warmup_steps=200)
     validation: ValidationConfig = ValidationConfig(metric="bleu")
     run: RunConfig = RunConfig(procs="auto")
     checkpoint: CheckpointConfig = CheckpointConfig(keep=3)
