@@ -14,9 +14,10 @@ if TYPE_CHECKING:
     from .epoch import Epoch
     from .tools.compare import diff
     from .tools.page import report
-    from .tools.stored import export, load, replay
-    from .tools.verification import assert_reproducible, verify
+    from .tools.replaying import replay
+    from .tools.stored import export, load
     from .trainer import Trainer
+    from .verifying.api import assert_reproducible, verify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,13 +40,13 @@ _HOMES = {
     "Config": "config",
     "Epoch": "epoch",
     "Trainer": "trainer",
-    "assert_reproducible": "tools.verification",
+    "assert_reproducible": "verifying.api",
     "diff": "tools.compare",
     "export": "tools.stored",
     "load": "tools.stored",
-    "replay": "tools.stored",
+    "replay": "tools.replaying",
     "report": "tools.page",
-    "verify": "tools.verification",
+    "verify": "verifying.api",
 }
 
 

@@ -46,7 +46,9 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
         try:
             text = io.TextIOWrapper(binary, encoding, newline="\n")
             start = text.read(_BLOCK)
-            old_mac = "\n" not in start.rstrip("\n") and start.count("\r") > 1 + start.endswith("\r\n")
+            old_mac = "\n" not in start.rstrip("\n") and start.count("\r") > 1 + start.endswith(
+                "\r\n"
+            )
             text.seek(0)
             text.reconfigure(newline="\r" if old_mac else "\n")
             while line := text.readline(MAX_RECORD + 2):
@@ -75,14 +77,18 @@ def too_long(path: Path, line: int) -> ReprotrainError:
 def _opened(path: Path) -> Iterator[Any]:
     try:
         with contextlib.ExitStack() as stack:
-            file: Any = sys.stdin.buffer if str(path) == "-" else stack.enter_context(open(path, "rb"))
+            file: Any = (
+                sys.stdin.buffer if str(path) == "-" else stack.enter_context(open(path, "rb"))
+            )
             if str(path) == "-" or not file.seekable():
                 file = io.BytesIO(file.read())
             zipped = file.read(2) == b"\x1f\x8b"
             file.seek(0)
             yield stack.enter_context(gzip.open(file)) if zipped else file
     except (OSError, EOFError, zlib.error) as error:
-        raise ReprotrainError(f"Cannot read {path}: {getattr(error, 'strerror', None) or error}.") from None
+        raise ReprotrainError(
+            f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."
+        ) from None
 
 
 def _detect(file: IO[bytes], path: Path) -> str:
@@ -93,7 +99,9 @@ def _detect(file: IO[bytes], path: Path) -> str:
             return encoding
     for mark, kind in _NOT_TEXT.items():
         if start.startswith(mark) and (len(mark) > 4 or b"\0" in start):
-            raise ReprotrainError(f"{path} is {kind}, not text. Unpack it, or save it as CSV or text.")
+            raise ReprotrainError(
+                f"{path} is {kind}, not text. Unpack it, or save it as CSV or text."
+            )
     even, odd = start[::2].count(0), start[1::2].count(0)
     if max(even, odd) > len(start) / 16:  # UTF-16 without its mark has zeros on one side only
         if min(even, odd) > max(even, odd) / 8:
@@ -129,5 +137,7 @@ def _legacy_encoding(file: IO[bytes], path: Path, line: int) -> str:
             )
     if str(path) not in _warned:
         _warned.add(str(path))
-        log.warning(f"{path} is not UTF-8 (line {line}). Reading it as Windows-1252; see data.encoding.")
+        log.warning(
+            f"{path} is not UTF-8 (line {line}). Reading it as Windows-1252; see data.encoding."
+        )
     return "cp1252"

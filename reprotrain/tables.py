@@ -8,7 +8,13 @@ from .log import printable
 
 def format_number(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.4g}" if abs(value) < 1e4 else f"{value:.0f}" if abs(value) < 1e7 else f"{value:.3e}"
+        return (
+            f"{value:.4g}"
+            if abs(value) < 1e4
+            else f"{value:.0f}"
+            if abs(value) < 1e7
+            else f"{value:.3e}"
+        )
     return "-" if value is None else str(value)
 
 
@@ -19,7 +25,9 @@ def format_metrics(metrics: Mapping[str, Any]) -> str:
 
 def format_table(rows: Iterable[Sequence[Any]]) -> str:
     cells = [[printable(" ".join(format_number(cell).split())) for cell in row] for row in rows]
-    widths = [max(len(row[i]) for row in cells if i < len(row)) for i in range(max(map(len, cells)))]
+    widths = [
+        max(len(row[i]) for row in cells if i < len(row)) for i in range(max(map(len, cells)))
+    ]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
@@ -27,6 +35,8 @@ def format_matrix(split: str, metric: str, summary: Mapping[str, Any]) -> str:
     """Show the scores of all tasks after each task."""
     matrix = summary["matrix"]
     tasks = list(dict.fromkeys(task for row in matrix.values() for task in row))
-    rows = [[f"after {after}", *(row.get(task, "") for task in tasks)] for after, row in matrix.items()]
+    rows = [
+        [f"after {after}", *(row.get(task, "") for task in tasks)] for after, row in matrix.items()
+    ]
     totals = format_metrics({name: summary[name] for name in ("average", "forgetting")})
     return f"{format_table([[f'{split} {metric}', *tasks], *rows])}\n{totals}"

@@ -242,7 +242,9 @@ def config_class(cls: type[Trainer]) -> type[Config]:
     if isinstance(found, str):
         found = getattr(sys.modules[owner.__module__], found, found)
     if not (isinstance(found, type) and issubclass(found, Config)):
-        raise ReprotrainError(f"{owner.__name__}.config must be annotated with a subclass of Config.")
+        raise ReprotrainError(
+            f"{owner.__name__}.config must be annotated with a subclass of Config."
+        )
     if unknown := set(found.__annotations__) - {field.name for field in dataclasses.fields(found)}:
         raise ReprotrainError(
             f"Put @dataclass(frozen=True) on {found.__name__}, or it ignores {sorted(unknown)}."

@@ -39,6 +39,14 @@ class BiLSTM(nn.Module):
             finals.append((torch.cat([h_right, h_left], -1), torch.cat([c_right, c_left], -1)))
         return x, finals
 
+    def outputs(self, x: Tensor, lengths: Tensor) -> Tensor:
+        """The first result of `forward` alone, which takes one call of each LSTM."""
+        with torch.autocast(x.device.type, enabled=False):
+            for depth, (right, left) in enumerate(zip(self.rightward, self.leftward, strict=True)):
+                x = self.dropout(x) if depth else x.float()
+                x = torch.cat([right(x)[0], reverse(left(reverse(x, lengths))[0], lengths)], -1)
+        return x
+
 
 def _run(lstm: nn.Module, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Run one LSTM over padded rows; return outputs and the state at each row's end.

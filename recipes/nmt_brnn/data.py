@@ -41,7 +41,15 @@ class Corpus:
                     f"{source.path.name}.de, add data.source=en data.target=de."
                 )
             self.files = [_side(source.path, str(suffix)) for suffix in (data.source, data.target)]
-        self.how = [source.part, source.share, data.source, data.target, data.encoding, data.header, data.delimiter]
+        self.how = [
+            source.part,
+            source.share,
+            data.source,
+            data.target,
+            data.encoding,
+            data.header,
+            data.delimiter,
+        ]
 
     @classmethod
     def find(cls, config: TranslatorConfig, split: str, task: str) -> "Corpus | None":
@@ -79,7 +87,9 @@ class Corpus:
         data = self.config.data
         if len(self.files) == 1:
             source = Field("data.source", data.source, ("source", "src", "input", "original"))
-            target = Field("data.target", data.target, ("target", "tgt", "trg", "output", "translation"))
+            target = Field(
+                "data.target", data.target, ("target", "tgt", "trg", "output", "translation")
+            )
             return read_table(self.files[0], [source, target], data)
         counts = [_count_lines(file, data.encoding) for file in self.files]
         # Blank lines at the end of one file are no mismatch.
@@ -129,14 +139,25 @@ class Pairs:
         self.lengths = sizes.clip(max=self.room)
         self.cut = (sizes - self.lengths).sum(0)
         stats = self.stats()
-        overflow.report_cut(corpus.source.describe(), stats["truncated"], stats["tokens_cut"], int(sizes.sum()), max_len)
+        overflow.report_cut(
+            corpus.source.describe(),
+            stats["truncated"],
+            stats["tokens_cut"],
+            int(sizes.sum()),
+            max_len,
+        )
 
     def __len__(self) -> int:
         return len(self.arrays.columns[0])
 
     def __getitem__(self, index: int) -> Pair:
         source, target, *texts = (column[index] for column in self.arrays.columns)
-        return Pair(source[: self.room], target[: self.room], *(t.tobytes().decode() for t in texts))
+        return Pair(
+            source[: self.room], target[: self.room], *(t.tobytes().decode() for t in texts)
+        )
+
+    def show(self, pair: Pair) -> str:
+        return f"{pair.source_text} -> {pair.target_text}"
 
     def digest(self) -> str:
         return self.arrays.digest

@@ -28,7 +28,10 @@ def sentence_pairs(split: str, task: str) -> Iterator[str]:
         if dice.chance(0.4):
             place, place_out, _ = _phrase(dice, lexicon, "")
             preposition = dice.pick(PREPOSITIONS)
-            source, target = [*source, preposition, *place], [*place_out, lexicon[preposition], *target]
+            source, target = (
+                [*source, preposition, *place],
+                [*place_out, lexicon[preposition], *target],
+            )
         pairs[" ".join(source).capitalize() + "."] = " ".join(target).capitalize() + "."
     yield "source\ttarget"
     yield from map("\t".join, list(pairs.items())[first:])

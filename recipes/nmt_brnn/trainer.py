@@ -17,7 +17,7 @@ from reprotrain.log import log
 from ..layers.softmax_loss import softmax_loss
 from ..text import overflow
 from ..text.batching import padded, real
-from ..text.output import suggest_next
+from ..text.output import note_synthetic, suggest_next
 from ..text.vocabulary import END, START, UNKNOWN, Vocabulary
 from .config import TranslatorConfig
 from .data import Corpus, Pair, Pairs
@@ -40,8 +40,7 @@ class Translator(Trainer):
     unit = "tokens"
 
     def prepare(self) -> Mapping[str, Any]:
-        if self.config.data.name == "synthetic" and self.config.data.train is None:
-            log.info("No data named, so the corpus is synthetic. Try data=multi30k, or data.train=FILE.")
+        note_synthetic(self.config.data, "multi30k")
         assets = self.assets
         for task in self.config.trainer.tasks:
             if corpus := Corpus.find(self.config, "train", task):
@@ -81,12 +80,17 @@ class Translator(Trainer):
 
     def counts(self, batch: Batch) -> dict[str, int]:
         tokens = len(batch.targets)
-        return {"loss": tokens if self.config.model.loss_per == "token" else len(batch.source), "tokens": tokens}
+        return {
+            "loss": tokens if self.config.model.loss_per == "token" else len(batch.source),
+            "tokens": tokens,
+        }
 
     def loss(self, model: Brnn, batch: Batch) -> Tensor:
         hidden, output = model(*batch[:3], batch.alive), model.decoder.generator
         smoothing = self.config.model.label_smoothing
-        total, nll, hits = softmax_loss(hidden, output.weight, output.bias, batch.targets, smoothing)
+        total, nll, hits = softmax_loss(
+            hidden, output.weight, output.bias, batch.targets, smoothing
+        )
         self.log("nll", nll.mean(), len(nll))
         self.log("accuracy", hits.float().mean(), len(hits))
         return total / self.counts(batch)["loss"]
@@ -109,28 +113,32 @@ class Translator(Trainer):
         tokenize = "none" if self.config.data.tokenized else "13a"
         bleu = BLEU(self.config.vocabulary.lowercase, force=True, tokenize=tokenize)
         return {
-            "loss": math.fsum(loss * n for loss, n in zip(losses, counts, strict=True)) / sum(counts),
+            "loss": math.fsum(loss * n for loss, n in zip(losses, counts, strict=True))
+            / sum(counts),
             "bleu": min(100.0, bleu.corpus_score(translations, [references]).score),
         }
 
     def predict(self, model: Brnn, inputs: list[str]) -> list[str]:
-        max_len = self.config.model.max_len
-        sizes = np.array([len(self._words[0].split(text)) for text in inputs], int)
-        cut = (sizes - (max_len - 2)).clip(min=0)
-        if cut.any() and self.config.data.overflow == "error":
-            line = int(cut.nonzero()[0][0])
-            raise overflow.too_long(f"Line {line + 1} of the input", sizes[line], max_len)
-        overflow.report_cut("input", int((cut > 0).sum()), cut.sum(), sizes.sum(), max_len)
-        batches = [rows for b in self._by_length(sizes) if (rows := [i for i in b if inputs[i].strip()])]
+        sizes = [len(self._words[0].split(text)) for text in inputs]
+        overflow.check_inputs(sizes, self.config.model.max_len, self.config.data.overflow)
+        batches = [
+            rows for b in self._by_length(sizes) if (rows := [i for i in b if inputs[i].strip()])
+        ]
         outputs = [""] * len(inputs)
 
         def work(rows: list[int]) -> None:
             torch.set_num_threads(self.config.trainer.threads)
-            for row, text in zip(rows, self._translate(model, [inputs[i] for i in rows]), strict=True):
+            for row, text in zip(
+                rows, self._translate(model, [inputs[i] for i in rows]), strict=True
+            ):
                 outputs[row] = text
 
         # Cores take whole batches, so their number cannot change a bit.
-        cores = min(8, (os.cpu_count() or 1) // self.config.trainer.threads) if self.device.type == "cpu" else 1
+        cores = (
+            min(8, (os.cpu_count() or 1) // self.config.trainer.threads)
+            if self.device.type == "cpu"
+            else 1
+        )
         with ThreadPoolExecutor(max(1, cores)) as pool:
             list(pool.map(work, reversed(batches)))
         return outputs
@@ -138,8 +146,12 @@ class Translator(Trainer):
     def on_finish(self, model: Brnn, result: Mapping[str, Any]) -> None:
         data = self.eval_data("test") or self.eval_data("valid")
         pairs = [data[index] for index in range(min(3, len(data)))] if data else []
-        for pair, text in zip(pairs, self.predict(model, [p.source_text for p in pairs]), strict=True):
-            log.info(f"\n  source     {pair.source_text}\n  model      {text}\n  reference  {pair.target_text}")
+        for pair, text in zip(
+            pairs, self.predict(model, [p.source_text for p in pairs]), strict=True
+        ):
+            log.info(
+                f"\n  source     {pair.source_text}\n  model      {text}\n  reference  {pair.target_text}"
+            )
         suggest_next(result, pairs[0].source_text[:200] if pairs else None)
 
     def _by_length(self, lengths: Any) -> list[list[int]]:
@@ -151,10 +163,14 @@ class Translator(Trainer):
         (source_words, target_words), max_len = self._words, self.config.model.max_len
         tokens = [source_words.split(text)[: max_len - 2] for text in texts]
         source, lengths = padded([[*source_words.number(words), END] for words in tokens])
-        best = beam_search(model, source.to(self.device), lengths.to(self.device), self.config.search, max_len)
+        best = beam_search(
+            model, source.to(self.device), lengths.to(self.device), self.config.search, max_len
+        )
         return [
             target_words.join(
-                words[min(place, len(words) - 1)] if token == UNKNOWN and words else target_words.token(token)
+                words[min(place, len(words) - 1)]
+                if token == UNKNOWN and words
+                else target_words.token(token)
                 for token, place in zip(hypothesis.tokens, hypothesis.attended, strict=True)
             )
             for words, hypothesis in zip(tokens, best, strict=True)

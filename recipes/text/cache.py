@@ -38,7 +38,9 @@ def cache_folder() -> Path:
 
 @functools.cache
 def _stand_in() -> Path:
-    log.warning("The cache folder is not writable, so a temporary one is used. See REPROTRAIN_CACHE.")
+    log.warning(
+        "The cache folder is not writable, so a temporary one is used. See REPROTRAIN_CACHE."
+    )
     return Path(tempfile.mkdtemp(prefix="reprotrain-cache-"))
 
 
@@ -52,9 +54,13 @@ def publishing(path: Path) -> Iterator[Path]:
         os.replace(partial, path)
     except OSError as error:
         if not (path.is_dir() and partial.is_dir()):  # else another process was quicker
-            raise ReprotrainError(f"Could not write {path}: {error.strerror}. See REPROTRAIN_CACHE.") from None
+            raise ReprotrainError(
+                f"Could not write {path}: {error.strerror}. See REPROTRAIN_CACHE."
+            ) from None
     finally:
-        shutil.rmtree(partial, ignore_errors=True) if partial.is_dir() else partial.unlink(missing_ok=True)
+        shutil.rmtree(partial, ignore_errors=True) if partial.is_dir() else partial.unlink(
+            missing_ok=True
+        )
 
 
 def file_digest(path: Path) -> str:
@@ -157,7 +163,11 @@ def _read_meta(folder: Path) -> Notes | None:
         content = (folder / "meta").read_bytes()
         meta: Notes = json.loads(content[8:])
         whole = content[:8] == xxhash.xxh3_64_digest(content[8:])
-        return meta if whole and all(file_digest(folder / f) == d for f, d in meta["files"].items()) else None
+        return (
+            meta
+            if whole and all(file_digest(folder / f) == d for f, d in meta["files"].items())
+            else None
+        )
     except (OSError, ValueError, ReprotrainError):
         return None
 
@@ -173,7 +183,9 @@ def _code_digest() -> list[str]:
 
     files = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(reprotrain.lines.__file__)]
     libraries = ("regex", "sentencepiece", "bm25s", "PyStemmer")
-    versions = [d.version for name in libraries for d in importlib.metadata.distributions(name=name)]
+    versions = [
+        d.version for name in libraries for d in importlib.metadata.distributions(name=name)
+    ]
     return [*map(file_digest, files), *versions]
 
 
@@ -192,4 +204,6 @@ class Skipped:
         if self.count:
             lines = ", ".join(f"line {n}" for n in self.first) + ", ..." * (self.count > 10)
             self.notes["skipped"] = self.notes.get("skipped", 0) + self.count
-            self.notes.setdefault("warnings", []).append(f"skipped {self.count:,} {self.reason}: {lines}.")
+            self.notes.setdefault("warnings", []).append(
+                f"skipped {self.count:,} {self.reason}: {lines}."
+            )

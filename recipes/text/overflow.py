@@ -1,5 +1,7 @@
 """What is said about text that is longer than `model.max_len`."""
 
+from collections.abc import Sequence
+
 from reprotrain import ReprotrainError
 from reprotrain.log import log
 
@@ -11,7 +13,9 @@ def too_long(where: str, tokens: int, max_len: int) -> ReprotrainError:
     )
 
 
-def report_cut(where: str, texts: int, cut: int, total: int, max_len: int, can_window: bool = False) -> None:
+def report_cut(
+    where: str, texts: int, cut: int, total: int, max_len: int, can_window: bool = False
+) -> None:
     if texts:
         share = cut / max(1, total)
         hint = " data.overflow=window would keep them all." if can_window and share > 0.01 else ""
@@ -19,3 +23,12 @@ def report_cut(where: str, texts: int, cut: int, total: int, max_len: int, can_w
             f"{where}: truncated {texts:,} texts to model.max_len={max_len}, "
             f"which cuts {cut:,} of {total:,} tokens ({share:.1%}).{hint}"
         )
+
+
+def check_inputs(sizes: Sequence[int], max_len: int, policy: str) -> None:
+    """Refuse, or report, the inputs to a prediction that are too long."""
+    cuts = [max(0, size - (max_len - 2)) for size in sizes]
+    if policy == "error" and any(cuts):
+        index = next(index for index, cut in enumerate(cuts) if cut)
+        raise too_long(f"Line {index + 1} of the input", sizes[index], max_len)
+    report_cut("input", sum(map(bool, cuts)), sum(cuts), sum(sizes), max_len)

@@ -18,12 +18,18 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_rows(path: Path, encoding: str | None, delimiter: str, quoted: bool | None = None) -> Iterator[Row]:
+def read_rows(
+    path: Path, encoding: str | None, delimiter: str, quoted: bool | None = None
+) -> Iterator[Row]:
     """Yield the rows that hold anything."""
     if quoted is None:
         quoted = delimiter != "\t" or _tsv_is_quoted(path, encoding)
     lines = read_lines(path, encoding)
-    rows = _quoted_rows(path, lines, delimiter) if quoted else enumerate((x.split(delimiter) for x in lines), 1)
+    rows = (
+        _quoted_rows(path, lines, delimiter)
+        if quoted
+        else enumerate((x.split(delimiter) for x in lines), 1)
+    )
     for line, cells in rows:
         if any(map(str.strip, cells)) and not (line == 1 and cells[0].lower().startswith("sep=")):
             yield line, cells
@@ -31,7 +37,12 @@ def read_rows(path: Path, encoding: str | None, delimiter: str, quoted: bool | N
 
 def _quoted_rows(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    reader = csv.reader((line.replace("\r", " ") + "\n" for line in lines), delimiter=delimiter, strict=True, skipinitialspace=True)
+    reader = csv.reader(
+        (line.replace("\r", " ") + "\n" for line in lines),
+        delimiter=delimiter,
+        strict=True,
+        skipinitialspace=True,
+    )
     start = 1
     try:
         for cells in reader:
@@ -62,7 +73,9 @@ def _tsv_is_quoted(path: Path, encoding: str | None) -> bool:
             rows_of_their_own = len(pending) > 1 and all("\t" in x for x in pending if x.strip())
             if rows_of_their_own or not _WELL_QUOTED.fullmatch(record):
                 return False
-            needed = needed or any(re.search('["\t\n]', f[1:-1]) for f in re.findall(_QUOTED, record))
+            needed = needed or any(
+                re.search('["\t\n]', f[1:-1]) for f in re.findall(_QUOTED, record)
+            )
         elif record.strip():
             all_quoted = False
         pending, quotes, size = [], 0, 0
@@ -73,7 +86,12 @@ def sample(path: Path, encoding: str | None, delimiter: str, count: int) -> list
     """The first rows under a delimiter that may be wrong, as far as they can be read."""
     rows: list[Row] = []
     try:
-        quoted = None if delimiter == "\t" and "\t" in "".join(itertools.islice(read_lines(path, encoding), count)) else True
+        quoted = (
+            None
+            if delimiter == "\t"
+            and "\t" in "".join(itertools.islice(read_lines(path, encoding), count))
+            else True
+        )
         rows.extend(itertools.islice(read_rows(path, encoding, delimiter, quoted), count))
     except ReprotrainError:
         pass

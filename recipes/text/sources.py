@@ -46,7 +46,9 @@ class Source:
         return f"{self.path}" + " (the held-out share)" * (self.part == "held")
 
 
-def locate(data: DataConfig, split: str, task: str, named: Callable[[str], Path | None]) -> Source | None:
+def locate(
+    data: DataConfig, split: str, task: str, named: Callable[[str], Path | None]
+) -> Source | None:
     """Find a split. `named` gives the data set's own file for one, if it has any."""
 
     def path_of(split: str) -> Path | None:
@@ -65,6 +67,8 @@ def locate(data: DataConfig, split: str, task: str, named: Callable[[str], Path 
 
 
 def unknown_dataset(name: str, known: Sequence[str]) -> ReprotrainError:
+    if name == "files":
+        return ReprotrainError("Name your training file with data.train=FILE.")
     return ReprotrainError(f"This recipe has no data set '{name}'. It has: {', '.join(known)}.")
 
 
@@ -81,7 +85,10 @@ def fetch(dataset: str, name: str) -> Path:
     log.info(f"Downloading {entry['url']}")
     with publishing(downloaded) as partial:
         try:
-            with urllib.request.urlopen(entry["url"], timeout=30) as reply, open(partial, "wb") as file:
+            with (
+                urllib.request.urlopen(entry["url"], timeout=30) as reply,
+                open(partial, "wb") as file,
+            ):
                 shutil.copyfileobj(reply, file)
         except (OSError, http.client.HTTPException) as error:
             raise ReprotrainError(

@@ -26,7 +26,9 @@ class Dice:
         """Invent different, pronounceable words."""
         found: dict[str, None] = {}
         while len(found) < count:
-            found["".join(self.pick("bdfgklmnprstvz") + self.pick("aeiou") for _ in range(syllables))] = None
+            found[
+                "".join(self.pick("bdfgklmnprstvz") + self.pick("aeiou") for _ in range(syllables))
+            ] = None
         return list(found)
 
 

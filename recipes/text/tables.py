@@ -56,7 +56,9 @@ def _folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def _read_json(path: Path, fields: Sequence[Field], encoding: str | None, array: bool) -> Iterator[Record]:
+def _read_json(
+    path: Path, fields: Sequence[Field], encoding: str | None, array: bool
+) -> Iterator[Record]:
     lines = read_lines(path, encoding)
     if array and suffix_of(path) == ".json":
         records = enumerate(_parse(path, 1, "\n".join(lines)), 1)  # numbered as records, not lines
@@ -75,7 +77,9 @@ def _read_json(path: Path, fields: Sequence[Field], encoding: str | None, array:
         found = [None if place is None else values[place] for place in places]
         for field, value in zip(fields, found, strict=True):
             if isinstance(value, list | dict) and not field.is_label:
-                raise ReprotrainError(f"{path}, line {line}: the field for {field.key} must be text.")
+                raise ReprotrainError(
+                    f"{path}, line {line}: the field for {field.key} must be text."
+                )
         yield line, [_as_text(value) for value in found]
 
 
@@ -105,7 +109,9 @@ def _read_delimited(path: Path, fields: Sequence[Field], config: TableConfig) ->
     places = _places(path, fields, header and header[1], body, config.header)
     width = len(header[1]) if header else _usual_width(body)
     if header and rows[0][0] < header[0]:
-        log.warning(f"{path}: the header is on line {header[0]}; what stands above it is passed over.")
+        log.warning(
+            f"{path}: the header is on line {header[0]}; what stands above it is passed over."
+        )
     for line, cells in read_rows(path, config.encoding, delimiter):
         if header and (line <= header[0] or cells == header[1]):
             continue
@@ -119,7 +125,9 @@ def _read_delimited(path: Path, fields: Sequence[Field], config: TableConfig) ->
         yield line, [cells[place] if place < len(cells) else "" for place in places]
 
 
-def _choose_delimiter(path: Path, fields: Sequence[Field], config: TableConfig) -> tuple[str, list[Row]]:
+def _choose_delimiter(
+    path: Path, fields: Sequence[Field], config: TableConfig
+) -> tuple[str, list[Row]]:
     """Prefer the delimiter that reveals a header, then the one that gives even rows."""
     options = [config.delimiter.replace("tab", "\t")] if config.delimiter else ["\t", ",", ";", "|"]
     usual = "\t" if suffix_of(path) in (".tsv", ".tab") else ","
@@ -132,7 +140,9 @@ def _choose_delimiter(path: Path, fields: Sequence[Field], config: TableConfig) 
         named = _find_header(rows, fields) is not None
         return named, even * (even > 0.5), delimiter == "\t" and even > 0.5, delimiter == usual
 
-    delimiter, rows = max(((d, sample(path, config.encoding, d, _SAMPLE)) for d in options), key=merit)
+    delimiter, rows = max(
+        ((d, sample(path, config.encoding, d, _SAMPLE)) for d in options), key=merit
+    )
     # Read again, so that a fault which ended the sample is reported.
     return delimiter, list(itertools.islice(read_rows(path, config.encoding, delimiter), _SAMPLE))
 
@@ -144,7 +154,10 @@ def _usual_width(rows: Sequence[Sequence[str]]) -> int:
 def _find_header(rows: list[Row], fields: Sequence[Field]) -> Row | None:
     named = [field for field in fields if not isinstance(field.column, int)]
     usual = [field._replace(column=None) for field in fields]
-    return next((r for r in rows[:_TITLE_ROWS] if all(f.find(r[1]) is not None for f in named or usual)), None)
+    return next(
+        (r for r in rows[:_TITLE_ROWS] if all(f.find(r[1]) is not None for f in named or usual)),
+        None,
+    )
 
 
 def _names_languages(cells: Sequence[str]) -> bool:
@@ -152,7 +165,11 @@ def _names_languages(cells: Sequence[str]) -> bool:
 
 
 def _places(
-    path: Path, fields: Sequence[Field], header: list[str] | None, body: list[list[str]], stated: bool | None
+    path: Path,
+    fields: Sequence[Field],
+    header: list[str] | None,
+    body: list[list[str]],
+    stated: bool | None,
 ) -> list[int]:
     """The position of each field's column."""
     if not body:
@@ -162,18 +179,30 @@ def _places(
         places = [field.find(header) for field in fields]
         for place in places:
             if place is not None and [*map(_folded, header)].count(_folded(header[place])) > 1:
-                raise ReprotrainError(f"{path} has two columns called '{header[place]}'. Rename one.")
+                raise ReprotrainError(
+                    f"{path} has two columns called '{header[place]}'. Rename one."
+                )
     else:
         widest = max(body, key=len)
         places = [f.find(widest) if isinstance(f.column, int) else None for f in fields]
     open_fields = [field for field, place in zip(fields, places, strict=True) if place is None]
-    filled = sorted({i for cells in body for i, cell in enumerate(cells) if cell.strip()} - set(places))
+    filled = sorted(
+        {i for cells in body for i, cell in enumerate(cells) if cell.strip()} - set(places)
+    )
     if len(fields) == 1 and open_fields and header is None and _usual_width(body) == 1:
         filled = [0]
-    if open_fields and (len(filled) != len(open_fields) or any(f.column is not None for f in open_fields)):
-        raise _no_column(str(path), next((f for f in open_fields if f.find(first) is None), open_fields[0]), first)
+    if open_fields and (
+        len(filled) != len(open_fields) or any(f.column is not None for f in open_fields)
+    ):
+        raise _no_column(
+            str(path),
+            next((f for f in open_fields if f.find(first) is None), open_fields[0]),
+            first,
+        )
     if len(open_fields) == 2 and open_fields[1].is_label:  # the column with the shorter cells
-        filled.sort(key=lambda i: -sum(len(c) for c in {cells[i] for cells in body if i < len(cells)}))
+        filled.sort(
+            key=lambda i: -sum(len(c) for c in {cells[i] for cells in body if i < len(cells)})
+        )
     rest = iter(filled)
     found = [next(rest) if place is None else place for place in places]
     if header is None and stated is None and _looks_like_header(fields, found, body):
@@ -186,7 +215,9 @@ def _places(
 
 def _looks_like_header(fields: Sequence[Field], places: list[int], body: list[list[str]]) -> bool:
     first, rest = body[0], body[1:]
-    if not rest or not all(re.fullmatch(r"[^\W\d][\w .-]{0,24}", cell.strip()) for cell in first if cell):
+    if not rest or not all(
+        re.fullmatch(r"[^\W\d][\w .-]{0,24}", cell.strip()) for cell in first if cell
+    ):
         return False
     if any(field._replace(column=None).find(first) is not None for field in fields):
         return True
@@ -199,7 +230,9 @@ def _looks_like_header(fields: Sequence[Field], places: list[int], body: list[li
 
 
 def _no_column(where: str, field: Field, found: Sequence[str]) -> ReprotrainError:
-    wanted = f"'{field.column}'" if field.column is not None else f"such as {', '.join(field.names[:3])}"
+    wanted = (
+        f"'{field.column}'" if field.column is not None else f"such as {', '.join(field.names[:3])}"
+    )
     return ReprotrainError(
         f"{where}: found no column {wanted} in {[cell[:40] for cell in found[:12]]}. "
         f"Set {field.key} to its name, or to its position from 1."

@@ -97,7 +97,13 @@ class Vocabulary:
 
 
 def empty_vocabulary(config: VocabularyConfig, reversible: bool = True) -> dict[str, Any]:
-    return {"kind": config.tokens, "lowercase": config.lowercase, "reversible": reversible, "tokens": [], "model": ""}
+    return {
+        "kind": config.tokens,
+        "lowercase": config.lowercase,
+        "reversible": reversible,
+        "tokens": [],
+        "model": "",
+    }
 
 
 def extended(
@@ -126,14 +132,18 @@ def _sentencepiece() -> Any:
     try:
         import sentencepiece
     except ImportError:
-        raise ReprotrainError("vocabulary.tokens=subwords needs a package: pip install sentencepiece") from None
+        raise ReprotrainError(
+            "vocabulary.tokens=subwords needs a package: pip install sentencepiece"
+        ) from None
     return sentencepiece
 
 
 def _learn_subwords(texts: Iterable[str], config: VocabularyConfig) -> str:
     model = io.BytesIO()
     lines = (normalized(t.lower() if config.lowercase else t) for t in texts if t.strip())
-    sample = list(itertools.islice((line for text in lines for line in text.split("\n")), _SUBWORD_SAMPLE))
+    sample = list(
+        itertools.islice((line for text in lines for line in text.split("\n")), _SUBWORD_SAMPLE)
+    )
     try:
         _sentencepiece().SentencePieceTrainer.train(
             sentence_iterator=iter(sample),
@@ -147,5 +157,7 @@ def _learn_subwords(texts: Iterable[str], config: VocabularyConfig) -> str:
             minloglevel=2,
         )
     except RuntimeError as error:
-        raise ReprotrainError(f"SentencePiece could not learn {config.size} subwords: {error}") from None
+        raise ReprotrainError(
+            f"SentencePiece could not learn {config.size} subwords: {error}"
+        ) from None
     return base64.b64encode(model.getvalue()).decode()

@@ -11,11 +11,14 @@ from ..log import log, printable
 from ..storage.files import finite
 
 _RUN = "a run folder"
+_TASK = "in a run of several tasks; by default the last"
 _MODEL = "a run folder (its best checkpoint), a checkpoint, or an export"
 
 
 def declare_config_options(parser: ArgumentParser) -> None:
-    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp", action="append", default=[], metavar="DIR")
+    parser.add_argument(
+        "--config-dir", "-cd", "--config-path", "-cp", action="append", default=[], metavar="DIR"
+    )
     parser.add_argument("--config-name", "-cn", metavar="NAME")
 
 
@@ -39,7 +42,10 @@ def _jsonable(value: Any) -> Any:
 def _declare_predict(parser: ArgumentParser) -> None:
     parser.add_argument("run", help=_MODEL)
     parser.add_argument("file", help='the inputs, or "-" for stdin')
-    parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help="such as search.beam=1")
+    parser.add_argument(
+        "settings", nargs="*", default=[], metavar="key=value", help="such as search.beam=1"
+    )
+    parser.add_argument("--task", help=_TASK)
 
 
 def predict(options: Namespace) -> int:
@@ -48,7 +54,7 @@ def predict(options: Namespace) -> int:
     from .train import keep_freed_memory
 
     keep_freed_memory()
-    trained = load(options.run, **_settings(options.settings))
+    trained = load(options.run, task=options.task, **_settings(options.settings))
     for output in trained.predict(trained.trainer.read_inputs(Path(options.file))):
         if isinstance(output, str):  # one line each, whatever it holds
             breaks = "\n\r\v\f\x1b\x1c\x1d\x1e\x85\u2028\u2029"
@@ -60,8 +66,15 @@ def predict(options: Namespace) -> int:
 
 def _declare_evaluate(parser: ArgumentParser) -> None:
     parser.add_argument("run", help=_MODEL)
-    parser.add_argument("settings", nargs="*", default=[], metavar="FILE | key=value", help="FILE is short for data.test=FILE")
+    parser.add_argument(
+        "settings",
+        nargs="*",
+        default=[],
+        metavar="FILE | key=value",
+        help="FILE is short for data.test=FILE",
+    )
     parser.add_argument("--split", choices=["valid", "test"], help="by default test, or else valid")
+    parser.add_argument("--task", help=_TASK)
 
 
 def evaluate(options: Namespace) -> int:
@@ -72,8 +85,15 @@ def evaluate(options: Namespace) -> int:
     if len(files) > 1:
         raise ReprotrainError(f"Name one file to evaluate on, not {len(files)}.")
     settings = _settings([word for word in options.settings if word not in files])
-    trained = load(options.run, **settings, **({"data.test": files[0]} if files else {}))
-    _print_json(trained.evaluate(options.split), indent=2)
+    trained = load(
+        options.run, task=options.task, **settings, **({"data.test": files[0]} if files else {})
+    )
+    _print_json(
+        trained.evaluate(
+            options.split or ("valid" if "data.valid" in settings and not files else None)
+        ),
+        indent=2,
+    )
     return 0
 
 
@@ -88,7 +108,9 @@ def inspect(options: Namespace) -> int:
 
     run = Overview(options.run)
     if options.json:
-        _print_json({"result": run.result, "epochs": run.epochs, "manifest": run.manifest}, indent=2)
+        _print_json(
+            {"result": run.result, "epochs": run.epochs, "manifest": run.manifest}, indent=2
+        )
     else:
         print(printable(run.describe()))
     return 0
@@ -117,17 +139,19 @@ def _declare_verify(parser: ArgumentParser) -> None:
 
 def verify(options: Namespace) -> int:
     """Check a run's files and bits, or test a setup before a long run."""
-    from ..tools import verification
+    from ..verifying import api
 
     if options.what and ("=" not in options.what[0] or Path(options.what[0]).exists()):
         settings = _settings(options.what[1:])
-        verdict = verification.verify(options.what[0], steps="all" if options.all else options.steps, **settings)
+        verdict = api.verify(
+            options.what[0], steps="all" if options.all else options.steps, **settings
+        )
     else:
         from .compose import compose, sweep
 
         folders = [Path(folder).absolute() for folder in options.config_dir]
         job = compose(sweep(options.what, multirun=False)[0], folders, options.config_name)
-        verdict = verification.verify(job.trainer, steps=options.steps)
+        verdict = api.verify(job.trainer, steps="all" if options.all else options.steps)
     print(printable(str(verdict)))
     return int(not verdict.ok)
 
@@ -147,24 +171,30 @@ def diff(options: Namespace) -> int:
 
 def _declare_replay(parser: ArgumentParser) -> None:
     parser.add_argument("run", help=_RUN)
-    parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help="for data that has moved")
+    parser.add_argument(
+        "settings", nargs="*", default=[], metavar="key=value", help="for data that has moved"
+    )
     parser.add_argument("--step", type=int, required=True)
     parser.add_argument("--examples", action="store_true", help="show the step's examples")
-    parser.add_argument("--out", "-o", metavar="FOLDER", help="write the state there as a checkpoint")
+    parser.add_argument(
+        "--out", "-o", metavar="FOLDER", help="write the state there as a checkpoint"
+    )
 
 
 def replay(options: Namespace) -> int:
     """Rebuild the exact state at any step."""
     from ..tables import format_metrics
-    from ..tools import stored
+    from ..tools import replaying
 
-    replayed = stored.replay(options.run, options.step, **_settings(options.settings))
+    replayed = replaying.replay(options.run, options.step, **_settings(options.settings))
     print(f"step {replayed.step}  fingerprint {replayed.fingerprint}")
-    record = {key: value for key, value in replayed.record.items() if key not in ("step", "metrics")}
+    record = {
+        key: value for key, value in replayed.record.items() if key not in ("step", "metrics")
+    }
     print(replayed.fault or format_metrics(record | replayed.record.get("metrics", {})))
     if options.examples:
-        for index, example in zip(replayed.indices, replayed.examples(), strict=True):
-            print(printable(f"{index}\t{' '.join(str(example).split())[:1000]}"))
+        for index, example in zip(replayed.indices, replayed.texts(), strict=True):
+            print(printable(f"{index}\t{' '.join(example.split())[:1000]}"))
     if options.out:
         log.info(f"Wrote {replayed.save(options.out)}")
     return 0

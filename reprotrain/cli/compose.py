@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from ..trainer import Trainer
 
 _OWN_GROUPS = ("data", "model", "recipe", "experiment", "preset")
-_PATH_KEYS = re.compile(r"[+]*(run\.dir|trainer\.init_from|data\.(train|valid|test|documents|queries|first_stage)|vocabulary\.file)")
+_PATH_KEYS = re.compile(
+    r"[+]*(run\.dir|trainer\.init_from|data\.(train|valid|test|documents|queries|first_stage)|vocabulary\.file)"
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,9 @@ def parse(argument: str) -> Override:
     for attempt in [as_text] if is_plain_path else [argument, as_text][: 1 + bool(equals)]:
         with contextlib.suppress(HydraException):
             return OverridesParser.create().parse_override(attempt)
-    raise ReprotrainError(f"Cannot read '{argument}'. A setting is written key=value, as in trainer.epochs=3.")
+    raise ReprotrainError(
+        f"Cannot read '{argument}'. A setting is written key=value, as in trainer.epochs=3."
+    )
 
 
 def sweep(arguments: Sequence[str], multirun: bool) -> list[list[str]]:
@@ -65,7 +69,11 @@ def sweep(arguments: Sequence[str], multirun: bool) -> list[list[str]]:
         if not override.is_sweep_override():
             jobs = [[*job, str(override.input_line)] for job in jobs]
         elif multirun and override.is_discrete_sweep():
-            jobs = [[*job, f"{key}={value}"] for job in jobs for value in override.sweep_string_iterator()]
+            jobs = [
+                [*job, f"{key}={value}"]
+                for job in jobs
+                for value in override.sweep_string_iterator()
+            ]
         else:
             value = str(override.input_line).partition("=")[2]
             raise ReprotrainError(
@@ -82,22 +90,33 @@ def compose(arguments: Sequence[str], folders: Sequence[Path] = (), name: str | 
         choices.append(f"+{_as_group(name, folders)}")
     with _hydra(folders):
         outline = _compose({}, choices, folders)
-        target = next((str(o.value()) for o in values if o.key_or_group == "_target_"), outline.get("_target_"))
+        target = next(
+            (str(o.value()) for o in values if o.key_or_group == "_target_"),
+            outline.get("_target_"),
+        )
         if target is None:
             recipes = ", ".join(options("recipe", folders))
-            raise ReprotrainError(f"Name a recipe, as in +recipe=nmt_brnn. There are: {recipes}. See --help.")
+            raise ReprotrainError(
+                f"Name a recipe, as in +recipe=nmt_brnn. There are: {recipes}. See --help."
+            )
         _check_fit(outline, target)
-        own_files = any(o.key_or_group == "data.train" for o in values) or outline.get("data", {}).get("train")
+        own_files = any(o.key_or_group == "data.train" for o in values) or outline.get(
+            "data", {}
+        ).get("train")
         if own_files and "_recipe_of_data_" in outline and "name" not in outline.get("data", {}):
             choices.append("data=files")  # the synthetic corpus's small model would not suit them
-        defaults = _find(outline["_schema_"])() if "_schema_" in outline else _default_config(target)
+        defaults = (
+            _find(outline["_schema_"])() if "_schema_" in outline else _default_config(target)
+        )
         schema = to_plain(defaults)
         lines = [_checked_line(o, schema) for o in values if o.key_or_group != "_target_"]
         tree = _compose(schema, [*choices, *lines], folders, resolve=True)
     return Job(target, changed(defaults, {k: v for k, v in tree.items() if not k.startswith("_")}))
 
 
-def _sorted_out(overrides: list[Override], folders: Sequence[Path]) -> tuple[list[str], list[Override]]:
+def _sorted_out(
+    overrides: list[Override], folders: Sequence[Path]
+) -> tuple[list[str], list[Override]]:
     """Separate choices of a group's option from settings."""
     choices, values = [], []
     for override in overrides:
@@ -108,10 +127,16 @@ def _sorted_out(overrides: list[Override], folders: Sequence[Path]) -> tuple[lis
             raise ReprotrainError("Name a folder of configs with --config-dir.")
         elif (known := options(key, folders)) and not isinstance(value, dict):
             if value is not None and str(value) not in known:
-                raise ReprotrainError(f"There is no {key} called '{value}'. {suggestion(str(value), known)}")
+                raise ReprotrainError(
+                    f"There is no {key} called '{value}'. {suggestion(str(value), known)}"
+                )
             own = key in _OWN_GROUPS  # listed in config.yaml, where Hydra would refuse a "+"
             choices.append(f"{key}={value or 'null'}" if own else str(override.input_line))
-        elif "." not in key and key != "seed" and "mean" in (hint := suggestion(key, _OWN_GROUPS, 0.8)):
+        elif (
+            "." not in key
+            and key != "seed"
+            and "mean" in (hint := suggestion(key, _OWN_GROUPS, 0.8))
+        ):
             raise ReprotrainError(f"There is no setting '{key}'. {hint}")
         else:
             values.append(override)
@@ -132,7 +157,9 @@ def _check_fit(outline: dict[str, Any], target: str) -> None:
     for group in ("data", "model"):
         recipe = outline.get(f"_recipe_of_{group}_")
         if recipe and target.startswith("reprotrain.recipes.") and target.split(".")[2] != recipe:
-            raise ReprotrainError(f"That choice of {group} belongs to +recipe={recipe}, not {target.split('.')[2]}.")
+            raise ReprotrainError(
+                f"That choice of {group} belongs to +recipe={recipe}, not {target.split('.')[2]}."
+            )
 
 
 def _as_group(name: str, folders: Sequence[Path]) -> str:
@@ -157,12 +184,18 @@ def _hydra(folders: Sequence[Path]) -> Iterator[None]:
         with hydra.initialize_config_dir(str(_part_folder("conf")), version_base="1.3"):
             yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise ReprotrainError(str(error).partition("\nConfig search path")[0].strip() or repr(error.__cause__)) from None
+        raise ReprotrainError(
+            str(error).partition("\nConfig search path")[0].strip() or repr(error.__cause__)
+        ) from None
 
 
-def _compose(schema: dict[str, Any], lines: list[str], folders: Sequence[Path], resolve: bool = False) -> dict[str, Any]:
+def _compose(
+    schema: dict[str, Any], lines: list[str], folders: Sequence[Path], resolve: bool = False
+) -> dict[str, Any]:
     ConfigStore.instance().store("schema", schema)
-    paths = ",".join(QuotedString(f"file://{folder}", Quote.single).with_quotes() for folder in folders)
+    paths = ",".join(
+        QuotedString(f"file://{folder}", Quote.single).with_quotes() for folder in folders
+    )
     composed = hydra.compose("config", [*lines, f"hydra.searchpath=[{paths}]"])
     return OmegaConf.to_container(composed, resolve=resolve, throw_on_missing=resolve)  # type: ignore[return-value]
 
@@ -183,7 +216,9 @@ def _trainer_class(target: str) -> "type[Trainer]":
 
     cls = _find(target)
     if not (isinstance(cls, type) and issubclass(cls, Trainer)):
-        raise ReprotrainError(f"_target_ must name a subclass of reprotrain.Trainer, and {target} is not one.")
+        raise ReprotrainError(
+            f"_target_ must name a subclass of reprotrain.Trainer, and {target} is not one."
+        )
     return cls
 
 

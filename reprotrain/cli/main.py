@@ -45,7 +45,9 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments: -"):
             message += f". {suggestion(message.split()[2], self._option_string_actions)}"
-        raise ReprotrainError(f"{message.rstrip('.')}. See `{self.prog} --help`.".replace("?.", "?"))
+        raise ReprotrainError(
+            f"{message.rstrip('.')}. See `{self.prog} --help`.".replace("?.", "?")
+        )
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -76,7 +78,9 @@ def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else "--help"
     if first in commands.COMMANDS:
         declare, run = commands.COMMANDS[first]
-        parser = Parser(f"python -m reprotrain {first}", description=run.__doc__, allow_abbrev=False)
+        parser = Parser(
+            f"python -m reprotrain {first}", description=run.__doc__, allow_abbrev=False
+        )
         declare(parser)
         return run(parser.parse_intermixed_args(arguments[1:]))
     if {"-h", "--help"} & {first, *arguments}:
@@ -85,7 +89,9 @@ def _dispatch(arguments: list[str]) -> int:
     if first.isidentifier():
         if (_part_folder("conf") / "recipe" / f"{first}.yaml").exists():
             raise ReprotrainError(f"To train this recipe, write +recipe={first}.")
-        raise ReprotrainError(f"There is no command '{first}'. {suggestion(first, commands.COMMANDS)}")
+        raise ReprotrainError(
+            f"There is no command '{first}'. {suggestion(first, commands.COMMANDS)}"
+        )
     parser = Parser("python -m reprotrain", allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--cfg", "-c", choices=["job"])
@@ -101,10 +107,19 @@ def _dispatch(arguments: list[str]) -> int:
 
 def _help() -> str:
     groups = ""
-    for group, sign in (("recipe", "+"), ("experiment", "+"), ("data", ""), ("model", ""), ("preset", "+")):
+    for group, sign in (
+        ("recipe", "+"),
+        ("experiment", "+"),
+        ("data", ""),
+        ("model", ""),
+        ("preset", "+"),
+    ):
         groups += f"{sign}{group}=\n"
         for file in sorted((_part_folder("conf") / group).glob("*.yaml")):
             if not file.stem.startswith("synthetic"):
                 groups += f"  {file.stem:<18} {file.read_text().splitlines()[1][2:]}\n"
-    listed = (f"  {name:<9} {(run.__doc__ or '').splitlines()[0]}" for name, (_, run) in commands.COMMANDS.items())
+    listed = (
+        f"  {name:<9} {(run.__doc__ or '').splitlines()[0]}"
+        for name, (_, run) in commands.COMMANDS.items()
+    )
     return _HELP.format(groups=groups, commands="\n".join(listed))

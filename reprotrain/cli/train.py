@@ -62,7 +62,9 @@ def _digest(lines: list[list[str]]) -> str:
 
 def _run_job(arguments: list[str]) -> int:
     environment = os.environ | {"REPROTRAIN_SWEEP_PID": str(os.getpid())}
-    with subprocess.Popen([sys.executable, "-m", "reprotrain", *arguments], env=environment) as child:
+    with subprocess.Popen(
+        [sys.executable, "-m", "reprotrain", *arguments], env=environment
+    ) as child:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
             signal.signal(number, lambda number, _: child.send_signal(number))
         code = child.wait()

@@ -18,7 +18,12 @@ from torch import Tensor
 
 from ..errors import ReprotrainError
 
-_SEQUENCES: dict[str, Any] = {"tuple": tuple, "Size": torch.Size, "set": set, "frozenset": frozenset}
+_SEQUENCES: dict[str, Any] = {
+    "tuple": tuple,
+    "Size": torch.Size,
+    "set": set,
+    "frozenset": frozenset,
+}
 _MAPPINGS: dict[str, Any] = {
     "dict": dict,
     "Counter": collections.Counter,

@@ -42,7 +42,11 @@ class Penalty:
     """
 
     def __init__(
-        self, terms: list[Term], parameters: Mapping[str, Tensor], strength: float, decay: float | None
+        self,
+        terms: list[Term],
+        parameters: Mapping[str, Tensor],
+        strength: float,
+        decay: float | None,
     ) -> None:
         self.constant = 0.0
         self.pulls: list[tuple[Tensor, Tensor, Tensor]] = []  # parameter, lambda * A, m

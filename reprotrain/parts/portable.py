@@ -59,7 +59,12 @@ def settle(config: TrainerConfig, device: torch.device) -> None:
             "trainer.portable cannot take effect: this process has already chosen other kernels. "
             f"Create the trainer before computing with torch, or start Python with {settings}."
         )
-    if not config.portable and device.type == "cpu" and "MKL_CBWR" in _set_by_us and in_force["MKL_CBWR"]:
+    if (
+        not config.portable
+        and device.type == "cpu"
+        and "MKL_CBWR" in _set_by_us
+        and in_force["MKL_CBWR"]
+    ):
         raise ReprotrainError(
             "A portable trainer has fixed this process's kernels, so one with portable=false "
             "would not give its usual bits here. Run it in a process of its own."

@@ -105,7 +105,9 @@ class TreeSum:
         if self.team.size == 1:
             return self.mine.get(self.root) or Gradients()
         total = self._finish_sparse()
-        used = sorted({i for outline in self.outlines for held, _ in outline.values() for i in held})
+        used = sorted(
+            {i for outline in self.outlines for held, _ in outline.values() for i in held}
+        )
         buckets: dict[Any, list[int]] = {}
         for index in used:
             like = self.parameters[index]
@@ -147,7 +149,9 @@ class TreeSum:
         target = result[own]
         home = target.data_ptr()
         # a + b and b + a are the same bits, so the sum can stay where it is to be sent from.
-        total = fold(self.root, slices.get, lambda a, b: b.add_(a) if b.data_ptr() == home else a.add_(b))
+        total = fold(
+            self.root, slices.get, lambda a, b: b.add_(a) if b.data_ptr() == home else a.add_(b)
+        )
         if total is not None and total.data_ptr() != home:
             target.copy_(total)
         team.transfer([(target, p) for p in peers], [(result[cuts[p]], p) for p in peers])

@@ -54,7 +54,11 @@ def write(model: nn.Module, stored: Mapping[str, Any], device: torch.device) -> 
 def set_buffer(module: nn.Module, name: str, value: Tensor | None, device: torch.device) -> None:
     """Set a buffer: in place, so that aliases hold, unless it has changed its form."""
     old = module._buffers[name]
-    if old is not None and value is not None and (old.shape, old.dtype) == (value.shape, value.dtype):
+    if (
+        old is not None
+        and value is not None
+        and (old.shape, old.dtype) == (value.shape, value.dtype)
+    ):
         if old.grad_fn is None and (old.is_sparse or 0 not in old.stride()):
             old.detach().copy_(value)
             return

@@ -47,7 +47,9 @@ class RunFolder:
                 "Restore the file, or choose another run.dir."
             )
         if manifest["format"] > FORMAT:
-            raise ReprotrainError(f"{self.path} was written by a newer reprotrain. Upgrade to open it.")
+            raise ReprotrainError(
+                f"{self.path} was written by a newer reprotrain. Upgrade to open it."
+            )
         return manifest
 
     def read_result(self) -> dict[str, Any]:

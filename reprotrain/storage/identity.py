@@ -29,7 +29,11 @@ def lowered(before: Mapping[str, int | None], now: Mapping[str, int | None]) -> 
 
 
 def differences(
-    before: Mapping[str, Any], now: Mapping[str, Any], prefix: str = "", *, shared_only: bool = False
+    before: Mapping[str, Any],
+    now: Mapping[str, Any],
+    prefix: str = "",
+    *,
+    shared_only: bool = False,
 ) -> list[str]:
     """Describe each key whose value differs, as `key: before -> now`."""
     before, now = flatten(before, prefix), flatten(now, prefix)

@@ -32,7 +32,11 @@ _INSTALLED = tuple(
 def is_users(file: str | None) -> bool:
     """Whether a source file is neither ours, nor Python's, nor an installed package's."""
     own = tuple(f"{folder}{os.sep}" for folder in _OWN)
-    return bool(file) and not str(file).startswith((*_INSTALLED, *own, "<")) and "-packages" not in str(file)
+    return (
+        bool(file)
+        and not str(file).startswith((*_INSTALLED, *own, "<"))
+        and "-packages" not in str(file)
+    )
 
 
 def class_digests(classes: Iterable[type]) -> dict[str, str]:
@@ -50,7 +54,11 @@ def class_digests(classes: Iterable[type]) -> dict[str, str]:
 def _source_digest(cls: type) -> str:
     try:
         source = inspect.getsource(cls)
-        tree = ast.parse(f"if 1:\n{source}").body[0].body[0] if source[0].isspace() else ast.parse(source)  # type: ignore[attr-defined]
+        tree = (
+            ast.parse(f"if 1:\n{source}").body[0].body[0]
+            if source[0].isspace()
+            else ast.parse(source)
+        )  # type: ignore[attr-defined]
     except (OSError, TypeError, SyntaxError):  # defined in a notebook or by `python -c`
         methods = (getattr(member, "__code__", None) for member in vars(cls).values())
         return digest([_bytecode(code) for code in methods if code is not None])
@@ -108,7 +116,9 @@ def _cpu_name() -> str:
     fields = dict(_cpu_info())
     if "model name" not in fields:
         return platform.processor() or platform.machine()
-    return f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
+    return (
+        f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
+    )
 
 
 def _cpu_info() -> Iterator[tuple[str, str]]:

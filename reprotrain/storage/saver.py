@@ -82,7 +82,9 @@ def delete(path: Path) -> None:
     shutil.rmtree(doomed)
 
 
-def prune(folder: Path, keep: int | None, epoch_ends: Collection[int], best: Collection[int]) -> None:
+def prune(
+    folder: Path, keep: int | None, epoch_ends: Collection[int], best: Collection[int]
+) -> None:
     """Keep the newest `keep` checkpoints, and those at the steps in `best`.
 
     Of the saves within an epoch only the last two count, and only until the epoch ends.

@@ -61,7 +61,9 @@ class Snapshot:
             for name, tensor in tensors.items():
                 buffer = spare.pop((part, name), None)
                 if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-                    buffer = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+                    buffer = torch.empty(
+                        tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda
+                    )
                 tensors[name] = buffers[part, name] = buffer.copy_(tensor)
 
     def _digest(self, part: str) -> str:

@@ -38,10 +38,14 @@ def _own_attributes(trainer: "Trainer") -> dict[str, Any]:
 
     args, kwargs = trainer._context.arguments
     fresh = plain_attributes(type(trainer)(*args, **kwargs))
-    return {k: v for k, v in plain_attributes(trainer).items() if repr(fresh.get(k, ...)) != repr(v)}
+    return {
+        k: v for k, v in plain_attributes(trainer).items() if repr(fresh.get(k, ...)) != repr(v)
+    }
 
 
-def _create(cls: type["Trainer"], arguments: Any, config: Config, attributes: Mapping[str, Any]) -> "Trainer":
+def _create(
+    cls: type["Trainer"], arguments: Any, config: Config, attributes: Mapping[str, Any]
+) -> "Trainer":
     trainer = cls(*arguments[0], **arguments[1])
     vars(trainer).update(attributes, config=config)
     return trainer
@@ -62,7 +66,9 @@ def describe(trainer: "Trainer") -> dict[str, Any]:
     }
 
 
-def rebuild(blueprint: Mapping[str, Any], config: Mapping[str, Any], factory: Factory | None) -> "Trainer":
+def rebuild(
+    blueprint: Mapping[str, Any], config: Mapping[str, Any], factory: Factory | None
+) -> "Trainer":
     """Build a stored run's trainer, with its stored config."""
     if factory is not None:
         trainer = factory()
@@ -80,7 +86,11 @@ def rebuild(blueprint: Mapping[str, Any], config: Mapping[str, Any], factory: Fa
 
 
 def _unconfigured(value: Any) -> Any:
-    return to_plain(value) if type(value).__module__ == Config.__module__ or isinstance(value, Config) else value
+    return (
+        to_plain(value)
+        if type(value).__module__ == Config.__module__ or isinstance(value, Config)
+        else value
+    )
 
 
 def _storable(value: Any) -> Any:

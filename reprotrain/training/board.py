@@ -15,7 +15,9 @@ class Board:
         try:
             from torch.utils.tensorboard import SummaryWriter
         except ImportError:
-            raise ReprotrainError("run.tensorboard needs a package: pip install tensorboard") from None
+            raise ReprotrainError(
+                "run.tensorboard needs a package: pip install tensorboard"
+            ) from None
         path = folder.path / "tensorboard"
         for stale in path.glob("events.out.tfevents.*.reprotrain"):
             stale.unlink()

@@ -30,7 +30,9 @@ def consolidate(state: State, data: Any, team: Team) -> Term:
     sample = order.permutation(len(data), "fisher", state.config.seed, task)[: config.ewc_examples]
     true_fisher = config.ewc_fisher != "empirical" and overrides(trainer, "distribution")
     if config.ewc_fisher == "model" and not true_fisher:
-        raise ReprotrainError("trainer.ewc_fisher=model needs a trainer with distribution(model, batch).")
+        raise ReprotrainError(
+            "trainer.ewc_fisher=model needs a trainer with distribution(model, batch)."
+        )
 
     def scores(model: nn.Module, batch: Any) -> list[Tensor]:
         if true_fisher and (distribution := trainer.distribution(model, batch)) is not None:
@@ -52,7 +54,9 @@ def consolidate(state: State, data: Any, team: Team) -> Term:
         if total is None:
             total = Gradients()
             for batch, counts in loaded:
-                empty[:] = [k for k, n in counts.items() if not n] if isinstance(counts, dict) else []
+                empty[:] = (
+                    [k for k, n in counts.items() if not n] if isinstance(counts, dict) else []
+                )
                 fisher.squares(scores(state.model, batch), parameters, total)
                 forward_state.rewind()
         return total
@@ -76,7 +80,9 @@ def consolidate(state: State, data: Any, team: Team) -> Term:
     for index, (name, parameter) in enumerate(named.items()):
         total = sums.dense.get(index, torch.zeros_like(wide[index]))
         if not total.isfinite().all():
-            raise ReprotrainError(f"The Fisher information of '{name}' is not finite in task {trainer.task}.")
+            raise ReprotrainError(
+                f"The Fisher information of '{name}' is not finite in task {trainer.task}."
+            )
         term.fisher[name] = (total / len(sample)).cpu().contiguous()
         term.optimal[name] = parameter.detach().to("cpu", copy=True)
     return term

@@ -77,7 +77,9 @@ def as_number(value: Any, name: str) -> float:
         return float(value.item() if isinstance(value, torch.Tensor) else value)
     except (TypeError, ValueError, RuntimeError):
         found = list(value.shape) if hasattr(value, "shape") else f"a {type(value).__name__}"
-        raise ReprotrainError(f"'{name}' must be one number, such as a mean, not {found}.") from None
+        raise ReprotrainError(
+            f"'{name}' must be one number, such as a mean, not {found}."
+        ) from None
 
 
 def overrides(trainer: "Trainer", method: str) -> bool:
@@ -99,7 +101,11 @@ def twin_of(trainer: "Trainer") -> "Trainer":
         if type(value) in (list, dict, set) and id(value) not in registered:
             vars(twin)[name] = copy.copy(value)
     vars(twin)["_context"] = Context(
-        context.arguments, registry, context.assets, device=context.device, attributes=context.attributes
+        context.arguments,
+        registry,
+        context.assets,
+        device=context.device,
+        attributes=context.attributes,
     )
     return twin
 
@@ -108,7 +114,9 @@ def plain_attributes(trainer: "Trainer") -> dict[str, Any]:
     """The attributes of the trainer and its classes that hold plain values."""
     found: dict[str, Any] = {}
     for owner in (*reversed(type(trainer).__mro__), trainer):
-        if not isinstance(owner, type) or not owner.__module__.startswith(("reprotrain.", "builtins")):
+        if not isinstance(owner, type) or not owner.__module__.startswith(
+            ("reprotrain.", "builtins")
+        ):
             found.update(vars(owner))
     registered = {id(entry.target) for entry in trainer._context.registry.values()}
     return {
@@ -125,7 +133,9 @@ def note_attributes(trainer: "Trainer") -> None:
         context.attributes = now
     else:
         left = context.left_as
-        context.attributes |= {k: v for k, v in now.items() if k not in left or repr(left[k]) != repr(v)}
+        context.attributes |= {
+            k: v for k, v in now.items() if k not in left or repr(left[k]) != repr(v)
+        }
 
 
 def _is_plain(value: Any) -> bool:

@@ -32,14 +32,18 @@ class Data:
         self._key("prepare")
         assets = self.trainer.prepare()
         if not isinstance(assets, Mapping | None):
-            raise ReprotrainError(f"prepare() must return a dict or None, not a {type(assets).__name__}.")
+            raise ReprotrainError(
+                f"prepare() must return a dict or None, not a {type(assets).__name__}."
+            )
         context.assets = dict(inherited if assets is None else assets)
 
     def get(self, task: int, split: str) -> Any:
         if (task, split) not in self._sets:
             self._key(f"data/{split}", task)
             with self.trainer._context.on_task(task):
-                data = self.trainer.train_data() if split == "train" else self.trainer.eval_data(split)
+                data = (
+                    self.trainer.train_data() if split == "train" else self.trainer.eval_data(split)
+                )
             self._sets[task, split] = _checked(data, split)
         return self._sets[task, split]
 
@@ -71,7 +75,9 @@ class Data:
         if epochs is None:
             return int(left)
         if per_epoch or not exact:
-            per_epoch = per_epoch or len(self.batches(trainer, progress.task, progress.data_pass + 1))
+            per_epoch = per_epoch or len(
+                self.batches(trainer, progress.task, progress.data_pass + 1)
+            )
             return int(min(left, per_epoch * epochs))
         steps = 0
         for data_pass in range(progress.data_pass + 1, progress.data_pass + 1 + epochs):
@@ -94,14 +100,19 @@ def _checked(data: Any, split: str) -> Any:
             "supported: return an object with __len__ and __getitem__."
         )
     if not len(data):
-        raise ReprotrainError(f"{method} has no examples." + " Return None instead." * (split != "train"))
+        raise ReprotrainError(
+            f"{method} has no examples." + " Return None instead." * (split != "train")
+        )
     return data
 
 
 def _digest(data: Any) -> dict[str, str]:
     if callable(getattr(data, "digest", None)):
         own = data.digest()
-        return {"digest": own if isinstance(own, str) else digest(own), "digested": "by the data set"}
+        return {
+            "digest": own if isinstance(own, str) else digest(own),
+            "digested": "by the data set",
+        }
     if type(data) is TensorDataset:
         return {"digest": digest(data.tensors), "digested": "in full"}
     if isinstance(data, torch.Tensor | np.ndarray) or (

@@ -2,8 +2,8 @@
 
 import sys
 import time
-from pathlib import Path
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -99,21 +99,29 @@ def introduce(state: State, folder: RunFolder, found: Survey, procs: int) -> Non
     )
     if (room := capacity(state.config, state.device)) > procs and launched_size() == 1:
         if config.shards == procs:
-            log.info(f"There is room for {room} processes: see trainer.shards={room} run.procs=auto.")
+            log.info(
+                f"There is room for {room} processes: see trainer.shards={room} run.procs=auto."
+            )
         elif state.config.run.procs != "auto":
             log.info(f"There is room for {room} processes, with the same result: run.procs=auto.")
     if torch.cuda.is_available() and config.precision == "fp32" and not config.tf32:
         log.info("Found a GPU. +preset=gpu has settings that suit one.")
     if config.ewc_lambda and found.parent and not state.terms:
-        log.warning("The parent run consolidated nothing (its ewc_lambda was 0), so nothing is protected.")
+        log.warning(
+            "The parent run consolidated nothing (its ewc_lambda was 0), so nothing is protected."
+        )
 
 
-def conclude(state: State, folder: RunFolder, result: Mapping[str, Any], was_finished: bool) -> None:
+def conclude(
+    state: State, folder: RunFolder, result: Mapping[str, Any], was_finished: bool
+) -> None:
     config, rule = state.config, state.config.validation
     if was_finished:
         log.info(f"{_short(folder.path)} is finished, so nothing was trained.")
     if result["stopped_early"]:
-        log.info(f"Stopped early: the {rule.metric} did not improve in {rule.patience} validations.")
+        log.info(
+            f"Stopped early: the {rule.metric} did not improve in {rule.patience} validations."
+        )
     where = f"the best step, {state.progress.best_step(config)}" if result["best"] else "the end"
     for split in ("valid", "test"):
         if metrics := result["metrics"][split]:

@@ -47,7 +47,9 @@ def evaluate(state: State, data: Any, team: Team) -> dict[str, float]:
         batches = list(trainer.eval_batches(data))
         for first in range(0, len(batches), _ROUND * team.size):
             mine = []
-            for number in range(first, min(first + _ROUND * team.size, len(batches)))[team.rank :: team.size]:
+            for number in range(first, min(first + _ROUND * team.size, len(batches)))[
+                team.rank :: team.size
+            ]:
                 state.randomness.key("eval", number)
                 try:
                     batch, counts = collate(trainer, data, batches[number])
@@ -61,7 +63,9 @@ def evaluate(state: State, data: Any, team: Team) -> dict[str, float]:
                 # Copied, in case it is a view of state that is about to be put back.
                 mine.append((number, _detached(output), counts, context.take_readings()))
                 forward_state.rewind()
-            done += sorted((item for part in team.gather(mine) for item in part), key=lambda item: item[0])
+            done += sorted(
+                (item for part in team.gather(mine) for item in part), key=lambda item: item[0]
+            )
             team.check_signal()
         logged = Meter()
         for *_, readings in done:
@@ -71,7 +75,9 @@ def evaluate(state: State, data: Any, team: Team) -> dict[str, float]:
         scores = trainer.score([output for _, output, _, _ in done])
         logged.add(context.take_readings())
     if not isinstance(scores, Mapping):
-        raise ReprotrainError(f"score() must return a dict of numbers, not a {type(scores).__name__}.")
+        raise ReprotrainError(
+            f"score() must return a dict of numbers, not a {type(scores).__name__}."
+        )
     metrics = logged.means() | {name: as_number(value, name) for name, value in scores.items()}
     return with_derived(state, metrics)
 
@@ -87,7 +93,9 @@ def mean_of(trainer: "Trainer", outputs: list[Any]) -> dict[str, float]:
     meter = Meter()
     for output, count in zip(outputs, trainer._context.eval_counts, strict=True):
         if isinstance(output, list | tuple):
-            raise ReprotrainError("eval_step() returns more than means, so define score(outputs) too.")
+            raise ReprotrainError(
+                "eval_step() returns more than means, so define score(outputs) too."
+            )
         named = output if isinstance(output, Mapping) else {"loss": output}
         for name, value in named.items():
             own = not isinstance(count, dict) or name in count

@@ -50,7 +50,9 @@ def capacity(config: Config, device: torch.device) -> int:
     """How many processes this host could keep busy."""
     if device.type == "cuda":
         return torch.cuda.device_count() - device.index
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
     with contextlib.suppress(OSError, ValueError):  # a container's quota
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, -(-quota // period))
@@ -68,7 +70,11 @@ class Helpers:
         """Connect `team` to new processes. Forked ones call `serve`; fresh ones open the run."""
         self.meeting_place = place = tempfile.mkdtemp(prefix="reprotrain-")
         # A fork has the data and the imports already. CUDA and OpenMP's threads do not survive one.
-        forks = sys.platform == "linux" and trainer.config.trainer.threads == 1 and trainer.device.type == "cpu"
+        forks = (
+            sys.platform == "linux"
+            and trainer.config.trainer.threads == 1
+            and trainer.device.type == "cpu"
+        )
         parent = os.getpid()
         sys.stdout.flush()
         for rank in range(1, size):
@@ -107,7 +113,9 @@ class Helpers:
         return ended
 
 
-def run_fresh(function: Callable[..., object], *args: object, **env: str) -> "subprocess.Popen[bytes]":
+def run_fresh(
+    function: Callable[..., object], *args: object, **env: str
+) -> "subprocess.Popen[bytes]":
     """Call a function in a new interpreter that finds the same modules as this one."""
     code = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); f, a = pickle.load(sys.stdin.buffer); f(*a)"
     with tempfile.TemporaryFile() as job:
@@ -115,7 +123,9 @@ def run_fresh(function: Callable[..., object], *args: object, **env: str) -> "su
         try:
             cloudpickle.dump((function, args), job)
         except Exception as error:
-            raise ReprotrainError(f"The trainer cannot be sent to another process: {error}") from error
+            raise ReprotrainError(
+                f"The trainer cannot be sent to another process: {error}"
+            ) from error
         job.seek(0)
         return subprocess.Popen([sys.executable, "-c", code], stdin=job, env=os.environ | env)
 
@@ -130,7 +140,13 @@ def _connect(team: Team, place: str, rank: int, size: int, device: torch.device)
 
 
 def _serve(
-    serve: Callable[[], object], team: Team, place: str, rank: int, size: int, parent: int, device: torch.device
+    serve: Callable[[], object],
+    team: Team,
+    place: str,
+    rank: int,
+    size: int,
+    parent: int,
+    device: torch.device,
 ) -> NoReturn:
     try:
         signals.die_with(parent)
@@ -148,9 +164,13 @@ def _serve(
         os._exit(0)
 
 
-def _serve_fresh(factory: Callable[[], "Trainer"], place: str, rank: int, size: int, parent: int) -> None:
+def _serve_fresh(
+    factory: Callable[[], "Trainer"], place: str, rank: int, size: int, parent: int
+) -> None:
     from .session import Session
 
     trainer, team = factory(), Team()
     trainer._context.device = choose_device(trainer.config.run.device, rank)
-    _serve(lambda: Session(trainer, team=team).run(), team, place, rank, size, parent, trainer.device)
+    _serve(
+        lambda: Session(trainer, team=team).run(), team, place, rank, size, parent, trainer.device
+    )

@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from ..trainer import Trainer
 
 
-class _Reached(Exception):
-    pass
+class Reached(Exception):
+    """Raised by a replay's observer, to leave the loop."""
 
 
 class Replay(Observer):
@@ -47,7 +47,7 @@ class Replay(Observer):
 
     def rests(self) -> None:
         if self.state.progress.step >= self.last:
-            raise _Reached
+            raise Reached
 
     def epoch_closed(self, snapshot: Snapshot) -> None:
         self.rests()
@@ -93,19 +93,22 @@ class History:
         if progress.step == replay.last and progress.phase == "closed":
             return
         loop = Loop(state, self.data, Team(), replay, self.plan, self.state_at)
-        with contextlib.suppress(_Reached):
+        with contextlib.suppress(Reached):
             while not progress.finished(state.config):
                 loop.run_epoch()
 
     def state_at(self, step: int) -> State:
         replay = Replay(self.start(step), step)
         self.advance(replay)
-        if (differs := self.first_difference(replay.lines)) is not None:
+        self.check(replay.lines)
+        return replay.state
+
+    def check(self, lines: Mapping[int, bytes]) -> None:
+        if (differs := self.first_difference(lines)) is not None:
             raise ReprotrainError(
                 f"Computed again, step {differs} of {self.folder.path} is not what its journal records. "
                 f"`python -m reprotrain verify {self.folder.path}` looks for the cause."
             )
-        return replay.state
 
     def first_difference(self, lines: Mapping[int, bytes]) -> int | None:
         """The first of these steps for which the journal has another line."""
@@ -120,7 +123,9 @@ class History:
     def model_at(self, step: int, replay: bool) -> nn.Module:
         with strict(self.trainer.config.trainer, self.trainer.device):
             checkpoint = self._checkpoint(step, replay)
-            state = self.state_at(step) if checkpoint is None else model_from(self.trainer, checkpoint)
+            state = (
+                self.state_at(step) if checkpoint is None else model_from(self.trainer, checkpoint)
+            )
             return state.model.eval()
 
     def optimizer_at(self, step: int, model: nn.Module, replay: bool) -> Optimizer:

@@ -63,7 +63,9 @@ def to_device(value: Any, device: torch.device) -> Any:
         return moved
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = (field.name for field in dataclasses.fields(value) if field.init)
-        return dataclasses.replace(value, **{n: to_device(getattr(value, n), device) for n in fields})
+        return dataclasses.replace(
+            value, **{n: to_device(getattr(value, n), device) for n in fields}
+        )
     return value.to(device) if hasattr(value, "to") else value
 
 
@@ -93,7 +95,9 @@ class Loader:
                 try:
                     loaded, counts = collate(self.trainer, self.data, indices)
                 except Exception as error:
-                    error.add_note(f"While loading step {step + 1}, shard {number}: examples {indices}")
+                    error.add_note(
+                        f"While loading step {step + 1}, shard {number}: examples {indices}"
+                    )
                     raise
                 shards.append(Shard(number, indices, loaded, counts, digest(loaded)))
         self.trainer._context.readings.clear()  # a worker's could not reach the meter
@@ -136,7 +140,13 @@ class Loader:
 
 
 def _as_list(batch: Any) -> list[int]:
-    return batch if type(batch) is list else batch.tolist() if hasattr(batch, "tolist") else list(batch)
+    return (
+        batch
+        if type(batch) is list
+        else batch.tolist()
+        if hasattr(batch, "tolist")
+        else list(batch)
+    )
 
 
 _loader: Loader  # in a worker

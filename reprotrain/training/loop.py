@@ -104,7 +104,9 @@ class Loop:
         self.observer.epoch_began(progress.epoch_steps + int(left))
         self._validate_if_due()  # a signal may have come between a step and its validation
         upcoming = list(self._stretches(int(left)))
-        loader = Loader(self.trainer, self.data.get(progress.task, "train"), self.team.share(limits.shards))
+        loader = Loader(
+            self.trainer, self.data.get(progress.task, "train"), self.team.share(limits.shards)
+        )
         stream = loader.stream(progress.step, (b[i] for _, b, span in upcoming for i in span))
         step, hooked = Step(self.state, self.team), overrides(self.trainer, "on_step_end")
         stopped = progress.stopped_early(self.config)
@@ -177,7 +179,9 @@ class Loop:
     def _validate(self, extra: bool) -> None:
         progress, rule = self.state.progress, self.config.validation
         data = self.data.get(progress.task, "valid")
-        if data is None or (progress.validations and progress.validations[-1]["step"] == progress.step):
+        if data is None or (
+            progress.validations and progress.validations[-1]["step"] == progress.step
+        ):
             return
         metrics = evaluate(self.state, data, self.team)
         if rule.metric not in metrics:

@@ -12,10 +12,18 @@ from .loader import Counts
 
 def terms_of(output: Any) -> Mapping[str, Tensor]:
     """Check what `loss` returned, and name it."""
-    terms = {"loss": output} if isinstance(output, Tensor) or not isinstance(output, Mapping) else output
+    terms = (
+        {"loss": output}
+        if isinstance(output, Tensor) or not isinstance(output, Mapping)
+        else output
+    )
     for name, term in terms.items():
         if not isinstance(term, Tensor) or term.numel() != 1:
-            found = f"shape {list(term.shape)}" if isinstance(term, Tensor) else f"a {type(term).__name__}"
+            found = (
+                f"shape {list(term.shape)}"
+                if isinstance(term, Tensor)
+                else f"a {type(term).__name__}"
+            )
             raise ReprotrainError(
                 f"loss() must return a mean as a scalar tensor, or a dict of them; '{name}' is {found}."
             )
@@ -33,7 +41,9 @@ def count_of(counts: Counts, name: str) -> float:
     if not isinstance(counts, dict):
         return counts
     if name not in counts:
-        raise ReprotrainError(f"counts() gives {sorted(counts)}, but no count for the loss '{name}'.")
+        raise ReprotrainError(
+            f"counts() gives {sorted(counts)}, but no count for the loss '{name}'."
+        )
     return counts[name]
 
 

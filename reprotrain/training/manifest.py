@@ -37,6 +37,7 @@ def create(state: State, found: Survey) -> dict[str, Any]:
         "step": found.parent.state["step"],
         "fingerprint": found.parent.fingerprint,
     }
+    untrained = state.capture()
     source = getattr(sys.modules.get(type(state.trainer).__module__), "__file__", None)
     return {
         "format": FORMAT,
@@ -46,7 +47,8 @@ def create(state: State, found: Survey) -> dict[str, Any]:
         "limits": limits,
         "data": found.data,
         "parent": parent,
-        "initial_fingerprint": state.capture().fingerprint(),
+        "initial_fingerprint": untrained.fingerprint(),
+        "initial_digests": untrained.digests(),
         "classes": classes_of(state),
         "surroundings": found.surroundings,
         "git_commit": provenance.git_commit(source),
@@ -60,7 +62,9 @@ def check_identity(
 ) -> None:
     stored, now = manifest["identity"], found.identity
     # A setting that a later release added changes nothing at its default.
-    settings = {k: v for k, v in identity.settings_of(type(config)()).items() if k in now["settings"]}
+    settings = {
+        k: v for k, v in identity.settings_of(type(config)()).items() if k in now["settings"]
+    }
     changes = identity.differences(settings | stored["settings"], now["settings"])
     changes += identity.differences(stored["attributes"], now["attributes"], "self.")
     rest = ("data", "assets", "parent")
@@ -68,7 +72,11 @@ def check_identity(
     limits = identity.limits_of(config.trainer)
     rewrites_tasks = progress.task > 0 and limits["epochs"] != manifest["limits"]["epochs"]
     if identity.lowered(manifest["limits"], limits) or rewrites_tasks:
-        rule = " (fixed once the second task has begun)" if rewrites_tasks else " (limits may only be raised)"
+        rule = (
+            " (fixed once the second task has begun)"
+            if rewrites_tasks
+            else " (limits may only be raised)"
+        )
         changes += [c + rule for c in identity.differences(manifest["limits"], limits, "trainer.")]
     if changes:
         raise ReprotrainError(
@@ -83,7 +91,9 @@ def check_drift(manifest: dict[str, Any], state: State, found: Survey, history: 
     edited = [
         f"the source of {change.partition(':')[0]}"
         for kind, digests in classes.items()
-        for change in identity.differences(manifest["classes"][kind], digests, shared_only=kind == "model")
+        for change in identity.differences(
+            manifest["classes"][kind], digests, shared_only=kind == "model"
+        )
     ]
     before, now = manifest["surroundings"], found.surroundings
     changes = [
@@ -92,7 +102,9 @@ def check_drift(manifest: dict[str, Any], state: State, found: Survey, history: 
     ]
     for key in ("attributes", "paths", "packages", "hardware"):
         changes += identity.differences(before[key], now[key], f"{key}.")
-    if not edited and not manifest["drift"]:  # they show what no source does: globals, files, the clock
+    if (
+        not edited and not manifest["drift"]
+    ):  # they show what no source does: globals, files, the clock
         if history.start(0).capture().fingerprint() != manifest["initial_fingerprint"]:
             changes.append("the initial state")
 
@@ -106,10 +118,16 @@ def check_drift(manifest: dict[str, Any], state: State, found: Survey, history: 
         else:
             log.info("The first recorded steps give the same bits here, so the run goes on.")
     if fault and not state.config.run.allow_drift:
-        raise ReprotrainError(f"{fault}\n{_WAYS} run.allow_drift=true goes on anyway, as an inexact run.")
+        raise ReprotrainError(
+            f"{fault}\n{_WAYS} run.allow_drift=true goes on anyway, as an inexact run."
+        )
     if fault:
-        log.warning(f"{fault}\nGoing on, as run.allow_drift is set. The run is now labelled inexact.")
-        manifest["drift"].append({"step": state.progress.step, "time": _now(), "changes": edited + changes})
+        log.warning(
+            f"{fault}\nGoing on, as run.allow_drift is set. The run is now labelled inexact."
+        )
+        manifest["drift"].append(
+            {"step": state.progress.step, "time": _now(), "changes": edited + changes}
+        )
     manifest["classes"] = {**classes, "model": manifest["classes"]["model"] | classes["model"]}
     manifest["surroundings"] = {**now, "code": before["code"] | now["code"]}
 
@@ -132,7 +150,12 @@ def note_start(folder: RunFolder, manifest: dict[str, Any], state: State, procs:
             f"Its schedule keeps the length that it was created with, {state.progress.horizon} steps."
         )
     manifest["limits"], manifest["config"] = limits, to_plain(config)
-    start = {"time": _now(), "step": state.progress.step, "procs": procs, "device": str(state.device)}
+    start = {
+        "time": _now(),
+        "step": state.progress.step,
+        "procs": procs,
+        "device": str(state.device),
+    }
     manifest["starts"].append({**start, "command": sys.orig_argv, "directory": str(Path.cwd())})
     replace_json(folder.manifest, manifest)
 

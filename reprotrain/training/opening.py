@@ -46,7 +46,9 @@ def open_run(
         state.move_to(Progress.from_plain(newest.progress()))
         manifest.check_identity(folder, stored, state.config, found, state.progress)
         state.build_model()
-        manifest.check_drift(stored, state, found, History(state.trainer, data, folder, stored["plan"]))
+        manifest.check_drift(
+            stored, state, found, History(state.trainer, data, folder, stored["plan"])
+        )
         state.build_optimizer(state.progress.horizon)
         if not read_only:
             state.load(newest)
@@ -68,14 +70,18 @@ def follow_run(run: Run, state: State, data: Data, found: Survey) -> None:
         state.restore(run.newest)
         state.reopen()
     else:
-        raise ReprotrainError(f"A process cannot see {run.newest.path}. All hosts must share run.dir.")
+        raise ReprotrainError(
+            f"A process cannot see {run.newest.path}. All hosts must share run.dir."
+        )
 
 
 def check_same_run(team: Team, state: State, found: Survey) -> None:
     config = to_plain(state.config.trainer)
     limits = {f"trainer.{key}": config[key] for key in ("epochs", "max_steps")}
     where = {key: found.surroundings[key] for key in ("hardware", "packages")}
-    check_agreement(team, {**found.identity, **limits, **({} if state.config.run.allow_drift else where)})
+    check_agreement(
+        team, {**found.identity, **limits, **({} if state.config.run.allow_drift else where)}
+    )
 
 
 def check_agreement(team: Team, mine: dict[str, Any]) -> None:

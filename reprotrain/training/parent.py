@@ -17,7 +17,9 @@ def find_parent(config: Config) -> Checkpoint | None:
         return None
     if config.run.dir is not None:
         if source == config.run.dir:
-            raise ReprotrainError("trainer.init_from names this run's own folder. Choose a new run.dir.")
+            raise ReprotrainError(
+                "trainer.init_from names this run's own folder. Choose a new run.dir."
+            )
         kept = RunFolder(config.run.dir).parent
         manifest = RunFolder(config.run.dir).read_manifest() or {}
         same_source = manifest.get("config", {}).get("trainer", {}).get("init_from") == str(source)
@@ -45,7 +47,9 @@ def keep_parent(parent: Checkpoint, folder: RunFolder) -> None:
         delete(folder.parent)  # left by a start that stored nothing else
     if not folder.parent.exists():
         files = {name: parent.file(name) for name in parent.state["files"]}
-        write_folder(folder.parent, {name: _blocks(path) for name, path in files.items()}, parent.state)
+        write_folder(
+            folder.parent, {name: _blocks(path) for name, path in files.items()}, parent.state
+        )
 
 
 def _blocks(path: Path) -> Iterator[bytes]:

@@ -45,7 +45,9 @@ class Recorder(Observer):
         self.at_rest = False
         self.is_best = False
         # What result.json says: the progress as of the newest checkpoint.
-        self.committed = self._summary() | self._pointer(newest and newest.path, newest and newest.fingerprint)
+        self.committed = self._summary() | self._pointer(
+            newest and newest.path, newest and newest.fingerprint
+        )
         self.journal = self.board = None
         if team.is_main:
             size = newest.state.get("journal_bytes", 0) if newest else 0
@@ -56,7 +58,9 @@ class Recorder(Observer):
     def epoch_began(self, steps: int) -> None:
         self.at_rest = False
         progress = self.state.progress
-        self.is_best = bool(progress.validations) and progress.best_step(self.config) == progress.step
+        self.is_best = (
+            bool(progress.validations) and progress.best_step(self.config) == progress.step
+        )
         self.display.epoch_began(steps)
 
     def stepped(self, outcome: Outcome, line: bytes) -> None:
@@ -113,7 +117,11 @@ class Recorder(Observer):
         """Save within an epoch, unless this step has its checkpoint."""
         step = self.state.progress.step
         path = self.folder.checkpoint_path(step, pending=not self.at_rest)
-        if self.team.is_main and step and self.newest not in (path, self.folder.checkpoint_path(step)):
+        if (
+            self.team.is_main
+            and step
+            and self.newest not in (path, self.folder.checkpoint_path(step))
+        ):
             self.save(path, self.state.capture(), background)
 
     def save(self, path: Path, snapshot: Snapshot, background: bool) -> None:

@@ -44,7 +44,9 @@ def task_summary(config: Config, progress: Progress) -> dict[str, Any]:
     """
     rows = progress.matrix
     reported = next(iter(next(iter(next(iter(rows.values())).values())).values()))
-    metric = config.validation.metric if config.validation.metric in reported else next(iter(reported))
+    metric = (
+        config.validation.metric if config.validation.metric in reported else next(iter(reported))
+    )
     sign = 1 if maximizes(config.validation) or (metric != config.validation.metric) else -1
     summary: dict[str, Any] = {"metric": metric}
     for split in ("valid", "test"):

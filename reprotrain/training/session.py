@@ -34,11 +34,15 @@ if TYPE_CHECKING:
 class Session:
     """Every process of a run makes the same calls. Process 0 alone writes."""
 
-    def __init__(self, trainer: "Trainer", read_only: bool = False, team: Team | None = None) -> None:
+    def __init__(
+        self, trainer: "Trainer", read_only: bool = False, team: Team | None = None
+    ) -> None:
         if blueprint.importing:
             raise blueprint.ScriptWouldTrain
         if "config" not in vars(trainer):
-            raise ReprotrainError(f"{type(trainer).__name__}.__init__ must call super().__init__(**settings).")
+            raise ReprotrainError(
+                f"{type(trainer).__name__}.__init__ must call super().__init__(**settings)."
+            )
         self.trainer, self.config, self.read_only = trainer, trainer.config, read_only
         self.team, self.helpers = team or Team(), Helpers()
         self.state, self.data = State(trainer), Data(trainer)
@@ -87,7 +91,9 @@ class Session:
             opening.check_same_run(team, state, self.found)
 
         if team.is_main:
-            self.opened = opening.open_run(state, self.data, self.found, self.read_only, self.resources)
+            self.opened = opening.open_run(
+                state, self.data, self.found, self.read_only, self.resources
+            )
         if not self.read_only:
             self._scope.enter_context(team.request.listening())
         if team.is_main and self.has_work:
@@ -162,9 +168,13 @@ class Session:
                 "data": result.data_summary(self.found.data),
                 "parent": run.manifest["parent"],
             }
-            self.recorder = Recorder(state, team, run.folder, run.newest, self.found.constants, facts)
+            self.recorder = Recorder(
+                state, team, run.folder, run.newest, self.found.constants, facts
+            )
             self.resources.callback(self.recorder.close)
-            self.loop = Loop(state, self.data, team, self.recorder, self.history.plan, self.history.state_at)
+            self.loop = Loop(
+                state, self.data, team, self.recorder, self.history.plan, self.history.state_at
+            )
             if self.has_work:
                 self.recorder.write_result("interrupted")
 
@@ -212,7 +222,9 @@ class Session:
 
     def _hush(self) -> None:
         if self.config.run.quiet or not self.team.is_main:
-            self._scope.enter_context(log_level(logging.WARNING if self.team.is_main else logging.ERROR))
+            self._scope.enter_context(
+                log_level(logging.WARNING if self.team.is_main else logging.ERROR)
+            )
 
     def _epoch(self, record: EpochRecord, cached: bool) -> Epoch:
         return Epoch(
@@ -232,6 +244,9 @@ class Session:
             write_checkpoint(path, snapshot)
         if self.votes:
             self.team.gather(None)
-        task, fingerprint = self.config.trainer.tasks[0], self.opened.manifest["initial_fingerprint"]
+        task, fingerprint = (
+            self.config.trainer.tasks[0],
+            self.opened.manifest["initial_fingerprint"],
+        )
         record = EpochRecord(index=0, step=0, task=task, metrics={}, fingerprint=fingerprint)
         return self._epoch(record, cached=self.opened.newest is not None)

@@ -59,7 +59,9 @@ class State:
         self.move_to(Progress())
         self.build_model()
         if parent is not None:
-            new = weights.inherit(self.model, parent.tensors("model") | parent.part("buffers")["values"], self.device)
+            new = weights.inherit(
+                self.model, parent.tensors("model") | parent.part("buffers")["values"], self.device
+            )
             if new:
                 log.warning(f"Not in the parent run, so newly initialised: {', '.join(new)}.")
             for task, term in ewc.from_tensors(parent.part("ewc"), parent.tensors("ewc")).items():
@@ -96,9 +98,13 @@ class State:
         self.randomness.key("model", self.progress.task)
         model = self.trainer.build_model()  # on the CPU, so that every device starts equal
         if not isinstance(model, nn.Module):
-            raise ReprotrainError(f"build_model() must return an nn.Module, not a {type(model).__name__}.")
+            raise ReprotrainError(
+                f"build_model() must return an nn.Module, not a {type(model).__name__}."
+            )
         if any(map(nn.parameter.is_lazy, model.parameters())):
-            raise ReprotrainError("The model has lazy parameters. Run a batch through it in build_model().")
+            raise ReprotrainError(
+                "The model has lazy parameters. Run a batch through it in build_model()."
+            )
         trained = {id(p): p for p in model.parameters() if p.requires_grad}
         if any(key in _in_use for key in trained):
             raise ReprotrainError(
@@ -124,7 +130,9 @@ class State:
         usual = "validation" if isinstance(built, ReduceLROnPlateau) else "step" if built else None
         self.scheduler, self.interval = built if isinstance(built, tuple) else (built, usual)
         if self.interval not in (None, "step", "epoch", "validation"):
-            raise ReprotrainError(f"A schedule moves by step, epoch or validation, not '{self.interval}'.")
+            raise ReprotrainError(
+                f"A schedule moves by step, epoch or validation, not '{self.interval}'."
+            )
         self.scale = LossScale() if self.config.trainer.precision == "fp16" else None
         self.registry.sealed = True
 
@@ -143,18 +151,28 @@ class State:
             )
         for index, moments in stored["state"].items():
             for name, value in moments.items():
-                if isinstance(value, Tensor) and value.dim() and weights.fits_in(value, parameters[index]):
+                if (
+                    isinstance(value, Tensor)
+                    and value.dim()
+                    and weights.fits_in(value, parameters[index])
+                ):
                     moments[name] = weights.grown(value, torch.zeros_like(parameters[index]))
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": stored["state"]})
 
     def parameters(self) -> list[Tensor]:
         """The model's parameters, then any others that the optimizer has."""
         own = dict.fromkeys(self.model.parameters())
-        others = [p for group in self.optimizer.param_groups for p in group["params"] if p not in own]
+        others = [
+            p for group in self.optimizer.param_groups for p in group["params"] if p not in own
+        ]
         declared: set[Tensor] = set()
         for entry in self.registry.values() if others else ():
             if isinstance(entry.target, nn.Module | Tensor):
-                declared.update([entry.target] if isinstance(entry.target, Tensor) else entry.target.parameters())
+                declared.update(
+                    [entry.target]
+                    if isinstance(entry.target, Tensor)
+                    else entry.target.parameters()
+                )
         if lost := [list(p.shape) for p in others if p not in declared]:
             raise ReprotrainError(
                 f"The optimizer trains tensors of shapes {lost} that are not in the model, so no "
@@ -173,14 +191,18 @@ class State:
         frozen = [name for name, p in weights.parameters(self.model).items() if not p.requires_grad]
         snapshot.add_named("model", learned)
         snapshot.add("buffers", {"values": rest, "frozen": frozen})
-        snapshot.add("optimizer", {"kind": type(self.optimizer).__name__, **self.optimizer.state_dict()})
+        snapshot.add(
+            "optimizer", {"kind": type(self.optimizer).__name__, **self.optimizer.state_dict()}
+        )
         snapshot.add("schedule", self.scheduler and self.scheduler.state_dict())
         snapshot.add("scaler", self.scale and vars(self.scale))
         snapshot.add_named("ewc", ewc.to_tensors(self.terms), list(self.terms))
         snapshot.add("registered", self.registry.read())
         tensors = snapshot.tensors["registered"]
         snapshot.notes["on_device"] = [
-            name for name, t in tensors.items() if t.device == self.device and t.dtype != torch.uint8
+            name
+            for name, t in tensors.items()
+            if t.device == self.device and t.dtype != torch.uint8
         ]
         return snapshot
 

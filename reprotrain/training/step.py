@@ -48,7 +48,9 @@ class Step:
         self.config = config = state.config.trainer
         self.parameters = state.parameters()
         self.forward_state = state.forward_state()
-        self.merges = bool(self.forward_state.entries) and (config.shards > 1 or self.forward_state.has_merges)
+        self.merges = bool(self.forward_state.entries) and (
+            config.shards > 1 or self.forward_state.has_merges
+        )
         self.autocast = autocast(config, state.device)
         self.moves = state.device.type != "cpu"
         self.sparse = optimizers.sparse_parameters(state.model)
@@ -57,12 +59,16 @@ class Step:
         self.penalty = None
         if config.ewc_lambda and state.terms:
             named = weights.parameters(state.model)
-            self.penalty = Penalty(list(state.terms.values()), named, config.ewc_lambda, config.ewc_decay)
+            self.penalty = Penalty(
+                list(state.terms.values()), named, config.ewc_lambda, config.ewc_decay
+            )
 
     def __call__(self, shards: list[Shard]) -> Outcome:
         state, progress = self.state, self.state.progress
         # A shard's weight is its share of the whole batch, so the counts come first.
-        messages = self.team.gather((progress.journal_digest, [(s.counts, s.digest) for s in shards]))
+        messages = self.team.gather(
+            (progress.journal_digest, [(s.counts, s.digest) for s in shards])
+        )
         self._check_agreement([digest for digest, _ in messages])
         loaded = [pair for _, pairs in messages for pair in pairs]
         counts = [count for count, _ in loaded]
@@ -153,14 +159,18 @@ class Step:
             objective.backward()  # type: ignore[no-untyped-call]
         readings = [(k, term.item(), losses.count_of(shard.counts, k)) for k, term in terms.items()]
         changes = self.forward_state.rewind() if self.merges else {}
-        return _Report(shard.number, shard.indices, readings, state.context.take_readings(), changes)
+        return _Report(
+            shard.number, shard.indices, readings, state.context.take_readings(), changes
+        )
 
     def _update(self, values: dict[str, float], reports: list[_Report]) -> float:
         """Unscale, add the EWC penalty to `values` and the gradients, clip, and step."""
         state, config = self.state, self.config
         gradients = optimizers.gradient_values(self.parameters)
         if reports and not gradients and not state.progress.step:
-            raise ReprotrainError("The loss does not depend on any trainable parameter. Is it detached?")
+            raise ReprotrainError(
+                "The loss does not depend on any trainable parameter. Is it detached?"
+            )
         if state.scale is not None and gradients:
             torch._foreach_mul_(gradients, 1 / state.scale.scale)
         if self.penalty is not None:
@@ -177,7 +187,9 @@ class Step:
             raise self._not_finite(f"The gradient's norm is {norm}", reports)
         if state.scale is not None:
             state.scale.update(overflowed=not math.isfinite(norm))
-        if state.interval == "step":  # after a skipped update too: the rate follows the step's number
+        if (
+            state.interval == "step"
+        ):  # after a skipped update too: the rate follows the step's number
             state.optimizer._opt_called = True  # type: ignore[attr-defined]
             state.scheduler.step()
         return norm

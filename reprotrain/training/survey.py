@@ -40,7 +40,11 @@ def survey(trainer: "Trainer", data: Data) -> Survey:
     constants.add("assets", context.assets)
 
     # A path says where, not what, and a private attribute is often a cache or a test's probe.
-    attributes = {name: value for name, value in context.attributes.items() if name not in _registered(trainer)}
+    attributes = {
+        name: value
+        for name, value in context.attributes.items()
+        if name not in _registered(trainer)
+    }
     loose = {name for name, value in attributes.items() if name.startswith("_") or _has_path(value)}
     settings = identity.settings_of(config)
     paths = {
@@ -52,7 +56,9 @@ def survey(trainer: "Trainer", data: Data) -> Survey:
         identity={
             "settings": {key: value for key, value in settings.items() if key not in paths},
             "attributes": {k: _brief(v) for k, v in attributes.items() if k not in loose},
-            "data": {name: f"{d['examples']} examples, {d['digest']}" for name, d in described.items()},
+            "data": {
+                name: f"{d['examples']} examples, {d['digest']}" for name, d in described.items()
+            },
             "assets": {name: digest(value) for name, value in context.assets.items()},
             "parent": parent and parent.fingerprint,
         },
@@ -90,7 +96,9 @@ def _registered(trainer: "Trainer") -> set[str]:
 def _has_path(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_has_path, value))
-    return isinstance(value, PurePath) or (isinstance(value, str) and len(value) > 1 and os.path.isabs(value))
+    return isinstance(value, PurePath) or (
+        isinstance(value, str) and len(value) > 1 and os.path.isabs(value)
+    )
 
 
 def _brief(value: Any) -> str:

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+ARGS ?= +recipe=nmt_brnn
+
+.PHONY: run test lint bench crash portable
+
+run: .venv/installed  ## train; ARGS holds the overrides
+	$(BIN)/python -m reprotrain $(ARGS)
+
+test: .venv/installed
+	$(BIN)/python -m pytest -q -n 2
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed .venv-peers/installed  ## ONLY names some of the benchmarks
+	$(BIN)/python -m benchmarks $(ONLY)
+
+crash: .venv/installed  ## 200 SIGKILLs over all recipes
+	$(BIN)/python tests/crash_campaign.py 200
+
+portable: .venv/installed  ## needs qemu-x86_64, from Debian's qemu-user
+	$(BIN)/python tests/under_emulation.py
+
+.venv/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+.venv-peers/installed: benchmarks/peers.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -q torch==2.13.0
+	.venv-peers/bin/pip install -q -r benchmarks/peers.txt
+	.venv-peers/bin/pip install -q --no-deps OpenNMT-py==3.5.1
+	touch $@

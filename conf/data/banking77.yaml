@@ -1,0 +1,5 @@
+# @package _global_
+# 77 intents of bank customers (Casanueva et al. 2020).
+_recipe_of_data_: textcat
+data: {name: banking77}
+validation: {metric: accuracy}

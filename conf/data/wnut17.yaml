@@ -1,0 +1,4 @@
+# @package _global_
+# Rare named entities (Derczynski et al. 2017).
+_recipe_of_data_: tagger
+data: {name: wnut17}

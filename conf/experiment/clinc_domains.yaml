@@ -1,0 +1,13 @@
+# @package _global_
+# CLINC150's ten domains in turn, with EWC.
+defaults:
+  - override /data: clinc150
+  - override /recipe: textcat
+data: {task_known: true}
+model: {ngrams: 10000}
+trainer:
+  tasks: [banking, credit_cards, kitchen_and_dining, home, auto_and_commute, travel, utility, work, small_talk, meta]
+  epochs: 6
+  batch_size: 32
+  ewc_lambda: 1000.0
+  ewc_examples: 512

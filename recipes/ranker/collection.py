@@ -1,0 +1,139 @@
+"""A tokenised collection, and the first stage that finds each query's candidates."""
+
+import functools
+import importlib
+import math
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reprotrain import ReprotrainError
+from reprotrain.errors import suggestion
+
+from ..text import overflow
+from ..text.cache import Notes, cached
+from ..text.vocabulary import normalized
+from . import trec
+from .config import CollectionConfig
+
+
+def library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise ReprotrainError(
+            "The ranker needs three packages: pip install bm25s ir-measures PyStemmer"
+        ) from None
+
+
+@functools.cache
+def _language(name: str) -> tuple[Any, frozenset[str]]:
+    if name not in (known := library("Stemmer").algorithms()):
+        raise ReprotrainError(
+            f"There is no stemmer for '{name}'. {suggestion(name, known)} null stems nothing."
+        )
+    stop = library("bm25s.stopwords").STOPWORDS_EN_PLUS if name == "english" else ()
+    return library("Stemmer").Stemmer(name), frozenset(stop)
+
+
+def terms_of(text: str, language: str | None) -> list[str]:
+    words = re.findall(r"\w+", normalized(text).lower())
+    if language is None:
+        return words
+    stemmer, stop = _language(language)
+    return list(stemmer.stemWords([word for word in words if word not in stop]))
+
+
+class Collection:
+    """Documents as arrays of the collection's own term numbers, which start at 1."""
+
+    def __init__(self, names: list[str], documents: Any, terms: Iterable[str]) -> None:
+        self.names, self.documents = names, documents
+        self.places = {name: place for place, name in enumerate(names)}
+        self.terms = {term: number for number, term in enumerate(terms, 1)}
+        self.files: list[Path] = []
+        self.digest = ""
+
+    @classmethod
+    def of_texts(cls, texts: Sequence[str], language: str | None) -> "Collection":
+        terms: dict[str, int] = {}
+        rows = [
+            [terms.setdefault(t, len(terms) + 1) for t in terms_of(text, language)]
+            for text in texts
+        ]
+        return cls([*map(str, range(len(rows)))], [np.array(row, np.int64) for row in rows], terms)
+
+    @classmethod
+    def read(cls, config: CollectionConfig, max_len: int) -> "Collection":
+        root = config.documents or Path()
+        files = sorted(p for p in root.rglob("[!.]*") if p.is_file()) if root.is_dir() else [root]
+        strict = config.overflow == "error"
+
+        def rows(notes: Notes) -> Iterator[list[list[int]]]:
+            terms: dict[str, int] = {}
+            names: dict[str, None] = {}
+            for path in files:
+                for line, name, text in trec.read_documents(path, config):
+                    if name in names:
+                        raise ReprotrainError(
+                            f"{path}, line {line}: a second document is called '{name}'."
+                        )
+                    names[name] = None
+                    row = [
+                        terms.setdefault(t, len(terms) + 1) for t in terms_of(text, config.language)
+                    ]
+                    if strict and len(row) > max_len - 2:
+                        raise overflow.too_long(f"{path}, line {line},", len(row), max_len)
+                    yield [row]
+            if not terms:
+                raise ReprotrainError(f"{root} has no documents.")
+            notes.update(names=list(names), terms=list(terms))
+
+        how = [
+            config.language,
+            config.encoding,
+            config.header,
+            config.delimiter,
+            strict and max_len,
+        ]
+        arrays = cached(files, how, "i", rows)
+        collection = cls(arrays.notes["names"], arrays.columns[0], arrays.notes["terms"])
+        collection.files, collection.digest = files, arrays.digest
+        return collection
+
+    def rows(self) -> Iterator[Any]:
+        return (self.documents[place] for place in range(len(self.names)))
+
+    @functools.cached_property
+    def rarity(self) -> Any:
+        """Each term's IDF, rounded so that a logarithm's last bit cannot matter."""
+        counts = np.zeros(len(self.terms) + 1, np.int64)
+        for row in self.rows():
+            counts[row] += 1  # once for a document, however often it has the term
+        size = len(self.names)
+        return np.array(
+            [round(1024 * math.log((size + 1) / (n + 0.5))) / 1024 for n in counts.tolist()]
+        )
+
+    def number(self, terms: Iterable[str]) -> list[int]:
+        return [self.terms[term] for term in terms if term in self.terms]
+
+    @functools.cached_property
+    def _bm25(self) -> Any:
+        index = library("bm25s").BM25()
+        index.index([[*map(str, row.tolist())] for row in self.rows()], show_progress=False)
+        return index
+
+    def bm25(self, query: Sequence[int]) -> Any:
+        """Each document's score, rounded as `rarity` is."""
+        if not query:
+            return np.zeros(len(self.names))
+        return (self._bm25.get_scores([*map(str, query)]).astype(np.float64) * 4096).round() / 4096
+
+    def search(self, query: Sequence[int], depth: int) -> dict[str, float]:
+        scores = self.bm25(query)
+        best = np.argsort(-scores, kind="stable")[:depth]
+        return {self.names[place]: float(scores[place]) for place in best if scores[place] > 0}

@@ -1,0 +1,55 @@
+"""The recipe's settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from reprotrain.config import (
+    CheckpointConfig,
+    Config,
+    OptimizerConfig,
+    RunConfig,
+    TrainerConfig,
+    ValidationConfig,
+)
+from reprotrain.settings import Bounds, Count, NonNegative
+
+from ..text.config import MaxLen, TableConfig
+
+
+@dataclass(frozen=True)
+class CollectionConfig(TableConfig):
+    """`train`, `valid` and `test` name files of judgements (qrels)."""
+
+    documents: Path | None = None  # a file, or a folder of files
+    queries: Path | None = None
+    first_stage: Path | None = None  # a TREC run file; None is BM25
+    valid_share: Annotated[float, Bounds(0, 0.5)] = 0.2  # of the queries
+    test_share: Annotated[float, Bounds(0, 0.4)] = 0.3
+    depth: Annotated[int, Bounds(2)] = 100  # documents that are re-ranked for a query
+    language: str | None = "english"  # of the stemmer; English also loses its stop words
+    number_queries: bool = False  # by position, whatever ids the file gives them
+    overflow: Literal["truncate", "error"] = "truncate"
+
+
+@dataclass(frozen=True)
+class KnrmConfig:
+    max_len: MaxLen = 512
+    width: Count = 64
+    embeddings: Literal["lsa", "random"] = "lsa"
+    embedding_rate: NonNegative = 0.1  # the embeddings' share of optimizer.lr
+    idf: bool = True  # weigh the query's words by their rarity
+    loss: Literal["softmax", "cross_entropy", "hinge", "mse"] = "cross_entropy"
+
+
+@dataclass(frozen=True)
+class RankerConfig(Config):
+    data: CollectionConfig = CollectionConfig()
+    model: KnrmConfig = KnrmConfig()
+    trainer: TrainerConfig = TrainerConfig(
+        epochs=20, steps_per_epoch=32, eval_batch_size=1, shards=2
+    )
+    optimizer: OptimizerConfig = OptimizerConfig("adam", lr=1e-2)
+    validation: ValidationConfig = ValidationConfig(metric="map", patience=6)
+    run: RunConfig = RunConfig(procs="auto")
+    checkpoint: CheckpointConfig = CheckpointConfig(keep=2)

@@ -1,0 +1,202 @@
+"""Training, scoring and using the re-ranker."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from reprotrain import ReprotrainError, Trainer
+from reprotrain.lines import read_lines
+from reprotrain.log import log
+
+from ..text.cache import publishing
+from ..text.output import note_synthetic, suggest_next
+from ..text.sources import generated
+from . import trec
+from .collection import Collection, library
+from .config import RankerConfig
+from .data import (
+    Batch,
+    Judged,
+    Pairs,
+    Query,
+    Rankings,
+    Shelf,
+    find_candidates,
+    read_queries,
+    standardised,
+)
+from .lsa import start_new_words
+from .model import Knrm, ranking_loss
+from .sources import located
+
+Ranked = list[tuple[Query, dict[str, float]]]
+_MEASURES = {"map": "AP", "ndcg": "nDCG@10", "mrr": "RR"}
+
+
+class Ranker(Trainer):
+    config: RankerConfig
+    name = "ranker"
+    unit = "pairs"
+
+    def prepare(self) -> Mapping[str, Any]:
+        note_synthetic(self.config.data, "cranfield")
+        library("ir_measures")  # a missing package is reported now, not at the first validation
+        words = dict.fromkeys(self.assets.get("words", []))
+        for task in self.config.trainer.tasks:
+            words |= dict.fromkeys(sorted(self._collection(task).terms))
+        vars(self).pop("_loaded", None)
+        return {"words": list(words)}
+
+    def _collection(self, task: str) -> Collection:
+        return Collection.read(located(self.config.data, task), self.config.model.max_len)
+
+    def _shelf(self, collection: Collection) -> Shelf:
+        return Shelf(collection, self.assets["words"], self.config.data.language, self.config.model)
+
+    def _judged(self) -> Judged:
+        loaded: dict[str, Judged] = vars(self).setdefault("_loaded", {})
+        if self.task not in loaded:
+            shelf = self._shelf(self._collection(self.task))
+            loaded[self.task] = Judged(shelf, located(self.config.data, self.task))
+        return loaded[self.task]
+
+    def build_model(self) -> Knrm:
+        return Knrm(len(self.assets["words"]), self.config.model)
+
+    def build_optimizer(self, model: Knrm) -> Optimizer:
+        optimizer = super().build_optimizer(model.linear)
+        rate = self.config.optimizer.lr * self.config.model.embedding_rate
+        optimizer.add_param_group({"params": [model.embedding.weight], "lr": rate})
+        return optimizer
+
+    def on_epoch_start(self, model: Knrm) -> None:
+        if self.config.model.embeddings == "lsa":
+            start_new_words(model, self._judged().shelf)
+
+    def train_data(self) -> Pairs:
+        return Pairs(self._judged())
+
+    def eval_data(self, split: str) -> Rankings | None:
+        return Rankings(self._judged(), split) or None
+
+    def collate(self, examples: list[Query]) -> Batch:
+        return self._judged().shelf.batch(examples)
+
+    def loss(self, model: Knrm, batch: Batch) -> Tensor:
+        return ranking_loss(
+            self.config.model.loss, model(batch).view(-1, 2), batch.grades.view(-1, 2)
+        )
+
+    def eval_step(self, model: Knrm, batch: Batch) -> Ranked:
+        batch = Batch._make([*(part.to(self.device) for part in batch[:7]), batch.queries])
+        scores = iter(model(batch).tolist() if len(batch.grades) else [])
+        return [
+            (query, {name: next(scores) for name in query.candidates}) for query in batch.queries
+        ]
+
+    def score(self, outputs: list[Ranked]) -> dict[str, float]:
+        ranked = [pair for output in outputs for pair in output]
+        qrels = {
+            query.name: {name: int(grade) for name, grade in query.grades.items()}
+            for query, _ in ranked
+        }
+        runs = {
+            "": {query.name: scores for query, scores in ranked if scores},
+            "first_stage_": {query.name: query.candidates for query, scores in ranked if scores},
+        }
+        measures, metrics = library("ir_measures"), {}
+        for prefix, run in runs.items():
+            for name, spelling in _MEASURES.items():
+                each = measures.iter_calc([measures.parse_measure(spelling)], qrels, run)
+                metrics[prefix + name] = math.fsum(metric.value for metric in each) / len(qrels)
+        return metrics
+
+    def read_inputs(self, path: Path) -> list[Any]:
+        """Queries, to be run on the collection; or JSON lines that bring their own documents."""
+        lines = list(read_lines(path, self.config.data.encoding))
+        if any(line.lstrip().startswith("{") and '"documents"' in line for line in lines[:1]):
+            return [
+                _own_documents(line, f"{path}, line {n}")
+                for n, line in enumerate(lines, 1)
+                if line.strip()
+            ]
+        if str(path) == "-":  # it cannot be read twice
+            path = generated("queries.txt", lines)
+        return list(read_queries(dataclasses.replace(self.config.data, queries=path)).items())
+
+    def predict(self, model: Knrm, inputs: list[Any]) -> list[Any]:
+        """Return the scores for {"query", "documents"}, and TREC run lines for (id, text) or text."""
+        if all(isinstance(item, Mapping) for item in inputs):
+            return [
+                self._score_documents(model, item["query"], item["documents"]) for item in inputs
+            ]
+        texts = dict(
+            (str(n), item) if isinstance(item, str) else item for n, item in enumerate(inputs, 1)
+        )
+        shelf = self._shelf(self._collection(self.task))
+        found = find_candidates(shelf, located(self.config.data, self.task), texts)
+        if empty := [name for name in texts if not found[name]]:
+            log.warning(f"No document matches these queries: {', '.join(empty)}.")
+        return self._run(
+            model, shelf, [Query(name, texts[name], found[name], {}) for name in texts]
+        )
+
+    def _run(self, model: Knrm, shelf: Shelf, queries: list[Query]) -> list[str]:
+        ranked = (self.eval_step(model, shelf.batch([query]))[0] for query in queries)
+        return [line for query, scores in ranked for line in trec.run_lines(query.name, scores)]
+
+    def _score_documents(self, model: Knrm, text: str, documents: list[str]) -> dict[str, Any]:
+        shelf = self._shelf(Collection.of_texts(documents, self.config.data.language))
+        first = dict(
+            zip(
+                shelf.collection.names,
+                shelf.collection.bm25(shelf.terms(text)).tolist(),
+                strict=True,
+            )
+        )
+        scores = list(
+            self.eval_step(model, shelf.batch([Query("", text, standardised(first), {})]))[0][
+                1
+            ].values()
+        )
+        return {
+            "scores": scores,
+            "ranking": sorted(range(len(scores)), key=lambda place: -scores[place]),
+        }
+
+    def on_finish(self, model: Knrm, result: Mapping[str, Any]) -> None:
+        judged, example = self._judged(), None
+        for split in ("valid", "test"):
+            if queries := judged.queries(split):
+                qrels = [
+                    f"{q.name} 0 {name} {int(grade)}"
+                    for q in queries
+                    for name, grade in q.grades.items()
+                ]
+                for suffix, lines in (
+                    ("run", self._run(model, judged.shelf, queries)),
+                    ("qrels", qrels),
+                ):
+                    with publishing(result["run_dir"] / f"{split}.{suffix}") as partial:
+                        partial.write_text("".join(f"{line}\n" for line in lines), "utf-8")
+                log.info(f"Wrote {split}.run and {split}.qrels in the run folder, for trec_eval.")
+                example = queries[0].text[:200]
+        suggest_next(result, example)
+
+
+def _own_documents(line: str, where: str) -> dict[str, Any]:
+    try:
+        item = json.loads(line)
+        if isinstance(item["documents"], list) and all(
+            isinstance(x, str) for x in [item["query"], *item["documents"]]
+        ):
+            return dict(item)
+    except (ValueError, KeyError, TypeError):
+        pass
+    raise ReprotrainError(f'{where}: expected {{"query": "...", "documents": ["...", ...]}}.')

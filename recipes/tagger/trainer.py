@@ -1,0 +1,136 @@
+"""Training, scoring and using the tagger."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from reprotrain import Trainer, order
+from reprotrain.lines import read_lines
+
+from ..text import overflow
+from ..text.labels import grown_labels
+from ..text.output import note_synthetic, suggest_next
+from ..text.rows import suffix_of
+from ..text.vocabulary import normalized, split_words
+from .config import TaggerConfig
+from .conll import read_sentences
+from .data import VOCABULARIES, Batch, Example, Numberer, Sentences, contents, find
+from .model import BiLstmCrf
+from .spans import scores, spans_of
+
+Scored = tuple[float, list[tuple[list[str], list[str]]]]  # summed loss; predicted and gold tags
+
+
+class Tagger(Trainer):
+    config: TaggerConfig
+    name = "tagger"
+    unit = "tokens"
+
+    def prepare(self) -> Mapping[str, Any]:
+        note_synthetic(self.config.data, "wnut17")
+        known, tags = {key: self.assets.get(key, []) for key in VOCABULARIES}, {}
+        for task in self.config.trainer.tasks:
+            if source := find(self.config.data, "train", task):
+                found = contents(source, self.config.data)
+                known = {key: list(dict.fromkeys([*known[key], *found[key]])) for key in known}
+                tags[task] = found["tags"]
+        vars(self).pop("_numberer", None)
+        return known | grown_labels(self.assets, tags)
+
+    @functools.cached_property
+    def _numberer(self) -> Numberer:
+        return Numberer(self.assets)
+
+    def build_model(self) -> BiLstmCrf:
+        forms, words, characters = (len(self.assets[key]) for key in VOCABULARIES)
+        model = BiLstmCrf(
+            forms, words, characters, self.assets["outputs"][self.task], self.config.model
+        )
+        if model.memory is not None:
+            self.register("memory", model.memory, merge=model.memory.merge)
+        return model
+
+    def on_epoch_start(self, model: BiLstmCrf) -> None:
+        if model.memory is not None:
+            model.memory.empty()
+
+    def train_data(self) -> Sentences | None:
+        return self.eval_data("train")
+
+    def eval_data(self, split: str) -> Sentences | None:
+        source = find(self.config.data, split, self.task)
+        return None if source is None else Sentences(source, self.config)
+
+    def batches(self, data: Sentences, epoch: int) -> Iterable[Sequence[int]]:
+        return order.bucketed(
+            data.lengths, self.config.seed, epoch, batch_size=self.config.trainer.batch_size
+        )
+
+    def eval_batches(self, data: Sentences) -> Iterable[Sequence[int]]:
+        size = self.config.trainer.eval_batch_size or self.config.trainer.batch_size
+        return order.bucketed(data.lengths, 0, 0, batch_size=size)
+
+    def collate(self, examples: list[Example]) -> Batch:
+        return self._numberer.batch(examples)
+
+    def counts(self, batch: Batch) -> int:
+        return int(batch.lengths.sum())
+
+    def loss(self, model: BiLstmCrf, batch: Batch) -> Tensor:
+        losses: Tensor = model.crf(model(batch), batch.tags, batch.lengths)
+        return losses.sum() / self.counts(batch)
+
+    def eval_step(self, model: BiLstmCrf, batch: Batch) -> Scored:
+        emissions = model(batch)
+        # A tag that the model lacks counts as an error, and stands as tag 0 in the loss.
+        tags = batch.tags.masked_fill((batch.tags < 0) | (batch.tags >= emissions.shape[2]), 0)
+        loss = model.crf(emissions, tags, batch.lengths).sum().item()
+        return loss, list(zip(self._tags(model, emissions, batch), batch.gold, strict=True))
+
+    def score(self, outputs: list[Scored]) -> dict[str, float]:
+        pairs = [pair for _, pairs in outputs for pair in pairs]
+        loss = math.fsum(loss for loss, _ in outputs) / sum(len(gold) for _, gold in pairs)
+        return {"loss": loss, **scores(pairs)}
+
+    def read_inputs(self, path: Path) -> Iterable[str | list[str]]:
+        if suffix_of(path) in (".conll", ".conllu", ".iob", ".bio", ".tsv", ".annotated"):
+            return (
+                sentence.words for sentence in read_sentences(path, self.config.data, tagged=False)
+            )
+        return read_lines(path, self.config.data.encoding)
+
+    def predict(self, model: BiLstmCrf, inputs: list[str | list[str]]) -> list[dict[str, Any]]:
+        """Tag texts, or lists of words. Every word gets a tag: a long sentence goes in pieces."""
+        sentences = [
+            split_words(normalized(item)) if isinstance(item, str) else item for item in inputs
+        ]
+        if self.config.data.overflow == "error":
+            overflow.check_inputs([*map(len, sentences)], self.config.model.max_len, "error")
+        room, outputs = self.config.model.max_len - 2, []
+        for words in sentences:
+            tags = []
+            for at in range(0, len(words), room):
+                batch = self.collate([Example(words[at : at + room], [])])
+                batch = Batch._make([*(part.to(self.device) for part in batch[:7]), []])
+                tags += self._tags(model, model(batch), batch)[0]
+            spans = [
+                {"start": a, "end": b, "label": kind}
+                for a, b, kind in spans_of(tags)
+                if kind != tags[a]
+            ]
+            outputs.append({"tokens": words, "tags": tags, "spans": spans})
+        return outputs
+
+    def on_finish(self, model: BiLstmCrf, result: Mapping[str, Any]) -> None:
+        data = self.eval_data("test") or self.eval_data("valid")
+        suggest_next(result, " ".join(data[0].words)[:200] if data else None)
+
+    def _tags(self, model: BiLstmCrf, emissions: Tensor, batch: Batch) -> list[list[str]]:
+        return [
+            [self.assets["labels"][tag] for tag in path]
+            for path in model.crf.decode(emissions, batch.lengths)
+        ]

@@ -1,0 +1,61 @@
+"""Sampling a continuation, within `model.max_len`."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reprotrain import order
+
+from ..text.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
+from .causal import CausalModel
+from .config import GenerationConfig, LanguageModelConfig
+from .data import Batch, Piece, batch_of
+from .elmo import Elmo
+from .spelling import Form
+from .stack import Cache
+
+
+def continuation(
+    model: CausalModel | Elmo,
+    words: Vocabulary,
+    prompt: str,
+    repeat: int,
+    config: LanguageModelConfig,
+) -> str:
+    """Return the prompt and what follows it. The draws depend on the seed and the prompt alone.
+
+    `repeat` tells equal prompts apart. The model sees the end of a text that is too long.
+    """
+    stream, max_len = config.data.document == "stream", config.model.max_len
+    device = next(model.parameters()).device
+    given = list(words.split(prompt))
+    ids, forms = [END if stream else START, *words.number(given)], list[Form]([not stream, *given])
+    cache: Cache = {}
+    fresh = held = min(len(ids), max_len - 1)  # tokens still to be read, and those in the context
+    for draw in order.draws(config.generation.tokens, "sample", config.seed, ascii(prompt), repeat):
+        batch = batch_of([Piece(ids[-fresh:], forms[-fresh:] if isinstance(model, Elmo) else ())])
+        batch = Batch._make(part.to(device) if isinstance(part, Tensor) else part for part in batch)
+        token = _choose(model.next_logits(batch, cache), int(draw) / 2**64, config.generation)
+        if token == END and not stream:
+            break
+        ids.append(token)
+        forms.append(token != END and words.token(token))
+        fresh, held = 1, held + 1
+        if held >= max_len:  # start again from the later half
+            cache.clear()
+            fresh = held = max_len // 2
+    lines: list[list[str]] = [[]]
+    for form in forms[1:]:
+        lines[-1].append(form) if isinstance(form, str) else lines.append([])
+    return "\n".join(map(words.join, lines))
+
+
+def _choose(logits: Tensor, draw: float, config: GenerationConfig) -> int:
+    logits = logits.double().cpu()
+    logits[[PAD, UNKNOWN, START]] = -torch.inf
+    if not config.temperature:
+        return int(logits.argmax())
+    if config.top_k is not None and config.top_k < len(logits):
+        logits[logits < logits.topk(config.top_k).values[-1]] = -torch.inf
+    mass = (logits / config.temperature).softmax(0).numpy().cumsum()
+    return int(np.searchsorted(mass, min(draw, 1 - 1e-12) * mass[-1], side="right"))

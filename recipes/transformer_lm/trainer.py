@@ -1,0 +1,94 @@
+"""Training, scoring and sampling a language model."""
+
+import collections
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from reprotrain import Trainer, order
+from reprotrain.log import log
+
+from ..text import overflow
+from ..text.output import note_synthetic, suggest_next
+from ..text.vocabulary import Vocabulary
+from .causal import CausalModel
+from .config import LanguageModelConfig
+from .corpus import Corpus
+from .data import Batch, Piece, Pieces, batch_of
+from .elmo import Elmo
+from .generation import continuation
+
+
+class LanguageModel(Trainer):
+    config: LanguageModelConfig
+    name = "transformer_lm"
+    unit = "tokens"
+
+    def prepare(self) -> Mapping[str, Any]:
+        note_synthetic(self.config.data, "tinyshakespeare")
+        asset = self.assets.get("vocabulary")
+        for task in self.config.trainer.tasks:
+            if corpus := Corpus.find(self.config, "train", task):
+                asset = corpus.extend(asset)
+        vars(self).pop("_words", None)
+        return {"vocabulary": asset}
+
+    @functools.cached_property
+    def _words(self) -> Vocabulary:
+        return Vocabulary(self.assets["vocabulary"])
+
+    def build_model(self) -> CausalModel | Elmo:
+        kind = Elmo if self.config.model.kind == "elmo" else CausalModel
+        return kind(len(self._words), self.config.model)
+
+    def train_data(self) -> Pieces | None:
+        return self.eval_data("train")
+
+    def eval_data(self, split: str) -> Pieces | None:
+        corpus = Corpus.find(self.config, split, self.task)
+        return None if corpus is None else Pieces(corpus, self._words)
+
+    def batches(self, data: Pieces, epoch: int) -> Iterable[Sequence[int]]:
+        size, tokens = self.config.trainer.batch_size, self.config.data.max_tokens
+        return order.bucketed(
+            data.lengths, self.config.seed, epoch, batch_size=size, max_tokens=tokens
+        )
+
+    def eval_batches(self, data: Pieces) -> Iterable[Sequence[int]]:
+        size, tokens = self.config.trainer.eval_batch_size, self.config.data.max_tokens
+        return order.bucketed(data.lengths, 0, 0, batch_size=size, max_tokens=tokens)
+
+    def collate(self, examples: list[Piece]) -> Batch:
+        return batch_of(examples)
+
+    def counts(self, batch: Batch) -> int:
+        return batch.targets
+
+    def loss(self, model: CausalModel | Elmo, batch: Batch) -> Tensor:
+        directions = model.losses(batch)
+        if len(directions) == 1:
+            return directions["forward"]
+        for name, loss in directions.items():
+            self.log(f"{name}_loss", loss, batch.targets)
+        return torch.stack(list(directions.values())).mean()
+
+    def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        return {"perplexity": math.exp(min(metrics["loss"] - metrics.get("ewc", 0.0), 700))}
+
+    def predict(self, model: CausalModel | Elmo, inputs: list[str]) -> list[str]:
+        sizes = [len(self._words.split(prompt)) for prompt in inputs]
+        overflow.check_inputs(sizes, self.config.model.max_len, self.config.data.overflow)
+        seen = collections.Counter[str]()
+        outputs = []
+        for prompt in inputs:
+            outputs.append(continuation(model, self._words, prompt, seen[prompt], self.config))
+            seen[prompt] += 1
+        return outputs
+
+    def on_finish(self, model: CausalModel | Elmo, result: Mapping[str, Any]) -> None:
+        log.info(f"\nA sample:\n{self.predict(model, [''])[0]}\n")
+        suggest_next(result, "The")

@@ -1,0 +1,93 @@
+"""Line charts as SVG."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from html import escape
+from typing import NamedTuple
+
+Point = tuple[float, float]
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c564b", "#777777")
+_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 480, 250, 56, 14, 10, 36
+_POINTS = 400
+
+
+class Curve(NamedTuple):
+    name: str
+    colour: str
+    points: list[Point]
+    restarts: Sequence[int] = ()
+    group: str = ""  # curves of one group are also shown as their mean and spread
+
+
+def chart(title: str, curves: Sequence[Curve]) -> str:
+    curves = [c._replace(points=_thinned(c.points)) for c in curves if c.points]
+    if not curves:
+        return ""
+    bands = [
+        band for group in dict.fromkeys(c.group for c in curves) if (band := _band(curves, group))
+    ]
+    heights = [y for curve in curves for _, y in curve.points]
+    heights += [
+        mean + side * spread for band in bands for _, mean, spread in band for side in (-1, 1)
+    ]
+    xs = _ticks(0, max(5, *(curve.points[-1][0] for curve in curves)))
+    ys = _ticks(min(heights), max(heights))
+
+    def across(x: float) -> str:
+        return f"{_LEFT + (_WIDTH - _LEFT - _RIGHT) * x / xs[-1]:.1f}"
+
+    def down(y: float) -> str:
+        return f"{_TOP + (_HEIGHT - _TOP - _BOTTOM) * (ys[-1] - y) / (ys[-1] - ys[0]):.1f}"
+
+    def path(points: Sequence[Point]) -> str:
+        return " ".join(f"{across(x)},{down(y)}" for x, y in points)
+
+    parts = [f'<text x="{_WIDTH / 2}" y="{_HEIGHT - 2}" text-anchor="middle">step</text>']
+    for y in ys:
+        parts.append(f'<polyline class="grid" points="{path([(0, y), (xs[-1], y)])}"/>')
+        parts.append(f'<text x="{_LEFT - 6}" y="{down(y)}" dy="4" text-anchor="end">{y:.4g}</text>')
+    parts += [
+        f'<text x="{across(x)}" y="{_HEIGHT - 20}" text-anchor="middle">{x:g}</text>' for x in xs
+    ]
+    for band in bands:
+        outline = [(x, m + s) for x, m, s in band] + [(x, m - s) for x, m, s in reversed(band)]
+        parts.append(f'<polygon class="band" points="{path(outline)}"/>')
+    for curve in curves:
+        name, stroke = f"<title>{escape(curve.name)}</title>", f'stroke="{curve.colour}"'
+        parts.append(f'<polyline {stroke} points="{path(curve.points)}">{name}</polyline>')
+        for x, y in curve.points if len(curve.points) <= 30 else ():
+            dot = f'cx="{across(x)}" cy="{down(y)}" r="2.5" fill="{curve.colour}"'
+            parts.append(f"<circle {dot}><title>step {x:g}: {y:.6g}</title></circle>")
+        for step in (step for step in curve.restarts if step <= xs[-1]):
+            line = f'class="restart" {stroke} points="{path([(step, ys[0]), (step, ys[-1])])}"'
+            parts.append(f"<polyline {line}><title>restart at step {step}</title></polyline>")
+    parts += [
+        f'<polyline class="mean" points="{path([(x, m) for x, m, _ in band])}"/>' for band in bands
+    ]
+    svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
+    return f"<figure><figcaption>{escape(title)}</figcaption>{svg}{''.join(parts)}</svg></figure>"
+
+
+def _thinned(points: list[Point]) -> list[Point]:
+    """Means over equal stretches, so that a million steps make a small page."""
+    size = -(-len(points) // _POINTS)
+    stretches = (points[at : at + size] for at in range(0, len(points), size))
+    return [(stretch[-1][0], statistics.fmean(y for _, y in stretch)) for stretch in stretches]
+
+
+def _band(curves: Sequence[Curve], group: str) -> list[tuple[float, float, float]]:
+    members = [dict(curve.points) for curve in curves if curve.group == group]
+    shared = (
+        [x for x in members[0] if all(x in member for member in members)] if members[1:] else []
+    )
+    columns = ((x, [member[x] for member in members]) for x in shared)
+    return [(x, statistics.fmean(ys), statistics.stdev(ys)) for x, ys in columns]
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    if high - low <= 1e-9 * max(abs(low), abs(high), 1e-200):
+        low, high = low - (abs(low) or 1) / 10, high + (abs(high) or 1) / 10
+    unit = 10 ** math.floor(math.log10((high - low) / 6))
+    stride = next(unit * n for n in (1, 2, 5, 10, 20) if unit * n * 6 >= high - low)
+    return [stride * n for n in range(math.floor(low / stride), math.ceil(high / stride) + 1)]

@@ -1,0 +1,1 @@
+"""`verify`: proving a run or a setup, and naming the culprit when that fails."""

@@ -1,0 +1,163 @@
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from processes import Child, cli
+from safetensors.torch import load_file
+from torch import nn
+from torch.distributions import Bernoulli
+from toys import Toy, fit_until, journal_of, outcome, result_of
+
+import reprotrain
+from reprotrain.parts import fisher
+from reprotrain.parts.ewc import Penalty, Term
+
+
+def terms(run="run"):
+    return load_file(Path(run, result_of(run)["checkpoint"], "ewc.safetensors"))
+
+
+class Logistic(Toy):
+    start = 0.0
+
+    def build_model(self):
+        model = nn.Sequential(nn.Dropout(0.5), nn.Linear(1, 1, bias=False))
+        nn.init.constant_(model[1].weight, self.start)
+        return model
+
+    def train_data(self):
+        return [(torch.ones(1), torch.zeros(1)), (torch.ones(1), torch.ones(1))]
+
+    def eval_data(self, split):
+        return None
+
+    def loss(self, model, batch):
+        return nn.functional.binary_cross_entropy_with_logits(model(batch[0]), batch[1])
+
+
+@pytest.mark.parametrize("batch_size", [1, 2])
+@pytest.mark.parametrize("vmap", [True, False])
+def test_the_fisher_is_the_mean_of_squared_per_example_gradients(batch_size, vmap, monkeypatch):
+    monkeypatch.setattr(fisher, "_VMAP_ELEMENTS", 100 * vmap)
+    monkeypatch.setattr(fisher, "squares", None) if vmap else None
+    Logistic(lr=0, ewc_lambda=1, batch_size=batch_size).fit()
+    assert terms()["fisher/main/1.weight"].item() == 0.25
+
+
+def test_a_distribution_gives_the_true_fisher():
+    class WithDistribution(Logistic):
+        start = 2.0
+
+        def distribution(self, model, batch):
+            return Bernoulli(logits=model(batch[0]))
+
+    p = torch.tensor(2.0).sigmoid().item()
+    for kind, expected in (("auto", p * (1 - p)), ("empirical", (p**2 + (1 - p) ** 2) / 2)):
+        WithDistribution(kind, lr=0, ewc_lambda=1, ewc_fisher=kind).fit()
+        assert terms(kind)["fisher/main/1.weight"].item() == pytest.approx(expected, rel=1e-5)
+
+
+def test_consolidating_leaves_weights_and_optimizer_alone_and_takes_the_best_epoch():
+    class BestFirst(Toy):
+        def score(self, outputs):
+            return {"loss": self.step}
+
+    first, *_ = BestFirst(ewc_lambda=5)
+    BestFirst("plain").fit()
+    assert outcome("run")[2][:2] == outcome("plain")[2]
+    assert torch.equal(terms()["optimal/main/0.weight"], first.model()[0].weight)
+
+
+@pytest.mark.parametrize("decay", [None, 0.5])
+def test_the_collapsed_penalty_is_the_sum_of_the_terms(decay):
+    torch.manual_seed(0)
+    weight = nn.Parameter(torch.randn(6))
+    kept = torch.tensor([0.0, 1, 1, 1, 1, 1])  # one entry whose summed Fisher is 0
+    all_terms = [Term({"w": torch.rand(6) * kept}, {"w": torch.randn(6)}) for _ in range(4)]
+    factors = [1] * 4 if decay is None else [0.125, 0.25, 0.5, 1]
+    anchors = [(term if decay is None else all_terms[-1]).optimal["w"] for term in all_terms]
+    plain = sum(
+        1.5 * factor * (term.fisher["w"] * (weight - anchor) ** 2).sum()
+        for factor, term, anchor in zip(factors, all_terms, anchors, strict=True)
+    )
+    assert Penalty(all_terms, {"w": weight}, 3.0, decay).apply(set()) == pytest.approx(plain.item())
+    torch.testing.assert_close(weight.grad, torch.autograd.grad(plain, weight)[0])
+
+
+TASKS = {"tasks": ["a", "b", "c"], "epochs": 1, "ewc_lambda": 10.0, "shards": 2}
+
+
+class Larger(Toy):
+    """Two leaves of the Fisher's sum; tied and frozen parameters."""
+
+    def build_model(self):
+        model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1), nn.Linear(4, 4), nn.Linear(4, 1))
+        model[2].weight = model[0].weight
+        model[3].bias.requires_grad_(False)
+        return model
+
+    def train_data(self):
+        return type(super().train_data())(40)
+
+
+def test_tasks_give_a_matrix_and_the_same_bits_on_two_processes_and_after_kills():
+    epochs = list(Larger("reference", **TASKS))
+    assert [(e.index, e.task, "ewc" in e.metrics) for e in epochs] == [(1, "a", False), (2, "b", True), (3, "c", True)]
+    summary = result_of("reference")["tasks"]["test"]
+    rows = summary["matrix"]
+    assert [list(row) for row in rows.values()] == [["a"], ["a", "b"], ["a", "b", "c"]]
+    forgetting = rows["c"]["a"] - min(rows["a"]["a"], rows["b"]["a"]) + rows["c"]["b"] - rows["b"]["b"]
+    assert summary["forgetting"] == pytest.approx(forgetting / 2)
+
+    def die_consolidating():
+        fisher.batched_squares = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        Larger(**TASKS).fit()
+
+    assert Child(die_consolidating).wait().code == -signal.SIGKILL
+    assert Child(lambda: fit_until(Larger(procs=2, **TASKS), 8)).wait().code == -signal.SIGKILL
+    Child(lambda: Larger(procs=2, **TASKS).fit()).ok()
+    assert outcome("run") == outcome("reference")
+
+
+def test_the_penalty_is_added_once_whatever_the_shards():
+    class Plain(Logistic):
+        def build_model(self):
+            return super().build_model()[1]
+
+        def train_data(self):
+            return [(torch.ones(1), torch.full((1,), float(self.task == "a")))] * 4
+
+    for shards in (1, 4):
+        Plain(f"r{shards}", **TASKS | {"shards": shards, "epochs": 3}).fit()
+    for one, four in zip(journal_of("r1"), journal_of("r4"), strict=True):
+        assert (four["loss"], four["grad_norm"]) == pytest.approx((one["loss"], one["grad_norm"]), rel=1e-4)
+    assert journal_of("r1")[-1]["metrics"]["ewc"] > 0
+
+
+def test_a_later_run_inherits_what_was_consolidated():
+    Toy("parent", ewc_lambda=1.0).fit()
+    Toy(init_from="parent", tasks=["next"], ewc_lambda=1.0, epochs=1).fit()
+    assert torch.equal(terms()["fisher/main/0.weight"], terms("parent")["fisher/main/0.weight"])
+    assert "fisher/next/0.weight" in terms() and journal_of("run")[-1]["metrics"]["ewc"] > 0
+
+
+def test_labels_grow_with_the_tasks_and_old_ids_stay():
+    for task, labels in {"1": "xy", "2": "mx", "3": "abx"}.items():
+        rows = (f"about {label} number {n},{label}\n" for n in range(12) for label in labels)
+        Path(f"{task}.csv").write_text("text,label\n" + "".join(rows))
+    sizes = "model.width=8 model.rows=64 trainer.epochs=2 trainer.ewc_lambda=1 run.procs=1"
+    cli("+recipe=textcat", "data.train='{task}.csv'", "trainer.tasks=['1','2','3']", "run.dir=run", *sizes.split()).ok()
+    assert reprotrain.load("run").trainer.assets["labels"] == ["x", "y", "m", "a", "b"]
+    rows = [terms()[f"fisher/{task}/output.weight"].sum(1) for task in "123"]
+    assert [len(row) for row in rows] == [2, 3, 5] and all((row > 0).all() for row in rows)
+
+
+def test_new_rows_are_free_until_they_are_consolidated():
+    weight, first = nn.Parameter(torch.ones(3)), Term({"w": torch.ones(2)}, {"w": torch.zeros(2)})
+    Penalty([first], {"w": weight}, 1.0, None).apply(set())
+    assert weight.grad.tolist() == [1, 1, 0]
+    weight.grad = None
+    Penalty([first, Term({"w": torch.ones(3)}, {"w": torch.zeros(3)})], {"w": weight}, 1.0, None).apply(set())
+    assert weight.grad.tolist() == [2, 2, 1]

@@ -1,0 +1,108 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+from toys import Toy, journal_of, result_of
+
+import reprotrain
+from reprotrain import ReprotrainError
+from reprotrain.parts.optimizers import LazyAdam
+
+
+class Tokens(Toy):
+    """One batch of rows with 3, 60 and no tokens, and one step of plain SGD."""
+
+    def __init__(self, **settings):
+        super().__init__(epochs=1, optimizer={"name": "sgd", "weight_decay": 0.0}, **settings)
+
+    def build_model(self):
+        return nn.ModuleDict({"used": nn.Linear(2, 1), "unused": nn.Linear(2, 1)})
+
+    def train_data(self):
+        return [torch.arange(2.0 * n).view(n, 2) / 60 for n in (3, 60, 0)]
+
+    def eval_data(self, split):
+        return self.train_data()
+
+    def collate(self, examples):
+        return torch.cat(examples)
+
+    def counts(self, batch):
+        return {"all": len(batch), "large": int((batch[:, 0] > 1).sum())}
+
+    def loss(self, model, batch):
+        output = model["used"](batch)
+        return {"all": output.square().mean(), "large": output[batch[:, 0] > 1].mean()}
+
+    def update(self, model, optimizer):
+        assert model["unused"].weight.grad is None
+        optimizer.step()
+
+
+@pytest.mark.parametrize("shards", [1, 3, 5])
+def test_shards_give_the_whole_batchs_gradient(shards):
+    trainer = Tokens(shards=shards, loss_weights={"large": 0.5})
+    start, end = trainer.iter_train(initial=True)
+    model = start.model()
+    terms = trainer.loss(model, torch.cat(trainer.train_data()))
+    (total := terms["all"] + 0.5 * terms["large"]).backward()
+    weight = model["used"].weight
+    torch.testing.assert_close(end.model()["used"].weight, weight - 0.02 * weight.grad)
+    assert end.metrics["loss"] == pytest.approx(total.item(), rel=1e-5)
+    assert end.metrics["large"] == pytest.approx(terms["large"].item(), rel=1e-5)
+
+
+def test_validation_weighs_each_batch_by_its_count():
+    whole, single = (Tokens(run_dir=f"r{n}", eval_batch_size=n).fit() for n in (3, 1))
+    assert single["metrics"]["valid"] == pytest.approx(whole["metrics"]["valid"], rel=1e-5)
+
+
+def test_clipping_bounds_the_update():
+    start, end = Tokens(clip_norm=0.01, shards=3).iter_train(initial=True)
+    before, after = (nn.utils.parameters_to_vector(e.model().parameters()) for e in (start, end))
+    assert (after - before).norm().item() == pytest.approx(0.02 * 0.01, rel=0.01)
+    assert journal_of("run")[0]["grad_norm"] > 0.01
+
+
+class Exploding(Toy):
+    def loss(self, model, batch):
+        return super().loss(model, batch) * (math.nan if self.step == 5 else 1)
+
+
+def test_a_nan_loss_stops_the_run_and_its_examples_can_be_seen():
+    with pytest.raises(ReprotrainError, match=r"nan at step 6 \(shard 0, examples \d+, ") as caught:
+        Exploding().fit()
+    assert result_of("run")["checkpoint"] == "checkpoints/step-00000004"
+    replayed = reprotrain.replay("run", 6)
+    assert ", ".join(map(str, replayed.indices)) in str(caught.value)
+    assert "nan" in replayed.fault and len(replayed.examples()) == 6
+
+
+def test_nan_is_never_the_best():
+    class NanFirst(Toy):
+        def score(self, outputs):
+            return {"loss": math.nan if self.step == 4 else self.step}
+
+    assert NanFirst().fit()["best"]["step"] == 8
+
+
+def test_bf16_computes_in_bf16():
+    class Half(Toy):
+        def loss(self, model, batch):
+            assert model(batch[0]).dtype == torch.bfloat16
+            return super().loss(model, batch)
+
+    first, _, last = Half(precision="bf16")
+    assert last.metrics["loss"] < first.metrics["loss"]
+
+
+def test_lazy_adam_is_adam_on_rows_that_have_a_gradient():
+    lazy, plain = (nn.Embedding.from_pretrained(torch.ones(3, 2), freeze=False, sparse=s) for s in (True, False))
+    for table, kind in ((lazy, LazyAdam), (plain, torch.optim.Adam)):
+        optimizer = kind(table.parameters(), 0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            table(torch.tensor([0, 2, 2])).square().sum().backward()
+            optimizer.step()
+    torch.testing.assert_close(lazy.weight, plain.weight)

@@ -1,0 +1,219 @@
+import os
+import signal
+import socket
+import subprocess
+import sys
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from processes import Child, steps_made, wait_for
+from test_checkpoints import Held
+from torch import nn
+from toys import Toy, fit_until, outcome, result_of
+
+from reprotrain import ReprotrainError
+from reprotrain.parts.team import Team
+from reprotrain.parts.tree import Gradients, TreeSum
+
+
+class Patchy(nn.Module):
+    """BatchNorm, a sparse table, a large matrix, and a branch that only some shards take."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.table = nn.BatchNorm1d(1), nn.Embedding(50, 4, sparse=True)
+        self.large, self.rare = nn.Linear(4, 70_001, bias=False), nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.norm(x[:, None])[:, 0] + self.table((x[:, 0] * 7).long() % 50)
+        return self.large(self.rare(x) if x[0, 0] > 0.5 else x).mean(1, keepdim=True)
+
+
+class Mixed(Toy):
+    def build_model(self):
+        return Patchy()
+
+
+def test_any_count_of_processes_gives_the_same_bits():
+    settings = {"shards": 5, "epochs": 2, "eval_batch_size": 2}
+    Mixed("reference", **settings).fit()
+    for procs in (2, 3, 5):
+        Child(lambda n: Mixed(f"run{n}", procs=n, **settings).fit(), procs).ok()
+        assert outcome(f"run{procs}") == outcome("reference")
+    Child(lambda: fit_until(Mixed(procs=3, checkpoint_every=1, **settings), 3)).wait()
+    Child(lambda: Mixed(procs=2, **settings).fit()).ok()
+    assert outcome("run") == outcome("reference")
+    assert Mixed("other", **settings | {"shards": 4}).fit()["fingerprint"] != result_of("run")["fingerprint"]
+
+
+def test_each_validation_example_counts_once_even_with_an_idle_process():
+    class Counting(Toy):
+        def eval_data(self, split):
+            return list(range(5))
+
+        def eval_step(self, model, batch):
+            return batch.tolist()
+
+        def score(self, outputs):
+            return {"loss": int("1" + "".join(str(n) for output in outputs for n in output))}
+
+    Child(lambda: Counting(epochs=1, shards=3, procs=3, eval_batch_size=3).fit()).ok()
+    assert result_of("run")["metrics"]["valid"]["loss"] == 101234
+
+
+def test_a_process_holds_few_gradient_buffers():
+    alive, most = weakref.WeakValueDictionary(), []
+
+    def leaf(number):
+        alive[number] = gradient = torch.ones(1)
+        most.append(len(alive))
+        return Gradients({0: gradient})
+
+    tree = TreeSum(Team(), 256, [torch.ones(1)])
+    tree.compute(leaf, None)
+    assert tree.finish().get(0) == 256 and max(most) <= 9
+
+
+def test_traffic_stays_near_an_all_reduces():
+    def train():
+        transfer, sent = Team.transfer, []
+
+        def counting(self, sends, receives):
+            sent.extend(tensor.nbytes for tensor, _ in sends)
+            transfer(self, sends, receives)
+
+        Team.transfer = counting
+        Mixed(shards=16, procs=4, batch_size=22, epochs=1).fit()
+        print(sum(sent))
+
+    all_reduce = 2 * (3 / 4) * 4 * 4 * 70_001
+    assert all_reduce < int(Child(train).ok().out) < 1.3 * all_reduce
+
+
+class Buffered(Toy):
+    def __init__(self, change, **settings):
+        super().__init__(shards=2, batch_size=3, max_steps=1, **settings)
+        self.change = change
+
+    def build_model(self):
+        model = nn.Linear(1, 1)
+        model.register_buffer("mean", torch.ones(()))
+        model.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        return model
+
+    def train_data(self):
+        return torch.tensor([[1.0], [2.0], [6.0]])
+
+    def eval_data(self, split):
+        return None
+
+    def loss(self, model, batch):
+        self.change(self, model, batch)
+        return model(batch).mean()
+
+
+def test_float_buffers_take_the_mean_weighted_by_examples():
+    (epoch,) = Buffered(lambda self, model, batch: (model.mean.add_(batch.mean()), model.count.add_(1)))
+    assert (epoch.model().mean.item(), epoch.model().count.item()) == (4.0, 1)
+
+
+def test_other_state_must_agree_or_bring_a_merge():
+    with pytest.raises(ReprotrainError, match="buffer 'count'"):
+        Buffered(lambda self, model, batch: model.count.add_(len(batch))).fit()
+
+    def note(self, model, batch):
+        self.sizes.append(len(batch))
+
+    trainer = Buffered(note)
+    trainer.sizes = trainer.register("sizes", [])
+    with pytest.raises(ReprotrainError, match="state 'sizes'"):
+        trainer.fit()
+    trainer.register("sizes", trainer.sizes, merge=lambda start, states: [n for s in states for n in s])
+    trainer.fit()
+    assert trainer.sizes == [2, 1]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_when_one_process_dies_all_end(victim):
+    Path("hold").touch()
+    child = Child(lambda: Held(shards=3, procs=3).fit())
+    wait_for(lambda: steps_made("run") == 5)
+    os.kill([child.pid, max(set(child.group()) - {child.pid})][victim], signal.SIGKILL)
+    Path("hold").unlink()
+    assert child.wait().code != 0 and (not victim or "died" in child.err)
+    wait_for(lambda: not child.group())
+
+
+def test_processes_whose_weights_disagree_are_named():
+    class Straying(Toy):
+        def on_step_end(self, model, metrics):
+            model[0].bias.data += os.getpid() % 1000 * 1e-3
+
+    assert "on process 1 differ" in Child(lambda: Straying(shards=2, procs=2).fit()).wait().err
+
+
+def free_port():
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]
+
+
+def _launched(rank, port, work):
+    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    work(rank)
+
+
+def launched(work):
+    port = free_port()
+    return [child.wait() for child in [Child(_launched, rank, port, work) for rank in (0, 1)]]
+
+
+def test_processes_whose_config_disagrees_are_named():
+    for child in launched(lambda rank: Toy(shards=2, seed=rank).fit()):
+        assert "Process 1 disagrees" in child.err and "seed: 0 -> 1" in child.err
+
+
+def test_when_one_process_leaves_the_loop_all_stop():
+    def work(rank):
+        for epoch in Toy(shards=2):
+            print(epoch.index, epoch.is_main, epoch.fingerprint)
+            if rank:
+                break
+
+    first, second = (child.ok().out.split() for child in launched(work))
+    assert first == ["1", "True", second[2]] and second[:2] == ["1", "False"]
+
+
+def test_two_torchrun_agents_go_on_after_a_kill():
+    Path("script.py").write_text(
+        "import os, pathlib, signal, toys\n"
+        "class Once(toys.Toy):\n"
+        "    def on_step_end(self, model, metrics):\n"
+        "        if self.step == 6 and os.environ['RANK'] == '1' and not os.path.exists('killed'):\n"
+        "            pathlib.Path('killed').touch()\n"
+        "            os.kill(os.getpid(), signal.SIGKILL)\n"
+        "Once(shards=3).fit()\n"
+    )
+    options = "--nnodes=2 --max-restarts=3 --rdzv-backend=c10d --local-addr=127.0.0.1 --rdzv-id=test"
+    command = [sys.executable, "-m", "torch.distributed.run", *options.split()]
+    command += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "script.py"]
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    agents = [subprocess.Popen(command, env=environment) for _ in range(2)]
+    try:
+        assert [agent.wait(300) for agent in agents] == [0, 0]
+    finally:
+        for agent in agents:
+            agent.terminate()
+    Toy("reference", shards=3).fit()
+    assert Path("killed").exists() and outcome("run") == outcome("reference")
+
+
+def test_portable_refuses_where_it_cannot_take_effect():
+    def too_late():
+        torch.ones(99, 99) @ torch.ones(99, 99).exp()
+        Toy(portable=True).fit()
+
+    assert "trainer.portable" in Child(too_late).wait().err and not Path("run").exists()
+    assert "needs trainer.precision=fp32" in Child(lambda: Toy(portable=True, precision="bf16").fit()).wait().err

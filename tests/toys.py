@@ -1,0 +1,83 @@
+"""Small trainers, and what it means for two runs to be the same."""
+
+import json
+import os
+import random
+import signal
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+from reprotrain import Trainer
+
+
+class Noisy:
+    """Examples that draw from all three generators."""
+
+    def __init__(self, size):
+        self.x = torch.randn(size, 4)
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        noise = random.random() + np.random.rand() + torch.rand(4)
+        return self.x[index] + 0.1 * noise, self.x[index].sum(0, keepdim=True)
+
+
+class Toy(Trainer):
+    """Three epochs of four steps, the last of each smaller."""
+
+    def __init__(self, run_dir="run", **settings):
+        usual = {"epochs": 3, "batch_size": 6, "lr": 0.02, "device": "cpu"}
+        super().__init__(run_dir=run_dir, **usual | settings)
+
+    def build_model(self):
+        return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Dropout(0.2), nn.Linear(8, 1))
+
+    def train_data(self):
+        return Noisy(22)
+
+    def eval_data(self, split):
+        return Noisy(5)
+
+    def loss(self, model, batch):
+        return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+def fit_until(trainer, step, number=signal.SIGKILL):
+    """Train, and signal this process right after a step, once the save under way is done."""
+    from reprotrain.training.recorder import Recorder
+
+    stepped = Recorder.stepped
+
+    def then_signal(self, *args):
+        stepped(self, *args)
+        if self.team.is_main and self.state.progress.step == step:
+            self.saver.wait()
+            os.kill(os.getpid(), number)
+
+    Recorder.stepped = then_signal
+    trainer.fit()
+
+
+def result_of(run):
+    return json.loads(Path(run, "result.json").read_text())
+
+
+def journal_of(run):
+    return [json.loads(line) for line in Path(run, "journal.jsonl").read_text().splitlines()]
+
+
+def outcome(run):
+    """The result, the journal, and the bytes of the newest weights and optimizer."""
+    result = result_of(run)
+    assert result["status"] == "finished"
+    files = (Path(run, result["checkpoint"], f"{name}.safetensors") for name in ("model", "optimizer", "ewc"))
+    return result, journal_of(run), [file.read_bytes() for file in files if file.exists()]
+
+
+def contents(folder):
+    return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

@@ -1,0 +1,44 @@
+"""Each recipe's portable run, natively and on an emulated Intel Haswell. See `make portable`."""
+
+import contextlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+NAMES = ["nmt_brnn", "transformer_lm", "elmo", "textcat", "ranker", "tagger"]
+
+
+def train_all(prefix, portable, names):
+    """In one process, since importing torch under emulation takes a minute."""
+    from tiny_recipes import tiny
+
+    from reprotrain.cli.compose import compose
+
+    for name in names:
+        settings = [f"run.dir={prefix}-{name}", f"trainer.portable={portable}", "run.quiet=true"]
+        sizes = ["model.width=32", "trainer.shards=2", "trainer.epochs=1"]
+        compose([*tiny(name), *settings, *sizes]).trainer().fit()
+
+
+def main():
+    if not shutil.which("qemu-x86_64"):
+        sys.exit("This needs qemu-x86_64: apt-get install qemu-user")
+    script, differ = os.path.abspath(__file__), 0
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        for side, launcher in (("native", []), ("haswell", ["qemu-x86_64", "-cpu", "Haswell"])):
+            environment = os.environ | {"REPROTRAIN_CACHE": f"{scratch}/cache-{side}"}
+            subprocess.run([*launcher, sys.executable, script, side, "true", *NAMES], check=True, env=environment)
+        for name in NAMES:
+            found = [json.loads(Path(f"{side}-{name}/result.json").read_text()) for side in ("native", "haswell")]
+            same = found[0] == found[1]
+            differ += not same
+            print(f"{name:15}", *(result["fingerprint"] for result in found), "same" if same else "DIFFERENT")
+    return int(differ > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(train_all(sys.argv[1], sys.argv[2], sys.argv[3:]) if sys.argv[1:] else main())
