@@ -52,6 +52,8 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
             text.seek(0)
             text.reconfigure(newline="\r" if old_mac else "\n")
             while line := text.readline(MAX_RECORD + 2):
+                if line == "\ufeff":  # an empty file, as Notepad saves it
+                    return
                 number += 1
                 line = line.rstrip("\r\n").removeprefix("\ufeff")
                 if len(line) > MAX_RECORD:

@@ -24,7 +24,8 @@ class Entry:
 
     target: Any
     merge: Merge | None = None
-    initial: Any = None  # its state before any training; None if it is built with the model
+    with_model: bool = False  # made anew by each build_model or build_optimizer
+    initial: Any = None  # else its state before any training, in a list
 
     def read(self) -> Any:
         """Return the object's state, which may share memory with it."""
@@ -72,6 +73,7 @@ class Entry:
 
 class Registry(dict[str, Entry]):
     sealed = False  # once training starts, since a resumed run would not know a later entry
+    building = False  # while the model and its optimizer are built
 
     def add(self, name: str, target: Any, merge: Merge | None) -> None:
         if self.sealed:
@@ -87,19 +89,23 @@ class Registry(dict[str, Entry]):
                 "place. Give an object with state_dict and load_state_dict, a tensor, an array, "
                 "a random generator, or a dict, list or set (which may hold plain values)."
             )
-        self[name] = Entry(target, merge)
+        self[name] = Entry(target, merge, self.building)
 
     def remember(self) -> None:
         """Note each object's untrained state."""
         for entry in self.values():
-            if entry.initial is None:
+            if entry.initial is None and not entry.with_model:
                 entry.initial = [copy.deepcopy(entry.read())]
+
+    def unseal(self, building: bool = False) -> None:
+        self.sealed, self.building = False, building
 
     def reset(self) -> None:
         """Return to the untrained state, dropping what is built with the model."""
-        self.sealed = False
+        self.unseal()
+        self.remember()
         for name, entry in list(self.items()):
-            if entry.initial is None:
+            if entry.with_model:
                 del self[name]
             else:
                 entry.write(copy.deepcopy(entry.initial[0]))
@@ -108,7 +114,7 @@ class Registry(dict[str, Entry]):
         twin = Registry()
         for name, entry in self.items():
             if entry.initial is not None:
-                twin[name] = Entry(copy.deepcopy(entry.target, memo), entry.merge, entry.initial)
+                twin[name] = Entry(copy.deepcopy(entry.target, memo), entry.merge, initial=entry.initial)
         twin.reset()
         return twin
 

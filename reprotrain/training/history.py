@@ -132,7 +132,7 @@ class History:
         with strict(self.trainer.config.trainer, self.trainer.device):
             self._checkpoint(step, replay)
             past = self.state_at(step)
-            past.registry.sealed = False
+            past.registry.unseal(building=True)
             optimizer = past.trainer.build_optimizer(model)
             optimizer.load_state_dict(past.optimizer.state_dict())
             return optimizer

@@ -83,6 +83,7 @@ class Session:
             self._hush()
         procs = process_count(self.config, state.device, team.size)
         context.registry.reset()
+        self.resources.callback(context.registry.unseal)
         state.move_to(Progress())
         note_attributes(self.trainer)
         self.resources.callback(lambda: setattr(context, "left_as", plain_attributes(self.trainer)))

@@ -94,7 +94,7 @@ class State:
             self.terms.pop(self.trainer.task, None)
 
     def build_model(self) -> None:
-        self.registry.sealed = False
+        self.registry.unseal(building=True)
         self.randomness.key("model", self.progress.task)
         model = self.trainer.build_model()  # on the CPU, so that every device starts equal
         if not isinstance(model, nn.Module):

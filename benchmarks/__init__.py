@@ -1,0 +1,1 @@
+"""`make bench`: reprotrain beside its peers, on the same work."""

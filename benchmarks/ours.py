@@ -1,0 +1,170 @@
+"""Reprotrain's side of each benchmark."""
+
+import contextlib
+import resource
+import statistics
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import reprotrain
+from reprotrain import Trainer
+from reprotrain.cli.compose import compose
+from reprotrain.cli.train import keep_freed_memory
+from reprotrain.storage.journal import line_of
+from reprotrain.training.recorder import Recorder
+from reprotrain.training.session import Session
+
+from . import work
+
+
+class Enough(Exception):
+    pass
+
+
+class Small(Trainer):
+    def build_model(self) -> nn.Module:
+        return work.small_model()
+
+    def train_data(self) -> Any:
+        return work.examples()
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        return work.loss(model, batch)
+
+
+def step() -> float:
+    Small(batch_size=work.BATCH).fit()
+    return work.seconds_a_step()
+
+
+class Large(Small):
+    def build_model(self) -> nn.Module:
+        return work.large_model()
+
+    def on_step_end(self, model: nn.Module, metrics: Mapping[str, float]) -> None:
+        time.sleep(1.5)  # saves come minutes apart, so none waits for the one before
+        self.ended = time.perf_counter()
+
+    def collate(self, examples: list[Any]) -> Any:
+        if self.step and self.step % 2 == 0:
+            self.held = [*getattr(self, "held", []), time.perf_counter() - self.ended]
+        return super().collate(examples)
+
+
+def save() -> float:
+    """The median time from the end of a step that is saved to the start of the next."""
+    trainer = Large(max_steps=7, checkpoint_every=2, keep_checkpoints=1)
+    trainer.fit()
+    return statistics.median(trainer.held)
+
+
+class Million(Small):
+    def train_data(self) -> Any:
+        return torch.utils.data.TensorDataset(torch.zeros(10**6, 1), torch.zeros(10**6))
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        raise Enough
+
+
+def resume() -> list[float]:
+    """Seconds until the first step is computed, from step 10 and from step 999,990.
+
+    The counters and the journal are written for those steps, not trained up to them.
+    """
+    times: dict[int, list[float]] = {10: [], 999_990: []}
+    for last in times:
+        with contextlib.closing(Session(Million(run_dir=str(last), batch_size=1))) as session, session.working():
+            session.open(initial=False)
+            progress, recorder = session.state.progress, session.recorder
+            assert recorder and recorder.journal
+            record = {"epoch": 1, "batch": "0" * 16, "loss": 0.1**0.5, "grad_norm": 0.2**0.5, "lr": 0.001}
+            recorder.journal.append(b"".join(line_of({"step": n + 1, **record}) for n in range(last)))
+            progress.step = progress.epoch_steps = progress.cursor = last
+            progress.epoch = progress.task_epochs = progress.data_pass = 1
+            progress.phase = "open"
+            recorder.save_now(background=False)
+    for last in [*times] * 7:
+        start = time.perf_counter()
+        with contextlib.suppress(Enough):
+            Million(run_dir=str(last), batch_size=1).fit()
+        times[last].append(time.perf_counter() - start)
+    return [statistics.median(each) for each in times.values()]
+
+
+def recipe(warm_up: str, steps: str, *overrides: str) -> float:
+    """A recipe's tokens a second after the warm-up, as the command line runs it."""
+    marks: list[tuple[float, float]] = []
+    stepped = Recorder.stepped
+
+    def noting(self: Recorder, outcome: Any, line: bytes) -> None:
+        stepped(self, outcome, line)
+        marks.append((time.perf_counter(), outcome.work))
+        if len(marks) == int(steps) and self.team.is_main:
+            raise Enough
+
+    Recorder.stepped = noting  # type: ignore[method-assign]
+    keep_freed_memory()
+    with contextlib.suppress(Enough):
+        compose(overrides).trainer().fit()
+    timed = marks[int(warm_up) - 1 :]
+    return sum(tokens for _, tokens in timed[1:]) / (timed[-1][0] - timed[0][0])
+
+
+def plain_language_model(warm_up: str, steps: str) -> float:
+    """Tokens a second of the same model in a plain loop on two threads."""
+    from reprotrain.recipes.transformer_lm.causal import CausalModel
+
+    torch.set_num_threads(2)
+    config: Any = compose(["+recipe=transformer_lm", "data=tinyshakespeare"]).config
+    model, stamps = CausalModel(68, config.model), []
+    optimizer = work.optimizer(model.parameters())
+    for tokens in torch.randint(68, (int(steps), 12, 64)):
+        optimizer.zero_grad()
+        loss = nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        loss.backward()  # type: ignore[no-untyped-call]
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        stamps.append(time.perf_counter())
+    return 12 * 63 * (int(steps) - int(warm_up)) / (stamps[-1] - stamps[int(warm_up) - 1])
+
+
+def product_rate() -> float:
+    """Floating-point operations a second in a large matrix product on two threads."""
+    torch.set_num_threads(2)
+    a, times = torch.randn(2048, 2048), []
+    for _ in range(5):
+        start = time.perf_counter()
+        a @ a
+        times.append(time.perf_counter() - start)
+    return 2 * 2048**3 / min(times)
+
+
+def translate(source: str) -> float:
+    """Seconds for the file, with the untrained model, which never ends a sentence early."""
+    keep_freed_memory()
+    limits = ["search.max_ratio=0", f"search.max_extra={work.OUTPUT_TOKENS}", "run.procs=1"]
+    trainer = compose(["+experiment=opennmt_multi30k", *limits]).trainer()
+    trained = reprotrain.load(next(trainer.iter_train(initial=True)).checkpoint)
+    start = time.perf_counter()
+    outputs = trained.predict(Path(source).read_text().splitlines())
+    seconds = time.perf_counter() - start
+    assert statistics.fmean(len(line.split()) for line in outputs) > 0.99 * work.OUTPUT_TOKENS
+    return seconds
+
+
+def prepare(path: str) -> list[float]:
+    """Seconds until a file's first batches are ready, and the peak of memory in bytes."""
+    trainer: Any = compose(["+recipe=transformer_lm", f"data.train={path}"]).trainer()
+    start = time.perf_counter()
+    with contextlib.closing(Session(trainer, read_only=True)) as session, session.working():
+        session.open(initial=False)
+    return [time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]
+
+
+if __name__ == "__main__":
+    work.answer(globals())

@@ -1,0 +1,76 @@
+"""What holds for every recipe."""
+
+import json
+import math
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from crash_campaign import campaign
+from processes import Child, cli
+from tiny_recipes import RECIPES, tiny
+from toys import fit_until, outcome, result_of
+
+import reprotrain
+from reprotrain.cli.compose import compose
+
+LINES = ["The old king sees the otter.", "", "word1 " * 600, "a <pad> b </s>", "é\u2028ü", *["topic1 common"] * 6]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_one_fingerprint_on_any_processes_and_across_a_kill(recipe):
+    command = tiny(recipe)
+    cli(*command, "run.dir=reference").ok()
+    for procs, step in ((3, 3), (4, 5)):
+        job = compose([*command, "run.dir=run", f"run.procs={procs}", "checkpoint.every_steps=1"])
+        child = Child(lambda job, step: fit_until(job.trainer(), step), job, step).wait()
+        assert child.code == -signal.SIGKILL, child.err
+    cli(*command, "run.dir=run", "run.procs=2").ok()
+    assert outcome("run") == outcome("reference")
+
+
+def test_a_short_crash_campaign():
+    assert campaign(6, ["nmt_brnn", "tagger"]).total() == 6
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_run_and_its_export_predict_without_the_data(recipe):
+    result = compose([*tiny(recipe), "run.dir=run"]).trainer().fit()
+    assert reprotrain.load("run").evaluate("valid") == result["metrics"]["valid"]
+    assert all(reprotrain.replay("run", 2).texts())
+    reprotrain.export("run", "small")
+    for path in Path().glob("*.*"):
+        path.unlink()
+    assert reprotrain.load("run").evaluate("valid") == result["metrics"]["valid"]
+    lines = LINES if recipe != "ranker" else [json.dumps({"query": x, "documents": LINES}) for x in LINES]
+    Path("input.txt").write_text("\n".join(lines))
+    printed = cli("predict", "small", "input.txt").ok().out.splitlines()
+    assert len(printed) == 11
+    trained = reprotrain.load("run")
+    inputs = list(trained.trainer.read_inputs(Path("input.txt")))
+    for line in (0, 3):  # alone, a line gives what it gave beside a long one
+        (alone,) = trained.predict([inputs[line]])
+        assert alone == (printed[line] if isinstance(alone, str) else json.loads(printed[line]))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_ewc_and_bf16_work(recipe):
+    settings = ["trainer.tasks=[a,b]", "trainer.ewc_lambda=10", "trainer.ewc_examples=3", "trainer.precision=bf16"]
+    result = compose([*tiny(recipe), *settings, "trainer.epochs=1", "trainer.shards=1"]).trainer().fit()
+    assert list(result["tasks"]["valid"]["matrix"]["b"]) == ["a", "b"]
+    assert 0 < result["metrics"]["train"]["ewc"] < math.inf
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "metric", "floor"),
+    [
+        ("transformer_lm", "model.width=32 model.layers=1 trainer.max_steps=60 schedule.warmup_steps=5 optimizer.lr=0.02", "loss", -2.5),  # noqa: E501
+        ("textcat", "model.width=16 trainer.max_steps=40 optimizer.lr=0.02", "accuracy", 0.7),
+        ("tagger", "model.width=16 model.character_width=16 trainer.max_steps=40 optimizer.lr=0.03", "f1", 0.6),  # noqa: E501
+    ],
+)
+def test_it_learns_its_generated_corpus(recipe, settings, metric, floor):
+    compose([f"+recipe={recipe}", "run.dir=run", "run.procs=1", "trainer.shards=1", *settings.split()]).trainer().fit()
+    assert math.copysign(result_of("run")["metrics"]["test"][metric], floor) > floor
+    assert os.listdir() == ["run"]

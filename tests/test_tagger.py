@@ -1,0 +1,70 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from processes import cli
+from tiny_recipes import tiny
+
+import reprotrain
+from reprotrain import ReprotrainError
+from reprotrain.cli.compose import compose
+from reprotrain.parts.team import Team
+from reprotrain.recipes.tagger.config import ColumnsConfig
+from reprotrain.recipes.tagger.conll import read_sentences
+from reprotrain.recipes.tagger.memory import Memory
+from reprotrain.recipes.tagger.spans import scores, spans_of
+from reprotrain.storage.checkpoint import Checkpoint
+from reprotrain.training.evaluation import evaluate
+
+
+def sentences(text, **settings):
+    Path("a").write_text(text)
+    return [(s.words, s.tags) for s in read_sentences(Path("a"), ColumnsConfig(**settings))]
+
+
+def test_conll_columns():
+    text = "-DOCSTART- -X- O\n\n# NN O\nEU NNP B-ORG\n\t \n#tag NN O\n# NN O"
+    assert sentences(text) == [(["#", "EU"], ["O", "B-ORG"]), (["#tag", "#"], ["O", "O"])]
+    assert sentences(text, tag=2)[0][1] == ["NN", "NNP"]
+    with pytest.raises(ReprotrainError, match="line 2: 1 columns"):
+        sentences("a O\nb\n")
+
+
+def test_conllu_without_comments_ranges_and_empty_nodes():
+    rows = [("1-2", "don't", "_"), ("1", "do", "AUX"), ("2", "n t", "PART"), ("2.1", "go", "VERB")]
+    text = "# text = don't\n" + "".join(f"{n}\t{form}\t_\t{tag}" + "\t_" * 6 + "\n" for n, form, tag in rows)
+    assert sentences(text) == [(["do", "n t"], ["AUX", "PART"])]
+
+
+def test_spans():
+    tags = ["I-A", "I-A", "B-A", "I-B", "O", "S-A", "B-A", "E-A", "I-A"]
+    assert spans_of(tags) == [(0, 2, "A"), (2, 3, "A"), (3, 4, "B"), (5, 6, "A"), (6, 8, "A"), (8, 9, "A")]
+    found = scores([(["B-A", "O", "B-B"], ["B-A", "I-A", "B-B"])])
+    assert (found["f1"], found["accuracy"]) == (0.5, 2 / 3)
+
+
+@pytest.mark.parametrize(("pooling", "value"), [("min", 1), ("max", 8), ("mean", 4), ("fade", 3.75)])
+def test_the_memory_pools_in_shard_order(pooling, value):
+    memory, shards = Memory(4, 1, pooling), []
+    start = dict(memory.state_dict())
+    for forms, vectors in (([2, 3, 2], [1.0, 9.0, 8.0]), ([2], [3.0])):
+        memory(torch.tensor([forms]), torch.tensor([vectors])[..., None], torch.tensor(False))
+        shards.append(dict(memory.state_dict()))
+    merged = memory.merge(start, shards)
+    assert merged["pools"][:, 0].tolist() == [0, 0, value, 9] and merged["counts"].tolist() == [0, 0, 3, 1]
+
+
+def test_checkpoints_scored_in_a_loop_equal_their_scores_in_fresh_processes():
+    settings = ["trainer.epochs=3", "trainer.steps_per_epoch=null", "run.dir=run"]
+    trainer = compose([*tiny("tagger"), *settings]).trainer()
+    epochs, data = list(trainer), trainer.eval_data("valid")
+    fresh = [json.loads(cli("evaluate", epoch.checkpoint).ok().out) for epoch in epochs]
+    state = reprotrain.load("run")._state  # one model and one data set for all
+    for index in (2, 0, 1, 0, 0, 2):
+        state.load_model(Checkpoint(epochs[index].checkpoint))
+        assert evaluate(state, data, Team()) == fresh[index]
+    tokens = trainer.train_data().stats()["tokens"]  # so it was emptied at each epoch's start
+    assert [epoch.model().memory.counts.sum() for epoch in epochs] == [tokens] * 3
+    state.model.memory.empty()
+    assert evaluate(state, data, Team()) != fresh[2]

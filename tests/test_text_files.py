@@ -1,0 +1,152 @@
+import functools
+import gzip
+import hashlib
+import http.server
+import json
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+
+import reprotrain
+from reprotrain import ReprotrainError, lines
+from reprotrain.cli.compose import compose
+from reprotrain.recipes.text import cache, sources
+from reprotrain.recipes.textcat.config import LabelledConfig
+from reprotrain.recipes.textcat.corpus import Corpus
+from reprotrain.recipes.textcat.scores import scores
+
+CLEAN = "text,label\nmy café is shut today,shop\nwhere is the train now,travel\nbuy a hat for me,shop\n"
+SAVED = {
+    "bom.csv": CLEAN.encode("utf-8-sig"),
+    "crlf.csv": CLEAN.replace("\n", "\r\n").encode(),
+    "mac.csv": CLEAN.replace("\n", "\r").encode(),
+    "unicode.txt": CLEAN.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
+    "ansi.csv": CLEAN.encode("cp1252"),
+    "zipped.csv.gz": gzip.compress(CLEAN.encode()),
+    "semicolons.csv": CLEAN.replace(",", ";").encode(),
+    "gaps.csv": CLEAN.replace("\n", "\n,\n\n").encode(),
+    "title.csv": f"Exported intents,\n\n{CLEAN}".encode(),
+    "header.csv": CLEAN.replace("text,label", " TEXT , Category ").encode(),
+    "bare.tsv": CLEAN.partition("\n")[2].replace(",", "\t").encode(),
+    "rows.jsonl": "\n".join(
+        json.dumps(dict(zip(("text", "label"), row.split(","), strict=True))) for row in CLEAN.splitlines()[1:]
+    ).encode(),
+}
+
+
+def train(name, content, *settings):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    small = "model.width=4 model.rows=16 trainer.max_steps=1 data.valid_share=0"
+    return compose(["+recipe=textcat", f"data.train={name}", *small.split(), f"run.dir=run-{name}", *settings]).trainer().fit()
+
+
+def records(name, content, **settings):
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    corpus = Corpus(sources.Source(Path(name)), LabelledConfig(**settings))
+    return [(record.text, record.labels) for record in corpus.records({})]
+
+
+def test_a_file_as_people_save_it_gives_the_clean_files_weights():
+    expected = train("clean.csv", CLEAN)["fingerprint"]
+    assert {name for name in SAVED if train(name, SAVED[name])["fingerprint"] != expected} == set()
+    assert train("other.csv", CLEAN.replace("é", "e"))["fingerprint"] != expected
+
+
+def test_every_row_is_kept():
+    assert [text for text, _ in records("a.tsv", 'text\tlabel\n"opens\ta\nnext\tb\nends"\tc\n')] == ['"opens', "next", 'ends"']
+    assert [text for text, _ in records("a.csv", f'text,label\n"a\nb",x\n{"c" * 200_000},y\n')] == ["a\nb", "c" * 200_000]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("text,label\nyes, please,a\n", "line 2: 3 fields"),
+        ('text,label\n"never closed,a\nb,c\n', "line 2: a quote opens"),
+        ("id,words,kind\n1,a,b\n", "Set data.text"),
+        ("text,label\nпривет мир,a\n".encode("cp1251"), "data.encoding"),
+        (b"PK\x03\x04\0\0", "spreadsheet"),
+        ("", "is empty"),
+        ('{"text": "a", "label": "b"}\n{"text": ', "line 2: not valid JSON"),
+        ('{"text": "a", "label": {"b": 7}}', "scores from 0 to 1"),
+    ],
+)
+def test_what_cannot_be_read_is_named(content, message):
+    with pytest.raises(ReprotrainError, match=message):
+        records("a.csv", content)
+
+
+def test_a_record_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr(lines, "MAX_RECORD", 30)
+    with pytest.raises(ReprotrainError, match="line 2: one record is longer"):
+        records("a.csv", f"text,label\n{'a' * 31},b\n")
+
+
+def test_labels_are_text_and_an_empty_one_is_reported(capsys):
+    result = train("a.csv", "text,label\na,NA\nb,None\nc,null\nd,\ne,01\nf,1\n")
+    assert reprotrain.load("run-a.csv").trainer.assets["labels"] == ["01", "1", "NA", "None", "null"]
+    assert "empty label: line 5" in capsys.readouterr().err and result["data"]["train"]["skipped"] == 1
+
+
+@pytest.mark.parametrize(
+    ("labels", "multilabel"), [([["a", "b"], []], True), ([{"a": 0.7, "b": 0.3}, {"a": 0, "b": 1}], False)]
+)
+def test_lists_and_scores_as_labels(labels, multilabel):
+    train("a.jsonl", "\n".join(json.dumps({"text": f"t{n}", "label": x}) for n, x in enumerate(labels)))
+    (output,) = reprotrain.load("run-a.jsonl").predict(["t0"])
+    assert isinstance(output["label"], list) == multilabel and list(output["scores"]) == ["a", "b"]
+    assert multilabel or sum(output["scores"].values()) == pytest.approx(1)
+
+
+def test_joined_labels_are_not_taken_for_one_in_silence():
+    content = "text,label\nx,a\ny,b\nz,a|b\n"
+    with pytest.raises(ReprotrainError, match="one label or several"):
+        train("a.csv", content)
+    assert records("a.csv", content, multilabel=True, separator="|")[2][1] == {"a": 1, "b": 1}
+
+
+def test_scores_by_label():
+    chosen, gold = (torch.eye(3, dtype=torch.bool)[rows] for rows in ([0, 0, 1, 1], [0, 1, 1, 1]))
+    found = scores(chosen, gold, ["a", "b"])
+    assert (found["accuracy"], found["precision:a"], found["recall:b"]) == (0.75, 0.5, 2 / 3)
+    assert found["f1"] == pytest.approx((2 / 3 + 4 / 5) / 2)
+
+
+def test_the_batch_size_can_grow():
+    trainer = compose(["+recipe=textcat", "batch_growth.start=2", "trainer.batch_size=32"]).trainer()
+    first, third = (trainer.batches(range(200), epoch) for epoch in (1, 3))
+    assert len(first[0]) == 2 < len(first[-2]) and len(third[0]) == 32
+    assert sorted(index for batch in first for index in batch) == list(range(200))
+
+
+def test_text_is_tokenised_once_and_a_damaged_entry_again():
+    calls = []
+
+    def read():
+        return cache.cached([Path("a")], "how", "i", lambda notes: calls.append(1) or [[[1, 2]], [[3]]])
+
+    Path("a").write_text("unique to this test")
+    file = read().columns[0].values.base.filename
+    assert read().columns[0][0].tolist() == [1, 2] and len(calls) == 1
+    Path(file).write_bytes(bytes(12))
+    assert read().columns[0][1].tolist() == [3] and len(calls) == 2
+    Path("a").write_text("changed in this test")
+    assert read().digest and len(calls) == 3
+
+
+def test_a_download_is_checked_and_kept(monkeypatch, tmp_path):
+    Path("served.txt").write_text("content")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        url, right = f"http://127.0.0.1:{server.server_port}/served.txt", hashlib.sha256(b"content").hexdigest()
+        files = {"good": (url, right), "bad": (url, "0"), "gone": (url + "x", right)}
+        monkeypatch.setitem(sources.DATASETS, "set", {k: {"url": u, "sha256": s} for k, (u, s) in files.items()})
+        path = sources.fetch("set", "good")
+        for name, message in (("bad", "not the published file"), ("gone", "REPROTRAIN_DATA")):
+            with pytest.raises(ReprotrainError, match=message):
+                sources.fetch("set", name)
+        server.shutdown()
+    assert sources.fetch("set", "good").read_text() == "content" and list(path.parent.iterdir()) == [path]
