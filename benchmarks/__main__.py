@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from reprotrain.recipes.text.sources import fetch
+
 from reprotrain.tables import format_table
 
 ROOT = Path(__file__).parents[1]
@@ -36,7 +37,7 @@ def measure(module: str, *arguments: object, **environment: str) -> Any:
 
 def _multi30k() -> Path:
     english, _ = (fetch("multi30k", f"train.lc.norm.tok.{side}") for side in ("en", "de"))
-    return english.with_suffix("")
+    return Path(english).with_suffix("")
 
 
 def nmt() -> Rows:
@@ -46,15 +47,25 @@ def nmt() -> Rows:
     rate = measure("ours", "product_rate")
     yield "OpenNMT-py, 2 threads", f"{peer:.0f} tokens/s", ""
     yield "reprotrain, 1 process", f"{one:.0f} tokens/s", ""
-    yield "reprotrain, 2 processes", f"{two:.0f} tokens/s", f"{two / peer:.2f} x OpenNMT-py, {two / one:.2f} x 1 process"
-    yield "a large matrix product", f"{rate / 1e9:.0f} GFLOP/s", f"we reach {two * NMT_OPERATIONS / rate:.0%} of it"
+    yield (
+        "reprotrain, 2 processes",
+        f"{two:.0f} tokens/s",
+        f"{two / peer:.2f} x OpenNMT-py, {two / one:.2f} x 1 process",
+    )
+    yield (
+        "a large matrix product",
+        f"{rate / 1e9:.0f} GFLOP/s",
+        f"we reach {two * NMT_OPERATIONS / rate:.0%} of it",
+    )
 
 
 def step() -> Rows:
     """A step of a 40K-parameter model; the median of three turns for the close ones."""
     turns = [(measure("peers", "step", "bare"), measure("ours", "step")) for _ in range(3)]
     bare, ours = map(statistics.median, zip(*turns, strict=True))
-    peers = {name: measure("peers", "step", name) for name in ("Ignite", "Hugging Face", "Lightning")}
+    peers = {
+        name: measure("peers", "step", name) for name in ("Ignite", "Hugging Face", "Lightning")
+    }
     for name, seconds in {"a bare loop": bare, "reprotrain": ours, **peers}.items():
         yield name, f"{seconds * 1e6:.0f} us", f"{seconds / bare:.2f} x the bare loop"
 
@@ -62,7 +73,9 @@ def step() -> Rows:
 def save() -> Rows:
     """How long a save of 400 MB holds the loop."""
     names = "torch.save", "Lightning", "dcp.async_save", "Hugging Face"
-    times = {name: measure("peers", "save", name) for name in names} | {"reprotrain": measure("ours", "save")}
+    times = {name: measure("peers", "save", name) for name in names} | {
+        "reprotrain": measure("ours", "save")
+    }
     for name, seconds in times.items():
         yield name, f"{seconds * 1e3:.0f} ms", f"{seconds / times['torch.save']:.2f} x torch.save"
 
@@ -77,7 +90,9 @@ def resume() -> Rows:
 def lm() -> Rows:
     """transformer_lm at nanoGPT's CPU size."""
     plain = measure("ours", "plain_language_model", 10, 110)
-    ours = measure("ours", "recipe", 10, 110, "+recipe=transformer_lm", "data=tinyshakespeare", "run.procs=2")
+    ours = measure(
+        "ours", "recipe", 10, 110, "+recipe=transformer_lm", "data=tinyshakespeare", "run.procs=2"
+    )
     yield "a plain loop, 2 threads", f"{plain:.0f} tokens/s", ""
     yield "reprotrain, 2 processes", f"{ours:.0f} tokens/s", f"{ours / plain:.2f} x the plain loop"
 
@@ -85,7 +100,10 @@ def lm() -> Rows:
 def search() -> Rows:
     """Translating 1,000 sentences with a beam of 5."""
     source = fetch("multi30k", "test_2016_flickr.lc.norm.tok.en")
-    peer, ours = measure("opennmt", "translate", _multi30k(), source), measure("ours", "translate", source)
+    peer, ours = (
+        measure("opennmt", "translate", _multi30k(), source),
+        measure("ours", "translate", source),
+    )
     yield "OpenNMT-py", f"{peer:.1f} s", ""
     yield "reprotrain", f"{ours:.1f} s", f"{peer / ours:.2f} x as fast"
 
@@ -100,7 +118,11 @@ def start() -> Rows:
 
     torch = statistics.median(once(["-c", "import torch"]) for _ in range(3))
     yield "import torch", f"{torch:.2f} s", ""
-    for command in ("--help", "inspect tests/released/format-1", "+recipe=nmt_brnn trainer.epoch=3"):
+    for command in (
+        "--help",
+        "inspect tests/released/format-1",
+        "+recipe=nmt_brnn trainer.epoch=3",
+    ):
         seconds = statistics.median(once(["-m", "reprotrain", *command.split()]) for _ in range(3))
         yield command, f"{seconds:.2f} s", f"{seconds / torch:.2f} x importing torch"
 
@@ -112,7 +134,9 @@ def portable() -> Rows:
         "transformer_lm": (5, 55, "+recipe=transformer_lm", "data=tinyshakespeare"),
     }
     for name, job in jobs.items():
-        usual, same = (measure("ours", "recipe", *job, f"trainer.portable={on}") for on in ("false", "true"))
+        usual, same = (
+            measure("ours", "recipe", *job, f"trainer.portable={on}") for on in ("false", "true")
+        )
         yield name, f"{same:.0f} against {usual:.0f} tokens/s", f"{usual / same:.2f} x the time"
 
 
@@ -125,7 +149,11 @@ def prepare() -> Rows:
                 file.writelines([text] * round(megabytes * 1e6 / len(text)))
             seconds, memory = measure("ours", "prepare", path, REPROTRAIN_CACHE=folder)
         first = first or seconds
-        yield f"{megabytes} MB", f"{seconds:.0f} s in {memory / 1e6:.0f} MB", f"{seconds / first:.1f} x 50 MB"
+        yield (
+            f"{megabytes} MB",
+            f"{seconds:.0f} s in {memory / 1e6:.0f} MB",
+            f"{seconds / first:.1f} x 50 MB",
+        )
 
 
 def main(names: list[str]) -> None:

@@ -41,7 +41,9 @@ def train(prefix: str, warm_up: str, steps: str) -> float:
         Path(f"train.{side}").write_text("".join(" ".join(line.split()) + "\n" for line in lines))
     Path("config.yaml").write_text(json.dumps(_SETTINGS))
     _command("build_vocab", "-config", "config.yaml", "-n_sample", -1)
-    log = _command("train", "-config", "config.yaml", "-train_steps", steps, "-report_every", warm_up)
+    log = _command(
+        "train", "-config", "config.yaml", "-train_steps", steps, "-report_every", warm_up
+    )
     rates = [int(rate) for rate in re.findall(r"/\s*(\d+) tok/s", log)]
     return statistics.harmonic_mean(rates[1:] or rates)
 
@@ -50,10 +52,27 @@ def translate(prefix: str, source: str) -> float:
     """Seconds for the file, without loading the model."""
     if not any(Path().glob("model_step_*.pt")):
         train(prefix, "1", "1")
-    lengths = ["-min_length", work.OUTPUT_TOKENS, "-max_length", work.OUTPUT_TOKENS, "-max_length_ratio", 0]
+    lengths = [
+        "-min_length",
+        work.OUTPUT_TOKENS,
+        "-max_length",
+        work.OUTPUT_TOKENS,
+        "-max_length_ratio",
+        0,
+    ]
     batches = ["-beam_size", 5, "-batch_size", 64, "-batch_type", "sents", "-report_time"]
-    log = _command("translate", "-model", next(Path().glob("model_step_*.pt")), "-src", source, *lengths, *batches)
-    assert {len(line.split()) for line in Path("pred.txt").read_text().splitlines()} == {work.OUTPUT_TOKENS}
+    log = _command(
+        "translate",
+        "-model",
+        next(Path().glob("model_step_*.pt")),
+        "-src",
+        source,
+        *lengths,
+        *batches,
+    )
+    assert {len(line.split()) for line in Path("pred.txt").read_text().splitlines()} == {
+        work.OUTPUT_TOKENS
+    }
     return float(re.findall(r"Total (?:translation|prediction) time \(s\): ([\d.]+)", log)[0])
 
 

@@ -78,12 +78,23 @@ def resume() -> list[float]:
     """
     times: dict[int, list[float]] = {10: [], 999_990: []}
     for last in times:
-        with contextlib.closing(Session(Million(run_dir=str(last), batch_size=1))) as session, session.working():
+        with (
+            contextlib.closing(Session(Million(run_dir=str(last), batch_size=1))) as session,
+            session.working(),
+        ):
             session.open(initial=False)
             progress, recorder = session.state.progress, session.recorder
             assert recorder and recorder.journal
-            record = {"epoch": 1, "batch": "0" * 16, "loss": 0.1**0.5, "grad_norm": 0.2**0.5, "lr": 0.001}
-            recorder.journal.append(b"".join(line_of({"step": n + 1, **record}) for n in range(last)))
+            record = {
+                "epoch": 1,
+                "batch": "0" * 16,
+                "loss": 0.1**0.5,
+                "grad_norm": 0.2**0.5,
+                "lr": 0.001,
+            }
+            recorder.journal.append(
+                b"".join(line_of({"step": n + 1, **record}) for n in range(last))
+            )
             progress.step = progress.epoch_steps = progress.cursor = last
             progress.epoch = progress.task_epochs = progress.data_pass = 1
             progress.phase = "open"
@@ -125,8 +136,10 @@ def plain_language_model(warm_up: str, steps: str) -> float:
     optimizer = work.optimizer(model.parameters())
     for tokens in torch.randint(68, (int(steps), 12, 64)):
         optimizer.zero_grad()
-        loss = nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss = nn.functional.cross_entropy(
+            model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()
+        )
+        loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         stamps.append(time.perf_counter())

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def _stepper(model: nn.Module) -> tuple[Callable[[Any], Any], torch.optim.Optimi
     def step(batch: Any) -> Any:
         optimizer.zero_grad()
         loss = work.loss(model, batch)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         optimizer.step()
         return loss
 
@@ -57,7 +58,14 @@ def _hugging_face(model: nn.Module, count: int) -> Any:
             return work.loss(model, inputs["batch"])
 
     arguments = transformers.TrainingArguments(
-        "hf", num_train_epochs=1, per_device_train_batch_size=work.BATCH, save_strategy="no", use_cpu=True, report_to=[], remove_unused_columns=False, max_grad_norm=0
+        "hf",
+        num_train_epochs=1,
+        per_device_train_batch_size=work.BATCH,
+        save_strategy="no",
+        use_cpu=True,
+        report_to=[],
+        remove_unused_columns=False,
+        max_grad_norm=0,
     )
     trainer = Trainer(
         model,
@@ -72,7 +80,9 @@ def _hugging_face(model: nn.Module, count: int) -> Any:
 
 def step(name: str) -> float:
     if name in ("Lightning", "Hugging Face"):
-        (_lightning if name == "Lightning" else _hugging_face)(work.small_model(), work.STEPS * work.BATCH)
+        (_lightning if name == "Lightning" else _hugging_face)(
+            work.small_model(), work.STEPS * work.BATCH
+        )
         return work.seconds_a_step()
     update, _ = _stepper(work.small_model())
     if name == "Ignite":
@@ -103,13 +113,15 @@ def save(name: str) -> float:
         state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
         call = {
             "torch.save": lambda number: torch.save(state, f"{number}.pt"),
-            "dcp.async_save": lambda number: async_save(state, checkpoint_id=str(number), no_dist=True),
+            "dcp.async_save": lambda number: async_save(
+                state, checkpoint_id=str(number), no_dist=True
+            ),
         }[name]
     times = []
     for number in range(3):
         start, pending = time.perf_counter(), call(number)
         times.append(time.perf_counter() - start)
-        if pending is not None:
+        if isinstance(pending, Future):
             pending.result()
     return statistics.median(times)
 

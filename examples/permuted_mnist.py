@@ -34,7 +34,11 @@ class MnistConfig(Config):
 def read_digits(folder: Path, prefix: str) -> list[tuple[Any, int]]:
     """Images padded to 32 x 32 and flattened, with their labels."""
     images, labels = (
-        np.frombuffer(gzip.decompress((folder / f"{prefix}-{kind}-ubyte.gz").read_bytes()), "u1", offset=header)
+        np.frombuffer(
+            gzip.decompress((folder / f"{prefix}-{kind}-ubyte.gz").read_bytes()),
+            "u1",
+            offset=header,
+        )
         for kind, header in (("images-idx3", 16), ("labels-idx1", 8))
     )
     padded = np.pad(images.reshape(-1, 28, 28), ((0, 0), (2, 2), (2, 2))).reshape(-1, 1024)

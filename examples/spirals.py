@@ -1,7 +1,7 @@
 """A Trainer subclass in one page. Kill it at any time, run it again, and compare fingerprints.
 
-    python examples/spirals.py
-    torchrun --nproc-per-node 2 examples/spirals.py     # the same bits
+python examples/spirals.py
+torchrun --nproc-per-node 2 examples/spirals.py     # the same bits
 """
 
 import math

@@ -128,7 +128,7 @@ def _legacy_encoding(file: IO[bytes], path: Path, line: int) -> str:
         rb"[\x81\x8d\x8f\x90\x9d]"  # not in the code page
         rb"|[\xc0-\xff]{4}"  # a word of another script
         rb"|[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]"  # UTF-8, so the file is mixed
-        rb"|[a-z][\x80\x87-\x8b\x8e\x9f\xa1-\xa5\xb1\xb3\xb9\xbe\xbf][a-z]"  # Mac, DOS, Central Europe
+        rb"|[a-z][\x80\x87-\x8b\x8e\x9f\xa1-\xa5\xb1\xb3\xb9\xbe\xbf][a-z]"  # other code pages
     )
     file.seek(0)
     while block := file.read(_BLOCK):

@@ -53,10 +53,10 @@ _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: 
 def with_keywords(config: T, keywords: Mapping[str, Any]) -> T:
     """Apply the keywords of `Trainer(...)`: top-level settings, and bare names in sections."""
     keys = {
-        **{name: f"run.{name}" for name in _hints(type(config.run)) if name != "dir"},  # type: ignore[attr-defined]
-        **{name: f"trainer.{name}" for name in _hints(type(config.trainer))},  # type: ignore[attr-defined]
+        **{name: f"run.{name}" for name in _fields(config.run) if name != "dir"},  # type: ignore[attr-defined]
+        **{name: f"trainer.{name}" for name in _fields(config.trainer)},  # type: ignore[attr-defined]
         **_SHORT_NAMES,
-        **{name: name for name in _hints(type(config))},
+        **{name: name for name in _fields(config)},
     }
     for name in keywords:
         if name not in keys and "." not in name:
@@ -66,7 +66,7 @@ def with_keywords(config: T, keywords: Mapping[str, Any]) -> T:
 
 def changed(config: T, changes: Mapping[str, Any], prefix: str = "") -> T:
     """Return a copy of a dataclass with changes, which may be nested or have dotted keys."""
-    hints = _hints(type(config))
+    hints = _fields(config)
     values: dict[str, Any] = {}
     inner: dict[str, dict[str, Any]] = {}
     for key, value in changes.items():
@@ -96,7 +96,7 @@ def unknown_key(key: str, known: Sequence[str]) -> ReprotrainError:
 def to_plain(value: Any, paths: bool = True) -> Any:
     """Return a config as JSON's types. Paths become absolute, or are left out."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        hints = _hints(type(value))
+        hints = _fields(value)
         kept = (name for name in hints if paths or not _mentions_path(hints[name]))
         return {name: to_plain(getattr(value, name), paths) for name in kept}
     if isinstance(value, Mapping):
@@ -119,8 +119,12 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def _fields(section: Any) -> dict[str, Any]:
+    return _hints(section.__class__)
+
+
 @functools.cache
-def _hints(cls: type) -> dict[str, Any]:
+def _hints(cls: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(cls, include_extras=True)
     return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
 

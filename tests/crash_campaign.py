@@ -17,7 +17,9 @@ from toys import outcome
 
 
 def _newest(run):
-    return max((int(path.name.split("-")[1]) for path in Path(run).glob("checkpoints/step-*")), default=0)
+    return max(
+        (int(path.name.split("-")[1]) for path in Path(run).glob("checkpoints/step-*")), default=0
+    )
 
 
 def _saving(run):
@@ -30,11 +32,20 @@ def kill_once(command, run, dice):
     child = start_cli(*command, f"run.dir={run}", f"run.procs={dice.choice([1, 1, 2, 3, 4])}")
     step = kept + dice.randint(1, 4)
     if moment != "at any time":
-        wait_for(lambda: child.code is not None or (_newest(run) >= step and (moment != "in a save" or _saving(run))))
-    time.sleep(dice.random() * {"at any time": 1.5, "after a step": 0.05, "in a save": 0.002}[moment])
+        wait_for(
+            lambda: (
+                child.code is not None
+                or (_newest(run) >= step and (moment != "in a save" or _saving(run)))
+            )
+        )
+    time.sleep(
+        dice.random() * {"at any time": 1.5, "after a step": 0.05, "in a save": 0.002}[moment]
+    )
     with contextlib.suppress(ProcessLookupError, IndexError):
         if child.code is None:
-            os.kill(dice.choice([child.pid, -child.pid, dice.choice(child.group())]), signal.SIGKILL)
+            os.kill(
+                dice.choice([child.pid, -child.pid, dice.choice(child.group())]), signal.SIGKILL
+            )
     assert child.wait().code in (0, 3, -signal.SIGKILL), child.err
     wait_for(lambda: not child.group())
     assert _newest(run) >= kept, "a committed checkpoint was lost"
@@ -54,7 +65,10 @@ def campaign(kills, recipes=RECIPES, seed=0, say=lambda text: None):
                 moments[moment] += 1
             cli(*command, f"run.dir={run}").ok()
             assert outcome(run) == outcome(recipe)
-            say(f"{run}: {steps_made(run)} steps, the undisturbed bits; {moments.total()} kills so far")
+            say(
+                f"{run}: {steps_made(run)} steps, the undisturbed bits; "
+                f"{moments.total()} kills so far"
+            )
             if moments.total() >= due:
                 break
     return moments

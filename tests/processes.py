@@ -15,7 +15,15 @@ import cloudpickle
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch._dynamo", "reprotrain.trainer", "reprotrain.cli.train", "sacrebleu", "bm25s", "ir_measures", "pytest"]
+    [
+        "torch._dynamo",
+        "reprotrain.trainer",
+        "reprotrain.cli.train",
+        "sacrebleu",
+        "bm25s",
+        "ir_measures",
+        "pytest",
+    ]
 )
 
 
@@ -27,7 +35,9 @@ class Child:
         self.folder = Path(self._files.name)
         (self.folder / "0").write_text(stdin)
         job = cloudpickle.dumps((function, args))
-        self.process = _context.Process(target=_run, args=(job, self.folder, os.getcwd(), dict(os.environ)))
+        self.process = _context.Process(
+            target=_run, args=(job, self.folder, os.getcwd(), dict(os.environ))
+        )
         self.process.start()
         self.pid = self.process.pid
 

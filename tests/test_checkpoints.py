@@ -116,7 +116,10 @@ def test_saving_by_the_clock():
 
 def test_other_peoples_files_are_left_alone():
     Path("run/notes").mkdir(parents=True), Path("theirs/checkpoints").mkdir(parents=True)
-    Path("run/notes/a.txt").write_text("mine"), Path("theirs/checkpoints/step-00000001").write_text("mine")
+    (
+        Path("run/notes/a.txt").write_text("mine"),
+        Path("theirs/checkpoints/step-00000001").write_text("mine"),
+    )
     Toy(keep_checkpoints=1).fit()
     assert Path("run/notes/a.txt").read_text() == "mine"
     with pytest.raises(ReprotrainError, match="not a run"):
@@ -137,7 +140,9 @@ class Held(Toy):
             time.sleep(0.01)
 
 
-@pytest.mark.parametrize(("number", "procs"), [(signal.SIGTERM, 1), (signal.SIGINT, 2), (signal.SIGUSR1, 1)])
+@pytest.mark.parametrize(
+    ("number", "procs"), [(signal.SIGTERM, 1), (signal.SIGINT, 2), (signal.SIGUSR1, 1)]
+)
 def test_a_signal_to_the_group_saves_and_leaves_no_orphan(number, procs):
     Path("hold").touch()
     child = Child(lambda: Held(workers=2, shards=2, procs=procs).fit())
@@ -146,7 +151,10 @@ def test_a_signal_to_the_group_saves_and_leaves_no_orphan(number, procs):
     Path("hold").unlink()
     assert child.wait().code == 128 + number, child.err
     wait_for(lambda: not child.group())
-    assert result_of("run")["status"] == "interrupted" and result_of("run")["step"] == steps_made("run") < 9
+    assert (
+        result_of("run")["status"] == "interrupted"
+        and result_of("run")["step"] == steps_made("run") < 9
+    )
     Held(shards=2).fit(), Held("reference", shards=2).fit()
     assert outcome("run") == outcome("reference")
 
@@ -179,7 +187,10 @@ def test_awkward_tensors_keep_plain_keys_ties_and_values():
     stored, model = load_file(last.checkpoint / "model.safetensors"), last.model()
     assert {"module.weight", "tied.weight", "compiled.weight"} < set(stored)
     assert model.tied.weight is model.module.weight and model.calls == 12
-    assert torch.equal(stored["strided"], model.strided) and stored["half_size"].dtype == torch.bfloat16
+    assert (
+        torch.equal(stored["strided"], model.strided)
+        and stored["half_size"].dtype == torch.bfloat16
+    )
 
 
 def test_registered_state_resumes_and_enters_the_fingerprint():

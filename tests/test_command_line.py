@@ -45,7 +45,8 @@ def test_a_mistake_gets_a_short_message(arguments, message):
 def test_light_commands_do_not_import_torch():
     code = (
         "import sys; from reprotrain.cli.main import main\n"
-        f"print([main(a) for a in (['--help'], ['inspect', {str(ROOT / 'tests/released/format-1')!r}],"
+        "print([main(a) for a in (['--help'], ['inspect', "
+        f"{str(ROOT / 'tests/released/format-1')!r}],"
         " ['+recipe=ranker', 'sed=1'])], 'torch' in sys.modules)"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
@@ -53,7 +54,11 @@ def test_light_commands_do_not_import_torch():
 
 
 def test_named_data_brings_its_settings_and_the_user_wins():
-    config = yaml.safe_load(cli("model.layers=1", "data=tinyshakespeare", "+recipe=transformer_lm", "--cfg", "job").ok().out)
+    config = yaml.safe_load(
+        cli("model.layers=1", "data=tinyshakespeare", "+recipe=transformer_lm", "--cfg", "job")
+        .ok()
+        .out
+    )
     assert (config["model"]["max_len"], config["model"]["layers"]) == (64, 1)
     experiment, recipe = "+experiment=opennmt_multi30k", "+recipe=nmt_brnn"
     assert compose([experiment]) == compose([experiment, recipe]) == compose([recipe, experiment])
@@ -73,9 +78,18 @@ def test_every_documented_command_and_every_option_composes():
 
 def test_every_setting_is_documented():
     text = "\n".join(path.read_text() for path in DOCS)
-    keys = {key for name in options("recipe") for key in flatten(to_plain(compose([f"+recipe={name}"]).config))}
+    keys = {
+        key
+        for name in options("recipe")
+        for key in flatten(to_plain(compose([f"+recipe={name}"]).config))
+    }
     assert keys > set(flatten(to_plain(Config())))
-    assert sorted(key for key in keys if not re.search(rf"`({key}|\.{key.partition('.')[2]})[`=]", text)) == []
+    assert (
+        sorted(
+            key for key in keys if not re.search(rf"`({key}|\.{key.partition('.')[2]})[`=]", text)
+        )
+        == []
+    )
 
 
 def test_a_sweep_equals_lone_runs_and_odd_paths_work():
@@ -89,7 +103,9 @@ def test_a_sweep_equals_lone_runs_and_odd_paths_work():
 def test_a_users_own_config_folder_names_their_trainer():
     Path("settings/recipe").mkdir(parents=True)
     shutil.copy(ROOT / "examples/spirals.py", "mine.py")
-    Path("settings/recipe/mine.yaml").write_text("# @package _global_\n_target_: mine.Spirals\ntrainer: {max_steps: 3}\n")
+    Path("settings/recipe/mine.yaml").write_text(
+        "# @package _global_\n_target_: mine.Spirals\ntrainer: {max_steps: 3}\n"
+    )
     cli("--config-dir", "settings", "+recipe=mine", "run.dir=run").ok()
     assert result_of("run")["step"] == 3 and "accuracy" in cli("evaluate", "run").ok().out
 
@@ -105,7 +121,10 @@ def test_a_bar_on_a_terminal_and_plain_lines_elsewhere():
         print(repr(os.read(reader, 4096)))
 
     command = [*tiny("nmt_brnn"), "trainer.max_steps=2", "run.log_every=1"]
-    assert re.search(r"\\repoch 1/2.*%\|.*left, loss [\d.]+, [\d,]+ tokens/s", Child(on_a_terminal, command).ok().out)
+    assert re.search(
+        r"\\repoch 1/2.*%\|.*left, loss [\d.]+, [\d,]+ tokens/s",
+        Child(on_a_terminal, command).ok().out,
+    )
     plain = cli(*command, "run.dir=plain").ok()
     assert "tokens/s" in plain.err and "\r" not in plain.err and not plain.out
 
@@ -142,7 +161,9 @@ def test_a_wheel_runs_from_any_folder_and_from_the_checkout():
         shutil.copytree(ROOT / name, f"source/{name}", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, "source")
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", "source"], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", "source"], check=True
+    )
     with zipfile.ZipFile(next(Path("source/dist").iterdir())) as wheel:
         wheel.extractall("site")
     for name, home in (("reprotrain", ""), ("recipes", "recipes"), ("conf", "conf")):
@@ -150,8 +171,12 @@ def test_a_wheel_runs_from_any_folder_and_from_the_checkout():
         assert [file for file in files if not Path("site/reprotrain", home, file).exists()] == []
     assert {path.name.partition("-")[0] for path in Path("site").iterdir()} == {"reprotrain"}
     # -S leaves out the development install's hook, so that only the wheel can be found.
-    paths = os.pathsep.join([str(Path("site").absolute()), *(p for p in sys.path if "-packages" in p)])
+    paths = os.pathsep.join(
+        [str(Path("site").absolute()), *(p for p in sys.path if "-packages" in p)]
+    )
     for folder in (".", "source"):
         command = [sys.executable, "-S", "-m", "reprotrain", "+recipe=tagger", "--cfg", "job"]
-        done = subprocess.run(command, cwd=folder, env={"PYTHONPATH": paths}, capture_output=True, text=True)
+        done = subprocess.run(
+            command, cwd=folder, env={"PYTHONPATH": paths}, capture_output=True, text=True
+        )
         assert "pooling: min" in done.stdout, done.stderr

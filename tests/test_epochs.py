@@ -17,7 +17,11 @@ def weights(model):
 
 def test_finished_epochs_are_yielded_again_from_the_folder():
     first, again = list(Toy()), list(Toy())
-    assert [(e.index, e.step, e.cached) for e in first] == [(1, 4, False), (2, 8, False), (3, 12, False)]
+    assert [(e.index, e.step, e.cached) for e in first] == [
+        (1, 4, False),
+        (2, 8, False),
+        (3, 12, False),
+    ]
     assert [dataclasses.replace(epoch, cached=True) for epoch in first] == again
 
 
@@ -74,7 +78,9 @@ def test_the_best_epoch_after_the_warm_up_is_the_one_tested():
 def test_a_run_starts_from_anothers_best_weights(with_optimizer):
     epochs = list(Toy("parent"))
     best = epochs[result_of("parent")["best"]["epoch"] - 1]
-    start, first = Toy(init_from="parent", init_optimizer=with_optimizer, epochs=1).iter_train(initial=True)
+    start, first = Toy(init_from="parent", init_optimizer=with_optimizer, epochs=1).iter_train(
+        initial=True
+    )
     assert weights(start.model()) == weights(best.model())
     assert result_of("run")["parent"]["fingerprint"] == best.fingerprint
     moments = next(iter(first.optimizer(first.model()).state.values()))
@@ -86,11 +92,16 @@ def test_a_run_starts_from_anothers_best_weights(with_optimizer):
     [
         (ScheduleConfig("step", start_step=3, every_steps=2), [1, 1, 0.5, 0.5, 0.25, 0.25]),
         (ScheduleConfig("cosine", warmup_steps=2), [0.5, 1, 1, 0.85355, 0.5, 0.14645]),
-        (ScheduleConfig("noam", warmup_steps=4, width=4), [0.0625, 0.125, 0.1875, 0.25, 0.22361, 0.20412]),
+        (
+            ScheduleConfig("noam", warmup_steps=4, width=4),
+            [0.0625, 0.125, 0.1875, 0.25, 0.22361, 0.20412],
+        ),
     ],
 )
 def test_schedules_give_the_published_rates(config, factors):
-    assert [rate_factor(config, step, 6) for step in range(1, 7)] == pytest.approx(factors, abs=1e-5)
+    assert [rate_factor(config, step, 6) for step in range(1, 7)] == pytest.approx(
+        factors, abs=1e-5
+    )
 
 
 def test_the_default_folder_follows_the_identity_and_own_settings_are_typed():
@@ -113,7 +124,11 @@ def test_the_default_folder_follows_the_identity_and_own_settings_are_typed():
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"epohcs": 1}, "Did you mean 'epochs'"), ({"shards": 0}, "at least 1"), ({"procs": 2}, "trainer.shards=2")],
+    [
+        ({"epohcs": 1}, "Did you mean 'epochs'"),
+        ({"shards": 0}, "at least 1"),
+        ({"procs": 2}, "trainer.shards=2"),
+    ],
 )
 def test_a_bad_setting_is_named(settings, message):
     with pytest.raises(ReprotrainError, match=message):
@@ -124,7 +139,11 @@ def test_a_bad_setting_is_named(settings, message):
     ("method", "replacement", "message"),
     [
         ("train_data", lambda self: iter([1]), "Iterable data sets"),
-        ("build_optimizer", lambda self, m: [torch.optim.SGD(m.parameters())], "Several optimizers"),
+        (
+            "build_optimizer",
+            lambda self, m: [torch.optim.SGD(m.parameters())],
+            "Several optimizers",
+        ),
         ("loss", lambda self, m, batch: m(batch[0]), "scalar"),
         ("train_data", lambda self: Noisy(0), "no examples"),
     ],

@@ -104,11 +104,17 @@ class Larger(Toy):
 
 def test_tasks_give_a_matrix_and_the_same_bits_on_two_processes_and_after_kills():
     epochs = list(Larger("reference", **TASKS))
-    assert [(e.index, e.task, "ewc" in e.metrics) for e in epochs] == [(1, "a", False), (2, "b", True), (3, "c", True)]
+    assert [(e.index, e.task, "ewc" in e.metrics) for e in epochs] == [
+        (1, "a", False),
+        (2, "b", True),
+        (3, "c", True),
+    ]
     summary = result_of("reference")["tasks"]["test"]
     rows = summary["matrix"]
     assert [list(row) for row in rows.values()] == [["a"], ["a", "b"], ["a", "b", "c"]]
-    forgetting = rows["c"]["a"] - min(rows["a"]["a"], rows["b"]["a"]) + rows["c"]["b"] - rows["b"]["b"]
+    forgetting = (
+        rows["c"]["a"] - min(rows["a"]["a"], rows["b"]["a"]) + rows["c"]["b"] - rows["b"]["b"]
+    )
     assert summary["forgetting"] == pytest.approx(forgetting / 2)
 
     def die_consolidating():
@@ -132,7 +138,9 @@ def test_the_penalty_is_added_once_whatever_the_shards():
     for shards in (1, 4):
         Plain(f"r{shards}", **TASKS | {"shards": shards, "epochs": 3}).fit()
     for one, four in zip(journal_of("r1"), journal_of("r4"), strict=True):
-        assert (four["loss"], four["grad_norm"]) == pytest.approx((one["loss"], one["grad_norm"]), rel=1e-4)
+        assert (four["loss"], four["grad_norm"]) == pytest.approx(
+            (one["loss"], one["grad_norm"]), rel=1e-4
+        )
     assert journal_of("r1")[-1]["metrics"]["ewc"] > 0
 
 
@@ -148,7 +156,13 @@ def test_labels_grow_with_the_tasks_and_old_ids_stay():
         rows = (f"about {label} number {n},{label}\n" for n in range(12) for label in labels)
         Path(f"{task}.csv").write_text("text,label\n" + "".join(rows))
     sizes = "model.width=8 model.rows=64 trainer.epochs=2 trainer.ewc_lambda=1 run.procs=1"
-    cli("+recipe=textcat", "data.train='{task}.csv'", "trainer.tasks=['1','2','3']", "run.dir=run", *sizes.split()).ok()
+    cli(
+        "+recipe=textcat",
+        "data.train='{task}.csv'",
+        "trainer.tasks=['1','2','3']",
+        "run.dir=run",
+        *sizes.split(),
+    ).ok()
     assert reprotrain.load("run").trainer.assets["labels"] == ["x", "y", "m", "a", "b"]
     rows = [terms()[f"fisher/{task}/output.weight"].sum(1) for task in "123"]
     assert [len(row) for row in rows] == [2, 3, 5] and all((row > 0).all() for row in rows)
@@ -159,5 +173,7 @@ def test_new_rows_are_free_until_they_are_consolidated():
     Penalty([first], {"w": weight}, 1.0, None).apply(set())
     assert weight.grad.tolist() == [1, 1, 0]
     weight.grad = None
-    Penalty([first, Term({"w": torch.ones(3)}, {"w": torch.zeros(3)})], {"w": weight}, 1.0, None).apply(set())
+    Penalty(
+        [first, Term({"w": torch.ones(3)}, {"w": torch.zeros(3)})], {"w": weight}, 1.0, None
+    ).apply(set())
     assert weight.grad.tolist() == [2, 2, 1]

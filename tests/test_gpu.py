@@ -15,7 +15,9 @@ GPU = "cuda"
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("settings", [[], ["trainer.precision=bf16", "trainer.tf32=true", "run.workers=2"]])
+@pytest.mark.parametrize(
+    "settings", [[], ["trainer.precision=bf16", "trainer.tf32=true", "run.workers=2"]]
+)
 def test_each_recipe_twice_and_across_a_kill(recipe, settings):
     command = [*tiny(recipe), f"run.device={GPU}", *settings]
     cli(*command, "run.dir=a").ok(), cli(*command, "run.dir=b").ok()
@@ -46,7 +48,9 @@ def test_a_plain_bidirectional_lstm_with_dropout():
 @pytest.mark.parametrize(("first", "second"), [("cpu", GPU), (GPU, "cpu")])
 def test_a_checkpoint_crosses_devices_with_optimizer_and_ewc(first, second):
     def cross():
-        *_, last = Recurrent(device=second, allow_drift=True, **SETTINGS).iter_train(only_cached=True)
+        *_, last = Recurrent(device=second, allow_drift=True, **SETTINGS).iter_train(
+            only_cached=True
+        )
         state = last._history.state_at(last.step)
         assert state.terms and state.capture().fingerprint() == last.fingerprint
         moments = next(iter(state.optimizer.state.values()))["exp_avg"]
@@ -55,12 +59,17 @@ def test_a_checkpoint_crosses_devices_with_optimizer_and_ewc(first, second):
 
     Child(lambda: fit_until(Recurrent(device=first, **SETTINGS), 13)).wait()
     Child(cross).ok()
-    assert result_of("run")["step"] == 16 and Path("run", result_of("run")["checkpoint"], "ewc.safetensors").exists()
+    assert (
+        result_of("run")["step"] == 16
+        and Path("run", result_of("run")["checkpoint"], "ewc.safetensors").exists()
+    )
 
 
 def test_two_gpus_give_the_bits_of_one():
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     for procs in (1, 2):
-        Child(lambda n: Recurrent(f"run{n}", device=GPU, shards=3, procs=n, **SETTINGS).fit(), procs).ok()
+        Child(
+            lambda n: Recurrent(f"run{n}", device=GPU, shards=3, procs=n, **SETTINGS).fit(), procs
+        ).ok()
     assert outcome("run1") == outcome("run2")

@@ -4,10 +4,6 @@ import itertools
 
 import pytest
 import torch
-from torch import nn
-from torch.nn import functional as F
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
-
 from reprotrain.recipes.layers import softmax_loss
 from reprotrain.recipes.layers.bilstm import BiLSTM
 from reprotrain.recipes.layers.product import product
@@ -16,6 +12,9 @@ from reprotrain.recipes.nmt_brnn.model import Brnn
 from reprotrain.recipes.nmt_brnn.search import _top
 from reprotrain.recipes.tagger.crf import Crf
 from reprotrain.recipes.text.batching import real
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 
 @pytest.fixture(autouse=True)
@@ -26,15 +25,23 @@ def seeded():
 def assert_alike(tuned, plain, inputs):
     inputs, direction = list(inputs), torch.randn_like(plain)
     torch.testing.assert_close(tuned, plain, atol=1e-4, rtol=1e-4)
-    ours, theirs = (torch.autograd.grad(y, inputs, direction, materialize_grads=True) for y in (tuned, plain))
+    ours, theirs = (
+        torch.autograd.grad(y, inputs, direction, materialize_grads=True) for y in (tuned, plain)
+    )
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
 def test_the_fused_loss(smoothing, monkeypatch):
     monkeypatch.setattr(softmax_loss, "CHUNK", 44)
-    layer, hidden, target = nn.Linear(5, 11), torch.randn(9, 5, requires_grad=True), torch.randint(11, (9,))
-    total, nll, hits = softmax_loss.softmax_loss(hidden, layer.weight, layer.bias, target, smoothing)
+    layer, hidden, target = (
+        nn.Linear(5, 11),
+        torch.randn(9, 5, requires_grad=True),
+        torch.randint(11, (9,)),
+    )
+    total, nll, hits = softmax_loss.softmax_loss(
+        hidden, layer.weight, layer.bias, target, smoothing
+    )
     plain = F.cross_entropy(layer(hidden), target, reduction="sum", label_smoothing=smoothing)
     assert_alike(total, plain, [hidden, *layer.parameters()])
     torch.testing.assert_close(nll, F.cross_entropy(layer(hidden), target, reduction="none"))
@@ -75,7 +82,9 @@ def plain_decoder(model, source, target):
             of_input, of_state = cell.weight.chunk(2, 1)
             of_input = of_input if depth else torch.cat([decoder.word_gates.weight, of_input], 1)
             state = hs[depth], cs[depth]
-            hs[depth], cs[depth] = torch.lstm_cell(x, state, of_input, of_state, cell.input_bias, cell.hidden_bias)
+            hs[depth], cs[depth] = torch.lstm_cell(
+                x, state, of_input, of_state, cell.input_bias, cell.hidden_bias
+            )
             x = hs[depth]
         context = (decoder.attention_in(x) @ memory.T).softmax(1) @ memory
         feed = decoder.attention_out(torch.cat([context, x], 1)).tanh()
@@ -88,7 +97,9 @@ def test_the_decoder():
     targets = [torch.randint(9, (n,)) for n in (4, 2, 1)]
     places = [(row, step) for step in range(4) for row in range(3) if step < len(targets[row])]
     tuned = model(source, lengths, torch.stack([targets[r][t] for r, t in places]), [3, 2, 1, 1])
-    plain = [list(plain_decoder(model, source[row, : lengths[row]], targets[row])) for row in range(3)]
+    plain = [
+        list(plain_decoder(model, source[row, : lengths[row]], targets[row])) for row in range(3)
+    ]
     assert_alike(tuned, torch.stack([plain[r][t] for r, t in places]), model.parameters())
 
 
@@ -100,11 +111,20 @@ def test_the_crf_against_all_paths():
 
     def score(row, path):
         moves = sum(crf.transitions[a, b] for a, b in itertools.pairwise(path))
-        return crf.first[path[0]] + moves + crf.last[path[-1]] + emissions[row, range(len(path)), path].sum()
+        return (
+            crf.first[path[0]]
+            + moves
+            + crf.last[path[-1]]
+            + emissions[row, range(len(path)), path].sum()
+        )
 
-    every = [{p: score(row, list(p)) for p in itertools.product(range(3), repeat=n)} for row, n in enumerate([4, 1, 3])]
+    every = [
+        {p: score(row, list(p)) for p in itertools.product(range(3), repeat=n)}
+        for row, n in enumerate([4, 1, 3])
+    ]
     plain = [
-        torch.stack(list(paths.values())).logsumexp(0) - paths[tuple(tags[row, : lengths[row]].tolist())]
+        torch.stack(list(paths.values())).logsumexp(0)
+        - paths[tuple(tags[row, : lengths[row]].tolist())]
         for row, paths in enumerate(every)
     ]
     assert crf.decode(emissions, lengths) == [list(max(paths, key=paths.get)) for paths in every]

@@ -98,7 +98,10 @@ def test_bf16_computes_in_bf16():
 
 
 def test_lazy_adam_is_adam_on_rows_that_have_a_gradient():
-    lazy, plain = (nn.Embedding.from_pretrained(torch.ones(3, 2), freeze=False, sparse=s) for s in (True, False))
+    lazy, plain = (
+        nn.Embedding.from_pretrained(torch.ones(3, 2), freeze=False, sparse=s)
+        for s in (True, False)
+    )
     for table, kind in ((lazy, LazyAdam), (plain, torch.optim.Adam)):
         optimizer = kind(table.parameters(), 0.1)
         for _ in range(3):

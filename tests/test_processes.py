@@ -45,7 +45,10 @@ def test_any_count_of_processes_gives_the_same_bits():
     Child(lambda: fit_until(Mixed(procs=3, checkpoint_every=1, **settings), 3)).wait()
     Child(lambda: Mixed(procs=2, **settings).fit()).ok()
     assert outcome("run") == outcome("reference")
-    assert Mixed("other", **settings | {"shards": 4}).fit()["fingerprint"] != result_of("run")["fingerprint"]
+    assert (
+        Mixed("other", **settings | {"shards": 4}).fit()["fingerprint"]
+        != result_of("run")["fingerprint"]
+    )
 
 
 def test_each_validation_example_counts_once_even_with_an_idle_process():
@@ -115,7 +118,9 @@ class Buffered(Toy):
 
 
 def test_float_buffers_take_the_mean_weighted_by_examples():
-    (epoch,) = Buffered(lambda self, model, batch: (model.mean.add_(batch.mean()), model.count.add_(1)))
+    (epoch,) = Buffered(
+        lambda self, model, batch: (model.mean.add_(batch.mean()), model.count.add_(1))
+    )
     assert (epoch.model().mean.item(), epoch.model().count.item()) == (4.0, 1)
 
 
@@ -130,7 +135,9 @@ def test_other_state_must_agree_or_bring_a_merge():
     trainer.sizes = trainer.register("sizes", [])
     with pytest.raises(ReprotrainError, match="state 'sizes'"):
         trainer.fit()
-    trainer.register("sizes", trainer.sizes, merge=lambda start, states: [n for s in states for n in s])
+    trainer.register(
+        "sizes", trainer.sizes, merge=lambda start, states: [n for s in states for n in s]
+    )
     trainer.fit()
     assert trainer.sizes == [2, 1]
 
@@ -161,7 +168,9 @@ def free_port():
 
 
 def _launched(rank, port, work):
-    os.environ.update(RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(
+        RANK=str(rank), WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port)
+    )
     work(rank)
 
 
@@ -191,12 +200,15 @@ def test_two_torchrun_agents_go_on_after_a_kill():
         "import os, pathlib, signal, toys\n"
         "class Once(toys.Toy):\n"
         "    def on_step_end(self, model, metrics):\n"
-        "        if self.step == 6 and os.environ['RANK'] == '1' and not os.path.exists('killed'):\n"
+        "        if self.step == 6 and os.environ['RANK'] == '1' and not "
+        "os.path.exists('killed'):\n"
         "            pathlib.Path('killed').touch()\n"
         "            os.kill(os.getpid(), signal.SIGKILL)\n"
         "Once(shards=3).fit()\n"
     )
-    options = "--nnodes=2 --max-restarts=3 --rdzv-backend=c10d --local-addr=127.0.0.1 --rdzv-id=test"
+    options = (
+        "--nnodes=2 --max-restarts=3 --rdzv-backend=c10d --local-addr=127.0.0.1 --rdzv-id=test"
+    )
     command = [sys.executable, "-m", "torch.distributed.run", *options.split()]
     command += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "script.py"]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
@@ -216,4 +228,7 @@ def test_portable_refuses_where_it_cannot_take_effect():
         Toy(portable=True).fit()
 
     assert "trainer.portable" in Child(too_late).wait().err and not Path("run").exists()
-    assert "needs trainer.precision=fp32" in Child(lambda: Toy(portable=True, precision="bf16").fit()).wait().err
+    assert (
+        "needs trainer.precision=fp32"
+        in Child(lambda: Toy(portable=True, precision="bf16").fit()).wait().err
+    )

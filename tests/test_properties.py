@@ -10,26 +10,42 @@ import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from reprotrain.recipes.text.config import TableConfig
+from reprotrain.recipes.text.tables import Field, read_table
 
 from reprotrain import order
 from reprotrain.lines import read_lines
 from reprotrain.parts.encoding import decode, encode
 from reprotrain.parts.forward_state import same
 from reprotrain.parts.randomness import seeds
-from reprotrain.recipes.text.config import TableConfig
-from reprotrain.recipes.text.tables import Field, read_table
 from reprotrain.training.loader import cut
 
-KEYS = st.none() | st.booleans() | st.integers() | st.text(max_size=4) | st.sampled_from(["$tensor", (1, "a")])
+KEYS = (
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.text(max_size=4)
+    | st.sampled_from(["$tensor", (1, "a")])
+)
 TENSORS = st.builds(
     lambda values, dtype: torch.tensor(values).to(dtype),
     st.lists(st.integers(-9, 9), max_size=4),
     st.sampled_from([torch.float32, torch.bfloat16, torch.int64, torch.bool]),
 )
-LEAVES = KEYS | st.floats() | st.binary(max_size=4) | TENSORS | st.builds(np.array, st.lists(st.floats(), max_size=3))
+LEAVES = (
+    KEYS
+    | st.floats()
+    | st.binary(max_size=4)
+    | TENSORS
+    | st.builds(np.array, st.lists(st.floats(), max_size=3))
+)
 STATES = st.recursive(
     LEAVES | st.sets(KEYS, max_size=3) | st.builds(collections.Counter, st.lists(KEYS, max_size=3)),
-    lambda inner: st.lists(inner, max_size=3) | st.tuples(inner, inner) | st.dictionaries(KEYS, inner, max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(inner, inner)
+        | st.dictionaries(KEYS, inner, max_size=3)
+    ),
     max_leaves=10,
 )
 
@@ -45,7 +61,12 @@ def test_that_comparison_tells_types_apart():
     assert not same({1: (2,)}, {"1": (2,)}) and not same((2,), [2]) and same(math.nan, math.nan)
 
 
-@given(st.lists(st.integers(1, 50), max_size=300), st.integers(1, 9), st.integers(1, 200), st.integers())
+@given(
+    st.lists(st.integers(1, 50), max_size=300),
+    st.integers(1, 9),
+    st.integers(1, 200),
+    st.integers(),
+)
 def test_every_order_holds_each_example_once_within_its_bounds(lengths, size, tokens, seed):
     buckets = list(order.bucketed(lengths, seed, 1, batch_size=size, max_tokens=tokens))
     for batches in (buckets, order.shuffled(len(lengths), size, seed, 1)):
@@ -70,25 +91,42 @@ def test_no_two_steps_share_a_seed():
     assert len({seeds(0, "compute", step)[2] for step in range(200_000)}) == 200_000
 
 
-WORDS = st.text(st.sampled_from("ab é,;\"'\u2028\x85<|\\"), min_size=1, max_size=12).map(lambda t: f"w{t}w")
-SAVINGS = st.tuples(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n"]), st.booleans())
+WORDS = st.text(st.sampled_from("ab é,;\"'\u2028\x85<|\\"), min_size=1, max_size=12).map(
+    lambda t: f"w{t}w"
+)
+SAVINGS = st.tuples(
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.booleans(),
+)
 
 
 def save(name, text, encoding, zipped):
-    Path(name).write_bytes(gzip.compress(text.encode(encoding)) if zipped else text.encode(encoding))
+    Path(name).write_bytes(
+        gzip.compress(text.encode(encoding)) if zipped else text.encode(encoding)
+    )
     return Path(name)
 
 
 @given(st.lists(WORDS | st.just(""), max_size=6), SAVINGS)
 def test_lines_come_back_however_they_were_saved(lines, saving):
     encoding, end, zipped = saving
-    assert list(read_lines(save("a.txt", "".join(line + end for line in lines), encoding, zipped))) == lines
+    assert (
+        list(read_lines(save("a.txt", "".join(line + end for line in lines), encoding, zipped)))
+        == lines
+    )
 
 
-@given(st.lists(st.tuples(WORDS | st.just("two\nlines"), WORDS), min_size=1, max_size=6), st.sampled_from(",;\t"), SAVINGS)
+@given(
+    st.lists(st.tuples(WORDS | st.just("two\nlines"), WORDS), min_size=1, max_size=6),
+    st.sampled_from(",;\t"),
+    SAVINGS,
+)
 def test_a_table_comes_back_however_it_was_saved(rows, delimiter, saving):
     encoding, end, zipped = saving
-    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator=end).writerows([("Text", "Label"), *rows])
+    csv.writer(text := io.StringIO(), delimiter=delimiter, lineterminator=end).writerows(
+        [("Text", "Label"), *rows]
+    )
     fields = [Field("text", None, ("text",)), Field("label", None, ("label",), True)]
     found = read_table(save("a.csv", text.getvalue(), encoding, zipped), fields, TableConfig())
     assert [tuple(values) for _, values in found] == rows

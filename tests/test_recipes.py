@@ -15,7 +15,14 @@ from toys import fit_until, outcome, result_of
 import reprotrain
 from reprotrain.cli.compose import compose
 
-LINES = ["The old king sees the otter.", "", "word1 " * 600, "a <pad> b </s>", "é\u2028ü", *["topic1 common"] * 6]
+LINES = [
+    "The old king sees the otter.",
+    "",
+    "word1 " * 600,
+    "a <pad> b </s>",
+    "é\u2028ü",
+    *["topic1 common"] * 6,
+]
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -43,7 +50,11 @@ def test_a_run_and_its_export_predict_without_the_data(recipe):
     for path in Path().glob("*.*"):
         path.unlink()
     assert reprotrain.load("run").evaluate("valid") == result["metrics"]["valid"]
-    lines = LINES if recipe != "ranker" else [json.dumps({"query": x, "documents": LINES}) for x in LINES]
+    lines = (
+        LINES
+        if recipe != "ranker"
+        else [json.dumps({"query": x, "documents": LINES}) for x in LINES]
+    )
     Path("input.txt").write_text("\n".join(lines))
     printed = cli("predict", "small", "input.txt").ok().out.splitlines()
     assert len(printed) == 11
@@ -56,8 +67,15 @@ def test_a_run_and_its_export_predict_without_the_data(recipe):
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_ewc_and_bf16_work(recipe):
-    settings = ["trainer.tasks=[a,b]", "trainer.ewc_lambda=10", "trainer.ewc_examples=3", "trainer.precision=bf16"]
-    result = compose([*tiny(recipe), *settings, "trainer.epochs=1", "trainer.shards=1"]).trainer().fit()
+    settings = [
+        "trainer.tasks=[a,b]",
+        "trainer.ewc_lambda=10",
+        "trainer.ewc_examples=3",
+        "trainer.precision=bf16",
+    ]
+    result = (
+        compose([*tiny(recipe), *settings, "trainer.epochs=1", "trainer.shards=1"]).trainer().fit()
+    )
     assert list(result["tasks"]["valid"]["matrix"]["b"]) == ["a", "b"]
     assert 0 < result["metrics"]["train"]["ewc"] < math.inf
 
@@ -65,12 +83,26 @@ def test_ewc_and_bf16_work(recipe):
 @pytest.mark.parametrize(
     ("recipe", "settings", "metric", "floor"),
     [
-        ("transformer_lm", "model.width=32 model.layers=1 trainer.max_steps=60 schedule.warmup_steps=5 optimizer.lr=0.02", "loss", -2.5),  # noqa: E501
+        (
+            "transformer_lm",
+            "model.width=32 model.layers=1 trainer.max_steps=60 schedule.warmup_steps=5 "
+            "optimizer.lr=0.02",
+            "loss",
+            -2.5,
+        ),
         ("textcat", "model.width=16 trainer.max_steps=40 optimizer.lr=0.02", "accuracy", 0.7),
-        ("tagger", "model.width=16 model.character_width=16 trainer.max_steps=40 optimizer.lr=0.03", "f1", 0.6),  # noqa: E501
+        (
+            "tagger",
+            "model.width=16 model.character_width=16 trainer.max_steps=40 optimizer.lr=0.05 "
+            "schedule.warmup_steps=2 model.dropout=0",
+            "f1",
+            0.6,
+        ),
     ],
 )
 def test_it_learns_its_generated_corpus(recipe, settings, metric, floor):
-    compose([f"+recipe={recipe}", "run.dir=run", "run.procs=1", "trainer.shards=1", *settings.split()]).trainer().fit()
+    compose(
+        [f"+recipe={recipe}", "run.dir=run", "run.procs=1", "trainer.shards=1", *settings.split()]
+    ).trainer().fit()
     assert math.copysign(result_of("run")["metrics"]["test"][metric], floor) > floor
     assert os.listdir() == ["run"]

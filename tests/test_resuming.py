@@ -70,7 +70,15 @@ class Overflowing(Toy):
     ("cls", "settings", "key"),
     [
         (Toy, {"schedule": {"name": "cosine", "warmup_steps": 5}}, "lr"),
-        (Toy, {"schedule": {"name": "plateau", "patience": 0}, "lr": 0.5, "validation": {"every_steps": 1}}, "lr"),
+        (
+            Toy,
+            {
+                "schedule": {"name": "plateau", "patience": 0},
+                "lr": 0.5,
+                "validation": {"every_steps": 1},
+            },
+            "lr",
+        ),
         (MultiStep, {}, "lr"),
         (Overflowing, {"precision": "fp16"}, "loss_scale"),
     ],
@@ -225,7 +233,9 @@ def test_draws_differ_by_example_epoch_and_generator():
 
     class Draws(Noisy):
         def __getitem__(self, index):
-            seen.extend([random.random(), np.random.rand(), torch.rand((), dtype=torch.float64).item()])
+            seen.extend(
+                [random.random(), np.random.rand(), torch.rand((), dtype=torch.float64).item()]
+            )
             return self.x[index], self.x[index, :1]
 
     class Drawing(Toy):
@@ -244,5 +254,10 @@ def test_tied_words_at_the_cut_off_do_not_follow_the_hash_seed():
         "print(labels.grown_labels({}, {'main': set('cab')})['labels'])"
     )
     for seed in "12":
-        done = subprocess.run([sys.executable, "-c", code], env={"PYTHONHASHSEED": seed}, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-c", code],
+            env={"PYTHONHASHSEED": seed},
+            capture_output=True,
+            text=True,
+        )
         assert done.stdout == "['z', 'a', 'b']\n['a', 'b', 'c']\n", done.stderr

@@ -4,16 +4,16 @@ from pathlib import Path
 import pytest
 import torch
 from processes import cli
+from reprotrain.recipes.tagger.config import ColumnsConfig
+from reprotrain.recipes.tagger.conll import read_sentences
+from reprotrain.recipes.tagger.memory import Memory
+from reprotrain.recipes.tagger.spans import scores, spans_of
 from tiny_recipes import tiny
 
 import reprotrain
 from reprotrain import ReprotrainError
 from reprotrain.cli.compose import compose
 from reprotrain.parts.team import Team
-from reprotrain.recipes.tagger.config import ColumnsConfig
-from reprotrain.recipes.tagger.conll import read_sentences
-from reprotrain.recipes.tagger.memory import Memory
-from reprotrain.recipes.tagger.spans import scores, spans_of
 from reprotrain.storage.checkpoint import Checkpoint
 from reprotrain.training.evaluation import evaluate
 
@@ -33,18 +33,29 @@ def test_conll_columns():
 
 def test_conllu_without_comments_ranges_and_empty_nodes():
     rows = [("1-2", "don't", "_"), ("1", "do", "AUX"), ("2", "n t", "PART"), ("2.1", "go", "VERB")]
-    text = "# text = don't\n" + "".join(f"{n}\t{form}\t_\t{tag}" + "\t_" * 6 + "\n" for n, form, tag in rows)
+    text = "# text = don't\n" + "".join(
+        f"{n}\t{form}\t_\t{tag}" + "\t_" * 6 + "\n" for n, form, tag in rows
+    )
     assert sentences(text) == [(["do", "n t"], ["AUX", "PART"])]
 
 
 def test_spans():
     tags = ["I-A", "I-A", "B-A", "I-B", "O", "S-A", "B-A", "E-A", "I-A"]
-    assert spans_of(tags) == [(0, 2, "A"), (2, 3, "A"), (3, 4, "B"), (5, 6, "A"), (6, 8, "A"), (8, 9, "A")]
+    assert spans_of(tags) == [
+        (0, 2, "A"),
+        (2, 3, "A"),
+        (3, 4, "B"),
+        (5, 6, "A"),
+        (6, 8, "A"),
+        (8, 9, "A"),
+    ]
     found = scores([(["B-A", "O", "B-B"], ["B-A", "I-A", "B-B"])])
     assert (found["f1"], found["accuracy"]) == (0.5, 2 / 3)
 
 
-@pytest.mark.parametrize(("pooling", "value"), [("min", 1), ("max", 8), ("mean", 4), ("fade", 3.75)])
+@pytest.mark.parametrize(
+    ("pooling", "value"), [("min", 1), ("max", 8), ("mean", 4), ("fade", 3.75)]
+)
 def test_the_memory_pools_in_shard_order(pooling, value):
     memory, shards = Memory(4, 1, pooling), []
     start = dict(memory.state_dict())
@@ -52,7 +63,12 @@ def test_the_memory_pools_in_shard_order(pooling, value):
         memory(torch.tensor([forms]), torch.tensor([vectors])[..., None], torch.tensor(False))
         shards.append(dict(memory.state_dict()))
     merged = memory.merge(start, shards)
-    assert merged["pools"][:, 0].tolist() == [0, 0, value, 9] and merged["counts"].tolist() == [0, 0, 3, 1]
+    assert merged["pools"][:, 0].tolist() == [0, 0, value, 9] and merged["counts"].tolist() == [
+        0,
+        0,
+        3,
+        1,
+    ]
 
 
 def test_checkpoints_scored_in_a_loop_equal_their_scores_in_fresh_processes():

@@ -8,16 +8,18 @@ from pathlib import Path
 
 import pytest
 import torch
-
-import reprotrain
-from reprotrain import ReprotrainError, lines
-from reprotrain.cli.compose import compose
 from reprotrain.recipes.text import cache, sources
 from reprotrain.recipes.textcat.config import LabelledConfig
 from reprotrain.recipes.textcat.corpus import Corpus
 from reprotrain.recipes.textcat.scores import scores
 
-CLEAN = "text,label\nmy café is shut today,shop\nwhere is the train now,travel\nbuy a hat for me,shop\n"
+import reprotrain
+from reprotrain import ReprotrainError, lines
+from reprotrain.cli.compose import compose
+
+CLEAN = (
+    "text,label\nmy café is shut today,shop\nwhere is the train now,travel\nbuy a hat for me,shop\n"
+)
 SAVED = {
     "bom.csv": CLEAN.encode("utf-8-sig"),
     "crlf.csv": CLEAN.replace("\n", "\r\n").encode(),
@@ -31,7 +33,8 @@ SAVED = {
     "header.csv": CLEAN.replace("text,label", " TEXT , Category ").encode(),
     "bare.tsv": CLEAN.partition("\n")[2].replace(",", "\t").encode(),
     "rows.jsonl": "\n".join(
-        json.dumps(dict(zip(("text", "label"), row.split(","), strict=True))) for row in CLEAN.splitlines()[1:]
+        json.dumps(dict(zip(("text", "label"), row.split(","), strict=True)))
+        for row in CLEAN.splitlines()[1:]
     ).encode(),
 }
 
@@ -39,7 +42,19 @@ SAVED = {
 def train(name, content, *settings):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     small = "model.width=4 model.rows=16 trainer.max_steps=1 data.valid_share=0"
-    return compose(["+recipe=textcat", f"data.train={name}", *small.split(), f"run.dir=run-{name}", *settings]).trainer().fit()
+    return (
+        compose(
+            [
+                "+recipe=textcat",
+                f"data.train={name}",
+                *small.split(),
+                f"run.dir=run-{name}",
+                *settings,
+            ]
+        )
+        .trainer()
+        .fit()
+    )
 
 
 def records(name, content, **settings):
@@ -55,8 +70,13 @@ def test_a_file_as_people_save_it_gives_the_clean_files_weights():
 
 
 def test_every_row_is_kept():
-    assert [text for text, _ in records("a.tsv", 'text\tlabel\n"opens\ta\nnext\tb\nends"\tc\n')] == ['"opens', "next", 'ends"']
-    assert [text for text, _ in records("a.csv", f'text,label\n"a\nb",x\n{"c" * 200_000},y\n')] == ["a\nb", "c" * 200_000]
+    assert [
+        text for text, _ in records("a.tsv", 'text\tlabel\n"opens\ta\nnext\tb\nends"\tc\n')
+    ] == ['"opens', "next", 'ends"']
+    assert [text for text, _ in records("a.csv", f'text,label\n"a\nb",x\n{"c" * 200_000},y\n')] == [
+        "a\nb",
+        "c" * 200_000,
+    ]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +85,7 @@ def test_every_row_is_kept():
         ("text,label\nyes, please,a\n", "line 2: 3 fields"),
         ('text,label\n"never closed,a\nb,c\n', "line 2: a quote opens"),
         ("id,words,kind\n1,a,b\n", "Set data.text"),
-        ("text,label\nпривет мир,a\n".encode("cp1251"), "data.encoding"),
+        ("text,label\nжизнь,a\n".encode("cp1251"), "data.encoding"),
         (b"PK\x03\x04\0\0", "spreadsheet"),
         ("", "is empty"),
         ('{"text": "a", "label": "b"}\n{"text": ', "line 2: not valid JSON"),
@@ -85,15 +105,27 @@ def test_a_record_past_the_limit_is_refused(monkeypatch):
 
 def test_labels_are_text_and_an_empty_one_is_reported(capsys):
     result = train("a.csv", "text,label\na,NA\nb,None\nc,null\nd,\ne,01\nf,1\n")
-    assert reprotrain.load("run-a.csv").trainer.assets["labels"] == ["01", "1", "NA", "None", "null"]
-    assert "empty label: line 5" in capsys.readouterr().err and result["data"]["train"]["skipped"] == 1
+    assert reprotrain.load("run-a.csv").trainer.assets["labels"] == [
+        "01",
+        "1",
+        "NA",
+        "None",
+        "null",
+    ]
+    assert (
+        "empty label: line 5" in capsys.readouterr().err and result["data"]["train"]["skipped"] == 1
+    )
 
 
 @pytest.mark.parametrize(
-    ("labels", "multilabel"), [([["a", "b"], []], True), ([{"a": 0.7, "b": 0.3}, {"a": 0, "b": 1}], False)]
+    ("labels", "multilabel"),
+    [([["a", "b"], []], True), ([{"a": 0.7, "b": 0.3}, {"a": 0, "b": 1}], False)],
 )
 def test_lists_and_scores_as_labels(labels, multilabel):
-    train("a.jsonl", "\n".join(json.dumps({"text": f"t{n}", "label": x}) for n, x in enumerate(labels)))
+    train(
+        "a.jsonl",
+        "\n".join(json.dumps({"text": f"t{n}", "label": x}) for n, x in enumerate(labels)),
+    )
     (output,) = reprotrain.load("run-a.jsonl").predict(["t0"])
     assert isinstance(output["label"], list) == multilabel and list(output["scores"]) == ["a", "b"]
     assert multilabel or sum(output["scores"].values()) == pytest.approx(1)
@@ -114,7 +146,9 @@ def test_scores_by_label():
 
 
 def test_the_batch_size_can_grow():
-    trainer = compose(["+recipe=textcat", "batch_growth.start=2", "trainer.batch_size=32"]).trainer()
+    trainer = compose(
+        ["+recipe=textcat", "batch_growth.start=2", "trainer.batch_size=32"]
+    ).trainer()
     first, third = (trainer.batches(range(200), epoch) for epoch in (1, 3))
     assert len(first[0]) == 2 < len(first[-2]) and len(third[0]) == 32
     assert sorted(index for batch in first for index in batch) == list(range(200))
@@ -124,7 +158,9 @@ def test_text_is_tokenised_once_and_a_damaged_entry_again():
     calls = []
 
     def read():
-        return cache.cached([Path("a")], "how", "i", lambda notes: calls.append(1) or [[[1, 2]], [[3]]])
+        return cache.cached(
+            [Path("a")], "how", "i", lambda notes: calls.append(1) or [[[1, 2]], [[3]]]
+        )
 
     Path("a").write_text("unique to this test")
     file = read().columns[0].values.base.filename
@@ -141,12 +177,19 @@ def test_a_download_is_checked_and_kept(monkeypatch, tmp_path):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        url, right = f"http://127.0.0.1:{server.server_port}/served.txt", hashlib.sha256(b"content").hexdigest()
+        url, right = (
+            f"http://127.0.0.1:{server.server_port}/served.txt",
+            hashlib.sha256(b"content").hexdigest(),
+        )
         files = {"good": (url, right), "bad": (url, "0"), "gone": (url + "x", right)}
-        monkeypatch.setitem(sources.DATASETS, "set", {k: {"url": u, "sha256": s} for k, (u, s) in files.items()})
+        monkeypatch.setitem(
+            sources.DATASETS, "set", {k: {"url": u, "sha256": s} for k, (u, s) in files.items()}
+        )
         path = sources.fetch("set", "good")
         for name, message in (("bad", "not the published file"), ("gone", "REPROTRAIN_DATA")):
             with pytest.raises(ReprotrainError, match=message):
                 sources.fetch("set", name)
         server.shutdown()
-    assert sources.fetch("set", "good").read_text() == "content" and list(path.parent.iterdir()) == [path]
+    assert sources.fetch("set", "good").read_text() == "content" and list(
+        path.parent.iterdir()
+    ) == [path]

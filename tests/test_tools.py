@@ -49,7 +49,9 @@ def test_replay_rebuilds_any_step_and_changes_nothing():
     before = contents("run")
     for step in (3, 6, 12):
         replayed = reprotrain.replay("run", step)
-        assert replayed.fingerprint == Toy(f"to{step}", max_steps=step, shards=2).fit()["fingerprint"]
+        assert (
+            replayed.fingerprint == Toy(f"to{step}", max_steps=step, shards=2).fit()["fingerprint"]
+        )
         assert replayed.record == journal_of("run")[step - 1]
     printed = cli("replay", "run", "--step", "6", "--examples", "--out", "six").ok().out
     assert len(printed.splitlines()) == 2 + 6 and Checkpoint(Path("six")).fingerprint in printed
@@ -65,7 +67,10 @@ def test_an_export_is_the_best_weights_for_plain_safetensors():
     model.load_state_dict(load_file("small/model.safetensors"))
     assert torch.equal(model[0].weight, load_file(f"run/{best}/model.safetensors")["0.weight"])
     assert json.loads(Path("small/config.json").read_text())["optimizer"]["lr"] == 0.02
-    assert not Path("small/optimizer.safetensors").exists() and "exists" in cli("export", "run", "small").err
+    assert (
+        not Path("small/optimizer.safetensors").exists()
+        and "exists" in cli("export", "run", "small").err
+    )
     assert Toy("child", init_from="small", epochs=1).fit()["parent"]
 
 
@@ -90,7 +95,12 @@ def test_a_report_shows_seeds_restarts_and_tasks_and_keeps_text_as_text():
     page = Page(cli("report", hostile, "second").ok().out.strip())
     assert not {"script", "img", "link"} & {tag for tag, _ in page.tags}
     assert {"restart", "band", "mean"} < {attributes.get("class") for _, attributes in page.tags}
-    for words in (f"after {hostile}", "over 2 seeds", "forgetting", result_of("second")["fingerprint"]):
+    for words in (
+        f"after {hostile}",
+        "over 2 seeds",
+        "forgetting",
+        result_of("second")["fingerprint"],
+    ):
         assert words in page.text
 
 
@@ -107,7 +117,12 @@ class Released(Toy):
     """The trainer that wrote tests/released. Its data is made without a random draw."""
 
     def __init__(self, run_dir, **settings):
-        usual = {"tasks": ["a", "b"], "epochs": 1, "ewc_lambda": 1.0, "schedule": {"name": "cosine"}}
+        usual = {
+            "tasks": ["a", "b"],
+            "epochs": 1,
+            "ewc_lambda": 1.0,
+            "schedule": {"name": "cosine"},
+        }
         super().__init__(run_dir, **usual | settings)
         self.seen = self.register("seen", {(1, "a"): float("inf"), 2: 0})
 
@@ -129,10 +144,14 @@ def test_a_released_run_opens_whole_and_goes_on(version):
     shutil.copytree(RELEASED / version, "run")
     stored = result_of("run")
     assert stored["fingerprint"] in cli("inspect", "run").ok().out
-    assert reprotrain.load("run", factory=lambda: Released("run")).evaluate("valid") == pytest.approx(stored["metrics"]["valid"])
+    assert reprotrain.load("run", factory=lambda: Released("run")).evaluate(
+        "valid"
+    ) == pytest.approx(stored["metrics"]["valid"])
     trainer = Released("run", allow_drift=True)  # it may be another CPU
     first, second = trainer
     assert (first.cached, first.fingerprint, second.cached) == (True, stored["fingerprint"], False)
     assert trainer.seen == {(1, "a"): float("inf"), 2: 4} and second.metrics["ewc"] > 0
     assert first._history.state_at(first.step).capture().fingerprint() == stored["fingerprint"]
-    assert digest(first.model().state_dict()) == digest(load_file(first.checkpoint / "model.safetensors"))
+    assert digest(first.model().state_dict()) == digest(
+        load_file(first.checkpoint / "model.safetensors")
+    )

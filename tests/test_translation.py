@@ -3,24 +3,26 @@ from pathlib import Path
 
 import pytest
 import torch
-from test_layers import plain_decoder
-from tiny_recipes import tiny
-
-import reprotrain
-from reprotrain import ReprotrainError
-from reprotrain.cli.compose import compose
 from reprotrain.recipes.nmt_brnn.config import BrnnConfig, SearchConfig
 from reprotrain.recipes.nmt_brnn.data import Corpus
 from reprotrain.recipes.nmt_brnn.model import Brnn
 from reprotrain.recipes.nmt_brnn.search import beam_search
 from reprotrain.recipes.text.config import VocabularyConfig
 from reprotrain.recipes.text.vocabulary import END, START, Vocabulary, empty_vocabulary, extended
+from test_layers import plain_decoder
+from tiny_recipes import tiny
+
+import reprotrain
+from reprotrain import ReprotrainError
+from reprotrain.cli.compose import compose
 
 
 def test_the_original_model_has_its_published_size():
     with torch.device("meta"):
         model = Brnn(10_841, 18_563, compose(["+experiment=opennmt_multi30k"]).config.model)
-    sizes = [sum(p.numel() for p in part.parameters()) for part in (model.encoder, model.decoder, model)]
+    sizes = [
+        sum(p.numel() for p in part.parameters()) for part in (model.encoder, model.decoder, model)
+    ]
     assert sizes == [8_428_500, 24_339_563, 32_768_063]
 
 
@@ -32,25 +34,43 @@ def test_a_beam_of_one_is_greedy_and_scores_are_log_probabilities():
     for beam in (1, 4):
         found = beam_search(model, source, lengths, SearchConfig(beam, 0.0, 0.0, 4, False), 200)
         for row, best in enumerate(found):
-            outputs = plain_decoder(model, source[row, : lengths[row]], torch.tensor([START, *best.tokens]))
+            outputs = plain_decoder(
+                model, source[row, : lengths[row]], torch.tensor([START, *best.tokens])
+            )
             logp = model.decoder.generator(torch.stack(list(outputs))).log_softmax(1)
-            assert best.score == pytest.approx(logp[range(len(logp)), [*best.tokens, END]].sum().item(), abs=1e-4)
+            assert best.score == pytest.approx(
+                logp[range(len(logp)), [*best.tokens, END]].sum().item(), abs=1e-4
+            )
             assert beam > 1 or best.tokens == (END + logp[:-1, END:].argmax(1)).tolist()
 
 
 def test_it_learns_to_reorder():
     words = ["red", "green", "blue", "black", "white"]
-    pairs = [f"{' '.join(p)}\t{' '.join(p[::-1]).upper()}" for p in itertools.permutations(words, 4)]
+    pairs = [
+        f"{' '.join(p)}\t{' '.join(p[::-1]).upper()}" for p in itertools.permutations(words, 4)
+    ]
     Path("a.tsv").write_text("\n".join(["source\ttarget", *pairs]))
     settings = "model.width=32 model.layers=1 model.dropout=0 model.embedding_dropout=0 optimizer.lr=0.03 trainer.epochs=1 trainer.steps_per_epoch=100 schedule.warmup_steps=5 trainer.shards=1 trainer.batch_size=32"  # noqa: E501
-    result = compose(["+recipe=nmt_brnn", "data.train=a.tsv", "run.dir=run", *settings.split()]).trainer().fit()
+    result = (
+        compose(["+recipe=nmt_brnn", "data.train=a.tsv", "run.dir=run", *settings.split()])
+        .trainer()
+        .fit()
+    )
     assert result["metrics"]["valid"]["bleu"] > 80
     assert reprotrain.load("run").predict(["red green blue black"]) == ["BLACK BLUE GREEN RED"]
 
 
 def pairs_of(english, german):
     Path("a.en").write_bytes(english.encode()), Path("a.de").write_bytes(german.encode())
-    config = compose("+recipe=nmt_brnn data.train=a data.source=en data.target=de data.valid_share=0".split()).config  # noqa: SIM905
+    config = compose(
+        [
+            "+recipe=nmt_brnn",
+            "data.train=a",
+            "data.source=en",
+            "data.target=de",
+            "data.valid_share=0",
+        ]
+    ).config
     return list(Corpus.find(config, "train", "main").pairs({}))
 
 
@@ -63,7 +83,10 @@ def test_parallel_files_stay_aligned():
 
 @pytest.mark.parametrize("tokens", ["characters", "spaces", "words", "subwords"])
 def test_text_comes_back_readable_and_marks_stay_text(tokens):
-    text, config = 'He said: "don\'t <pad> (3.5%) </s>", über-all.', VocabularyConfig(tokens, size=60)
+    text, config = (
+        'He said: "don\'t <pad> (3.5%) </s>", über-all.',
+        VocabularyConfig(tokens, size=60),
+    )
     words = Vocabulary(extended(empty_vocabulary(config), lambda: [text], config))
     assert words.decode(words.encode(text)) == text and min(words.encode(text)) > END
 

@@ -40,7 +40,7 @@ class InPlace(Noisy):
 
 class SetVocabulary(Toy):
     def train_data(self):
-        words = "the quick brown fox jumps over a lazy dog".split()  # noqa: SIM905
+        words = "the quick brown fox jumps over a lazy dog".split()
         ids = {word: n for n, word in enumerate(set(words))}
         return [(torch.full((4,), ids[word] / 9), torch.ones(1)) for word in words]
 
@@ -89,19 +89,38 @@ def with_data(kind):
 
 
 def with_layer(kind):
-    return type("Planted", (Toy,), {"build_model": lambda self: nn.Sequential(nn.Linear(4, 8), kind(), nn.Linear(8, 1))})
+    return type(
+        "Planted",
+        (Toy,),
+        {"build_model": lambda self: nn.Sequential(nn.Linear(4, 8), kind(), nn.Linear(8, 1))},
+    )
 
 
 @pytest.mark.parametrize(
     ("trainer", "words"),
     [
-        (with_data(Unseeded), ["Unseeded", "x + np.random.default_rng().random()", "unseeded generator"]),
+        (
+            with_data(Unseeded),
+            ["Unseeded", "x + np.random.default_rng().random()", "unseeded generator"],
+        ),
         (with_data(InPlace), ["InPlace", "changed in place (x)"]),
         (SetVocabulary, ["enumerate(set(words))", "sorted()"]),
-        (with_layer(Counting), ["model.1.calls (int)", "self.register", "forward pass of module '1' (Counting)"]),
-        (with_layer(Clocked), ["forward pass of module '1' (Clocked)", "operation add", "reads the clock"]),
-        (with_layer(NoisyBackward), ["backward pass of module '1' (NoisyBackward)", "return gradient *"]),
-        (with_layer(Private), ["model.1.generator (torch.Generator)", "operation rand", "test_verify.py:"]),
+        (
+            with_layer(Counting),
+            ["model.1.calls (int)", "self.register", "forward pass of module '1' (Counting)"],
+        ),
+        (
+            with_layer(Clocked),
+            ["forward pass of module '1' (Clocked)", "operation add", "reads the clock"],
+        ),
+        (
+            with_layer(NoisyBackward),
+            ["backward pass of module '1' (NoisyBackward)", "return gradient *"],
+        ),
+        (
+            with_layer(Private),
+            ["model.1.generator (torch.Generator)", "operation rand", "test_verify.py:"],
+        ),
     ],
     ids=["rng", "in place", "set", "counter", "clock", "backward", "generator"],
 )
@@ -126,7 +145,9 @@ def test_a_stored_run_is_proved_and_not_changed():
     assert contents("run") == before
 
 
-@pytest.mark.parametrize("file", ["checkpoints/step-00000004/optimizer.safetensors", "journal.jsonl"])
+@pytest.mark.parametrize(
+    "file", ["checkpoints/step-00000004/optimizer.safetensors", "journal.jsonl"]
+)
 def test_a_changed_byte_is_found(file):
     Toy().fit()
     flip(Path("run", file))
@@ -140,4 +161,8 @@ ClockedRun = with_layer(Clocked)
 def test_a_stored_run_that_cannot_be_repeated_names_its_culprit():
     ClockedRun().fit()
     verdict = reprotrain.verify("run", factory=ClockedRun)
-    assert not verdict.ok and "parts at step 1, in the loss" in str(verdict) and "(Clocked)" in verdict.culprits[0]
+    assert (
+        not verdict.ok
+        and "parts at step 1, in the loss" in str(verdict)
+        and "(Clocked)" in verdict.culprits[0]
+    )

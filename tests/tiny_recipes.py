@@ -35,7 +35,9 @@ def tiny(recipe):
     elif recipe == "tagger":
         data = [f"data.train={_write('tags.conll', tagged_lines('test', 'main'), 340)}"]
     elif recipe == "ranker":
-        documents = (f"d{n}\tcommon topic{n % 5} word{n % 7} word{n % 3} more{n}" for n in range(30))
+        documents = (
+            f"d{n}\tcommon topic{n % 5} word{n % 7} word{n % 3} more{n}" for n in range(30)
+        )
         data = [
             f"data.documents={_write('documents.tsv', documents)}",
             f"data.queries={_write('queries.tsv', (f'q{n}{chr(9)}common word{n % 7} topic{n % 5}' for n in range(10)))}",  # noqa: E501

@@ -75,7 +75,10 @@ def outcome(run):
     """The result, the journal, and the bytes of the newest weights and optimizer."""
     result = result_of(run)
     assert result["status"] == "finished"
-    files = (Path(run, result["checkpoint"], f"{name}.safetensors") for name in ("model", "optimizer", "ewc"))
+    files = (
+        Path(run, result["checkpoint"], f"{name}.safetensors")
+        for name in ("model", "optimizer", "ewc")
+    )
     return result, journal_of(run), [file.read_bytes() for file in files if file.exists()]
 
 

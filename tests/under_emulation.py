@@ -31,12 +31,23 @@ def main():
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         for side, launcher in (("native", []), ("haswell", ["qemu-x86_64", "-cpu", "Haswell"])):
             environment = os.environ | {"REPROTRAIN_CACHE": f"{scratch}/cache-{side}"}
-            subprocess.run([*launcher, sys.executable, script, side, "true", *NAMES], check=True, env=environment)
+            subprocess.run(
+                [*launcher, sys.executable, script, side, "true", *NAMES],
+                check=True,
+                env=environment,
+            )
         for name in NAMES:
-            found = [json.loads(Path(f"{side}-{name}/result.json").read_text()) for side in ("native", "haswell")]
+            found = [
+                json.loads(Path(f"{side}-{name}/result.json").read_text())
+                for side in ("native", "haswell")
+            ]
             same = found[0] == found[1]
             differ += not same
-            print(f"{name:15}", *(result["fingerprint"] for result in found), "same" if same else "DIFFERENT")
+            print(
+                f"{name:15}",
+                *(result["fingerprint"] for result in found),
+                "same" if same else "DIFFERENT",
+            )
     return int(differ > 0)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
 _SMALL = 1 << 22  # multiplications below which setting oneDNN up costs more than it saves
 
 

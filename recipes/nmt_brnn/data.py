@@ -37,7 +37,8 @@ class Corpus:
         if not source.path.is_file():
             if data.source is None or data.target is None:
                 raise ReprotrainError(
-                    f"There is no file {source.path}. For two files such as {source.path.name}.en and "
+                    f"There is no file {source.path}. "
+                    f"For two files such as {source.path.name}.en and "
                     f"{source.path.name}.de, add data.source=en data.target=de."
                 )
             self.files = [_side(source.path, str(suffix)) for suffix in (data.source, data.target)]
@@ -67,7 +68,7 @@ class Corpus:
             return english.with_name(stem)
 
         source = sources.locate(config.data, split, task, named)
-        return source and cls(source, config)
+        return cls(source, config) if source else None
 
     def pairs(self, notes: Notes) -> Iterator[tuple[int, str, str]]:
         skipped = Skipped(notes, "pairs with one side blank")
@@ -95,7 +96,8 @@ class Corpus:
         # Blank lines at the end of one file are no mismatch.
         if max(filled for _, filled in counts) > min(lines for lines, _ in counts):
             raise ReprotrainError(
-                f"{self.files[0]} has {counts[0][0]} lines, but {self.files[1]} has {counts[1][0]}. "
+                f"{self.files[0]} has {counts[0][0]} lines, "
+                f"but {self.files[1]} has {counts[1][0]}. "
                 "Parallel files need one line each for every pair."
             )
         sides = (read_lines(file, data.encoding) for file in self.files)

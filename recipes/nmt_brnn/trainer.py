@@ -150,7 +150,8 @@ class Translator(Trainer):
             pairs, self.predict(model, [p.source_text for p in pairs]), strict=True
         ):
             log.info(
-                f"\n  source     {pair.source_text}\n  model      {text}\n  reference  {pair.target_text}"
+                f"\n  source     {pair.source_text}\n  model      {text}\n  reference  "
+                f"{pair.target_text}"
             )
         suggest_next(result, pairs[0].source_text[:200] if pairs else None)
 

@@ -246,7 +246,8 @@ class Pairs(Rankings):
         ]
         if not self.better:
             raise ReprotrainError(
-                f"{judged.config.train}: no training query has both a relevant candidate and another. "
+                f"{judged.config.train}: "
+                "no training query has both a relevant candidate and another. "
                 "Check that the ids agree, or raise data.depth."
             )
 

@@ -3,6 +3,8 @@
 Shapes: N pairs, Q query and D document tokens, K kernels.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -12,6 +14,32 @@ from .data import Batch
 
 CENTRES = [-0.9, -0.7, -0.5, -0.3, -0.1, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0]
 WIDTHS = [0.1] * 10 + [0.001]  # the last kernel counts exact matches
+
+
+class _KernelSums(torch.autograd.Function):
+    """[N, Q, D] -> [K, N, Q]: exp(-(cosine - centre)^2 / (2 width^2)), summed over D.
+
+    One kernel at a time and in place. Autograd would keep five tensors of [K, N, Q, D].
+    """
+
+    @staticmethod
+    def forward(ctx: Any, cosine: Tensor) -> Tensor:
+        sums, ctx.slopes = [], []
+        for centre, width in zip(CENTRES, WIDTHS, strict=True):
+            distance = cosine - centre
+            # Clamped, since exp is many times slower where its result is subnormal.
+            kernel = distance.square().mul_(-0.5 / width**2).clamp_(min=-30).exp_()
+            sums.append(kernel.sum(2))
+            if ctx.needs_input_grad[0]:
+                ctx.slopes.append(distance.mul_(kernel))
+        return torch.stack(sums)
+
+    @staticmethod
+    def backward(ctx: Any, gradients: Tensor) -> Tensor:
+        total = torch.zeros_like(ctx.slopes[0])
+        for slope, gradient, width in zip(ctx.slopes, gradients, WIDTHS, strict=True):
+            total.addcmul_(slope, gradient[:, :, None], value=-1 / width**2)
+        return total
 
 
 class Knrm(nn.Module):
@@ -32,10 +60,8 @@ class Knrm(nn.Module):
         query, document = (F.normalize(self.embedding(ids), dim=2) for ids in batch[:2])
         exact = batch.query_terms[:, :, None] == batch.document_terms[:, None]
         cosine = torch.where(exact, 1.0, (query @ document.mT).float())  # [N, Q, D]
-        centres, widths = (cosine.new_tensor(v)[:, None, None, None] for v in (CENTRES, WIDTHS))
-        # Clamped, since exp is many times slower where its result is subnormal.
-        kernels = (-0.5 * ((cosine - centres) / widths) ** 2).clamp(min=-30).exp()  # [K, N, Q, D]
-        sums = (kernels * (batch.document_terms > 0)[:, None]).sum(3)
+        cosine = cosine.masked_fill((batch.document_terms == 0)[:, None], -2.0)  # far from all
+        sums = _KernelSums.apply(cosine)  # type: ignore[no-untyped-call]
         features = (sums.log1p() * batch.query_weights).sum(2).T  # [N, K]
         with torch.autocast(features.device.type, enabled=False):  # half precision would tie scores
             scores: Tensor = self.linear(torch.cat([features, batch.first_stage[:, None]], 1))

@@ -23,7 +23,8 @@ def located(config: CollectionConfig, task: str) -> CollectionConfig:
     if config.train is not None or config.name == "files":
         if missing := [f"data.{key}" for key in _PATHS[:3] if key not in own]:
             raise ReprotrainError(
-                f"The ranker needs {' and '.join(missing)} too: files of documents, of queries and, "
+                f"The ranker needs {' and '.join(missing)} too: files of documents, "
+                "of queries and, "
                 "as data.train, of judgements."
             )
         return dataclasses.replace(config, **own)  # type: ignore[arg-type]

@@ -131,7 +131,7 @@ class Ranker(Trainer):
         return list(read_queries(dataclasses.replace(self.config.data, queries=path)).items())
 
     def predict(self, model: Knrm, inputs: list[Any]) -> list[Any]:
-        """Return the scores for {"query", "documents"}, and TREC run lines for (id, text) or text."""
+        """Return scores for {"query", "documents"}, and run lines for (id, text) or text."""
         if all(isinstance(item, Mapping) for item in inputs):
             return [
                 self._score_documents(model, item["query"], item["documents"]) for item in inputs

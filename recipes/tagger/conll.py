@@ -76,7 +76,8 @@ def _columns(
     tag = word if not tagged else _CONLLU[tag] if isinstance(tag, str) else tag
     if max(word, tag) > width or (tagged and word == tag):
         raise ReprotrainError(
-            f"{where}: found {width} column{'s' * (width > 1)}, and need a word and a tag, with tabs "
+            f"{where}: found {width} column{'s' * (width > 1)}, and need a word and a tag, "
+            "with tabs "
             "or spaces between them. data.word and data.tag choose the columns, from 1."
         )
     return word - 1, tag - 1

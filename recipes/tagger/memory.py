@@ -35,7 +35,7 @@ class Memory(nn.Module):
         )
 
     def forward(self, forms: Tensor, vectors: Tensor, hidden: Tensor) -> Tensor:
-        """Pool each of vectors [B, T, H] with what is remembered of its form, unless that is hidden."""
+        """Pool each of vectors [B, T, H] with the memory of its form, unless that is hidden."""
         vectors = vectors.detach().float()
         if self.training:
             known = forms >= FIRST

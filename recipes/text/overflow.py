@@ -8,7 +8,8 @@ from reprotrain.log import log
 
 def too_long(where: str, tokens: int, max_len: int) -> ReprotrainError:
     return ReprotrainError(
-        f"{where} has {tokens:,} tokens, and model.max_len={max_len} leaves room for {max_len - 2:,} "
+        f"{where} has {tokens:,} tokens, "
+        f"and model.max_len={max_len} leaves room for {max_len - 2:,} "
         "beside the start and end tokens. Raise model.max_len, or change data.overflow."
     )
 

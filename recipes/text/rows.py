@@ -52,7 +52,8 @@ def _quoted_rows(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[R
         if "field limit" in str(error):
             raise too_long(path, start) from None
         raise ReprotrainError(
-            f"{path}, line {start}: a quote opens a field and does not close it properly ({error}). "
+            f"{path}, line {start}: "
+            f"a quote opens a field and does not close it properly ({error}). "
             'In CSV, put quotes around the whole field and double those inside: "He said ""hi""".'
         ) from None
 

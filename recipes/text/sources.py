@@ -76,10 +76,10 @@ def fetch(dataset: str, name: str) -> Path:
     """Return a public file: from $REPROTRAIN_DATA/<dataset>/, or else downloaded once."""
     entry = DATASETS[dataset][name]
     downloaded = cache_folder() / "data" / dataset / name
-    if root := os.environ.get("REPROTRAIN_DATA"):
-        if (local := Path(root, dataset, name).expanduser().absolute()).exists():
-            _check(local, entry["sha256"], str(local))
-            return local
+    root = os.environ.get("REPROTRAIN_DATA")
+    if root and (local := Path(root, dataset, name).expanduser().absolute()).exists():
+        _check(local, entry["sha256"], str(local))
+        return local
     if downloaded.exists() and _sha256(downloaded) == entry["sha256"]:
         return downloaded
     log.info(f"Downloading {entry['url']}")

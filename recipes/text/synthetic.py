@@ -32,7 +32,10 @@ class Dice:
         return list(found)
 
 
-NOUNS = "baker pilot farmer doctor sailor painter teacher dancer robot tiger rabbit horse eagle spider turtle king queen friend student driver singer giant otter raven".split()  # noqa: SIM905
-VERBS = "see follow help greet find paint call visit trust admire warn feed thank lift".split()  # noqa: SIM905
-ADJECTIVES = "old young small tall quiet clever brave tired happy green proud gentle".split()  # noqa: SIM905
+NOUNS = """
+    baker pilot farmer doctor sailor painter teacher dancer robot tiger rabbit horse eagle spider
+    turtle king queen friend student driver singer giant otter raven
+""".split()
+VERBS = "see follow help greet find paint call visit trust admire warn feed thank lift".split()
+ADJECTIVES = "old young small tall quiet clever brave tired happy green proud gentle".split()
 PREPOSITIONS = ["near", "behind", "beside", "without"]

@@ -16,9 +16,23 @@ from .config import Column, TableConfig
 from .rows import Row, read_rows, sample, suffix_of
 
 Record = tuple[int, list[Any]]  # a line number, and a value for each field
-TEXT_NAMES = ("text", "sentence", "utterance", "content", "body", "document", "message", "review", "comment", "tweet", "query", "question", "input")  # fmt: skip
+TEXT_NAMES = (
+    "text",
+    "sentence",
+    "utterance",
+    "content",
+    "body",
+    "document",
+    "message",
+    "review",
+    "comment",
+    "tweet",
+    "query",
+    "question",
+    "input",
+)
 _LANGUAGES = set(
-    "ar cs de en es fi fr hi it ja ko nl pl pt ro ru sv tr zh arabic chinese czech dutch english "  # noqa: SIM905
+    "ar cs de en es fi fr hi it ja ko nl pl pt ro ru sv tr zh arabic chinese czech dutch english "
     "french german hindi italian japanese korean polish portuguese russian spanish".split()
 )
 _SAMPLE, _TITLE_ROWS = 200, 10
@@ -140,9 +154,7 @@ def _choose_delimiter(
         named = _find_header(rows, fields) is not None
         return named, even * (even > 0.5), delimiter == "\t" and even > 0.5, delimiter == usual
 
-    delimiter, rows = max(
-        ((d, sample(path, config.encoding, d, _SAMPLE)) for d in options), key=merit
-    )
+    delimiter, _ = max(((d, sample(path, config.encoding, d, _SAMPLE)) for d in options), key=merit)
     # Read again, so that a fault which ended the sample is reported.
     return delimiter, list(itertools.islice(read_rows(path, config.encoding, delimiter), _SAMPLE))
 

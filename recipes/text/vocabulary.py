@@ -112,7 +112,8 @@ def extended(
     """Return a vocabulary with the texts' new tokens after the old ones, whose ids stay."""
     if (asset["kind"], asset["lowercase"]) != (config.tokens, config.lowercase):
         raise ReprotrainError(
-            f"The parent run has vocabulary.tokens={asset['kind']} and lowercase={asset['lowercase']}. Use the same."
+            f"The parent run has vocabulary.tokens={asset['kind']} and "
+            f"lowercase={asset['lowercase']}. Use the same."
         )
     if config.tokens == "subwords" and not asset["model"]:
         asset = {**asset, "model": _learn_subwords(texts(), config)}

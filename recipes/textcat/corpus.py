@@ -18,7 +18,20 @@ from ..text.tables import TEXT_NAMES, Field, read_table
 from ..text.vocabulary import normalized
 from .config import LabelledConfig
 
-_LABEL_NAMES = ("label", "labels", "category", "categories", "class", "intent", "cats", "target", "sentiment", "topic", "tag", "tags")  # fmt: skip
+_LABEL_NAMES = (
+    "label",
+    "labels",
+    "category",
+    "categories",
+    "class",
+    "intent",
+    "cats",
+    "target",
+    "sentiment",
+    "topic",
+    "tag",
+    "tags",
+)
 
 
 class Labelled(NamedTuple):
@@ -41,7 +54,7 @@ class Corpus:
     @classmethod
     def find(cls, config: LabelledConfig, split: str, task: str) -> "Corpus | None":
         source = sources.locate(config, split, task, lambda s: _named(config.name, s, task))
-        return source and cls(source, config)
+        return cls(source, config) if source else None
 
     def records(self, notes: Notes, whole_file: bool = False) -> Iterator[Labelled]:
         skipped = Skipped(notes, "rows with an empty label")

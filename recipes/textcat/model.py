@@ -61,7 +61,7 @@ class Encoder(nn.Module):
         # spaCy adds these up with atomic operations on a GPU, in whatever order threads arrive.
         texts = x.new_zeros(*present.shape, x.shape[1]).index_put((present,), x)  # [B, T, H]
         attention = (texts @ self.query).masked_fill(~present, -torch.inf).softmax(1)
-        return (attention[:, None] @ texts)[:, 0]
+        return torch.bmm(attention[:, None], texts)[:, 0]
 
 
 class Ensemble(nn.Module):
@@ -72,7 +72,7 @@ class Ensemble(nn.Module):
         self.output = nn.Linear(config.width, labels)
         self.bag = nn.Embedding.from_pretrained(
             torch.zeros(ngrams, labels), freeze=False, sparse=True
-        )  # type: ignore[no-untyped-call]
+        )
         self.bag_bias = nn.Parameter(torch.zeros(labels))
 
     def forward(self, batch: Batch) -> Tensor:

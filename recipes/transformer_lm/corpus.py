@@ -32,7 +32,12 @@ class Corpus:
                 raise ReprotrainError(f"The folder {source.path} holds no files.")
         if self.document == "auto":
             self.document = "file" if source.path.is_dir() else "line"
-        self.how = [source.part, source.share, self.document, [*map(is_table, self.files)]]
+        self.how: list[Any] = [
+            source.part,
+            source.share,
+            self.document,
+            [*map(is_table, self.files)],
+        ]
         self.how += [data.text, data.encoding, data.header, data.delimiter]
 
     @classmethod
@@ -40,7 +45,7 @@ class Corpus:
         source = sources.locate(
             config.data, split, task, lambda s: _named(config.data.name, s, task)
         )
-        return source and cls(source, config)
+        return cls(source, config) if source else None
 
     def texts(self) -> Iterator[Text]:
         """Yield the documents or, of a stream, the lines."""

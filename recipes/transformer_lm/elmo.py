@@ -59,7 +59,7 @@ class Elmo(nn.Module):
         return nn.functional.embedding(batch.forms, self.encoder(batch.spellings))
 
     def forward(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """Two of [B, T, H]: place t has seen the tokens up to t in one, and from t on in the other."""
+        """Two of [B, T, H]: place t has seen the tokens up to t, and those from t on."""
         check_length(batch.tokens.shape[1], self.config.max_len)
         x = self.embed(batch)
         return self.rightward(x), reverse(self.leftward(reverse(x, batch.lengths)), batch.lengths)

@@ -39,4 +39,5 @@ def sampled_softmax_loss(
     true = (hidden * true_rows).sum(1) + true_bias  # [N]
     others = F.linear(hidden, sampled_rows, sampled_bias).float()  # [N, samples]
     others = others.masked_fill(targets[:, None] == sampled, -1e4)  # the target is no negative
-    return (torch.logaddexp(true, others.logsumexp(1)) - true).mean()
+    losses: Tensor = torch.logaddexp(true, others.logsumexp(1)) - true
+    return losses.mean()

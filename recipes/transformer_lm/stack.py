@@ -46,8 +46,10 @@ class Block(nn.Module):
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=x.shape[1] > 1)
         x = x + self.dropout(self.attention_out(mixed.transpose(1, 2).flatten(2)))
         inner = self.feedforward_in(self.feedforward_norm(x)).relu_()
-        output: Tensor = self.feedforward_out(inner if self.classic else inner * inner)
-        return x + F.dropout(output, self.dropout.p, self.training)
+        output: Tensor = x + self.dropout(
+            self.feedforward_out(inner if self.classic else inner * inner)
+        )
+        return output
 
 
 def _rotated(x: Tensor, turns: Tensor) -> Tensor:

@@ -77,7 +77,8 @@ def sweep(arguments: Sequence[str], multirun: bool) -> list[list[str]]:
         else:
             value = str(override.input_line).partition("=")[2]
             raise ReprotrainError(
-                f"'{override.input_line}' lists several values. Add --multirun to run each, write a "
+                f"'{override.input_line}' lists several values. Add --multirun to run each, "
+                "write a "
                 f"""list as '{key}=[{value}]', or quote text as "{key}='{value}'"."""
             )
     return jobs

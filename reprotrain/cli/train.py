@@ -72,7 +72,7 @@ def _run_job(arguments: list[str]) -> int:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default each is unmapped, and faulted in again next step."""
+    """Have glibc reuse large blocks. By default each is unmapped, and faulted in again."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         trim_threshold, mmap_threshold = -1, -3
         mallopt(mmap_threshold, 1 << 28)

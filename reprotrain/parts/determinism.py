@@ -40,7 +40,7 @@ def strict(config: TrainerConfig, device: torch.device) -> Iterator[None]:
     """Compute deterministically; on leaving, restore the caller's settings and generators."""
     with contextlib.ExitStack() as stack:
         if device.type == "cuda":
-            torch.cuda.init()  # type: ignore[no-untyped-call]
+            torch.cuda.init()
             stack.enter_context(torch.cuda.device(device))
         stack.callback(set_generator_states, generator_states(device), device)
         stack.callback(torch.set_num_threads, torch.get_num_threads())
@@ -53,7 +53,7 @@ def strict(config: TrainerConfig, device: torch.device) -> Iterator[None]:
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())  # type: ignore[no-untyped-call]
+        stack.enter_context(torch.enable_grad())
         for kind in {"cpu", device.type}:
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))

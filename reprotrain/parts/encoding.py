@@ -133,7 +133,8 @@ def _encode_tensor(tensor: Tensor, name: str, tensors: dict[str, Tensor]) -> Any
         return {"$sparse": encode(pieces, name, tensors)}
     if tensor.dtype not in DTYPES or tensor.layout is not torch.strided:
         raise ReprotrainError(
-            f"'{name}' is a {tensor.dtype} tensor ({tensor.layout}), which a checkpoint cannot hold."
+            f"'{name}' is a {tensor.dtype} tensor ({tensor.layout}), "
+            "which a checkpoint cannot hold."
         )
     name = name.encode(errors="backslashreplace").decode()
     while name in tensors:  # the keys 1 and "1" spell the same path

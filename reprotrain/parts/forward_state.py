@@ -105,10 +105,11 @@ class ForwardState:
         first: Tensor | None = buffers[0]
         if all(same(first, other) for other in buffers[1:]):
             return first
-        if all(b is not None and b.is_floating_point() for b in buffers):
-            if first is not None and all(b.shape == first.shape for b in buffers):
-                total = sum(b.double() * n for b, n in zip(buffers, examples, strict=True))
-                return torch.as_tensor(total / sum(examples)).to(first.dtype)
+        if first is not None and all(
+            b is not None and b.is_floating_point() and b.shape == first.shape for b in buffers
+        ):
+            total = sum(b.double() * n for b, n in zip(buffers, examples, strict=True))
+            return torch.as_tensor(total / sum(examples)).to(first.dtype)
         raise ReprotrainError(
             f"The shards of this step leave different values in the {name}, and only float buffers "
             "of one shape are averaged. Register its module with merge=..., or set shards=1."
@@ -123,11 +124,11 @@ def same(a: Any, b: Any) -> bool:
         if a.is_sparse:
             a, b = a.coalesce(), b.coalesce()
             return same(a.indices(), b.indices()) and same(a.values(), b.values())
-        return torch.equal(a, b) or bool(a.isnan().any() and torch.allclose(a, b, 0, 0, True))
+        return bool(torch.equal(a, b) or (a.isnan().any() and torch.allclose(a, b, 0, 0, True)))
     if type(a) is not type(b):
         return False
     if isinstance(a, np.ndarray):
-        return a.shape == b.shape and a.tobytes() == b.tobytes()
+        return bool(a.shape == b.shape and a.tobytes() == b.tobytes())
     if isinstance(a, dict):
         return list(a) == list(b) and all(same(a[key], b[key]) for key in a)
     if isinstance(a, Sequence) and not isinstance(a, str | bytes):

@@ -37,7 +37,7 @@ class LazyAdam(torch.optim.Adam):
     """Adam that also takes sparse gradients. For those it updates only the rows that have one."""
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
         aside = []
         for group in self.param_groups:
             for parameter in group["params"]:
@@ -45,7 +45,7 @@ class LazyAdam(torch.optim.Adam):
                     self._step_rows(parameter, parameter.grad.coalesce(), group)
                     aside.append((parameter, parameter.grad))
                     parameter.grad = None
-        super().step()  # type: ignore[no-untyped-call]
+        super().step()
         for parameter, gradient in aside:
             parameter.grad = gradient
 

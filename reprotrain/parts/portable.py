@@ -79,7 +79,7 @@ def _check_possible(config: TrainerConfig, device: torch.device) -> None:
         "Linux on an x86-64 CPU with AVX2, and a torch built with MKL": (
             (platform.system(), platform.machine()) == ("Linux", "x86_64")
             and torch.cpu._is_avx2_supported()
-            and torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
+            and torch.backends.mkl.is_available()
         ),
     }
     if missing := [need for need, met in needs.items() if not met]:

@@ -114,7 +114,9 @@ class Registry(dict[str, Entry]):
         twin = Registry()
         for name, entry in self.items():
             if entry.initial is not None:
-                twin[name] = Entry(copy.deepcopy(entry.target, memo), entry.merge, initial=entry.initial)
+                twin[name] = Entry(
+                    copy.deepcopy(entry.target, memo), entry.merge, initial=entry.initial
+                )
         twin.reset()
         return twin
 
@@ -123,13 +125,12 @@ class Registry(dict[str, Entry]):
 
     def inherit(self, states: Mapping[str, Any]) -> None:
         """Take over an earlier task's or run's state, where the names match."""
-        for name, entry in self.items():
-            if name in states and isinstance(entry.target, nn.Module):
-                if weights.parameters(entry.target):
-                    weights.inherit(entry.target, states[name], _device_of(entry.target))
-                    continue
-            if name in states:
-                entry.write(states[name])
+        for name in (name for name in self if name in states):
+            target = self[name].target
+            if isinstance(target, nn.Module) and weights.parameters(target):
+                weights.inherit(target, states[name], _device_of(target))
+            else:
+                self[name].write(states[name])
 
 
 def _device_of(module: nn.Module) -> torch.device:

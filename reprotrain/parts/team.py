@@ -17,6 +17,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
 
 from ..errors import Interrupted, ProcessLost, ReprotrainError
 from .signals import StopRequest
@@ -184,12 +186,12 @@ def join_launched(team: Team, device: torch.device) -> None:
         team.connect(None, dist.get_rank(), dist.get_world_size(), device)
     else:
         store, rank, size = _launcher_store()
-        team.connect(dist.PrefixStore(_fresh_prefix(store, rank, size), store), rank, size, device)
+        team.connect(PrefixStore(_fresh_prefix(store, rank, size), store), rank, size, device)
 
 
 @functools.cache
 def _launcher_store() -> tuple[Any, int, int]:
-    return next(dist.rendezvous("env://"))  # type: ignore[no-any-return]
+    return next(rendezvous("env://"))  # type: ignore[no-any-return]
 
 
 def _fresh_prefix(store: Any, rank: int, size: int) -> str:

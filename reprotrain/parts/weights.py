@@ -55,13 +55,16 @@ def set_buffer(module: nn.Module, name: str, value: Tensor | None, device: torch
     """Set a buffer: in place, so that aliases hold, unless it has changed its form."""
     old = module._buffers[name]
     if (
-        old is not None
-        and value is not None
-        and (old.shape, old.dtype) == (value.shape, value.dtype)
+        (
+            old is not None
+            and value is not None
+            and (old.shape, old.dtype) == (value.shape, value.dtype)
+        )
+        and old.grad_fn is None
+        and (old.is_sparse or 0 not in old.stride())
     ):
-        if old.grad_fn is None and (old.is_sparse or 0 not in old.stride()):
-            old.detach().copy_(value)
-            return
+        old.detach().copy_(value)
+        return
     module._buffers[name] = None if value is None else value.to(device, copy=True)
 
 

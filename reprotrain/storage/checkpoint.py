@@ -70,7 +70,7 @@ class Checkpoint:
 
         if file_of(part) not in self.state["files"]:
             return {}
-        # Cloned: a tensor left in the file's mapping is unaligned, which can change a kernel's bits.
+        # Cloned: in the file's mapping a tensor is unaligned, which can change a kernel's bits.
         return {name: t.clone() for name, t in load_file(self.file(file_of(part))).items()}
 
     def part(self, part: str) -> Any:

@@ -71,7 +71,8 @@ class RunFolder:
         taken = [p.name for p in (self.journal, self.result, self.checkpoints) if p.exists()]
         if self.read_manifest() is None and taken:
             raise ReprotrainError(
-                f"{self.path} holds {' and '.join(taken)}, but no manifest.json, so it is not a run "
+                f"{self.path} holds {' and '.join(taken)}, but no manifest.json, "
+                "so it is not a run "
                 "of reprotrain. Nothing was changed. Choose another run.dir."
             )
         lock = filelock.FileLock(self.path / ".reprotrain.lock", thread_local=False)

@@ -1,4 +1,4 @@
-"""The journal: a line of JSON for each step. It holds no timings, so equal runs have equal files."""
+"""The journal: a line of JSON for each step. It has no timings, so equal runs have equal files."""
 
 import json
 import os

@@ -54,11 +54,9 @@ def class_digests(classes: Iterable[type]) -> dict[str, str]:
 def _source_digest(cls: type) -> str:
     try:
         source = inspect.getsource(cls)
-        tree = (
-            ast.parse(f"if 1:\n{source}").body[0].body[0]
-            if source[0].isspace()
-            else ast.parse(source)
-        )  # type: ignore[attr-defined]
+        indented = source[0].isspace()
+        tree: Any = ast.parse("if 1:\n" * indented + source)
+        tree = tree.body[0].body[0] if indented else tree
     except (OSError, TypeError, SyntaxError):  # defined in a notebook or by `python -c`
         methods = (getattr(member, "__code__", None) for member in vars(cls).values())
         return digest([_bytecode(code) for code in methods if code is not None])
@@ -102,7 +100,7 @@ def packages() -> dict[str, str]:
 def hardware(device: torch.device, portable: bool) -> dict[str, Any]:
     """What decides the kernels. With `portable`, the CPU's make and model do not."""
     if device.type == "cuda":
-        name, cudnn = torch.cuda.get_device_name(device), torch.backends.cudnn.version()  # type: ignore[no-untyped-call]
+        name, cudnn = torch.cuda.get_device_name(device), torch.backends.cudnn.version()
         return {"device": name, "cuda": torch.version.cuda, "cudnn": cudnn}
     return {
         "device": "any x86-64 CPU with AVX2" if portable else _cpu_name(),

@@ -114,6 +114,11 @@ class Saver:
         snapshot.detach(self._buffers)
         self._running = self._thread.submit(save)
 
+    def reserve(self, snapshot: Snapshot) -> None:
+        """Touch the buffers beside training, so that the first save is as quick as the rest."""
+        if not self._buffers and self._running is None:
+            self._running = self._thread.submit(snapshot.detach, self._buffers)
+
     def poll(self) -> None:
         """Raise the error of a save that has failed."""
         if self._running is not None and self._running.done():

@@ -100,8 +100,9 @@ class Overview:
                     e["step"],
                     e["metrics"].get("loss"),
                     e["metrics"].get(metric),
+                    e["fingerprint"],
+                    "kept" if name_of(e["step"]) in kept else "pruned",
                 ]
-                + [e["fingerprint"], "kept" if name_of(e["step"]) in kept else "pruned"]
                 for e in self.epochs
             ]
             parts.append(

@@ -41,7 +41,8 @@ def report(*runs: PathLike, out: PathLike = "report.html") -> Path:
         f"<h1>{title}</h1>",
         _summary(named),
         *_seeds(named),
-        "<h2>Curves</h2><p>Dashed lines mark restarts. Long curves show means over equal stretches.</p>",
+        "<h2>Curves</h2><p>Dashed lines mark restarts. "
+        "Long curves show means over equal stretches.</p>",
         f'<div class="charts">{"".join(_charts(named))}</div>',
         *(part for name, run in named for part in _details(name, run)),
         "</html>\n",
@@ -90,8 +91,8 @@ def _summary(named: list[tuple[str, Overview]]) -> str:
             name,
             run.manifest["config"]["seed"],
             *map(run.result.get, ("status", "step", "fingerprint")),
+            *map(_scores(run).get, columns),
         ]
-        + [*map(_scores(run).get, columns)]
         for name, run in named
     ]
     return _table(rows, ["run", "seed", "status", "step", "fingerprint", *columns], keys=True)
@@ -117,8 +118,13 @@ def _seeds(named: list[tuple[str, Overview]]) -> Iterator[str]:
                 [k, statistics.fmean(v), statistics.stdev(v), min(v), max(v)]
                 for k, v in columns.items()
             ]
-            yield f"<h2>Mean and spread over {len(members)} seeds</h2><p>{_text(', '.join(members))}. "
-            yield "In the curves, the heavy line is the mean and the band one standard deviation.</p>"
+            yield (
+                f"<h2>Mean and spread over {len(members)} "
+                f"seeds</h2><p>{_text(', '.join(members))}. "
+            )
+            yield (
+                "In the curves, the heavy line is the mean and the band one standard deviation.</p>"
+            )
             yield _table(rows, ["metric", "mean", "standard deviation", "lowest", "highest"])
 
 
@@ -156,7 +162,11 @@ def _details(name: str, run: Overview) -> Iterator[str]:
             ([f"after {k}", *(row.get(c, "") for c in columns)] for k, row in matrix.items()),
             ["", *columns],
         )
-        yield f"<p>{_text(format_metrics({k: tasks[split][k] for k in ('average', 'forgetting')}))}</p>"
+        totals = {key: tasks[split][key] for key in ("average", "forgetting")}
+        yield f"<p>{_text(format_metrics(totals))}</p>"
     yield f"<h3>Provenance</h3>{_table(run.provenance())}"
     yield f"<h3>To repeat this run</h3><pre>{_text(run.command)}</pre>"
-    yield f"<details><summary>All settings</summary>{_table(flatten(run.manifest['config']).items())}</details>"
+    yield (
+        "<details><summary>All "
+        f"settings</summary>{_table(flatten(run.manifest['config']).items())}</details>"
+    )

@@ -31,7 +31,7 @@ _EXPORTED = ("buffers", "registered", "assets")
 def stored_trainer(
     notes: Mapping[str, Any], factory: blueprint.Factory | None, settings: Mapping[str, Any]
 ) -> "Trainer":
-    """Build the trainer that a manifest or a checkpoint describes, for the devices that are here."""
+    """Build the trainer that a manifest or a checkpoint describes, for the devices here."""
     trainer = blueprint.rebuild(notes["trainer"], notes["config"], factory)
     here = {"device": "cpu" if trainer.config.run.device == "cpu" else "auto", "workers": 0}
     vars(trainer)["config"] = with_keywords(with_keywords(trainer.config, here), settings)

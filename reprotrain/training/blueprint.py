@@ -77,7 +77,8 @@ def rebuild(
     cls = _find(blueprint["class"])
     if blueprint["arguments"] is None:
         raise ReprotrainError(
-            f"{cls.__name__} was created with arguments that a checkpoint cannot hold. From Python, pass "
+            f"{cls.__name__} was created with arguments that a checkpoint cannot hold. "
+            "From Python, pass "
             "factory=<a function that returns the trainer>; or move the arguments into its config."
         )
     settings = changed(_find(blueprint["config_class"])(), config)
@@ -118,8 +119,10 @@ def _find(address: Mapping[str, Any]) -> Any:
         return functools.reduce(getattr, address["name"].split("."), _module(address))
     except (ImportError, AttributeError) as error:
         raise ReprotrainError(
-            f"Cannot import the class {address['name']} from {address['file'] or address['module']} ({error}). "
-            "Put its module on PYTHONPATH or, from Python, pass factory=<a function that returns the trainer>."
+            f"Cannot import the class {address['name']} from "
+            f"{address['file'] or address['module']} ({error}). "
+            "Put its module on PYTHONPATH or, from Python, "
+            "pass factory=<a function that returns the trainer>."
         ) from None
 
 

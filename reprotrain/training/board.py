@@ -21,7 +21,7 @@ class Board:
         path = folder.path / "tensorboard"
         for stale in path.glob("events.out.tfevents.*.reprotrain"):
             stale.unlink()
-        self.writer = SummaryWriter(str(path), filename_suffix=".reprotrain")  # type: ignore[no-untyped-call]
+        self.writer = SummaryWriter(str(path), filename_suffix=".reprotrain")
         for record in journal.read(folder.journal):
             self.add_step(record)
         for validation in validations:
@@ -37,7 +37,7 @@ class Board:
     def _add(self, group: str, values: dict[str, float], step: int) -> None:
         for name, value in values.items():
             if value is not None:
-                self.writer.add_scalar(f"{group}/{name}", value, step)  # type: ignore[no-untyped-call]
+                self.writer.add_scalar(f"{group}/{name}", value, step)
 
     def close(self) -> None:
-        self.writer.close()  # type: ignore[no-untyped-call]
+        self.writer.close()

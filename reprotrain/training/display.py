@@ -22,6 +22,7 @@ from .state import State
 from .step import Outcome
 from .survey import Survey
 
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {n}/{total} [{remaining} left{postfix}]"
 tqdm.monitor_interval = 0  # no thread of its own: this process forks
 
 
@@ -42,7 +43,7 @@ class Display:
                 desc=self.title(),
                 total=steps,
                 initial=self.state.progress.epoch_steps,
-                bar_format="{desc} {percentage:3.0f}%|{bar}| {n}/{total} [{remaining} left{postfix}]",
+                bar_format=_BAR,
                 dynamic_ncols=True,
                 leave=False,
             )

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import cloudpickle
 import torch
-import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
 
 from ..config import Config
 from ..errors import Interrupted, ProcessLost, ReprotrainError
@@ -40,7 +40,8 @@ def process_count(config: Config, device: torch.device, launched: int) -> int:
         return -(-shards // turns)  # more processes than this would only wait for it
     if wanted > shards:
         raise ReprotrainError(
-            f"{wanted} processes cannot share trainer.shards={shards}. Use at most {shards}, or set "
+            f"{wanted} processes cannot share trainer.shards={shards}. Use at most {shards}, "
+            "or set "
             f"trainer.shards={wanted}. That makes another run, since the shards decide the bits."
         )
     return int(wanted)
@@ -117,7 +118,10 @@ def run_fresh(
     function: Callable[..., object], *args: object, **env: str
 ) -> "subprocess.Popen[bytes]":
     """Call a function in a new interpreter that finds the same modules as this one."""
-    code = "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); f, a = pickle.load(sys.stdin.buffer); f(*a)"
+    code = (
+        "import pickle, sys; sys.path[:] = pickle.load(sys.stdin.buffer); f, "
+        "a = pickle.load(sys.stdin.buffer); f(*a)"
+    )
     with tempfile.TemporaryFile() as job:
         cloudpickle.dump([str(Path(__file__).parents[2]), *sys.path], job)
         try:
@@ -134,7 +138,7 @@ def _connect(team: Team, place: str, rank: int, size: int, device: torch.device)
     name, before = "GLOO_SOCKET_IFNAME", os.environ.get("GLOO_SOCKET_IFNAME")
     os.environ[name] = "lo" if sys.platform == "linux" else "lo0"  # no port is open to the network
     try:
-        team.connect(dist.FileStore(f"{place}/store", -1), rank, size, device)
+        team.connect(FileStore(f"{place}/store", -1), rank, size, device)
     finally:
         os.environ.pop(name) if before is None else os.environ.update({name: before})
 

@@ -106,7 +106,8 @@ class History:
     def check(self, lines: Mapping[int, bytes]) -> None:
         if (differs := self.first_difference(lines)) is not None:
             raise ReprotrainError(
-                f"Computed again, step {differs} of {self.folder.path} is not what its journal records. "
+                f"Computed again, step {differs} of {self.folder.path} is not what its journal "
+                "records. "
                 f"`python -m reprotrain verify {self.folder.path}` looks for the cause."
             )
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
 import torch
-from torch import Tensor
 
 from ..errors import ProcessLost
 from ..parts import signals
@@ -51,7 +50,7 @@ def collate(trainer: "Trainer", data: Any, indices: Sequence[int]) -> tuple[Any,
 
 
 def to_device(value: Any, device: torch.device) -> Any:
-    if isinstance(value, torch.nn.utils.rnn.PackedSequence | Tensor):
+    if hasattr(value, "to"):
         return value.to(device)
     if isinstance(value, list | tuple):
         items = [to_device(item, device) for item in value]
@@ -66,7 +65,7 @@ def to_device(value: Any, device: torch.device) -> Any:
         return dataclasses.replace(
             value, **{n: to_device(getattr(value, n), device) for n in fields}
         )
-    return value.to(device) if hasattr(value, "to") else value
+    return value
 
 
 class Loader:

@@ -25,7 +25,8 @@ def terms_of(output: Any) -> Mapping[str, Tensor]:
                 else f"a {type(term).__name__}"
             )
             raise ReprotrainError(
-                f"loss() must return a mean as a scalar tensor, or a dict of them; '{name}' is {found}."
+                "loss() must return a mean as a scalar tensor, or a dict of them; "
+                f"'{name}' is {found}."
             )
     return terms
 
@@ -33,7 +34,8 @@ def terms_of(output: Any) -> Mapping[str, Tensor]:
 def check_weights(config: TrainerConfig, names: set[str]) -> None:
     for name in config.loss_weights.keys() - names:
         raise ReprotrainError(
-            f"trainer.loss_weights names '{name}', which loss() does not return. {suggestion(name, names)}"
+            f"trainer.loss_weights names '{name}', which loss() does not return. "
+            f"{suggestion(name, names)}"
         )
 
 

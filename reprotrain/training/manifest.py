@@ -102,19 +102,20 @@ def check_drift(manifest: dict[str, Any], state: State, found: Survey, history: 
     ]
     for key in ("attributes", "paths", "packages", "hardware"):
         changes += identity.differences(before[key], now[key], f"{key}.")
-    if (
-        not edited and not manifest["drift"]
-    ):  # they show what no source does: globals, files, the clock
-        if history.start(0).capture().fingerprint() != manifest["initial_fingerprint"]:
-            changes.append("the initial state")
-
+    # The initial state shows what no source does: globals, files, the clock.
+    comparable = not edited and not manifest["drift"]
+    if comparable and history.start(0).capture().fingerprint() != manifest["initial_fingerprint"]:
+        changes.append("the initial state")
     fault = None
     if edited:
         fault = f"The code has changed since {folder.path} was trained:\n{_listed(edited)}"
     elif changes:
         log.info(f"Changed since this run was last opened:\n{_listed(changes)}")
         if reason := _recheck(history, state.progress.step):
-            fault = f"{folder.path} cannot go on to the same bits: {reason}. Changed:\n{_listed(changes)}"
+            fault = (
+                f"{folder.path} cannot go on to the same bits: {reason}. "
+                f"Changed:\n{_listed(changes)}"
+            )
         else:
             log.info("The first recorded steps give the same bits here, so the run goes on.")
     if fault and not state.config.run.allow_drift:
@@ -147,7 +148,8 @@ def note_start(folder: RunFolder, manifest: dict[str, Any], state: State, procs:
     if limits != manifest["plan"]:
         log.info(
             f"This run is extended ({'; '.join(identity.differences(manifest['plan'], limits))}). "
-            f"Its schedule keeps the length that it was created with, {state.progress.horizon} steps."
+            "Its schedule keeps the length that it was created with, "
+            f"{state.progress.horizon} steps."
         )
     manifest["limits"], manifest["config"] = limits, to_plain(config)
     start = {

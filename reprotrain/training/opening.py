@@ -91,5 +91,5 @@ def check_agreement(team: Team, mine: dict[str, Any]) -> None:
             raise ReprotrainError(
                 f"Process {rank} disagrees with process 0 (theirs on the right):\n  "
                 + "\n  ".join(changes)
-                + "\nAll processes need the same config, data and code, and must treat the state alike."
+                + "\nAll processes need the same config, data and code, and the same hooks."
             )

@@ -44,9 +44,10 @@ class Recorder(Observer):
         self.saved_at = time.monotonic()
         self.at_rest = False
         self.is_best = False
+        self.reserves = team.is_main
         # What result.json says: the progress as of the newest checkpoint.
         self.committed = self._summary() | self._pointer(
-            newest and newest.path, newest and newest.fingerprint
+            self.newest, newest.fingerprint if newest else None
         )
         self.journal = self.board = None
         if team.is_main:
@@ -88,6 +89,9 @@ class Recorder(Observer):
         by_clock = rule.every_minutes and time.monotonic() - self.saved_at > 60 * rule.every_minutes
         if by_steps or by_clock or self.is_best:
             self.save_now(background=True)
+        elif rule.every_steps and self.reserves and self.state.optimizer.state:
+            self.reserves = False
+            self.saver.reserve(self.state.capture())
 
     def consolidating(self) -> None:
         self.display.close()

@@ -108,7 +108,8 @@ class State:
         trained = {id(p): p for p in model.parameters() if p.requires_grad}
         if any(key in _in_use for key in trained):
             raise ReprotrainError(
-                "build_model() returned parameters that it has returned before. It must build a new "
+                "build_model() returned parameters that it has returned before. "
+                "It must build a new "
                 "model each time; copy.deepcopy one that you were given."
             )
         _in_use.update(trained)
@@ -123,7 +124,8 @@ class State:
         if not isinstance(optimizer, Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
             raise ReprotrainError(
                 f"build_optimizer() returned a {type(optimizer).__name__}. Several optimizers and "
-                "closures are not supported: return one optimizer, with parameter groups if need be."
+                "closures are not supported: return one optimizer, "
+                "with parameter groups if need be."
             )
         self.optimizer = optimizer
         built = self.trainer.build_scheduler(optimizer, horizon)
@@ -146,7 +148,8 @@ class State:
         count = sum(len(group["params"]) for group in stored["param_groups"])
         if stored["kind"] != type(self.optimizer).__name__ or count != len(parameters):
             raise ReprotrainError(
-                f"trainer.init_optimizer: the parent has {stored['kind']} over {count} tensors, and "
+                f"trainer.init_optimizer: the parent has {stored['kind']} over {count} tensors, "
+                "and "
                 f"this run {type(self.optimizer).__name__} over {len(parameters)}. Set it to false."
             )
         for index, moments in stored["state"].items():

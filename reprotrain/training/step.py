@@ -156,7 +156,7 @@ class Step:
                     term = term.to(torch.promote_types(term.dtype, torch.float32)) * factor
                 objective = term if objective is None else objective + term
         if objective is not None and objective.requires_grad:
-            objective.backward()  # type: ignore[no-untyped-call]
+            objective.backward()
         readings = [(k, term.item(), losses.count_of(shard.counts, k)) for k, term in terms.items()]
         changes = self.forward_state.rewind() if self.merges else {}
         return _Report(
@@ -197,7 +197,8 @@ class Step:
     def _check_agreement(self, digests: list[str]) -> None:
         if strays := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
             raise ReprotrainError(
-                f"After step {self.state.progress.step}, the weights on process {strays[0]} differ from "
+                f"After step {self.state.progress.step}, "
+                f"the weights on process {strays[0]} differ from "
                 "those on process 0. A hook or update() must do the same on every process."
             )
 

@@ -79,7 +79,8 @@ def _verify_run(
     )
     with _interpreters() as (folder, interpreters):
         log.info(
-            f"Computing {sum(stop - start for start, stop in wanted)} steps again in a fresh process."
+            f"Computing {sum(stop - start for start, stop in wanted)} steps again in a fresh "
+            "process."
         )
         try:
             partings, changes = interpreters[0].call(runs.recompute, make, run.folder, wanted)
@@ -135,7 +136,7 @@ def _with_settings(factory: Factory, settings: dict[str, Any]) -> Trainer:
 
 
 def _factory(trainer: Trainer) -> Factory:
-    """A script's class is pickled with its globals' values. Importing it again computes them anew."""
+    """A script's class is pickled with its globals' values. An import computes them anew."""
     by_value = blueprint.factory_of(trainer)
     if type(trainer).__module__ != "__main__":
         return by_value

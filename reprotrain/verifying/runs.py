@@ -78,8 +78,8 @@ class _Comparison(Replay):
 
     def __init__(self, state: State, last: int, run: Overview) -> None:
         super().__init__(state, last)
-        self.recorded = (r for r in journal.read(run.folder.journal) if r["step"] > self.first)
-        self.first = state.progress.step
+        first = state.progress.step
+        self.recorded = (r for r in journal.read(run.folder.journal) if r["step"] > first)
         self.parting: Parting | None = None
         self.fingerprints = {epoch["step"]: epoch["fingerprint"] for epoch in run.epochs}
 

@@ -80,9 +80,8 @@ class SetupTest:
                 verdict.notes.append(f"With {trial.name}: {error}")
                 continue
             kinds = ("data", "assets", "attributes")
-            built = differences(
-                *({k: r.manifest["identity"][k] for k in kinds} for r in (reference, run))
-            )
+            ours, theirs = ({k: r.manifest["identity"][k] for k in kinds} for r in (reference, run))
+            built = differences(ours, theirs)
             parting = first_parting(reference, run)
             detail = (
                 f"parts at step {parting.step}, in {parting.what}"
@@ -141,7 +140,10 @@ class SetupTest:
         verdict.checks.append(Check("all state is declared", not harmful, ", ".join(harmful)))
         verdict.culprits += [found.data_fault] if found.data_fault else []
         for name, was in found.state.items():
-            line = f"{name} ({was.kind}) changes in training but is not declared, so a resume loses it."
+            line = (
+                f"{name} ({was.kind}) changes in training but is not declared, "
+                "so a resume loses it."
+            )
             cure = "Pass it to self.register (a number goes in a dict), or make it a buffer."
             if name in harmful:
                 verdict.culprits.append(f"{line}\n  {cure}")

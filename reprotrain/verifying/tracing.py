@@ -53,7 +53,7 @@ class Tracer(TorchDispatchMode):
         phase, module, line = self._place()
         name, arguments = func.overloadpacket.__name__, tree_leaves([args, kwargs])
         if phase == "forward":
-            self.origins.setdefault(torch.autograd._get_sequence_nr() - 1, (module, line))
+            self.origins.setdefault(torch._C._autograd._get_sequence_nr() - 1, (module, line))
         # A view computes nothing, and `empty` holds whatever was in memory, as a workspace may.
         if phase and "empty" not in name and (not func.is_view or name == "lift_fresh"):
             outputs = [
@@ -82,7 +82,7 @@ class Tracer(TorchDispatchMode):
             if not line and is_users(code.co_filename):
                 line = source_line(frame)
             frame = frame.f_back
-        if (node := torch._C._current_autograd_node()) is not None:  # type: ignore[attr-defined]
+        if (node := torch._C._current_autograd_node()) is not None:
             origin = self.origins.get(node._sequence_nr(), ("", ""))
             return "backward", module or origin[0], line or origin[1]
         return phase, module, line
@@ -102,7 +102,10 @@ def first_difference(
         "Take it from self.step or from registered state, never from the clock or the process."
     )
     if a.name != b.name:
-        cure = f"The code takes another path here ({b.name} in the other run), on a value from outside. {outside}"
+        cure = (
+            f"The code takes another path here ({b.name} in the other run), "
+            f"on a value from outside. {outside}"
+        )
     elif a.own_generator:
         cure = (
             "It draws from a torch.Generator of its own. Use the global one, or self.register it."
@@ -110,9 +113,15 @@ def first_difference(
     elif a.numbers != b.numbers:
         cure = f"It is given a number that differs ({a.numbers} against {b.numbers}). {outside}"
     elif a.name in ("lift_fresh", "scalar_tensor"):
-        cure = "Its values come from outside torch. Draw with torch, random or np.random.<function>, which are keyed."
+        cure = (
+            "Its values come from outside torch. Draw with torch, "
+            "random or np.random.<function>, which are keyed."
+        )
     else:
-        cure = "It is not deterministic, or reads state that is not declared. Replace it, or register that state."
+        cure = (
+            "It is not deterministic, or reads state that is not declared. Replace it, "
+            "or register that state."
+        )
     where = f" of {a.module}" * bool(a.module)
     what = (
         "a tensor made from Python or NumPy values"

@@ -59,7 +59,7 @@ def shortened(factory: Factory, folder: Path, steps: int, settings: dict[str, An
     trainer = factory()
     rule = trainer.config.trainer
     usual = {"run_dir": folder, "procs": 1, "workers": 0, "quiet": True, "tensorboard": False}
-    short = {"max_steps": steps, "ewc_examples": min(rule.ewc_examples or 32, 32)}
+    short: dict[str, Any] = {"max_steps": steps, "ewc_examples": min(rule.ewc_examples or 32, 32)}
     short |= {"epochs": rule.epochs or 1} if len(rule.tasks) > 1 else {"epochs": None}
     vars(trainer)["config"] = with_keywords(trainer.config, usual | short | settings)
     every_batch = trainer.eval_batches
@@ -141,12 +141,21 @@ def probe(factory: Factory, folder: Path, steps: int, watch: bool) -> Findings:
 
 
 def _data_fault(data: Any, moved: dict[str, undeclared.Attribute], by_training: bool) -> str:
-    start = f"The data set ({type(data).__name__}) gives another batch when one is loaded again under the same key."
+    start = (
+        f"The data set ({type(data).__name__}) gives another batch when one is loaded again under "
+        "the same key."
+    )
     names = ", ".join(name.removeprefix("the data set.") for name in moved)
     if any("Generator" in a.kind or "Random" in a.kind for a in moved.values()):
-        cure = f"It keeps a generator of its own ({names}), such as an np.random.default_rng(). Draw from np.random.<function>, random or torch, which are keyed."
+        cure = (
+            f"It keeps a generator of its own ({names}), such as an np.random.default_rng(). "
+            "Draw from np.random.<function>, random or torch, which are keyed."
+        )
     elif moved or by_training:
-        cure = f"Its examples are changed in place{f' ({names})' * bool(names)}. Copy an example before changing it."
+        cure = (
+            f"Its examples are changed in place{f' ({names})' * bool(names)}. "
+            "Copy an example before changing it."
+        )
     else:
         cure = "It draws from a source that is not keyed, or changes its examples in place."
     return f"{start}\n  {cure}"

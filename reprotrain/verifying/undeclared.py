@@ -52,7 +52,8 @@ def attributes(state: State) -> dict[str, Attribute]:
 
 
 def attributes_of(owner: Any, path: str, skipped: set[int], depth: int = 0) -> dict[str, Attribute]:
-    found, is_module = {}, isinstance(owner, nn.Module)
+    found: dict[str, Attribute] = {}
+    is_module = isinstance(owner, nn.Module)
     for name, value in getattr(owner, "__dict__", {}).items():
         if (
             id(value) in skipped
