@@ -1,7 +1,6 @@
 """Real child processes, forked from a server that has imported torch and computed nothing."""
 
 import contextlib
-import gc
 import multiprocessing
 import os
 import pickle
@@ -14,17 +13,8 @@ from pathlib import Path
 import cloudpickle
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "torch._dynamo",
-        "reprotrain.trainer",
-        "reprotrain.cli.train",
-        "sacrebleu",
-        "bm25s",
-        "ir_measures",
-        "pytest",
-    ]
-)
+_context.set_forkserver_preload(["preloaded"])
+os.environ["PYTHONPATH"] = str(Path(__file__).absolute().parent)  # the server ignores sys.path
 
 
 class Child:
@@ -75,7 +65,6 @@ class Child:
 
 
 def _run(job, folder, directory, environment):
-    gc.freeze()  # a collection would copy every page that it shares with the server
     os.setpgrp()
     os.chdir(directory)
     os.environ.clear()

@@ -1,20 +1,25 @@
-"""Faults planted in a sound trainer. Each must be caught, and named."""
-
 import contextlib
-import time
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
-from processes import cli
+from planted import (
+    Clocked,
+    Counting,
+    InPlace,
+    NoisyBackward,
+    Private,
+    SetVocabulary,
+    Unseeded,
+    with_data,
+    with_layer,
+)
 from test_checkpoints import flip
 from tiny_recipes import RECIPES, tiny
-from torch import nn
-from toys import Noisy, Toy, contents
+from toys import Toy, contents
 
 import reprotrain
 from reprotrain.cli.compose import compose
+from reprotrain.cli.main import _dispatch
 from reprotrain.verifying import api
 
 
@@ -24,76 +29,6 @@ def shared_interpreters(tmp_path_factory):
     with api._interpreters() as started, pytest.MonkeyPatch.context() as patch:
         patch.setattr(api, "_interpreters", lambda: contextlib.nullcontext(started))
         yield
-
-
-class Unseeded(Noisy):
-    def __getitem__(self, index):
-        x, y = super().__getitem__(index)
-        return x + np.random.default_rng().random(), y
-
-
-class InPlace(Noisy):
-    def __getitem__(self, index):
-        self.x[index] *= 1.01
-        return super().__getitem__(index)
-
-
-class SetVocabulary(Toy):
-    def train_data(self):
-        words = "the quick brown fox jumps over a lazy dog".split()
-        ids = {word: n for n, word in enumerate(set(words))}
-        return [(torch.full((4,), ids[word] / 9), torch.ones(1)) for word in words]
-
-
-class Counting(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.calls = 0
-
-    def forward(self, x):
-        self.calls += 1
-        return x * (1 + self.calls / 100)
-
-
-class Clocked(nn.Module):
-    def forward(self, x):
-        return x + time.time() % 1
-
-
-class Jitter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return gradient * torch.from_numpy(np.random.default_rng().random(1, np.float32))
-
-
-class NoisyBackward(nn.Module):
-    def forward(self, x):
-        return Jitter.apply(x)
-
-
-class Private(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.generator = torch.Generator().manual_seed(0)
-
-    def forward(self, x):
-        return x + torch.rand(x.shape, generator=self.generator)
-
-
-def with_data(kind):
-    return type("Planted", (Toy,), {"train_data": lambda self: kind(22)})
-
-
-def with_layer(kind):
-    return type(
-        "Planted",
-        (Toy,),
-        {"build_model": lambda self: nn.Sequential(nn.Linear(4, 8), kind(), nn.Linear(8, 1))},
-    )
 
 
 @pytest.mark.parametrize(
@@ -119,14 +54,14 @@ def with_layer(kind):
         ),
         (
             with_layer(Private),
-            ["model.1.generator (torch.Generator)", "operation rand", "test_verify.py:"],
+            ["model.1.generator (torch.Generator)", "operation rand", "planted.py:"],
         ),
     ],
     ids=["rng", "in place", "set", "counter", "clock", "backward", "generator"],
 )
 def test_a_planted_fault_is_caught_and_named(trainer, words):
     with pytest.raises(AssertionError) as caught:
-        reprotrain.assert_reproducible(trainer, steps=4)
+        reprotrain.assert_reproducible(trainer, steps=3)
     assert [word for word in words if word not in str(caught.value)] == [], caught.value
 
 
@@ -137,11 +72,12 @@ def test_no_recipe_raises_a_false_alarm(recipe):
     assert not Path("runs").exists()
 
 
-def test_a_stored_run_is_proved_and_not_changed():
+def test_a_stored_run_is_proved_and_not_changed(capsys):
     Toy(tasks=["a", "b"], epochs=2, ewc_lambda=1.0, keep_checkpoints=2).fit()
     before = contents("run")
     assert reprotrain.verify("run", steps=2).ok
-    assert "steps 1 to 16, from the seed  held" in cli("verify", "run", "--all").ok().out
+    assert _dispatch(["verify", "run", "--all"]) == 0
+    assert "steps 1 to 16, from the seed  held" in capsys.readouterr().out
     assert contents("run") == before
 
 

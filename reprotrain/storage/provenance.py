@@ -29,6 +29,7 @@ _INSTALLED = tuple(
 )
 
 
+@functools.cache
 def is_users(file: str | None) -> bool:
     """Whether a source file is neither ours, nor Python's, nor an installed package's."""
     own = tuple(f"{folder}{os.sep}" for folder in _OWN)

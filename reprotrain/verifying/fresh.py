@@ -5,6 +5,7 @@ job. The user's code is loaded only after the fork.
 """
 
 import contextlib
+import gc
 import logging
 import os
 import pickle
@@ -21,6 +22,7 @@ import cloudpickle
 from ..errors import ProcessLost, ReprotrainError
 from ..log import log
 from ..parts.signals import die_with
+from ..storage import provenance
 from ..training.helpers import run_fresh
 
 T = TypeVar("T")
@@ -63,12 +65,15 @@ class Interpreter:
 
 
 def _serve(folder: Path, parent: int) -> None:
+    import filelock  # noqa: F401
     import torch._dynamo  # noqa: F401  (every optimizer imports it, slowly)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     log.setLevel(logging.ERROR)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     die_with(parent)
+    provenance.packages(), provenance.other_code()  # cached, for all jobs
+    gc.freeze()  # else each job's first collection copies every page
     while True:
         while not (folder / "job").exists():
             time.sleep(0.01)
