@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 STEPS, WARM_UP, BATCH = 2000, 200, 32
 OUTPUT_TOKENS = 14  # of each translation in the search benchmark; Multi30k's mean is about 13
@@ -26,8 +26,9 @@ def large_model() -> nn.Module:
     return nn.Sequential(nn.Linear(64, 2048), *(nn.Linear(2048, 2048) for _ in range(8)))
 
 
-def examples(count: int = STEPS * BATCH) -> TensorDataset:
-    return TensorDataset(torch.randn(count, 64), torch.randint(20, (count,)))
+def examples(count: int = STEPS * BATCH) -> Any:
+    """Read one by one, as most data sets are. For a bare TensorDataset we have a quicker path."""
+    return Subset(TensorDataset(torch.randn(count, 64), torch.randint(20, (count,))), range(count))
 
 
 def optimizer(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:

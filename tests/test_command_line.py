@@ -2,6 +2,7 @@ import gzip
 import os
 import pty
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -131,8 +132,6 @@ def test_a_bar_on_a_terminal_and_plain_lines_elsewhere():
 
 def run_example(name, *arguments):
     def run():
-        import runpy
-
         sys.argv = [name, *arguments]
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
 
@@ -180,3 +179,10 @@ def test_a_wheel_runs_from_any_folder_and_from_the_checkout():
             command, cwd=folder, env={"PYTHONPATH": paths}, capture_output=True, text=True
         )
         assert "pooling: min" in done.stdout, done.stderr
+
+
+def test_the_tutorials_code_runs():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
+    Path("tutorial.py").write_text("\n".join(blocks[1:]))
+    lines = Child(lambda: runpy.run_path("tutorial.py")).ok().out.splitlines()
+    assert lines[4].startswith("5 0.9") and "accuracy" in lines[5]

@@ -3,11 +3,12 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import TensorDataset
 from toys import Toy, journal_of, result_of
 
 import reprotrain
 from reprotrain import ReprotrainError
-from reprotrain.parts.optimizers import LazyAdam
+from reprotrain.parts.optimizers import Adam
 
 
 class Tokens(Toy):
@@ -97,15 +98,30 @@ def test_bf16_computes_in_bf16():
     assert last.metrics["loss"] < first.metrics["loss"]
 
 
-def test_lazy_adam_is_adam_on_rows_that_have_a_gradient():
-    lazy, plain = (
-        nn.Embedding.from_pretrained(torch.ones(3, 2), freeze=False, sparse=s)
-        for s in (True, False)
+@pytest.mark.parametrize(("sparse", "decay"), [(True, 0.0), (False, 0.0), (False, 0.1)])
+def test_our_adam_is_torchs(sparse, decay):
+    ours, plain = (
+        nn.Embedding.from_pretrained(torch.ones(3, 2), False, sparse=s) for s in (sparse, False)
     )
-    for table, kind in ((lazy, LazyAdam), (plain, torch.optim.Adam)):
-        optimizer = kind(table.parameters(), 0.1)
+    for table, kind in ((ours, Adam), (plain, torch.optim.Adam)):
+        optimizer = kind(
+            table.parameters(),
+            0.1,
+            weight_decay=decay,
+            decoupled_weight_decay=bool(decay),
+            fused=True,
+        )
         for _ in range(3):
             optimizer.zero_grad()
             table(torch.tensor([0, 2, 2])).square().sum().backward()
             optimizer.step()
-    torch.testing.assert_close(lazy.weight, plain.weight)
+    torch.testing.assert_close(ours.weight, plain.weight, rtol=0, atol=1e-6 * sparse)
+
+
+def test_a_tensor_data_set_is_indexed_at_once_to_the_same_batches():
+    def tensors(self):
+        return TensorDataset(torch.arange(88.0).view(4, 22).T / 88, torch.ones(22, 1))
+
+    type("Whole", (Toy,), {"train_data": tensors})().fit()
+    type("Listed", (Toy,), {"train_data": lambda self: list(tensors(self))})("listed").fit()
+    assert journal_of("run") == journal_of("listed")

@@ -131,6 +131,13 @@ def test_lists_and_scores_as_labels(labels, multilabel):
     assert multilabel or sum(output["scores"].values()) == pytest.approx(1)
 
 
+def test_empty_texts_are_reported(capsys):
+    train("a.csv", "text,label\nx,a\n,b\n")
+    assert "1 texts are empty, the first on line 3" in capsys.readouterr().err
+    with pytest.raises(ReprotrainError, match="every text is empty"):
+        train("b.csv", "text,label\n,a\n,b\n")
+
+
 def test_joined_labels_are_not_taken_for_one_in_silence():
     content = "text,label\nx,a\ny,b\nz,a|b\n"
     with pytest.raises(ReprotrainError, match="one label or several"):

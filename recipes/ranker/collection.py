@@ -97,6 +97,8 @@ class Collection:
             config.encoding,
             config.header,
             config.delimiter,
+            config.id,
+            config.text,
             strict and max_len,
         ]
         arrays = cached(files, how, "i", rows)

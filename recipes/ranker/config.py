@@ -14,7 +14,7 @@ from reprotrain.config import (
 )
 from reprotrain.settings import Bounds, Count, NonNegative
 
-from ..text.config import MaxLen, TableConfig
+from ..text.config import Column, MaxLen, TableConfig
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class CollectionConfig(TableConfig):
 
     documents: Path | None = None  # a file, or a folder of files
     queries: Path | None = None
+    id: Column = None  # if the documents are a table
+    text: Column = None
+    query_id: Column = None  # if the queries are
+    query_text: Column = None
     first_stage: Path | None = None  # a TREC run file; None is BM25
     valid_share: Annotated[float, Bounds(0, 0.5)] = 0.2  # of the queries
     test_share: Annotated[float, Bounds(0, 0.4)] = 0.3

@@ -10,17 +10,17 @@ from pathlib import Path
 from reprotrain import ReprotrainError
 from reprotrain.lines import MAX_RECORD, read_lines, too_long
 
-from ..text.config import TableConfig
 from ..text.tables import TEXT_NAMES, Field, is_table, read_table
+from .config import CollectionConfig
 
 Entry = tuple[int, str, str]  # line, id, text
 Scores = dict[str, dict[str, float]]  # by query, then by document
 _ID_NAMES = ("id", "_id", "docno", "docid", "doc_id", "pid", "qid", "query_id")
 
 
-def read_documents(path: Path, config: TableConfig) -> Iterator[Entry]:
+def read_documents(path: Path, config: CollectionConfig) -> Iterator[Entry]:
     if not _has_tag(path, "doc", config):
-        yield from _read_columns(path, config)
+        yield from _read_columns(path, config, "")
         return
     for line, block in _blocks(path, "doc", config):
         body = re.sub(r"<(docno|docid|dochdr|author|bib)>.*?</\1>", " ", block, flags=re.I | re.S)
@@ -31,9 +31,9 @@ def read_documents(path: Path, config: TableConfig) -> Iterator[Entry]:
         )
 
 
-def read_queries(path: Path, config: TableConfig) -> Iterator[Entry]:
+def read_queries(path: Path, config: CollectionConfig) -> Iterator[Entry]:
     if not _has_tag(path, "top", config):
-        yield from _read_columns(path, config)
+        yield from _read_columns(path, config, "query_")
         return
     for line, block in _blocks(path, "top", config):  # the fields' closing tags are optional
         if not (title := re.search(r"<title>\s*(?:Topic:)?([^<]*)", block, re.I)):
@@ -60,12 +60,12 @@ def run_lines(query: str, scores: Mapping[str, float]) -> list[str]:
     ]
 
 
-def _has_tag(path: Path, tag: str, config: TableConfig) -> bool:
+def _has_tag(path: Path, tag: str, config: CollectionConfig) -> bool:
     start = [*itertools.islice((x for x in read_lines(path, config.encoding) if x.strip()), 20)]
     return any(re.match(rf"\s*(<[^<>]*>\s*)*<{tag}[\s>]", line, re.I) for line in start)
 
 
-def _blocks(path: Path, tag: str, config: TableConfig) -> Iterator[tuple[int, str]]:
+def _blocks(path: Path, tag: str, config: CollectionConfig) -> Iterator[tuple[int, str]]:
     held: list[str] | None = None
     start = size = 0
     for number, line in enumerate(read_lines(path, config.encoding), 1):
@@ -93,7 +93,7 @@ def _id(block: str, tag: str, path: Path, line: int) -> str:
     return found[1]
 
 
-def _read_columns(path: Path, config: TableConfig) -> Iterator[Entry]:
+def _read_columns(path: Path, config: CollectionConfig, prefix: str) -> Iterator[Entry]:
     """An id and a text in each row. Plain lines are numbered from 1."""
     lines = enumerate(read_lines(path, config.encoding), 1)
     if not is_table(path):
@@ -102,10 +102,8 @@ def _read_columns(path: Path, config: TableConfig) -> Iterator[Entry]:
             if row.strip():
                 yield (line, _checked(name, path, line), text) if tab else (line, str(line), row)
         return
-    fields = [
-        Field("the id", None, _ID_NAMES),
-        Field("the text", None, (*TEXT_NAMES, "contents", "title")),
-    ]
+    usual = {f"{prefix}id": _ID_NAMES, f"{prefix}text": (*TEXT_NAMES, "contents", "title")}
+    fields = [Field(f"data.{key}", getattr(config, key), names) for key, names in usual.items()]
     for line, (name, text) in read_table(path, fields, config):
         yield line, _checked(name, path, line), text
 
@@ -133,6 +131,8 @@ def _read_scores(
                 f"{path}, line {line}: expected `{form}`, not `{' '.join(cells)[:80]}`."
             ) from None
         scores.setdefault(cells[0], {})[document] = score
+    if not scores:
+        raise ReprotrainError(f"{path} is empty.")
     return scores
 
 

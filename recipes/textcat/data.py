@@ -64,9 +64,12 @@ class Examples:
         def rows(notes: Notes) -> Iterator[tuple[Any, ...]]:
             ids = {label: index for index, label in enumerate(labels)}
             unseen: dict[str, int] = {}
+            blank: list[int] = []
             notes.update(tokens=0, truncated=0, tokens_cut=0)
             for line, text, scores in corpus.records(notes):
                 tokens = tokens_of(text)
+                if not text.strip():
+                    blank.append(line)
                 if (cut := len(tokens) - (max_len - 2)) > 0:
                     if strict:
                         raise overflow.too_long(
@@ -79,6 +82,13 @@ class Examples:
                 tokens = tokens[: max_len - 2]
                 numbers = [ids.get(label, -1) for label in scores]
                 yield *featurize(tokens), " ".join(tokens).encode(), numbers, scores.values()
+            if blank and len(blank) == notes["tokens"]:
+                raise ReprotrainError(
+                    f"{corpus.source.describe()}: every text is empty. Is data.text right?"
+                )
+            if blank:
+                warning = f"{len(blank):,} texts are empty, the first on line {blank[0]}."
+                notes.setdefault("warnings", []).append(warning)
             if unseen:
                 listed = ", ".join(
                     f"'{label}' (line {n})" for label, n in sorted(unseen.items())[:10]

@@ -1,6 +1,7 @@
 """`python -m reprotrain`: arguments in, an exit code out."""
 
 import argparse
+import io
 import os
 import signal
 import sys
@@ -51,6 +52,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # so that the locale cannot change the output
+        sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     for number in STOP_SIGNALS:
         signal.signal(number, _interrupt)
     if parent := os.environ.pop("REPROTRAIN_SWEEP_PID", None):

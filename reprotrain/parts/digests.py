@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-_WHOLE = 1 << 16  # elements up to which `sketch` reads all of a tensor
+_WHOLE = 1 << 16  # elements up to which `Sketch` reads all of a tensor
 
 
 def raw_bytes(tensor: Tensor) -> Any:
@@ -27,14 +27,30 @@ def digest(value: Any) -> str:
     return hasher.hexdigest()
 
 
-def sketch(tensors: Iterable[Tensor]) -> str:
-    """Digest small tensors whole and 64 stretches of each large one: cheap enough for each step."""
-    hasher = xxhash.xxh3_64()
-    for tensor in tensors:
-        if (size := tensor.numel()) > _WHOLE:
-            tensor = tensor.detach().reshape(-1)[: size - size % 64].view(64, -1)[:, :256]
-        hasher.update(raw_bytes(tensor))
-    return hasher.hexdigest()
+class Sketch:
+    """Digests small tensors whole and 64 stretches of each large one, at each step."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.tensors = list(tensors)
+        self.views: dict[tuple[int, int], Any] = {}  # making one costs more than hashing it
+
+    def __call__(self) -> str:
+        hasher, views = xxhash.xxh3_64(), {}
+        for tensor in self.tensors:
+            place = tensor.data_ptr(), tensor.numel()
+            if place in self.views:
+                views[place] = data = self.views[place]
+            elif (size := place[1]) > _WHOLE:
+                data = raw_bytes(
+                    tensor.detach().reshape(-1)[: size - size % 64].view(64, -1)[:, :256]
+                )
+            else:
+                data = raw_bytes(tensor)
+                if data.ctypes.data == place[0]:  # not a copy
+                    views[place] = data
+            hasher.update(data)
+        self.views = views
+        return hasher.hexdigest()
 
 
 def _feed(hasher: xxhash.xxh3_64, value: Any, within: tuple[int, ...]) -> None:

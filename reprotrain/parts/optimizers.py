@@ -21,8 +21,7 @@ def build_optimizer(config: OptimizerConfig, model: nn.Module) -> torch.optim.Op
     decay = 0.01 * (config.name == "adamw") if config.weight_decay is None else config.weight_decay
     if config.name == "sgd":
         return torch.optim.SGD(parameters, config.lr, config.momentum, weight_decay=decay)
-    kind = LazyAdam if sparse_parameters(model) else torch.optim.Adam
-    return kind(
+    return Adam(
         parameters,
         config.lr,
         config.betas,
@@ -33,21 +32,56 @@ def build_optimizer(config: OptimizerConfig, model: nn.Module) -> torch.optim.Op
     )
 
 
-class LazyAdam(torch.optim.Adam):
-    """Adam that also takes sparse gradients. For those it updates only the rows that have one."""
+class Adam(torch.optim.Adam):
+    """Torch's fused Adam, less its checks at each step, and for sparse gradients too.
+
+    Of those it updates only the rows that have one.
+    """
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        aside = []
+        sparse, dense = [], []
         for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None and parameter.grad.is_sparse:
-                    self._step_rows(parameter, parameter.grad.coalesce(), group)
-                    aside.append((parameter, parameter.grad))
-                    parameter.grad = None
+            used = [p for p in group["params"] if p.grad is not None]
+            sparse += [(p, p.grad, group) for p in used if p.grad.is_sparse]
+            dense.append([p for p in used if not p.grad.is_sparse])
+        for parameter, gradient, group in sparse:
+            self._step_rows(parameter, gradient.coalesce(), group)
+        if all(map(self._is_plain, self.param_groups, dense)):
+            for group, parameters in zip(self.param_groups, dense, strict=True):
+                self._step_fused(parameters, group)
+            return
+        for parameter, _, _ in sparse:
+            parameter.grad = None
         super().step()
-        for parameter, gradient in aside:
+        for parameter, gradient, _ in sparse:
             parameter.grad = gradient
+
+    def _is_plain(self, group: dict[str, Any], parameters: list[Tensor]) -> bool:
+        started = all(p.dtype is torch.float32 and self.state.get(p) for p in parameters)
+        return started and bool(group["fused"]) and not group["amsgrad"]
+
+    def _step_fused(self, parameters: list[Any], group: dict[str, Any]) -> None:
+        if not parameters:
+            return
+        states = [self.state[parameter] for parameter in parameters]
+        steps = [state["step"] for state in states]
+        torch._foreach_add_(steps, [torch.ones_like(steps[0])] * len(steps))
+        (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
+            parameters,
+            [parameter.grad for parameter in parameters],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [],
+            steps,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=group["maximize"],
+        )
 
     def _step_rows(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         state = self.state[parameter]

@@ -11,13 +11,15 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import cloudpickle
+import numpy as np
 import torch
+from torch.utils.data import TensorDataset
 
 from ..errors import ProcessLost
 from ..parts import signals
 from ..parts.digests import digest
 from ..parts.randomness import Randomness
-from .context import as_number
+from .context import as_number, overrides
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
@@ -40,7 +42,11 @@ def cut(batch: Sequence[int], shards: int, number: int) -> Sequence[int]:
 
 def collate(trainer: "Trainer", data: Any, indices: Sequence[int]) -> tuple[Any, Counts]:
     trainer._context.examples = len(indices)
-    batch = trainer.collate([data[index] for index in indices])
+    if type(data) is TensorDataset and not overrides(trainer, "collate"):  # the same batch, sooner
+        rows = torch.from_numpy(np.asarray(indices, np.int64))
+        batch: Any = [tensor[rows].contiguous() for tensor in data.tensors]
+    else:
+        batch = trainer.collate([data[index] for index in indices])
     counts = trainer.counts(batch)
     if isinstance(counts, int):
         return batch, counts

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import ReprotrainError
 from ..parts import optimizers, weights
 from ..parts.determinism import autocast
-from ..parts.digests import sketch
+from ..parts.digests import Sketch
 from ..parts.ewc import Penalty
 from ..parts.forward_state import Changes
 from ..parts.meter import Meter, Reading
@@ -47,6 +47,7 @@ class Step:
         self.state, self.team, self.trainer = state, team, state.trainer
         self.config = config = state.config.trainer
         self.parameters = state.parameters()
+        self.sketch = Sketch(self.parameters)
         self.forward_state = state.forward_state()
         self.merges = bool(self.forward_state.entries) and (
             config.shards > 1 or self.forward_state.has_merges
@@ -98,7 +99,7 @@ class Step:
             "loss": values["loss"],
             "grad_norm": norm,
             "lr": rate,
-            "weights": sketch(self.parameters),
+            "weights": self.sketch(),
         }
         if len(values) > 1 or meter:
             record["metrics"] = {k: v for k, v in values.items() if k != "loss"} | meter.means()

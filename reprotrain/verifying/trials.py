@@ -60,7 +60,7 @@ def shortened(factory: Factory, folder: Path, steps: int, settings: dict[str, An
     rule = trainer.config.trainer
     usual = {"run_dir": folder, "procs": 1, "workers": 0, "quiet": True, "tensorboard": False}
     short: dict[str, Any] = {"max_steps": steps, "ewc_examples": min(rule.ewc_examples or 32, 32)}
-    short |= {"epochs": rule.epochs or 1} if len(rule.tasks) > 1 else {"epochs": None}
+    short |= {"epochs": max(rule.epochs or 1, steps if len(rule.tasks) == 1 else 1)}
     vars(trainer)["config"] = with_keywords(trainer.config, usual | short | settings)
     every_batch = trainer.eval_batches
     vars(trainer)["eval_batches"] = lambda data: list(
