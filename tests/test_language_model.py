@@ -171,3 +171,9 @@ def test_a_seed_repeats_a_sample_past_max_len():
         reprotrain.load("run", seed=seed).predict(["the", "the"]) for seed in (1, 1, 2)
     )
     assert first == again != other and first[0] != first[1] and len(first[0].split()) > 24
+
+
+def test_a_single_document_trains_without_validation(capsys):
+    Path("one.txt").write_text("a b a b")
+    assert trained("data.train=one.txt")[1]["examples"] == 1
+    assert "no validation" in capsys.readouterr().err and not result_of("run")["metrics"]["valid"]

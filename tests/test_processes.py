@@ -232,3 +232,16 @@ def test_portable_refuses_where_it_cannot_take_effect():
         "needs trainer.precision=fp32"
         in Child(lambda: Toy(portable=True, precision="bf16").fit()).wait().err
     )
+
+
+def test_processes_with_several_threads_start_fresh_and_agree():
+    for procs in (1, 2):
+        Child(lambda n: Toy(f"run{n}", shards=2, threads=2, procs=n, epochs=1).fit(), procs).ok()
+    assert outcome("run1") == outcome("run2")
+
+
+def test_a_portable_run_says_so_and_agrees_across_processes():
+    for procs in (1, 2):
+        Child(lambda n: Toy(f"run{n}", shards=2, portable=True, procs=n).fit(), procs).ok()
+    assert outcome("run1") == outcome("run2")
+    assert "any x86-64 CPU" in Path("run1/manifest.json").read_text()

@@ -135,7 +135,7 @@ class Pairs:
         how = [corpus.how, source_words.digest, target_words.digest, strict and max_len]
         self.arrays = cached(corpus.files, how, "iiBB", rows)
         if not len(self):
-            raise ReprotrainError(f"{corpus.source.describe()} has no sentence pairs.")
+            raise corpus.source.empty("no sentence pairs")
         self.room = max_len - 2
         sizes = np.stack([column.lengths for column in self.arrays.columns[:2]])
         self.lengths = sizes.clip(max=self.room)

@@ -18,6 +18,7 @@ from ..layers.softmax_loss import softmax_loss
 from ..text import overflow
 from ..text.batching import padded, real
 from ..text.output import note_synthetic, suggest_next
+from ..text.sources import unless_empty
 from ..text.vocabulary import END, START, UNKNOWN, Vocabulary
 from .config import TranslatorConfig
 from .data import Corpus, Pair, Pairs
@@ -60,7 +61,7 @@ class Translator(Trainer):
 
     def eval_data(self, split: str) -> Pairs | None:
         corpus = Corpus.find(self.config, split, self.task)
-        return None if corpus is None else Pairs(corpus, *self._words)
+        return unless_empty(lambda: Pairs(corpus, *self._words)) if corpus else None
 
     def batches(self, data: Pairs, epoch: int) -> Iterable[Sequence[int]]:
         size = self.config.trainer.batch_size

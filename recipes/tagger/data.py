@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from reprotrain import ReprotrainError
-
 from ..text import overflow, sources
 from ..text.batching import padded
 from ..text.cache import Notes, cached, remembered
@@ -102,9 +100,7 @@ class Sentences:
             [source.path], [_how(source, config.data), max_len, policy], "BB", rows
         )
         if not len(self):
-            raise ReprotrainError(
-                f"{source.describe()} has no sentences. An empty line ends each one."
-            )
+            raise source.empty("no sentences")
         notes = self.arrays.notes
         overflow.report_cut(
             source.describe(),

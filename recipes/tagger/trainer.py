@@ -15,6 +15,7 @@ from ..text import overflow
 from ..text.labels import grown_labels
 from ..text.output import note_synthetic, suggest_next
 from ..text.rows import suffix_of
+from ..text.sources import unless_empty
 from ..text.vocabulary import normalized, split_words
 from .config import TaggerConfig
 from .conll import read_sentences
@@ -63,7 +64,7 @@ class Tagger(Trainer):
 
     def eval_data(self, split: str) -> Sentences | None:
         source = find(self.config.data, split, self.task)
-        return None if source is None else Sentences(source, self.config)
+        return unless_empty(lambda: Sentences(source, self.config)) if source else None
 
     def batches(self, data: Sentences, epoch: int) -> Iterable[Sequence[int]]:
         return order.bucketed(

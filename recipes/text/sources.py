@@ -45,6 +45,23 @@ class Source:
     def describe(self) -> str:
         return f"{self.path}" + " (the held-out share)" * (self.part == "held")
 
+    def empty(self, lack: str) -> ReprotrainError:
+        hint = " Set data.valid_share=0 to train on all of it." * (self.part == "rest")
+        kind = NothingHeldOut if self.part == "held" else ReprotrainError
+        return kind(f"{self.path} has {lack}.{hint}")
+
+
+class NothingHeldOut(ReprotrainError):
+    """The training file is too small to spare a share."""
+
+
+def unless_empty(read: Callable[[], T]) -> T | None:
+    try:
+        return read()
+    except NothingHeldOut:
+        log.warning("The training file is too small to hold any out, so there is no validation.")
+        return None
+
 
 def locate(
     data: DataConfig, split: str, task: str, named: Callable[[str], Path | None]

@@ -101,10 +101,7 @@ class Examples:
         how = [corpus.how, featurize.digest, labels, max_len, strict]
         self.arrays = cached(corpus.files, how, "IIiifBif", rows)
         if not len(self):
-            hint = " Name a file with data.valid, or set data.valid_share=0." * (
-                corpus.source.part != "all"
-            )
-            raise ReprotrainError(f"{corpus.source.describe()} has no labelled text.{hint}")
+            raise corpus.source.empty("no labelled text")
         counts = (self.arrays.notes[key] for key in ("truncated", "tokens_cut", "tokens"))
         overflow.report_cut(
             corpus.source.describe(), next(counts), next(counts), next(counts), max_len

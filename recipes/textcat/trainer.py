@@ -20,6 +20,7 @@ from ..text import overflow
 from ..text.cache import remembered
 from ..text.labels import grown_labels
 from ..text.output import note_synthetic, suggest_next
+from ..text.sources import unless_empty
 from ..text.tables import is_table, read_table
 from .config import ClassifierConfig
 from .corpus import Corpus, fields_of
@@ -76,7 +77,11 @@ class Classifier(Trainer):
     def eval_data(self, split: str) -> Examples | None:
         corpus = Corpus.find(self.config.data, split, self.task)
         labels, max_len = self.assets["labels"], self.config.model.max_len
-        return None if corpus is None else Examples(corpus, self._featurize, labels, max_len)
+        return (
+            unless_empty(lambda: Examples(corpus, self._featurize, labels, max_len))
+            if corpus
+            else None
+        )
 
     def batches(self, data: Examples, epoch: int) -> Iterable[Sequence[int]]:
         growth, full = self.config.batch_growth, self.config.trainer.batch_size

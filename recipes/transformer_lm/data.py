@@ -9,8 +9,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from reprotrain import ReprotrainError
-
 from ..text import overflow
 from ..text.batching import padded
 from ..text.cache import Notes, cached
@@ -73,9 +71,7 @@ class Pieces:
         self.documents = len(self.arrays.columns[0])
         offsets = self.arrays.columns[0].offsets
         if offsets[-1] < 2:
-            raise ReprotrainError(
-                f"{corpus.source.describe()} has no text." + _HINT * (corpus.source.part != "all")
-            )
+            raise corpus.source.empty("no text")
         offsets = offsets[[0, -1]] if stream else offsets
         self.starts, self.lengths = offsets[:-1], np.diff(offsets)
         excess = self.lengths[self.lengths > self.max_len] - self.max_len
@@ -120,9 +116,6 @@ def _lines(ids: list[int]) -> Iterator[list[int]]:
     for is_mark, group in itertools.groupby(ids, (START, END).__contains__):
         if not is_mark:
             yield list(group)
-
-
-_HINT = " Name a file with data.valid, or set data.valid_share=0."
 
 
 def _windows(starts: NDArray[Any], lengths: NDArray[Any], max_len: int) -> tuple[Any, Any]:

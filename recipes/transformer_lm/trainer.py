@@ -14,6 +14,7 @@ from reprotrain.log import log
 
 from ..text import overflow
 from ..text.output import note_synthetic, suggest_next
+from ..text.sources import unless_empty
 from ..text.vocabulary import Vocabulary
 from .causal import CausalModel
 from .config import LanguageModelConfig
@@ -50,7 +51,7 @@ class LanguageModel(Trainer):
 
     def eval_data(self, split: str) -> Pieces | None:
         corpus = Corpus.find(self.config, split, self.task)
-        return None if corpus is None else Pieces(corpus, self._words)
+        return unless_empty(lambda: Pieces(corpus, self._words)) if corpus else None
 
     def batches(self, data: Pieces, epoch: int) -> Iterable[Sequence[int]]:
         size, tokens = self.config.trainer.batch_size, self.config.data.max_tokens

@@ -166,6 +166,7 @@ def _details(name: str, run: Overview) -> Iterator[str]:
         yield f"<p>{_text(format_metrics(totals))}</p>"
     yield f"<h3>Provenance</h3>{_table(run.provenance())}"
     yield f"<h3>To repeat this run</h3><pre>{_text(run.command)}</pre>"
+    yield "<p>Give it a new run folder to train again. In this one it resumes.</p>"
     yield (
         "<details><summary>All "
         f"settings</summary>{_table(flatten(run.manifest['config']).items())}</details>"
