@@ -6,6 +6,7 @@ import sys
 import weakref
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from processes import Child, steps_made, wait_for
@@ -14,6 +15,7 @@ from torch import nn
 from toys import Toy, fit_until, outcome, result_of
 
 from reprotrain import ReprotrainError
+from reprotrain.parts import portable_math
 from reprotrain.parts.team import Team
 from reprotrain.parts.tree import Gradients, TreeSum
 
@@ -245,3 +247,24 @@ def test_a_portable_run_says_so_and_agrees_across_processes():
         Child(lambda n: Toy(f"run{n}", shards=2, portable=True, procs=n).fit(), procs).ok()
     assert outcome("run1") == outcome("run2")
     assert "any x86-64 CPU" in Path("run1/manifest.json").read_text()
+
+
+def test_the_portable_functions_are_torchs_to_rounding_and_the_root_is_exact():
+    def results():
+        found = []
+        for dtype in (torch.float32, torch.float64):
+            x = torch.linspace(0.01, 0.99, 999, dtype=dtype, requires_grad=True)
+            for name in portable_math.REPLACED:
+                y, plain = getattr(torch, name)(x), x.detach()
+                found += [y, *torch.autograd.grad(y.sum(), x), getattr(plain.clone(), f"{name}_")()]
+                found.append(getattr(torch, name)(plain, out=plain.new_empty(0)))
+        return [*found, x**0.5, x**3, torch.arange(5).sqrt(), torch.tensor(2.0).sqrt()]
+
+    def compare():
+        before = results()
+        portable_math.install()
+        torch.testing.assert_close(results(), before)
+        x = torch.rand(99_999)
+        assert x.sqrt().tolist() == (x**0.5).tolist() == np.sqrt(x.numpy()).tolist()
+
+    Child(compare).ok()

@@ -10,18 +10,40 @@ import tempfile
 from pathlib import Path
 
 NAMES = ["nmt_brnn", "transformer_lm", "elmo", "textcat", "ranker", "tagger"]
+FUNCTIONS = """
+    sqrt rsqrt reciprocal exp exp2 expm1 log log2 log10 log1p tanh sigmoid erf erfc erfinv
+    sin cos tan asin acos atan sinh cosh lgamma
+""".split()
 
 
-def train_all(prefix, portable, names):
+def train_all(prefix, names):
     """In one process, since importing torch under emulation takes a minute."""
     from tiny_recipes import tiny
 
     from reprotrain.cli.compose import compose
 
     for name in names:
-        settings = [f"run.dir={prefix}-{name}", f"trainer.portable={portable}", "run.quiet=true"]
+        settings = [f"run.dir={prefix}-{name}", "trainer.portable=true", "run.quiet=true"]
         sizes = ["model.width=32", "trainer.shards=2", "trainer.epochs=1"]
         compose([*tiny(name), *settings, *sizes]).trainer().fit()
+    Path(f"{prefix}-functions").mkdir()
+    Path(f"{prefix}-functions/result.json").write_text(json.dumps(function_digests()))
+
+
+def function_digests():
+    import torch
+
+    from reprotrain.parts.digests import digest
+
+    torch.manual_seed(0)
+    inputs = [
+        torch.rand(50_000, dtype=t) * n for t in (torch.float32, torch.float64) for n in (1, 40)
+    ]
+    found = {
+        name: digest([getattr(torch, name)(x).nan_to_num() for x in inputs]) for name in FUNCTIONS
+    }
+    found["pow"] = digest([x**power for x in inputs for power in (0.5, -0.5, 1.7)])
+    return {"fingerprint": digest(found), **found}
 
 
 def main():
@@ -32,11 +54,11 @@ def main():
         for side, launcher in (("native", []), ("haswell", ["qemu-x86_64", "-cpu", "Haswell"])):
             environment = os.environ | {"REPROTRAIN_CACHE": f"{scratch}/cache-{side}"}
             subprocess.run(
-                [*launcher, sys.executable, script, side, "true", *NAMES],
+                [*launcher, sys.executable, script, side, *NAMES],
                 check=True,
                 env=environment,
             )
-        for name in NAMES:
+        for name in [*NAMES, "functions"]:
             found = [
                 json.loads(Path(f"{side}-{name}/result.json").read_text())
                 for side in ("native", "haswell")
@@ -52,4 +74,4 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(train_all(sys.argv[1], sys.argv[2], sys.argv[3:]) if sys.argv[1:] else main())
+    sys.exit(train_all(sys.argv[1], sys.argv[2:]) if sys.argv[1:] else main())

@@ -15,6 +15,7 @@ import torch
 
 from ..config import TrainerConfig
 from ..errors import ReprotrainError
+from . import portable_math
 
 ENVIRONMENT = {"MKL_CBWR": "COMPATIBLE", "ATEN_CPU_CAPABILITY": "avx2"}
 _MKL_BRANCH, _MKL_COMPATIBLE = 1, 3
@@ -59,6 +60,8 @@ def settle(config: TrainerConfig, device: torch.device) -> None:
             "trainer.portable cannot take effect: this process has already chosen other kernels. "
             f"Create the trainer before computing with torch, or start Python with {settings}."
         )
+    if config.portable:
+        portable_math.install()
     if (
         not config.portable
         and device.type == "cpu"
