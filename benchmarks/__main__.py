@@ -90,11 +90,11 @@ def resume() -> Rows:
 def lm() -> Rows:
     """transformer_lm at nanoGPT's CPU size."""
     plain = measure("ours", "plain_language_model", 10, 110)
-    ours = measure(
-        "ours", "recipe", 10, 110, "+recipe=transformer_lm", "data=tinyshakespeare", "run.procs=2"
-    )
     yield "a plain loop, 2 threads", f"{plain:.0f} tokens/s", ""
-    yield "reprotrain, 2 processes", f"{ours:.0f} tokens/s", f"{ours / plain:.2f} x the plain loop"
+    job = "recipe", 10, 110, "+recipe=transformer_lm", "data=tinyshakespeare"
+    for settings in ("run.procs=2", "trainer.shards=1 trainer.threads=2"):
+        ours = measure("ours", *job, *settings.split())
+        yield settings, f"{ours:.0f} tokens/s", f"{ours / plain:.2f} x the plain loop"
 
 
 def search() -> Rows:

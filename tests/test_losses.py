@@ -118,6 +118,20 @@ def test_our_adam_is_torchs(sparse, decay):
     torch.testing.assert_close(ours.weight, plain.weight, rtol=0, atol=1e-6 * sparse)
 
 
+def test_an_optimizers_hooks_run_once_a_step():
+    calls = []
+
+    class Hooked(Toy):
+        def build_optimizer(self, model):
+            optimizer = super().build_optimizer(model)
+            optimizer.register_step_post_hook(lambda *_: calls.append(self.step))
+            return optimizer
+
+    torch.optim.Adam([torch.ones(1)])  # which wraps the base class's step too
+    assert Hooked(epochs=1).fit()["fingerprint"] == Toy("plain", epochs=1).fit()["fingerprint"]
+    assert calls == [0, 1, 2, 3]
+
+
 def test_a_tensor_data_set_is_indexed_at_once_to_the_same_batches():
     def tensors(self):
         return TensorDataset(torch.arange(88.0).view(4, 22).T / 88, torch.ones(22, 1))

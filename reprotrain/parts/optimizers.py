@@ -1,5 +1,6 @@
 """The optimizers that the config can name, clipping, and the fp16 loss scale."""
 
+import inspect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,8 +39,16 @@ class Adam(torch.optim.Adam):
     Of those it updates only the rows that have one.
     """
 
-    @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        self.update()
+
+    def has_hooks(self) -> bool:
+        return bool(self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks)
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """`step` without torch's wrapper, which costs a small model 5% of its time."""
+        self._opt_called = True  # a schedule looks for this
         sparse, dense = [], []
         for group in self.param_groups:
             used = [p for p in group["params"] if p.grad is not None]
@@ -53,7 +62,7 @@ class Adam(torch.optim.Adam):
             return
         for parameter, _, _ in sparse:
             parameter.grad = None
-        super().step()
+        inspect.unwrap(torch.optim.Adam.step)(self)
         for parameter, gradient, _ in sparse:
             parameter.grad = gradient
 

@@ -183,7 +183,13 @@ class Step:
             if self.update_may_draw:
                 state.randomness.key("update", state.progress.step)
             state.context.examples = 1
-            self.trainer.update(state.model, state.optimizer)
+            optimizer = state.optimizer
+            if type(optimizer) is optimizers.Adam and not (
+                self.update_may_draw or optimizer.has_hooks()
+            ):
+                optimizer.update()
+            else:
+                self.trainer.update(state.model, optimizer)
         elif state.scale is None or state.scale.scale < 2**-14:
             raise self._not_finite(f"The gradient's norm is {norm}", reports)
         if state.scale is not None:
