@@ -119,7 +119,7 @@ def fetch(dataset: str, name: str) -> Path:
 def generated(name: str, lines: Iterable[str]) -> Path:
     """Store generated text, which is then read as any other file is."""
     content = "".join(f"{line}\n" for line in lines).encode()
-    path = cache_folder() / "synthetic" / f"{xxhash.xxh3_64_hexdigest(content)[:8]}-{name}"
+    path = cache_folder() / "generated" / f"{xxhash.xxh3_64_hexdigest(content)[:8]}-{name}"
     if not path.exists() or path.read_bytes() != content:
         with publishing(path) as partial:
             partial.write_bytes(content)

@@ -66,7 +66,9 @@ def extended_bag(
     rows = iter(texts)
     while chunk := [set(itertools.chain(*ngrams_of(t))) for t in itertools.islice(rows, 2000)]:
         found = np.fromiter(itertools.chain(*chunk), np.int64)
-        hashes, places = np.unique(np.concatenate([hashes, found]), return_inverse=True)
+        merged = np.concatenate([hashes, found])
+        hashes = np.unique(merged)
+        places = np.searchsorted(hashes, merged)  # QEMU 7.2 gets return_inverse's argsort wrong
         counts = np.bincount(places, np.concatenate([counts, np.ones_like(found)])).astype(np.int64)
         total += len(chunk)
         if len(hashes) > 40 * most:  # bounds the memory; what is dropped is far too rare to be kept
