@@ -57,7 +57,7 @@ def campaign(kills, recipes=RECIPES, seed=0, say=lambda text: None):
     dice, moments = random.Random(seed), Counter()
     for number, recipe in enumerate(recipes):
         due = kills * (number + 1) // len(recipes)
-        command = [*tiny(recipe), f"trainer.epochs={2 + kills // 20}", "checkpoint.every_steps=1"]
+        command = [*tiny(recipe), f"trainer.epochs={2 + kills // 30}", "checkpoint.every_steps=1"]
         cli(*command, f"run.dir={recipe}").ok()
         for attempt in itertools.count():
             run = f"{recipe}-{attempt}"

@@ -23,7 +23,8 @@ class Child:
     def __init__(self, function, *args, stdin=""):
         self._files = tempfile.TemporaryDirectory()
         self.folder = Path(self._files.name)
-        (self.folder / "0").write_text(stdin)
+        for number, text in enumerate((stdin, "", "")):
+            (self.folder / str(number)).write_text(text)
         job = cloudpickle.dumps((function, args))
         self.process = _context.Process(
             target=_run, args=(job, self.folder, os.getcwd(), dict(os.environ))
@@ -70,7 +71,7 @@ def _run(job, folder, directory, environment):
     os.environ.clear()
     os.environ.update(environment)
     for number in (0, 1, 2):
-        os.dup2(os.open(folder / str(number), os.O_RDWR | os.O_CREAT | os.O_APPEND), number)
+        os.dup2(os.open(folder / str(number), os.O_RDWR | os.O_APPEND), number)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
     function, args = pickle.loads(job)
     code = function(*args)
