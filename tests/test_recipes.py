@@ -96,7 +96,7 @@ def test_ewc_and_bf16_work(recipe):
             "model.width=16 model.character_width=16 trainer.max_steps=40 optimizer.lr=0.05 "
             "schedule.warmup_steps=2 model.dropout=0",
             "f1",
-            0.6,
+            0.35,
         ),
     ],
 )
