@@ -151,7 +151,7 @@ def prepare() -> Rows:
         first = first or seconds
         yield (
             f"{megabytes} MB",
-            f"{seconds:.0f} s in {memory / 1e6:.0f} MB",
+            f"{seconds:.0f} CPU s in {memory / 1e6:.0f} MB",
             f"{seconds / first:.1f} x 50 MB",
         )
 

@@ -171,12 +171,12 @@ def translate(source: str) -> float:
 
 
 def prepare(path: str) -> list[float]:
-    """Seconds until a file's first batches are ready, and the peak of memory in bytes."""
+    """CPU seconds until a file's first batches are ready, and the peak of memory in bytes."""
     trainer: Any = compose(["+recipe=transformer_lm", f"data.train={path}"]).trainer()
-    start = time.perf_counter()
+    start = time.process_time()
     with contextlib.closing(Session(trainer, read_only=True)) as session, session.working():
         session.open(initial=False)
-    return [time.perf_counter() - start, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]
+    return [time.process_time() - start, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]
 
 
 if __name__ == "__main__":
