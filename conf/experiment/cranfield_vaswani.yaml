@@ -3,4 +3,4 @@
 defaults:
   - override /data: cranfield
   - override /recipe: ranker
-trainer: {tasks: [cranfield, vaswani], ewc_lambda: 100.0}
+trainer: {tasks: [cranfield, vaswani], ewc_lambda: 1.0}
