@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from ..parts.determinism import strict
-from ..parts.team import Team
 from ..storage import journal
 from ..storage.checkpoint import Checkpoint, Damaged, step_of
 from ..storage.folder import RunFolder
@@ -19,7 +18,6 @@ from ..tools.replaying import reopened
 from ..training import manifest
 from ..training.blueprint import Factory
 from ..training.history import History, Reached, Replay
-from ..training.loop import Loop
 from ..training.state import State
 from ..training.step import Outcome
 from .tracing import Operation
@@ -133,8 +131,5 @@ def trace(factory: Factory, folder: RunFolder, step: int) -> list[Operation]:
     with _history(factory, folder) as (history, _):
         state = history.start(step - 1)
         intruder: Any = Intruder(Replay(state, step), state, step)
-        loop = Loop(state, history.data, Team(), intruder, history.plan, history.state_at)
-        with contextlib.suppress(Reached):
-            while not state.progress.finished(state.config):
-                loop.run_epoch()
+        history.advance(intruder)
         return list(intruder.operations)
