@@ -82,8 +82,29 @@ def test_the_collapsed_penalty_is_the_sum_of_the_terms(decay):
         1.5 * factor * (term.fisher["w"] * (weight - anchor) ** 2).sum()
         for factor, term, anchor in zip(factors, all_terms, anchors, strict=True)
     )
-    assert Penalty(all_terms, {"w": weight}, 3.0, decay).apply(set()) == pytest.approx(plain.item())
+    assert Penalty(all_terms, {"w": weight}, 3.0, decay).apply() == pytest.approx(plain.item())
     torch.testing.assert_close(weight.grad, torch.autograd.grad(plain, weight)[0])
+
+
+@pytest.mark.parametrize("decay", [None, 0.5])
+@pytest.mark.parametrize("start", [None, "sparse", "dense"])
+def test_a_sparse_table_is_pulled_as_a_dense_one_but_only_in_rows_with_a_fisher(decay, start):
+    torch.manual_seed(0)
+    used = torch.tensor([0.0, 1, 0, 1, 1, 0])[:, None]
+    all_terms = [
+        Term({"w": torch.rand(rows, width) * used[:rows]}, {"w": torch.randn(rows, width)})
+        for rows, width in ((2, 2), (4, 2), (5, 3))
+    ]
+    values, own = torch.randn(6, 3), torch.eye(6, 3)
+    dense, table = nn.Parameter(values), nn.Parameter(values)
+    if start is not None:
+        dense.grad = own.clone()
+        table.grad = own.to_sparse(1) if start == "sparse" else own.clone()
+    whole = Penalty(all_terms, {"w": dense}, 3.0, decay).apply()
+    assert Penalty(all_terms, {"w": table}, 3.0, decay, {table}).apply() == whole
+    assert torch.equal(table.grad.to_dense(), dense.grad)
+    if start is None:
+        assert table.grad.indices().tolist() == [[1, 3, 4]]
 
 
 TASKS = {"tasks": ["a", "b", "c"], "epochs": 1, "ewc_lambda": 10.0, "shards": 2}
@@ -170,10 +191,10 @@ def test_labels_grow_with_the_tasks_and_old_ids_stay():
 
 def test_new_rows_are_free_until_they_are_consolidated():
     weight, first = nn.Parameter(torch.ones(3)), Term({"w": torch.ones(2)}, {"w": torch.zeros(2)})
-    Penalty([first], {"w": weight}, 1.0, None).apply(set())
+    Penalty([first], {"w": weight}, 1.0, None).apply()
     assert weight.grad.tolist() == [1, 1, 0]
     weight.grad = None
     Penalty(
         [first, Term({"w": torch.ones(3)}, {"w": torch.zeros(3)})], {"w": weight}, 1.0, None
-    ).apply(set())
+    ).apply()
     assert weight.grad.tolist() == [2, 2, 1]

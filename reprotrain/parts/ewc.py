@@ -1,6 +1,6 @@
 """Elastic weight consolidation: the penalty (lambda / 2) * sum(F * (theta - theta*)^2)."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import torch
@@ -34,6 +34,16 @@ def from_tensors(tasks: list[str], tensors: Mapping[str, Tensor]) -> dict[str, T
     return terms
 
 
+class _Pull(NamedTuple):
+    parameter: Tensor
+    rows: Tensor | None  # those of a sparse table that have any Fisher; None is the whole parameter
+    stiffness: Tensor  # lambda * A
+    anchor: Tensor  # m
+    # Two zeroed tables. The value is summed over them, in the order of a dense parameter's,
+    # so that a journal's bits do not depend on which rows were left out.
+    tables: list[Tensor]
+
+
 class Penalty:
     """The terms of any number of tasks as one quadratic, so that a step costs the same.
 
@@ -47,51 +57,88 @@ class Penalty:
         parameters: Mapping[str, Tensor],
         strength: float,
         decay: float | None,
+        sparse: Collection[Tensor] = frozenset(),
     ) -> None:
         self.constant = 0.0
-        self.pulls: list[tuple[Tensor, Tensor, Tensor]] = []  # parameter, lambda * A, m
+        self.pulls: list[_Pull] = []
         for name, parameter in parameters.items():
-            if not any(name in term.fisher for term in terms):
+            fishers = [term.fisher[name] for term in terms if name in term.fisher]
+            if not fishers:
                 continue
-            zero = torch.zeros(parameter.shape, dtype=torch.float64)
-            total, centre, spread = zero, zero, zero
-            for term in terms:
-                total = total if decay is None else total * decay
-                if name not in term.fisher:
-                    continue
-                if not fits_in(term.fisher[name], zero):
-                    raise ReprotrainError(f"'{name}' is smaller than when it was consolidated.")
-                # Rows that a later task added have no Fisher here, and so are free.
-                fisher, optimal = grown(term.fisher[name], zero), grown(term.optimal[name], zero)
-                if decay is None:  # a weighted mean and variance, one term at a time
-                    share = torch.where(fisher > 0, fisher / (total + fisher), 0.0)
-                    spread = spread + total * share * (optimal - centre) ** 2
-                    centre = centre + share * (optimal - centre)
-                else:
-                    centre = grown(term.optimal[name], centre)
-                total = total + fisher
+            if not all(fits_in(fisher, parameter) for fisher in fishers):
+                raise ReprotrainError(f"'{name}' is smaller than when it was consolidated.")
+            rows = None
+            if parameter in sparse:
+                rows = torch.cat([fisher.amax(1).nonzero()[:, 0] for fisher in fishers]).unique()
+            total, centre, spread = _collapsed(terms, name, parameter.shape, rows, decay)
+            if rows is not None:
+                spread = spread.new_zeros(parameter.shape).index_copy_(0, rows, spread)
             self.constant += strength / 2 * float(spread.sum())
             dtype = torch.promote_types(parameter.dtype, torch.float32)
             stiffness, anchor = (t.to(parameter.device, dtype) for t in (strength * total, centre))
-            self.pulls.append((parameter, stiffness, anchor))
+            rows = None if rows is None else rows.to(parameter.device)
+            tables = [] if rows is None else [anchor.new_zeros(parameter.shape) for _ in range(2)]
+            self.pulls.append(_Pull(parameter, rows, stiffness, anchor, tables))
 
     @torch.no_grad()
-    def apply(self, sparse: set[Tensor]) -> float:
+    def apply(self) -> float:
         """Add the penalty's gradient to each parameter's, and return its value."""
         values = []
-        for parameter, stiffness, anchor in self.pulls:
-            distance = parameter - anchor
+        for parameter, rows, stiffness, anchor, tables in self.pulls:
+            distance = (parameter if rows is None else parameter.index_select(0, rows)) - anchor
             pull = stiffness * distance
-            values.append(torch.dot(pull.reshape(-1), distance.reshape(-1)).double())
-            if not parameter.requires_grad:
-                continue
-            gradient, pull = parameter.grad, pull.to(parameter.dtype)
-            if parameter in sparse if gradient is None else gradient.is_sparse:
-                rows = pull.flatten(1).abs().amax(1).nonzero().T
-                pull = torch.sparse_coo_tensor(
-                    rows, pull[rows[0]], pull.shape, is_coalesced=True, check_invariants=False
+            left, right = pull, distance
+            if rows is not None:
+                left, right = (
+                    table.index_copy_(0, rows, part)
+                    for table, part in zip(tables, (pull, distance), strict=True)
                 )
-                parameter.grad = pull if gradient is None else (gradient + pull).coalesce()
-            else:
-                parameter.grad = pull if gradient is None else gradient.add_(pull)
+            values.append(torch.dot(left.reshape(-1), right.reshape(-1)).double())
+            if parameter.requires_grad:
+                _add_gradient(parameter, pull.to(parameter.dtype), rows)
         return self.constant + (sum(torch.stack(values).tolist()) / 2 if values else 0.0)
+
+
+def _collapsed(
+    terms: list[Term], name: str, shape: torch.Size, rows: Tensor | None, decay: float | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return A, m and the entries of c for one parameter, or for some of its rows, in order."""
+
+    def part(tensor: Tensor) -> Tensor:
+        return tensor if rows is None else tensor[rows[rows < len(tensor)]]
+
+    zero = torch.zeros(shape if rows is None else (len(rows), *shape[1:]), dtype=torch.float64)
+    total, centre, spread = zero, zero, zero
+    for term in terms:
+        total = total if decay is None else total * decay
+        if name not in term.fisher:
+            continue
+        # Rows that a later task added have no Fisher here, and so are free.
+        fisher, optimal = grown(part(term.fisher[name]), zero), part(term.optimal[name])
+        if decay is None:  # a weighted mean and variance, one term at a time
+            share = torch.where(fisher > 0, fisher / (total + fisher), 0.0)
+            offset = grown(optimal, zero) - centre
+            spread = spread + total * share * offset**2
+            centre = centre + share * offset
+        else:
+            centre = grown(optimal, centre)
+        total = total + fisher
+    return total, centre, spread
+
+
+def _add_gradient(parameter: Tensor, pull: Tensor, rows: Tensor | None) -> None:
+    gradient = parameter.grad
+    if rows is None and (gradient is None or not gradient.is_sparse):
+        parameter.grad = pull if gradient is None else gradient.add_(pull)
+        return
+    # Only the rows that are pulled, since a sparse optimizer moves every row that it is given.
+    pulled = pull.flatten(1).abs().amax(1).nonzero()[:, 0]
+    pull = torch.sparse_coo_tensor(
+        (pulled if rows is None else rows[pulled])[None],
+        pull.index_select(0, pulled),
+        parameter.shape,
+        is_coalesced=True,
+        check_invariants=False,
+    )
+    total = pull if gradient is None else gradient + pull
+    parameter.grad = total.coalesce() if total.is_sparse else total

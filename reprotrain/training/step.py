@@ -54,14 +54,16 @@ class Step:
         )
         self.autocast = autocast(config, state.device)
         self.moves = state.device.type != "cpu"
-        self.sparse = optimizers.sparse_parameters(state.model)
         stock = type(state.optimizer).__module__.startswith(("torch.", "reprotrain."))
         self.update_may_draw = overrides(self.trainer, "update") or not stock
         self.penalty = None
         if config.ewc_lambda and state.terms:
-            named = weights.parameters(state.model)
             self.penalty = Penalty(
-                list(state.terms.values()), named, config.ewc_lambda, config.ewc_decay
+                list(state.terms.values()),
+                weights.parameters(state.model),
+                config.ewc_lambda,
+                config.ewc_decay,
+                optimizers.sparse_parameters(state.model),
             )
 
     def __call__(self, shards: list[Shard]) -> Outcome:
@@ -175,7 +177,7 @@ class Step:
         if state.scale is not None and gradients:
             torch._foreach_mul_(gradients, 1 / state.scale.scale)
         if self.penalty is not None:
-            values["ewc"] = self.penalty.apply(self.sparse)
+            values["ewc"] = self.penalty.apply()
             values["loss"] += values["ewc"]
             gradients = optimizers.gradient_values(self.parameters)
         norm = optimizers.clip(gradients, config.clip_norm, config.clip_value)
@@ -194,9 +196,7 @@ class Step:
             raise self._not_finite(f"The gradient's norm is {norm}", reports)
         if state.scale is not None:
             state.scale.update(overflowed=not math.isfinite(norm))
-        if (
-            state.interval == "step"
-        ):  # after a skipped update too: the rate follows the step's number
+        if state.interval == "step":  # after a skipped update too: the rate follows the step
             state.optimizer._opt_called = True  # type: ignore[attr-defined]
             state.scheduler.step()
         return norm
