@@ -12,6 +12,7 @@ from .errors import Interrupted, ReprotrainError
 if TYPE_CHECKING:
     from .config import Config
     from .epoch import Epoch
+    from .parts.moving import to_device
     from .tools.compare import diff
     from .tools.page import report
     from .tools.replaying import replay
@@ -32,6 +33,7 @@ __all__ = [
     "load",
     "replay",
     "report",
+    "to_device",
     "verify",
 ]
 
@@ -46,6 +48,7 @@ _HOMES = {
     "load": "tools.stored",
     "replay": "tools.replaying",
     "report": "tools.page",
+    "to_device": "parts.moving",
     "verify": "verifying.api",
 }
 

@@ -1,6 +1,5 @@
 """Training, scoring and using the translation model."""
 
-import functools
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +16,7 @@ from reprotrain.log import log
 from ..layers.softmax_loss import softmax_loss
 from ..text import overflow
 from ..text.batching import padded, real
+from ..text.derived import from_assets
 from ..text.output import note_synthetic, suggest_next
 from ..text.sources import unless_empty
 from ..text.vocabulary import END, START, UNKNOWN, Vocabulary
@@ -46,10 +46,9 @@ class Translator(Trainer):
         for task in self.config.trainer.tasks:
             if corpus := Corpus.find(self.config, "train", task):
                 assets = corpus.extend(assets)
-        self._words = Vocabulary(assets["source"]), Vocabulary(assets["target"])
         return assets
 
-    @functools.cached_property
+    @from_assets
     def _words(self) -> tuple[Vocabulary, Vocabulary]:
         return Vocabulary(self.assets["source"]), Vocabulary(self.assets["target"])
 

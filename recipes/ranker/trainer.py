@@ -10,11 +10,12 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from reprotrain import ReprotrainError, Trainer
+from reprotrain import ReprotrainError, Trainer, to_device
 from reprotrain.lines import read_lines
 from reprotrain.log import log
 
 from ..text.cache import publishing
+from ..text.derived import from_assets
 from ..text.output import note_synthetic, suggest_next
 from ..text.sources import generated
 from . import trec
@@ -50,7 +51,6 @@ class Ranker(Trainer):
         words = dict.fromkeys(self.assets.get("words", []))
         for task in self.config.trainer.tasks:
             words |= dict.fromkeys(sorted(self._collection(task).terms))
-        vars(self).pop("_loaded", None)
         return {"words": list(words)}
 
     def _collection(self, task: str) -> Collection:
@@ -59,12 +59,15 @@ class Ranker(Trainer):
     def _shelf(self, collection: Collection) -> Shelf:
         return Shelf(collection, self.assets["words"], self.config.data.language, self.config.model)
 
+    @from_assets
+    def _loaded(self) -> dict[str, Judged]:
+        return {}
+
     def _judged(self) -> Judged:
-        loaded: dict[str, Judged] = vars(self).setdefault("_loaded", {})
-        if self.task not in loaded:
+        if self.task not in self._loaded:
             shelf = self._shelf(self._collection(self.task))
-            loaded[self.task] = Judged(shelf, located(self.config.data, self.task))
-        return loaded[self.task]
+            self._loaded[self.task] = Judged(shelf, located(self.config.data, self.task))
+        return self._loaded[self.task]
 
     def build_model(self) -> Knrm:
         return Knrm(len(self.assets["words"]), self.config.model)
@@ -94,7 +97,6 @@ class Ranker(Trainer):
         )
 
     def eval_step(self, model: Knrm, batch: Batch) -> Ranked:
-        batch = Batch._make([*(part.to(self.device) for part in batch[:7]), batch.queries])
         scores = iter(model(batch).tolist() if len(batch.grades) else [])
         return [
             (query, {name: next(scores) for name in query.candidates}) for query in batch.queries
@@ -148,23 +150,18 @@ class Ranker(Trainer):
         )
 
     def _run(self, model: Knrm, shelf: Shelf, queries: list[Query]) -> list[str]:
-        ranked = (self.eval_step(model, shelf.batch([query]))[0] for query in queries)
-        return [line for query, scores in ranked for line in trec.run_lines(query.name, scores)]
+        ranked = ((query.name, self._rank(model, shelf, query)) for query in queries)
+        return [line for name, scores in ranked for line in trec.run_lines(name, scores)]
+
+    def _rank(self, model: Knrm, shelf: Shelf, query: Query) -> dict[str, float]:
+        [(_, scores)] = self.eval_step(model, to_device(shelf.batch([query]), self.device))
+        return scores
 
     def _score_documents(self, model: Knrm, text: str, documents: list[str]) -> dict[str, Any]:
         shelf = self._shelf(Collection.of_texts(documents, self.config.data.language))
-        first = dict(
-            zip(
-                shelf.collection.names,
-                shelf.collection.bm25(shelf.terms(text)).tolist(),
-                strict=True,
-            )
-        )
-        scores = list(
-            self.eval_step(model, shelf.batch([Query("", text, standardised(first), {})]))[0][
-                1
-            ].values()
-        )
+        names, bm25 = shelf.collection.names, shelf.collection.bm25(shelf.terms(text))
+        first = standardised(dict(zip(names, bm25.tolist(), strict=True)))
+        scores = list(self._rank(model, shelf, Query("", text, first, {})).values())
         return {
             "scores": scores,
             "ranking": sorted(range(len(scores)), key=lambda place: -scores[place]),

@@ -146,11 +146,10 @@ class Numberer:
             [w if len(w) <= _LONGEST else w[:half] + w[-half:] for w in e.words] for e in examples
         ]
         forms, lengths = numbered("forms", [example.words for example in examples])
+        words, _ = numbered("words", [[word.lower() for word in e.words] for e in examples])
         return Batch(
             forms,
-            numbered("words", [[word.lower() for word in example.words] for example in examples])[
-                0
-            ],
+            words,
             lengths,
             *numbered("characters", [f" {' '.join(words)} " for words in spelled]),
             padded([np.cumsum([0, *(len(word) + 1 for word in words)]) for words in spelled])[0],

@@ -1,6 +1,5 @@
 """Training, scoring and using the tagger."""
 
-import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -8,10 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from reprotrain import Trainer, order
+from reprotrain import Trainer, order, to_device
 from reprotrain.lines import read_lines
 
 from ..text import overflow
+from ..text.derived import from_assets
 from ..text.labels import grown_labels
 from ..text.output import note_synthetic, suggest_next
 from ..text.rows import suffix_of
@@ -39,10 +39,9 @@ class Tagger(Trainer):
                 found = contents(source, self.config.data)
                 known = {key: list(dict.fromkeys([*known[key], *found[key]])) for key in known}
                 tags[task] = found["tags"]
-        vars(self).pop("_numberer", None)
         return known | grown_labels(self.assets, tags)
 
-    @functools.cached_property
+    @from_assets
     def _numberer(self) -> Numberer:
         return Numberer(self.assets)
 
@@ -115,8 +114,7 @@ class Tagger(Trainer):
         for words in sentences:
             tags = []
             for at in range(0, len(words), room):
-                batch = self.collate([Example(words[at : at + room], [])])
-                batch = Batch._make([*(part.to(self.device) for part in batch[:7]), []])
+                batch = to_device(self.collate([Example(words[at : at + room], [])]), self.device)
                 tags += self._tags(model, model(batch), batch)[0]
             spans = [
                 {"start": a, "end": b, "label": kind}

@@ -1,6 +1,5 @@
 """Training, scoring and using the text classifier."""
 
-import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,12 +11,13 @@ from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Distribution
 from torch.nn import functional as F
 
-from reprotrain import ReprotrainError, Trainer, order
+from reprotrain import ReprotrainError, Trainer, order, to_device
 from reprotrain.lines import read_lines
 from reprotrain.log import log
 
 from ..text import overflow
 from ..text.cache import remembered
+from ..text.derived import from_assets
 from ..text.labels import grown_labels
 from ..text.output import note_synthetic, suggest_next
 from ..text.sources import unless_empty
@@ -50,7 +50,6 @@ class Classifier(Trainer):
             raise ReprotrainError(
                 f"The training data has only the labels {grown['labels']}. Is data.label right?"
             )
-        vars(self).pop("_featurize", None)
         return {
             **grown,
             "multilabel": multilabel,
@@ -63,7 +62,7 @@ class Classifier(Trainer):
         how = [corpus.how, known, model.max_len, model.ngrams]
         return remembered(corpus.files, how, lambda: extended_bag(known, texts, model.ngrams))
 
-    @functools.cached_property
+    @from_assets
     def _featurize(self) -> Featurizer:
         return Featurizer(self.assets["bag"])
 
@@ -159,7 +158,7 @@ class Classifier(Trainer):
         names, outputs = [self.assets["labels"][label] for label in self._choices(model)], []
         for tokens in texts:  # one at a time, so that a text's scores owe nothing to its neighbours
             batch = self.collate([Example("", [], [], self._featurize(tokens[: max_len - 2]))])
-            batch = Batch._make(part.to(self.device) for part in batch)
+            batch = to_device(batch, self.device)
             values, given = (
                 row[0].tolist() for row in self._decide(model.combined(self._logits(model, batch)))
             )

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reprotrain import order
+from reprotrain import order, to_device
 
 from ..text.vocabulary import END, PAD, START, UNKNOWN, Vocabulary
 from .causal import CausalModel
 from .config import GenerationConfig, LanguageModelConfig
-from .data import Batch, Piece, batch_of
+from .data import Piece, batch_of
 from .elmo import Elmo
 from .spelling import Form
 from .stack import Cache
@@ -34,8 +34,8 @@ def continuation(
     fresh = held = min(len(ids), max_len - 1)  # tokens still to be read, and those in the context
     for draw in order.draws(config.generation.tokens, "sample", config.seed, ascii(prompt), repeat):
         batch = batch_of([Piece(ids[-fresh:], forms[-fresh:] if isinstance(model, Elmo) else ())])
-        batch = Batch._make(part.to(device) if isinstance(part, Tensor) else part for part in batch)
-        token = _choose(model.next_logits(batch, cache), int(draw) / 2**64, config.generation)
+        logits = model.next_logits(to_device(batch, device), cache)
+        token = _choose(logits, int(draw) / 2**64, config.generation)
         if token == END and not stream:
             break
         ids.append(token)

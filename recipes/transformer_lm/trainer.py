@@ -1,7 +1,6 @@
 """Training, scoring and sampling a language model."""
 
 import collections
-import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -13,6 +12,7 @@ from reprotrain import Trainer, order
 from reprotrain.log import log
 
 from ..text import overflow
+from ..text.derived import from_assets
 from ..text.output import note_synthetic, suggest_next
 from ..text.sources import unless_empty
 from ..text.vocabulary import Vocabulary
@@ -35,10 +35,9 @@ class LanguageModel(Trainer):
         for task in self.config.trainer.tasks:
             if corpus := Corpus.find(self.config, "train", task):
                 asset = corpus.extend(asset)
-        vars(self).pop("_words", None)
         return {"vocabulary": asset}
 
-    @functools.cached_property
+    @from_assets
     def _words(self) -> Vocabulary:
         return Vocabulary(self.assets["vocabulary"])
 

@@ -55,11 +55,9 @@ def set_buffer(module: nn.Module, name: str, value: Tensor | None, device: torch
     """Set a buffer: in place, so that aliases hold, unless it has changed its form."""
     old = module._buffers[name]
     if (
-        (
-            old is not None
-            and value is not None
-            and (old.shape, old.dtype) == (value.shape, value.dtype)
-        )
+        old is not None
+        and value is not None
+        and (old.shape, old.dtype) == (value.shape, value.dtype)
         and old.grad_fn is None
         and (old.is_sparse or 0 not in old.stride())
     ):

@@ -9,13 +9,14 @@ from .. import order
 from ..errors import ReprotrainError
 from ..parts import fisher, weights
 from ..parts.ewc import Term
+from ..parts.moving import to_device
 from ..parts.team import Team
 from ..parts.tree import Gradients, TreeSum
 from . import losses
 from .context import overrides
 from .data import Data
 from .evaluation import evaluate, untouched
-from .loader import collate, to_device
+from .loader import collate
 from .state import State
 
 _CHUNK = 32  # examples in one leaf of the sum; fixed, so that no setting changes its bits

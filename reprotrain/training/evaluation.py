@@ -10,10 +10,11 @@ from ..errors import ReprotrainError
 from ..parts.determinism import autocast
 from ..parts.forward_state import ForwardState
 from ..parts.meter import Meter
+from ..parts.moving import to_device
 from ..parts.team import Team
 from . import losses
 from .context import as_number, overrides
-from .loader import collate, to_device
+from .loader import collate
 from .state import State
 
 if TYPE_CHECKING:

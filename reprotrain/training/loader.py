@@ -1,8 +1,6 @@
 """Loading shards, in this process or in workers. Each is keyed, so where cannot matter."""
 
 import collections
-import copy
-import dataclasses
 import multiprocessing
 import os
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -53,25 +51,6 @@ def collate(trainer: "Trainer", data: Any, indices: Sequence[int]) -> tuple[Any,
     if isinstance(counts, Mapping):
         return batch, {name: as_number(count, "counts") for name, count in counts.items()}
     return batch, as_number(counts, "counts")
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    if hasattr(value, "to"):
-        return value.to(device)
-    if isinstance(value, list | tuple):
-        items = [to_device(item, device) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, dict):
-        moved = copy.copy(value)
-        for key, item in value.items():
-            moved[key] = to_device(item, device)
-        return moved
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = (field.name for field in dataclasses.fields(value) if field.init)
-        return dataclasses.replace(
-            value, **{n: to_device(getattr(value, n), device) for n in fields}
-        )
-    return value
 
 
 class Loader:
@@ -145,13 +124,9 @@ class Loader:
 
 
 def _as_list(batch: Any) -> list[int]:
-    return (
-        batch
-        if type(batch) is list
-        else batch.tolist()
-        if hasattr(batch, "tolist")
-        else list(batch)
-    )
+    if type(batch) is list:
+        return batch
+    return list(batch.tolist() if hasattr(batch, "tolist") else batch)
 
 
 _loader: Loader  # in a worker

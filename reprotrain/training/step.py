@@ -15,12 +15,13 @@ from ..parts.digests import Sketch
 from ..parts.ewc import Penalty
 from ..parts.forward_state import Changes
 from ..parts.meter import Meter, Reading
+from ..parts.moving import to_device
 from ..parts.team import Team
 from ..parts.tree import Gradients, TreeSum
 from ..storage.journal import Record
 from . import losses
 from .context import overrides
-from .loader import Counts, Shard, to_device
+from .loader import Counts, Shard
 from .state import State
 
 

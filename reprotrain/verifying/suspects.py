@@ -79,10 +79,9 @@ class Suspects:
         found = {}
         for file, lines in ran.items():
             with contextlib.suppress(SyntaxError):
-                for number in sorted(
-                    lines & _set_lines(ast.parse("".join(linecache.getlines(file))))
-                ):  # type: ignore[type-var]
-                    found[f"{file}:{number}: {linecache.getline(file, number or 0).strip()}"] = _SET
+                building = _set_lines(ast.parse("".join(linecache.getlines(file))))
+                for number in sorted(building.intersection(lines)):
+                    found[f"{file}:{number}: {linecache.getline(file, number).strip()}"] = _SET
         return found
 
 
