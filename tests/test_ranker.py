@@ -1,3 +1,4 @@
+import json
 import math
 from pathlib import Path
 
@@ -5,13 +6,13 @@ import ir_measures
 import pytest
 import torch
 from processes import cli
-from reprotrain.recipes.ranker import trec
+from reprotrain.recipes.ranker.batches import Query, Shelf
 from reprotrain.recipes.ranker.collection import Collection
-from reprotrain.recipes.ranker.config import CollectionConfig, KnrmConfig
-from reprotrain.recipes.ranker.data import Query, Shelf
+from reprotrain.recipes.ranker.config import KnrmConfig
 from reprotrain.recipes.ranker.model import CENTRES, WIDTHS, Knrm, _KernelSums, ranking_loss
 from tiny_recipes import tiny
 
+import reprotrain
 from reprotrain import ReprotrainError
 from reprotrain.cli.compose import compose
 
@@ -82,34 +83,44 @@ def test_judgements_that_match_nothing_are_reported(capsys):
         compose([*command, "data.number_queries=true"]).trainer().fit()
 
 
-def test_a_run_file_can_be_the_first_stage():
-    command = [*tiny("ranker"), "trainer.max_steps=1", "run.dir=run", "data.first_stage=first.run"]
-    Path("first.run").write_text(
-        "".join(f"q{q} Q0 d{n} {n + 1} {-n} mine\n" for q in range(10) for n in range(6))
-    )
-    compose(command).trainer().fit()
-    assert {line.split()[2] for line in Path("run/test.run").read_text().splitlines()} == {
-        f"d{n}" for n in range(6)
-    }
+def train(*settings):
+    command = [*tiny("ranker"), "trainer.max_steps=2", "run.dir=run", *settings]
+    return compose(command).trainer()
 
 
-def test_trec_files():
-    Path("d").write_text(
-        "<DOC>\n<DOCNO> a-1 </DOCNO>\n<TEXT>x &amp; y</TEXT>\n</DOC><doc><docno>2</docno>z</doc>"
-    )
-    Path("q").write_text(
-        "<top>\n<num> Number: 301\n<title> oil spills\n<desc> Description:\nmore\n</top>\n"
-    )
-    config = CollectionConfig()
-    assert [(n, t.split()) for _, n, t in trec.read_documents(Path("d"), config)] == [
-        ("a-1", ["x", "&", "y"]),
-        ("2", ["z"]),
-    ]
-    assert [(n, t.strip()) for _, n, t in trec.read_queries(Path("q"), config)] == [
-        ("301", "oil spills")
-    ]
-    Path("j").write_text("query-id\tcorpus-id\tscore\r\n1\ta\t2\r\n\r\n")
-    assert trec.read_judgements(Path("j"), None) == {"1": {"a": 2}}
-    Path("d").write_text("<DOC>\n<DOCNO>1</DOCNO>\n<DOC>")
-    with pytest.raises(ReprotrainError, match="line 3"):
-        list(trec.read_documents(Path("d"), config))
+def predicted(text, **settings):
+    Path("input.txt").write_text(text)
+    trained = reprotrain.load("run", **settings)
+    return trained.predict(trained.trainer.read_inputs(Path("input.txt")))
+
+
+def test_a_run_file_can_be_the_first_stage_of_its_own_queries_alone():
+    trainer = train("data.first_stage=first.run", "data.number_queries=true")
+    Path("qrels.txt").write_text("".join(f"{q} 0 d{q % 5} 1\n" for q in range(1, 11)))
+    rows = (f"{q} Q0 d{n} {n + 1} {-n} mine\n" for q in range(1, 11) for n in range(6))
+    Path("first.run").write_text("".join(rows))
+    trainer.fit()
+    listed = {f"d{n}" for n in range(6)}
+    assert {line.split()[2] for line in Path("run/test.run").read_text().splitlines()} == listed
+    assert [line.split()[2] for line in predicted("more29")] == ["d29"]
+    own = predicted(Path("queries.tsv").read_text().splitlines()[3])  # q3 is the fourth
+    assert {tuple(line.split()[:3]) for line in own} == {("4", "Q0", name) for name in listed}
+
+
+def test_a_query_word_that_the_given_documents_lack_still_counts():
+    train().fit()
+    line = json.dumps({"query": "topic1", "documents": ["more1 more6", "more2 more7"]})
+    [output] = predicted(f"\n{line}")
+    assert output["scores"][0] != output["scores"][1]
+
+
+def test_evaluating_other_queries_and_training_queries(capsys):
+    train().fit()
+    Path("new.tsv").write_text("051\tmore1\n052\tzzz\n")
+    Path("new.qrels").write_text("51 0 d1 1\n52 0 d1 1\n")
+    other = reprotrain.load("run", **{"data.test": "new.qrels", "data.queries": "new.tsv"})
+    assert other.evaluate()["first_stage_map"] == 0.5
+    assert "1 of 2 test queries have no candidates" in capsys.readouterr().err
+    for file, flattered in (("run/test.qrels", False), ("qrels.txt", True)):
+        reprotrain.load("run", **{"data.test": file}).evaluate()
+        assert ("scores are too high" in capsys.readouterr().err) == flattered

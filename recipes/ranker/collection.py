@@ -3,12 +3,12 @@
 import functools
 import importlib
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import regex
 
 from reprotrain import ReprotrainError
 from reprotrain.errors import suggestion
@@ -16,8 +16,10 @@ from reprotrain.errors import suggestion
 from ..text import overflow
 from ..text.cache import Notes, cached
 from ..text.vocabulary import normalized
-from . import trec
+from . import records
 from .config import CollectionConfig
+
+_WORD = regex.compile(r"[\p{L}\p{N}_][\p{L}\p{N}\p{M}_]*")  # `re` would split at vowel signs
 
 
 def library(name: str) -> Any:
@@ -40,7 +42,7 @@ def _language(name: str) -> tuple[Any, frozenset[str]]:
 
 
 def terms_of(text: str, language: str | None) -> list[str]:
-    words = re.findall(r"\w+", normalized(text).lower())
+    words = _WORD.findall(normalized(text).lower())
     if language is None:
         return words
     stemmer, stop = _language(language)
@@ -58,36 +60,38 @@ class Collection:
         self.digest = ""
 
     @classmethod
-    def of_texts(cls, texts: Sequence[str], language: str | None) -> "Collection":
+    def of_texts(
+        cls, texts: Sequence[str], language: str | None, further: Iterable[str] = ()
+    ) -> "Collection":
+        """`further` terms get a number even if no text has them."""
         terms: dict[str, int] = {}
         rows = [
             [terms.setdefault(t, len(terms) + 1) for t in terms_of(text, language)]
             for text in texts
         ]
-        return cls([*map(str, range(len(rows)))], [np.array(row, np.int64) for row in rows], terms)
+        arrays = [np.array(row, np.int64) for row in rows]
+        return cls([*map(str, range(len(rows)))], arrays, terms | dict.fromkeys(further))
 
     @classmethod
     def read(cls, config: CollectionConfig, max_len: int) -> "Collection":
         root = config.documents or Path()
-        files = sorted(p for p in root.rglob("[!.]*") if p.is_file()) if root.is_dir() else [root]
+        files = records.document_files(root)
         strict = config.overflow == "error"
 
         def rows(notes: Notes) -> Iterator[list[list[int]]]:
             terms: dict[str, int] = {}
-            names: dict[str, None] = {}
-            for path in files:
-                for line, name, text in trec.read_documents(path, config):
-                    if name in names:
-                        raise ReprotrainError(
-                            f"{path}, line {line}: a second document is called '{name}'."
-                        )
-                    names[name] = None
-                    row = [
-                        terms.setdefault(t, len(terms) + 1) for t in terms_of(text, config.language)
-                    ]
-                    if strict and len(row) > max_len - 2:
-                        raise overflow.too_long(f"{path}, line {line},", len(row), max_len)
-                    yield [row]
+            names: dict[str, Path] = {}
+            for path, (line, name, text) in records.read_documents(files, config):
+                if name in names:
+                    raise ReprotrainError(
+                        f"{path}, line {line}: a second document is called '{name}'. "
+                        f"The first is in {names[name]}."
+                    )
+                names[name] = path
+                row = [terms.setdefault(t, len(terms) + 1) for t in terms_of(text, config.language)]
+                if strict and len(row) > max_len - 2:
+                    raise overflow.too_long(f"{path}, line {line},", len(row), max_len)
+                yield [row]
             if not terms:
                 raise ReprotrainError(f"{root} has no documents.")
             notes.update(names=list(names), terms=list(terms))
@@ -100,6 +104,7 @@ class Collection:
             config.id,
             config.text,
             strict and max_len,
+            [path.name for path in files] if len(files) > 1 else None,  # they may be the ids
         ]
         arrays = cached(files, how, "i", rows)
         collection = cls(arrays.notes["names"], arrays.columns[0], arrays.notes["terms"])
@@ -131,7 +136,7 @@ class Collection:
 
     def bm25(self, query: Sequence[int]) -> Any:
         """Each document's score, rounded as `rarity` is."""
-        if not query:
+        if not query or not any(map(len, self.rows())):
             return np.zeros(len(self.names))
         return (self._bm25.get_scores([*map(str, query)]).astype(np.float64) * 4096).round() / 4096
 

@@ -1,176 +1,36 @@
-"""Queries with their candidates: whole for evaluation, and as pairs for training."""
+"""Judged queries with their candidates: whole for evaluation, and as pairs for training."""
 
 import functools
+import logging
 import random
-import statistics
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from reprotrain import ReprotrainError, order
-from reprotrain.log import log
+from reprotrain.log import log, log_level
 
 from ..text import overflow
-from ..text.batching import padded
-from ..text.cache import remembered
-from . import trec
-from .collection import Collection, terms_of
-from .config import CollectionConfig, KnrmConfig
-
-
-class Query(NamedTuple):
-    name: str
-    text: str
-    candidates: dict[str, float]  # first-stage scores, standardised within the query
-    grades: dict[str, float]
-
-
-class Batch(NamedTuple):
-    """N pairs of a query and a document. 0 is padding."""
-
-    query: Tensor  # [N, Q], rows of the embedding
-    document: Tensor  # [N, D]
-    query_terms: Tensor  # [N, Q], the collection's numbers, which unknown words have too
-    document_terms: Tensor  # [N, D]
-    query_weights: Tensor  # [N, Q], adding up to 1
-    first_stage: Tensor  # [N]
-    grades: Tensor  # [N]
-    queries: list[Query]
-
-
-def standardised(scores: Mapping[str, float]) -> dict[str, float]:
-    """So that a weight learned on one collection, or one first stage, suits another."""
-    if not scores:
-        return {}
-    mean, spread = statistics.fmean(scores.values()), statistics.pstdev(scores.values())
-    return {name: (score - mean) / (spread or 1.0) for name, score in scores.items()}
-
-
-class Shelf:
-    """A collection as the model sees it."""
-
-    def __init__(
-        self, collection: Collection, words: Sequence[str], language: str | None, model: KnrmConfig
-    ) -> None:
-        self.collection, self.language, self.model = collection, language, model
-        rows = {word: row for row, word in enumerate(words, 1)}
-        self.rows = torch.tensor([0, *(rows.get(term, 0) for term in collection.terms)])
-
-    def terms(self, text: str) -> list[int]:
-        return self.collection.number(terms_of(text, self.language))[: self.model.max_len - 2]
-
-    def batch(self, queries: list[Query]) -> Batch:
-        collection, room = self.collection, self.model.max_len - 2
-        pairs = [
-            (q, terms, name)
-            for q in queries
-            for terms in [self.terms(q.text)]
-            for name in q.candidates
-        ]
-        if not pairs:
-            return Batch(*[torch.empty(0)] * 7, queries)  # type: ignore[call-arg, arg-type]
-        query, _ = padded([terms for _, terms, _ in pairs])
-        document, _ = padded(
-            [collection.documents[collection.places[name]][:room] for *_, name in pairs]
-        )
-        weights = (query > 0) * (
-            torch.from_numpy(collection.rarity)[query] if self.model.idf else 1.0
-        )
-        weights = (weights / weights.sum(1, keepdim=True).clamp(min=1e-6)).float()
-        first_stage = torch.tensor([q.candidates[name] for q, _, name in pairs])
-        grades = torch.tensor([max(0.0, q.grades.get(name, 0.0)) for q, _, name in pairs])
-        return Batch(
-            self.rows[query],
-            self.rows[document],
-            query,
-            document,
-            weights,
-            first_stage,
-            grades,
-            queries,
-        )
-
-
-def read_queries(config: CollectionConfig) -> dict[str, str]:
-    assert config.queries is not None
-    texts: dict[str, str] = {}
-    for position, (line, name, text) in enumerate(trec.read_queries(config.queries, config), 1):
-        name = str(position) if config.number_queries else name
-        if name in texts:
-            raise ReprotrainError(
-                f"{config.queries}, line {line}: a second query is called '{name}'."
-            )
-        texts[name] = " ".join(text.split())
-    return texts
-
-
-def find_candidates(
-    shelf: Shelf, config: CollectionConfig, texts: Mapping[str, str]
-) -> trec.Scores:
-    collection = shelf.collection
-
-    def search() -> trec.Scores:
-        return {
-            name: collection.search(shelf.terms(text), config.depth) for name, text in texts.items()
-        }
-
-    if config.first_stage is None:
-        how = [
-            collection.digest,
-            collection.names,
-            config.language,
-            shelf.model.max_len,
-            config.depth,
-            texts,
-        ]
-        found: trec.Scores = remembered(collection.files, how, search)
-    else:
-        run = trec.read_run(config.first_stage, config.encoding)
-        missing = [d for scores in run.values() for d in scores if d not in collection.places]
-        _report(
-            config.first_stage, "results name no document", missing, sum(map(len, run.values()))
-        )
-        _report(
-            config.first_stage,
-            "queries have no results",
-            [q for q in texts if q not in run],
-            len(texts),
-        )
-        found = {}
-        for name in texts:
-            known = [item for item in run.get(name, {}).items() if item[0] in collection.places]
-            found[name] = dict(sorted(known, key=lambda item: (-item[1], item[0]))[: config.depth])
-    return {name: standardised(scores) for name, scores in found.items()}
-
-
-def _report(path: Any, fault: str, names: Iterable[str], total: int) -> None:
-    if names := list(names):
-        listed = ", ".join(list(dict.fromkeys(names))[:5])
-        if len(names) == total:
-            raise ReprotrainError(
-                f"{path}: all {total:,} {fault}, such as {listed}. Do the ids agree?"
-            )
-        log.warning(f"{path}: {len(names):,} of {total:,} {fault}, such as {listed}.")
+from . import first_stage
+from .batches import Query, Shelf
+from .config import CollectionConfig
+from .first_stage import report
+from .records import read_queries
+from .scores import Scores, read_judgements
 
 
 class Judged:
-    """One task's queries by split."""
+    """One task's queries by split. A file of judgements is read when its split is asked for."""
 
     def __init__(self, shelf: Shelf, config: CollectionConfig) -> None:
-        self.shelf, self.config = shelf, config
-        self.texts = read_queries(config)
-        self.unmatched = 0
-        paths = {split: getattr(config, split) for split in ("train", "valid", "test")}
-        self.grades = {split: self._read(path) for split, path in paths.items() if path is not None}
-        # Held out by a hash of the id, so that no seed or order of lines moves a query.
-        names = sorted(self.grades["train"], key=lambda name: int(order.draws(1, "query", name)[0]))
-        for split, share in (("test", config.test_share), ("valid", config.valid_share)):
-            if split not in self.grades and (count := round(share * len(names))):
-                held = [name for name in names if name in self.grades["train"]][:count]
-                self.grades[split] = {name: self.grades["train"].pop(name) for name in held}
+        assert config.queries is not None and config.train is not None
+        self.shelf, self.config, self.train = shelf, config, config.train
+        self.texts = read_queries(config.queries, config, config.number_queries)
+        self.unmatched: dict[Path, int] = {}
+        self._files: dict[Path, Scores] = {}
+        self._splits: dict[str, list[Query]] = {}
         sizes = np.array([len(row) for row in shelf.collection.rows()])
         cuts = (sizes - (shelf.model.max_len - 2)).clip(min=0)
         self.truncated, self.tokens_cut = int((cuts > 0).sum()), int(cuts.sum())
@@ -182,32 +42,96 @@ class Judged:
             shelf.model.max_len,
         )
 
-    def _read(self, path: Any) -> trec.Scores:
-        grades = trec.read_judgements(path, self.config.encoding)
+    def queries(self, split: str) -> list[Query]:
+        if split not in self._splits:
+            self._splits[split] = self._queries(split)
+        return self._splits[split]
+
+    def _queries(self, split: str) -> list[Query]:
+        grades = self._grades(split)
+        texts = {name: self.texts[name] for name in grades}
+        if self.config.first_stage is None:
+            found = first_stage.searched(self.shelf, self.config, texts)
+        else:
+            found = {name: self._listed.get(name, {}) for name in texts}
+        source = self.config.first_stage or self.config.queries
+        lacking = [name for name in texts if not found[name]]
+        if lacking and split == "train":
+            report(source, "training queries have no candidates", lacking, len(texts))
+        elif lacking:
+            log.warning(
+                f"{source}: {len(lacking):,} of {len(texts):,} {split} queries have no candidates, "
+                f"such as {lacking[0]}. They score 0, as with `trec_eval -c`."
+            )
+        return [Query(name, texts[name], found[name], grades[name]) for name in grades]
+
+    @functools.cached_property
+    def _listed(self) -> Scores:
+        return first_stage.listed(self.shelf, self.config)
+
+    def _grades(self, split: str) -> Scores:
+        if split != "train" and (path := getattr(self.config, split)) is not None:
+            grades = self._judgements(path)
+            self._report_overlap(path, split, grades)
+            return grades
+        grades = self._judgements(self.train)
+        held, rest = {}, _hashed(grades)
+        for name, share in (("test", self.config.test_share), ("valid", self.config.valid_share)):
+            count = round(share * len(grades)) if getattr(self.config, name) is None else 0
+            held[name], rest = rest[:count], rest[count:]
+        return {name: grades[name] for name in (sorted(rest) if split == "train" else held[split])}
+
+    def _report_overlap(self, path: Path, split: str, grades: Scores) -> None:
+        """`evaluate` may name a file in place of a share that training held out."""
+        try:
+            with log_level(logging.ERROR):
+                judged = read_judgements(self.train, self.config.encoding)
+        except ReprotrainError:  # evaluation needs no training data
+            return
+        names = _hashed(name for name in judged if name in self.texts)
+        held = round(self.config.test_share * len(names))
+        held += round(self.config.valid_share * len(names)) * (split == "valid")
+        if shared := [name for name in names[held:] if name in grades]:
+            log.warning(
+                f"{path}: {len(shared):,} of {len(grades):,} queries have ids that {self.train} "
+                f"trains or validates on, such as {shared[0]}. If they are the same queries, the "
+                f"{split} scores are too high."
+            )
+
+    def _judgements(self, path: Path) -> Scores:
+        if path not in self._files:
+            self._files[path] = self._read(path)
+        return self._files[path]
+
+    def _read(self, path: Path) -> Scores:
+        grades = read_judgements(path, self.config.encoding)
+        # TREC's topics 51 to 99 are numbered 051 and so on, but not in their judgements.
+        padded = {name.lstrip("0"): text for name, text in self.texts.items() if name.isdigit()}
+        self.texts = {name: padded[name] for name in grades if name in padded} | self.texts
         rows = [(query, document) for query, documents in grades.items() for document in documents]
         no_query = [query for query, _ in rows if query not in self.texts]
         no_document = [
             d for q, d in rows if q in self.texts and d not in self.shelf.collection.places
         ]
-        _report(path, "judgements match no query (see data.number_queries)", no_query, len(rows))
-        _report(path, "judgements match no document", no_document, len(rows))
-        self.unmatched += len(no_query) + len(no_document)
+        report(path, "judgements match no query (see data.number_queries)", no_query, len(rows))
+        report(path, "judgements match no document", no_document, len(rows))
+        self.unmatched[path] = len(no_query) + len(no_document)
         return {
             query: dict(sorted(grades[query].items()))
             for query in sorted(grades)
             if query in self.texts
         }
 
-    @functools.cached_property
-    def _candidates(self) -> trec.Scores:
-        judged = {name: self.texts[name] for grades in self.grades.values() for name in grades}
-        return find_candidates(self.shelf, self.config, judged)
+    def stats(self) -> dict[str, int]:
+        for split in ("valid", "test"):
+            self.queries(split)
+        unmatched = sum(self.unmatched.values())
+        return {"truncated": self.truncated, "tokens_cut": self.tokens_cut, "unmatched": unmatched}
 
-    def queries(self, split: str) -> list[Query]:
-        grades = self.grades.get(split, {})
-        return [
-            Query(name, self.texts[name], self._candidates[name], grades[name]) for name in grades
-        ]
+
+def _hashed(names: Iterable[str]) -> list[str]:
+    """The order in which queries are held out: by a hash, so that no seed or line moves one."""
+    return sorted(names, key=lambda name: int(order.draws(1, "query", name)[0]))
 
 
 class Rankings:
@@ -263,7 +187,4 @@ class Pairs(Rankings):
         return Query(query.name, query.text, *({n: d.get(n, 0.0) for n in pair} for d in query[2:]))
 
     def stats(self) -> dict[str, int]:
-        counts = {
-            key: getattr(self.judged, key) for key in ("truncated", "tokens_cut", "unmatched")
-        }
-        return super().stats() | counts
+        return super().stats() | self.judged.stats()

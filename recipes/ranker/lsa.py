@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .data import Shelf
+from .batches import Shelf
 from .model import Knrm
 
 _DOCUMENTS = 50_000  # at most this many are used

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .batches import Batch
 from .config import KnrmConfig
-from .data import Batch
 
 CENTRES = [-0.9, -0.7, -0.5, -0.3, -0.1, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0]
 WIDTHS = [0.1] * 10 + [0.001]  # the last kernel counts exact matches

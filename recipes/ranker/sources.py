@@ -20,15 +20,14 @@ _PATHS = ("documents", "queries", "train", "valid", "test", "first_stage")
 def located(config: CollectionConfig, task: str) -> CollectionConfig:
     """Return the config with one task's paths filled in. A task may name a data set."""
     own = {k: Path(str(v).replace("{task}", task)) for k in _PATHS if (v := getattr(config, k))}
+    name = task if task in _FILES else config.name
     if config.train is not None or config.name == "files":
         if missing := [f"data.{key}" for key in _PATHS[:3] if key not in own]:
             raise ReprotrainError(
                 f"The ranker needs {' and '.join(missing)} too: files of documents, "
-                "of queries and, "
-                "as data.train, of judgements."
+                "of queries and, as data.train, of judgements."
             )
         return dataclasses.replace(config, **own)  # type: ignore[arg-type]
-    name = task if task in _FILES else config.name
     if name == "synthetic":
         parts = zip(("documents.tsv", "queries.tsv", "qrels.txt"), _synthetic(task), strict=True)
         paths = [sources.generated(file, lines) for file, lines in parts]

@@ -1,6 +1,6 @@
 """Training, scoring and using the re-ranker."""
 
-import dataclasses
+import contextlib
 import json
 import math
 from collections.abc import Mapping
@@ -18,22 +18,15 @@ from ..text.cache import publishing
 from ..text.derived import from_assets
 from ..text.output import note_synthetic, suggest_next
 from ..text.sources import generated
-from . import trec
-from .collection import Collection, library
+from . import first_stage
+from .batches import Batch, Query, Shelf
+from .collection import Collection, library, terms_of
 from .config import RankerConfig
-from .data import (
-    Batch,
-    Judged,
-    Pairs,
-    Query,
-    Rankings,
-    Shelf,
-    find_candidates,
-    read_queries,
-    standardised,
-)
+from .data import Judged, Pairs, Rankings
 from .lsa import start_new_words
 from .model import Knrm, ranking_loss
+from .records import read_queries
+from .scores import run_lines
 from .sources import located
 
 Ranked = list[tuple[Query, dict[str, float]]]
@@ -46,7 +39,10 @@ class Ranker(Trainer):
     unit = "pairs"
 
     def prepare(self) -> Mapping[str, Any]:
-        note_synthetic(self.config.data, "cranfield")
+        data = self.config.data
+        if data.name == "synthetic" and data.train is None and data.documents and data.queries:
+            raise ReprotrainError("The ranker needs data.train too: a file of judgements.")
+        note_synthetic(data, "cranfield")
         library("ir_measures")  # a missing package is reported now, not at the first validation
         words = dict.fromkeys(self.assets.get("words", []))
         for task in self.config.trainer.tasks:
@@ -58,6 +54,10 @@ class Ranker(Trainer):
 
     def _shelf(self, collection: Collection) -> Shelf:
         return Shelf(collection, self.assets["words"], self.config.data.language, self.config.model)
+
+    @from_assets
+    def _words(self) -> frozenset[str]:
+        return frozenset(self.assets["words"])
 
     @from_assets
     def _loaded(self) -> dict[str, Judged]:
@@ -122,7 +122,8 @@ class Ranker(Trainer):
     def read_inputs(self, path: Path) -> list[Any]:
         """Queries, to be run on the collection; or JSON lines that bring their own documents."""
         lines = list(read_lines(path, self.config.data.encoding))
-        if any(line.lstrip().startswith("{") and '"documents"' in line for line in lines[:1]):
+        first = [line for line in lines if line.strip()][:1]
+        if any(line.lstrip().startswith("{") and '"documents"' in line for line in first):
             return [
                 _own_documents(line, f"{path}, line {n}")
                 for n, line in enumerate(lines, 1)
@@ -130,7 +131,19 @@ class Ranker(Trainer):
             ]
         if str(path) == "-":  # it cannot be read twice
             path = generated("queries.txt", lines)
-        return list(read_queries(dataclasses.replace(self.config.data, queries=path)).items())
+        data, texts = self.config.data, read_queries(path, self.config.data, False)
+        own, judged = self._own_queries(by_position=False), self._own_queries()
+        if texts.items() <= own.items():  # they get the ids that the judgements know them by
+            ids = dict(zip(own, judged, strict=True))
+            return [(ids[name], text) for name, text in texts.items()]
+        return list(read_queries(path, data, data.number_queries).items())
+
+    def _own_queries(self, by_position: bool = True) -> dict[str, str]:
+        """The collection's queries, if their file is still there."""
+        data = located(self.config.data, self.task)
+        with contextlib.suppress(ReprotrainError):
+            return read_queries(data.queries or Path(), data, by_position and data.number_queries)
+        return {}
 
     def predict(self, model: Knrm, inputs: list[Any]) -> list[Any]:
         """Return scores for {"query", "documents"}, and run lines for (id, text) or text."""
@@ -142,7 +155,8 @@ class Ranker(Trainer):
             (str(n), item) if isinstance(item, str) else item for n, item in enumerate(inputs, 1)
         )
         shelf = self._shelf(self._collection(self.task))
-        found = find_candidates(shelf, located(self.config.data, self.task), texts)
+        data = located(self.config.data, self.task)
+        found = first_stage.for_inputs(shelf, data, texts, self._own_queries())
         if empty := [name for name in texts if not found[name]]:
             log.warning(f"No document matches these queries: {', '.join(empty)}.")
         return self._run(
@@ -151,16 +165,18 @@ class Ranker(Trainer):
 
     def _run(self, model: Knrm, shelf: Shelf, queries: list[Query]) -> list[str]:
         ranked = ((query.name, self._rank(model, shelf, query)) for query in queries)
-        return [line for name, scores in ranked for line in trec.run_lines(name, scores)]
+        return [line for name, scores in ranked for line in run_lines(name, scores)]
 
     def _rank(self, model: Knrm, shelf: Shelf, query: Query) -> dict[str, float]:
         [(_, scores)] = self.eval_step(model, to_device(shelf.batch([query]), self.device))
         return scores
 
     def _score_documents(self, model: Knrm, text: str, documents: list[str]) -> dict[str, Any]:
-        shelf = self._shelf(Collection.of_texts(documents, self.config.data.language))
+        language = self.config.data.language
+        known = [term for term in terms_of(text, language) if term in self._words]
+        shelf = self._shelf(Collection.of_texts(documents, language, known))
         names, bm25 = shelf.collection.names, shelf.collection.bm25(shelf.terms(text))
-        first = standardised(dict(zip(names, bm25.tolist(), strict=True)))
+        first = first_stage.standardised(dict(zip(names, bm25.tolist(), strict=True)))
         scores = list(self._rank(model, shelf, Query("", text, first, {})).values())
         return {
             "scores": scores,

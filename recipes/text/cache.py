@@ -24,6 +24,8 @@ from numpy.typing import NDArray
 from reprotrain import ReprotrainError
 from reprotrain.log import log
 
+from .rows import suffix_of
+
 Notes = dict[str, Any]  # what a reader found on the way; its "warnings" are logged at each use
 _FLUSH = 1 << 20
 
@@ -107,7 +109,8 @@ def cached(
     `types` has one code of the `array` module for each column. With none, only the notes
     are kept.
     """
-    key = json.dumps([_code_digest(), [*map(file_digest, files)], how, types], default=repr)
+    contents = [(file_digest(path), suffix_of(path)) for path in files]  # a suffix picks a reader
+    key = json.dumps([_code_digest(), contents, how, types], default=repr)
     folder = cache_folder() / "tokens" / xxhash.xxh3_128_hexdigest(key.encode())
     if (meta := _read_meta(folder)) is None:
         shutil.rmtree(folder, ignore_errors=True)

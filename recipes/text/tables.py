@@ -201,6 +201,8 @@ def _places(
     filled = sorted(
         {i for cells in body for i, cell in enumerate(cells) if cell.strip()} - set(places)
     )
+    if header is None and len(filled) > len(open_fields):  # a row that is too wide is named later
+        filled = [place for place in filled if place < _usual_width(body)]
     if len(fields) == 1 and open_fields and header is None and _usual_width(body) == 1:
         filled = [0]
     if open_fields and (

@@ -1,0 +1,76 @@
+"""Queries and their candidates as tensors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..text.batching import padded
+from .collection import Collection, terms_of
+from .config import KnrmConfig
+
+
+class Query(NamedTuple):
+    name: str
+    text: str
+    candidates: dict[str, float]  # first-stage scores, standardised within the query
+    grades: dict[str, float]
+
+
+class Batch(NamedTuple):
+    """N pairs of a query and a document. 0 is padding."""
+
+    query: Tensor  # [N, Q], rows of the embedding
+    document: Tensor  # [N, D]
+    query_terms: Tensor  # [N, Q], the collection's numbers, which unknown words have too
+    document_terms: Tensor  # [N, D]
+    query_weights: Tensor  # [N, Q], adding up to 1
+    first_stage: Tensor  # [N]
+    grades: Tensor  # [N]
+    queries: list[Query]
+
+
+class Shelf:
+    """A collection as the model sees it."""
+
+    def __init__(
+        self, collection: Collection, words: Sequence[str], language: str | None, model: KnrmConfig
+    ) -> None:
+        self.collection, self.language, self.model = collection, language, model
+        rows = {word: row for row, word in enumerate(words, 1)}
+        self.rows = torch.tensor([0, *(rows.get(term, 0) for term in collection.terms)])
+
+    def terms(self, text: str) -> list[int]:
+        return self.collection.number(terms_of(text, self.language))[: self.model.max_len - 2]
+
+    def batch(self, queries: list[Query]) -> Batch:
+        collection, room = self.collection, self.model.max_len - 2
+        pairs = [
+            (q, terms, name)
+            for q in queries
+            for terms in [self.terms(q.text)]
+            for name in q.candidates
+        ]
+        if not pairs:
+            return Batch(*[torch.empty(0)] * 7, queries)  # type: ignore[call-arg, arg-type]
+        query, _ = padded([terms for _, terms, _ in pairs])
+        document, _ = padded(
+            [collection.documents[collection.places[name]][:room] for *_, name in pairs]
+        )
+        weights = (query > 0) * (
+            torch.from_numpy(collection.rarity)[query] if self.model.idf else 1.0
+        )
+        weights = (weights / weights.sum(1, keepdim=True).clamp(min=1e-6)).float()
+        first_stage = torch.tensor([q.candidates[name] for q, _, name in pairs])
+        grades = torch.tensor([max(0.0, q.grades.get(name, 0.0)) for q, _, name in pairs])
+        return Batch(
+            self.rows[query],
+            self.rows[document],
+            query,
+            document,
+            weights,
+            first_stage,
+            grades,
+            queries,
+        )
