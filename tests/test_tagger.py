@@ -5,9 +5,9 @@ import pytest
 import torch
 from processes import cli
 from reprotrain.recipes.tagger.config import ColumnsConfig
-from reprotrain.recipes.tagger.conll import read_sentences
+from reprotrain.recipes.tagger.conll import read_sentences, read_untagged
 from reprotrain.recipes.tagger.memory import Memory
-from reprotrain.recipes.tagger.spans import scores, spans_of
+from reprotrain.recipes.tagger.spans import scheme_of, scores, spans_of
 from tiny_recipes import tiny
 
 import reprotrain
@@ -39,9 +39,73 @@ def test_conllu_without_comments_ranges_and_empty_nodes():
     assert sentences(text) == [(["do", "n t"], ["AUX", "PART"])]
 
 
+_UNIVERSAL = "1\tEU\t_\tB-X" + "\t_" * 5 + "{0}\n2\twins\t_\tO" + "\t_" * 5 + "{0}"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# doc1\nEU B-X\nwins O",
+        "My tags\n\ntokens\tner_tags\nEU\tB-X\nwins\tO",
+        "Tag\tWord\tRemarks\nB-X\tEU\t\nO\twins\tchecked",
+        '"EU"\t"B-X"\n"wins"\t"O"',
+        "#\turl\t[2009]\n1\tEU\tB-X\tO\n2\twins\tO\tO",
+        "1\tEU\tB-X\t-\tsomeone\n2\twins\tO\t-\t-",
+        *(f"# sent_id 1\n#Checked\n{_UNIVERSAL.format(end)}" for end in ("\t_", "\t", "\t_\t*")),
+    ],
+)
+def test_other_layouts(text):
+    assert sentences(text) == [(["EU", "wins"], ["B-X", "O"])]
+
+
+@pytest.mark.parametrize(
+    "text", ["a O\n-DOCSTART- O\nb O", "sentence_id\tword\ttag\n1\ta\tO\n2\tb\tO"]
+)
+def test_other_ends_of_a_sentence(text):
+    assert [words for words, _ in sentences(text)] == [["a"], ["b"]]
+
+
+def test_a_hash_that_opens_a_sentence_is_a_word_if_its_row_fits():
+    assert sentences("a sym\n\n# sym")[1] == (["#"], ["sym"])
+    assert sentences("a N O\n\n# SYM B-group")[1] == (["#"], ["B-group"])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "inputs"),
+    [
+        ("a.conll", "#love\nit\n\n#fail\n\nbad", [["#love", "it"], ["#fail"], ["bad"]]),
+        ("a.txt", "1 EU B-X\n2 wins O\n", [["EU", "wins"]]),
+        ("a.txt", "EU wins\nUS loses", ["EU wins", "US loses"]),
+        ("a.tsv", "EU wins\nUS loses", ["EU wins", "US loses"]),
+    ],
+)
+def test_predict_tells_columns_from_text(name, text, inputs):
+    Path(name).write_text(text)
+    assert read_untagged(Path(name), ColumnsConfig(word=2), {"O", "B-X"}) == inputs
+
+
+@pytest.mark.parametrize(
+    ("gold", "cut"),
+    [("B I I O", "B I O O"), ("B-P M-P E-P", "B-P M-P O"), ("B_P I_P 0", "B_P 0 0")],
+)
+def test_half_a_span_is_wrong_in_any_scheme(gold, cut):
+    assert scores([(cut.split(), gold.split())])["f1"] == 0
+
+
+def test_parts_of_speech_that_look_like_marks_are_not_joined():
+    tags = ["B", "I", "NOUN"]
+    assert len(spans_of(tags, scheme_of(tags))) == 3
+
+
+def test_tags_that_training_lacks_are_reported(capsys):
+    Path("test.conll").write_text("a O\nb B-NEW\n")
+    compose([*tiny("tagger"), "trainer.max_steps=1", "data.test=test.conll"]).trainer().fit()
+    assert "unseen in training count as errors: 'B-NEW'" in capsys.readouterr().err
+
+
 def test_spans():
     tags = ["I-A", "I-A", "B-A", "I-B", "O", "S-A", "B-A", "E-A", "I-A"]
-    assert spans_of(tags) == [
+    assert spans_of(tags, scheme_of(tags)) == [
         (0, 2, "A"),
         (2, 3, "A"),
         (3, 4, "B"),

@@ -1,19 +1,20 @@
 """Reading CoNLL's columns and CoNLL-U."""
 
 import itertools
-import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from reprotrain import ReprotrainError
 from reprotrain.lines import MAX_RECORD, read_lines, too_long
 
+from ..text.rows import Row, suffix_of
 from ..text.vocabulary import normalized
 from .config import ColumnsConfig
+from .layout import Layout, find_layout
 
-_CONLLU = {"upos": 4, "xpos": 5, "deprel": 8}
-_HEADERS = {"word", "words", "token", "tokens", "form"}, {"tag", "tags", "label", "labels", "ner"}
+_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".tsv", ".annotated")
+_SAMPLE = 2000  # lines
 
 
 class Sentence(NamedTuple):
@@ -22,62 +23,67 @@ class Sentence(NamedTuple):
     tags: list[str]
 
 
-def read_sentences(path: Path, config: ColumnsConfig, tagged: bool = True) -> Iterator[Sentence]:
+def read_sentences(path: Path, config: ColumnsConfig) -> Iterator[Sentence]:
     """A line of white space ends a sentence. Comments and document marks are passed over."""
-    width = word = tag = 0
-    universal = False
-    for blank, group in itertools.groupby(_rows(path, config.encoding), lambda row: not row[1]):
+    return _sentences(path, read_lines(path, config.encoding), config, tagged=True)
+
+
+def read_untagged(
+    path: Path, config: ColumnsConfig, labels: Collection[str]
+) -> list[str] | list[list[str]]:
+    """The words of each sentence of a file in columns, or else the file's lines."""
+    lines = list(read_lines(path, config.encoding))
+    sample = [line for line in lines[:_SAMPLE] if line.strip() and not line.startswith("#")]
+    rows = [Layout().cells(line) for line in sample if not line.startswith("-DOCSTART-")]
+    even = len({*map(len, rows)}) == 1
+    columns = [*zip(*rows, strict=True)][1:] if even else []
+    has_tags = any(2 * sum(cell in labels for cell in cells) > len(cells) for cells in columns)
+    by_suffix = suffix_of(path) in _SUFFIXES
+    if suffix_of(path) == ".tsv" and not any("\t" in line for line in sample):
+        by_suffix = all(len(row) == 1 for row in rows)
+    if not (has_tags or by_suffix):
+        return lines
+    return [sentence.words for sentence in _sentences(path, lines, config, tagged=False)]
+
+
+def _sentences(
+    path: Path, lines: Iterable[str], config: ColumnsConfig, tagged: bool
+) -> Iterator[Sentence]:
+    lines = iter(lines)
+    sample = [*itertools.islice(lines, _SAMPLE)]
+    layout = find_layout(str(path), sample, config, tagged)
+    rows = _rows(itertools.chain(sample, lines), layout)
+    for blank, group in itertools.groupby(rows, lambda row: not row[1]):
         words, tags, start, size = [], [], 0, 0
         for line, cells in () if blank else group:
-            if not width:
-                if (
-                    len(cells) > 1
-                    and cells[0].lower() in _HEADERS[0]
-                    and cells[-1].lower() in _HEADERS[1]
-                ):
-                    continue
-                width = len(cells)
-                universal = width == 10 and bool(re.fullmatch(r"[\d.-]+", cells[0]))
-                word, tag = _columns(f"{path}, line {line}", width, universal, config, tagged)
-            if len(cells) != width:
+            if len(cells) != layout.width or not (cells[layout.word] and cells[layout.tag]):
                 raise ReprotrainError(
-                    f"{path}, line {line}: {len(cells)} columns, where earlier lines have {width}. "
+                    f"{path}, line {line}: {sum(map(bool, cells))} columns, where earlier lines "
+                    f"have {layout.width}. "
                     "Each line needs a word and its tag, and an empty line ends a sentence."
                 )
-            if universal and not cells[0].isdigit():  # a contraction's whole form, or an empty node
+            if layout.universal and not cells[0].isdigit():  # a contraction, or an empty node
                 continue
-            if (size := size + len(cells[word]) + 1) > MAX_RECORD:
+            if (size := size + len(cells[layout.word]) + 1) > MAX_RECORD:
                 raise too_long(path, start)
             start = start or line
-            words.append(normalized(cells[word]))
-            tags.append(normalized(cells[tag]))
+            words.append(normalized(cells[layout.word]))
+            tags.append(normalized(cells[layout.tag]))
         if words:
             yield Sentence(start, words, tags)
 
 
-def _rows(path: Path, encoding: str | None) -> Iterator[tuple[int, list[str]]]:
-    within = False  # a comment stands before a sentence; in one, "#" is a word
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        cells = re.split(r" *\t[ \t]*" if "\t" in line.strip() else " +", line.strip(" \t\r"))
-        is_comment = re.match(r"#( .*=| \S+ .*[a-z]| ?[a-z_]+\s*$|\s*$)", line)
-        if (is_comment and not within) or cells[0] == "-DOCSTART-":
+def _rows(lines: Iterable[str], layout: Layout) -> Iterator[Row]:
+    """Yield each word's cells, and no cells where a sentence ends."""
+    within, sentence, begun = False, "", layout.header is None
+    for number, line in enumerate(lines, 1):
+        cells = layout.cells(line)
+        begun = begun or cells == layout.header  # a title may stand above it
+        if not begun or cells == layout.header or layout.is_comment(line, within):
             continue
-        within = bool(line.strip())
+        within = bool(line.strip()) and cells[0] != "-DOCSTART-"
+        if within and layout.sentence is not None and len(cells) == layout.width:
+            before, sentence = sentence, cells[layout.sentence] or sentence
+            if sentence != before:
+                yield number, []
         yield number, cells if within else []
-
-
-def _columns(
-    where: str, width: int, universal: bool, config: ColumnsConfig, tagged: bool
-) -> tuple[int, int]:
-    word = config.word or (2 if universal else 1)
-    tag = config.tag or ("upos" if universal else width)
-    if tagged and isinstance(tag, str) and not universal:
-        raise ReprotrainError(f"{where}: data.tag={tag} is for CoNLL-U. Give a column's number.")
-    tag = word if not tagged else _CONLLU[tag] if isinstance(tag, str) else tag
-    if max(word, tag) > width or (tagged and word == tag):
-        raise ReprotrainError(
-            f"{where}: found {width} column{'s' * (width > 1)}, and need a word and a tag, "
-            "with tabs "
-            "or spaces between them. data.word and data.tag choose the columns, from 1."
-        )
-    return word - 1, tag - 1

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..text import overflow, sources
 from ..text.batching import padded
 from ..text.cache import Notes, cached, remembered
+from ..text.labels import report_unseen
 from ..text.synthetic import ADJECTIVES, NOUNS, PREPOSITIONS, VERBS, Dice
 from .config import ColumnsConfig, TaggerConfig
 from .conll import Sentence, read_sentences
@@ -78,13 +79,15 @@ def contents(source: sources.Source, config: ColumnsConfig) -> dict[str, list[st
 
 
 class Sentences:
-    def __init__(self, source: sources.Source, config: TaggerConfig) -> None:
+    def __init__(self, source: sources.Source, config: TaggerConfig, labels: list[str]) -> None:
         max_len, policy = config.model.max_len, config.data.overflow
         room = max_len - 2
 
         def rows(notes: Notes) -> Iterator[tuple[Any, ...]]:
             notes.update(tokens=0, truncated=0, tokens_cut=0)
+            known, unseen = set(labels), dict[str, int]()
             for line, words, tags in _sentences(source, config.data):
+                unseen = {tag: line for tag in tags if tag not in known} | unseen
                 notes["tokens"] += len(words)
                 if len(words) > room and policy == "error":
                     raise overflow.too_long(f"{source.path}, line {line},", len(words), max_len)
@@ -95,10 +98,10 @@ class Sentences:
                     yield tuple(
                         "\t".join(column[at : at + room]).encode() for column in (words, tags)
                     )
+            report_unseen(notes, "tags", unseen)
 
-        self.arrays = cached(
-            [source.path], [_how(source, config.data), max_len, policy], "BB", rows
-        )
+        how = [_how(source, config.data), max_len, policy, labels]
+        self.arrays = cached([source.path], how, "BB", rows)
         if not len(self):
             raise source.empty("no sentences")
         notes = self.arrays.notes

@@ -8,20 +8,18 @@ from typing import Any
 from torch import Tensor
 
 from reprotrain import Trainer, order, to_device
-from reprotrain.lines import read_lines
 
 from ..text import overflow
 from ..text.derived import from_assets
 from ..text.labels import grown_labels
 from ..text.output import note_synthetic, suggest_next
-from ..text.rows import suffix_of
 from ..text.sources import unless_empty
 from ..text.vocabulary import normalized, split_words
 from .config import TaggerConfig
-from .conll import read_sentences
+from .conll import read_untagged
 from .data import VOCABULARIES, Batch, Example, Numberer, Sentences, contents, find
 from .model import BiLstmCrf
-from .spans import scores, spans_of
+from .spans import scheme_of, scores, spans_of
 
 Scored = tuple[float, list[tuple[list[str], list[str]]]]  # summed loss; predicted and gold tags
 
@@ -63,7 +61,8 @@ class Tagger(Trainer):
 
     def eval_data(self, split: str) -> Sentences | None:
         source = find(self.config.data, split, self.task)
-        return unless_empty(lambda: Sentences(source, self.config)) if source else None
+        labels = self.assets["labels"]
+        return unless_empty(lambda: Sentences(source, self.config, labels)) if source else None
 
     def batches(self, data: Sentences, epoch: int) -> Iterable[Sequence[int]]:
         return order.bucketed(
@@ -94,14 +93,10 @@ class Tagger(Trainer):
     def score(self, outputs: list[Scored]) -> dict[str, float]:
         pairs = [pair for _, pairs in outputs for pair in pairs]
         loss = math.fsum(loss for loss, _ in outputs) / sum(len(gold) for _, gold in pairs)
-        return {"loss": loss, **scores(pairs)}
+        return {"loss": loss, **scores(pairs, self.assets["labels"])}
 
     def read_inputs(self, path: Path) -> Iterable[str | list[str]]:
-        if suffix_of(path) in (".conll", ".conllu", ".iob", ".bio", ".tsv", ".annotated"):
-            return (
-                sentence.words for sentence in read_sentences(path, self.config.data, tagged=False)
-            )
-        return read_lines(path, self.config.data.encoding)
+        return read_untagged(path, self.config.data, set(self.assets["labels"]))
 
     def predict(self, model: BiLstmCrf, inputs: list[str | list[str]]) -> list[dict[str, Any]]:
         """Tag texts, or lists of words. Every word gets a tag: a long sentence goes in pieces."""
@@ -111,6 +106,7 @@ class Tagger(Trainer):
         if self.config.data.overflow == "error":
             overflow.check_inputs([*map(len, sentences)], self.config.model.max_len, "error")
         room, outputs = self.config.model.max_len - 2, []
+        scheme = scheme_of(self.assets["labels"])
         for words in sentences:
             tags = []
             for at in range(0, len(words), room):
@@ -118,8 +114,8 @@ class Tagger(Trainer):
                 tags += self._tags(model, model(batch), batch)[0]
             spans = [
                 {"start": a, "end": b, "label": kind}
-                for a, b, kind in spans_of(tags)
-                if kind != tags[a]
+                for a, b, kind in spans_of(tags, scheme)
+                if scheme[tags[a]][0]
             ]
             outputs.append({"tokens": words, "tags": tags, "spans": spans})
         return outputs

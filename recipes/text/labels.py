@@ -16,3 +16,12 @@ def grown_labels(assets: Mapping[str, Any], found: Mapping[str, Iterable[str]]) 
         task_labels[task] = sorted(ids.setdefault(label, len(ids)) for label in sorted(labels))
         outputs[task] = len(ids)
     return {"labels": list(ids), "outputs": outputs, "task_labels": task_labels}
+
+
+def report_unseen(notes: dict[str, Any], what: str, unseen: Mapping[str, int]) -> None:
+    """Add a warning on labels that training lacks, given with their first lines."""
+    if unseen:
+        listed = ", ".join(f"'{label}' (line {n})" for label, n in sorted(unseen.items())[:10])
+        notes.setdefault("warnings", []).append(
+            f"{what} unseen in training count as errors: {listed}."
+        )

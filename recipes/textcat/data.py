@@ -11,6 +11,7 @@ from reprotrain import ReprotrainError
 
 from ..text import overflow
 from ..text.cache import Notes, cached
+from ..text.labels import report_unseen
 from .corpus import Corpus
 from .features import ATTRIBUTES, Features, Featurizer, tokens_of
 
@@ -89,13 +90,7 @@ class Examples:
             if blank:
                 warning = f"{len(blank):,} texts are empty, the first on line {blank[0]}."
                 notes.setdefault("warnings", []).append(warning)
-            if unseen:
-                listed = ", ".join(
-                    f"'{label}' (line {n})" for label, n in sorted(unseen.items())[:10]
-                )
-                notes.setdefault("warnings", []).append(
-                    f"labels unseen in training count as errors: {listed}."
-                )
+            report_unseen(notes, "labels", unseen)
 
         self.labels, strict = labels, corpus.config.overflow == "error"
         how = [corpus.how, featurize.digest, labels, max_len, strict]
