@@ -6,11 +6,13 @@ import pytest
 import torch
 from processes import Child, cli
 from safetensors.torch import load_file
+from tiny_recipes import tiny
 from torch import nn
 from torch.distributions import Bernoulli
 from toys import Toy, fit_until, journal_of, outcome, result_of
 
 import reprotrain
+from reprotrain.cli.compose import compose
 from reprotrain.parts import fisher
 from reprotrain.parts.ewc import Penalty, Term
 
@@ -59,11 +61,12 @@ def test_a_distribution_gives_the_true_fisher():
         assert terms(kind)["fisher/main/1.weight"].item() == pytest.approx(expected, rel=1e-5)
 
 
-def test_consolidating_leaves_weights_and_optimizer_alone_and_takes_the_best_epoch():
-    class BestFirst(Toy):
-        def score(self, outputs):
-            return {"loss": self.step}
+class BestFirst(Toy):
+    def score(self, outputs):
+        return {"loss": self.step}
 
+
+def test_consolidating_leaves_weights_and_optimizer_alone_and_takes_the_best_epoch():
     first, *_ = BestFirst(ewc_lambda=5)
     BestFirst("plain").fit()
     assert outcome("run")[2][:2] == outcome("plain")[2]
@@ -198,3 +201,112 @@ def test_new_rows_are_free_until_they_are_consolidated():
         [first, Term({"w": torch.ones(3)}, {"w": torch.zeros(3)})], {"w": weight}, 1.0, None
     ).apply()
     assert weight.grad.tolist() == [2, 2, 1]
+
+
+class Shared(Toy):
+    def build_model(self):
+        layer = nn.Linear(4, 4)
+        return nn.Sequential(layer, nn.Tanh(), layer, nn.Linear(4, 1))
+
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)
+        self.log("again", loss)
+        return loss
+
+    def on_finish(self, model, result):
+        assert all(type(parameter) is nn.Parameter for parameter in model.parameters())
+
+
+def test_a_layer_that_is_used_twice_and_a_loss_that_logs_are_batched_or_looped_alike(monkeypatch):
+    class Unbatchable(Shared):
+        def loss(self, model, batch):
+            loss = super().loss(model, batch)
+            return loss if loss.isfinite() else None
+
+    Unbatchable("looped", ewc_lambda=1, epochs=1).fit()
+    monkeypatch.setattr(fisher, "squares", None)
+    Shared(ewc_lambda=1, epochs=1).fit()
+    torch.testing.assert_close(terms("looped"), terms())
+    assert terms()["fisher/main/0.weight"].min() > 0
+
+
+def test_lack_of_memory_does_not_choose_another_way_to_add(monkeypatch):
+    def vmap(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch.func, "vmap", vmap)
+    with pytest.raises(torch.OutOfMemoryError, match="While consolidating task main"):
+        Toy(ewc_lambda=1, epochs=1).fit()
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
+def test_a_loss_that_needs_autocast_and_a_scripted_model_are_consolidated():
+    class Mixed(Toy):
+        def loss(self, model, batch):
+            return nn.functional.mse_loss(model(batch[0].bfloat16()).float(), batch[1])
+
+    class Scripted(Toy):
+        def build_model(self):
+            return torch.jit.script(super().build_model())
+
+    Mixed("mixed", ewc_lambda=1, epochs=1, precision="bf16").fit()
+    Scripted(ewc_lambda=1, epochs=1).fit()
+    assert all(terms(run)["fisher/main/0.weight"].min() > 0 for run in ("mixed", "run"))
+
+
+def test_a_fisher_that_cannot_be_had_is_said_so(capsys):
+    class Flat(Toy):
+        def loss(self, model, batch):
+            return model(batch[0]).var(unbiased=False)
+
+    Flat("flat", ewc_lambda=1, epochs=1).fit()
+    assert "is 0, so nothing is protected" in capsys.readouterr().err
+    with pytest.raises(reprotrain.ReprotrainError, match="distribution"):
+        Toy(ewc_lambda=1, ewc_fisher="model").fit()
+    assert not list(Path("run").glob("checkpoints/step*"))
+
+
+@pytest.mark.parametrize("recipe", ["nmt_brnn", "transformer_lm"])
+def test_the_text_generators_have_a_true_fisher_on_request(recipe):
+    command = [
+        *tiny(recipe),
+        *"trainer.max_steps=1 trainer.ewc_lambda=1 trainer.ewc_examples=2".split(),
+    ]
+    for kind in ("auto", "empirical", "model"):
+        compose([*command, f"trainer.ewc_fisher={kind}", f"run.dir={kind}"]).trainer().fit()
+    name = next(name for name in terms("auto") if name.startswith("fisher"))
+    assert torch.equal(terms("auto")[name], terms("empirical")[name])
+    assert terms("model")[name].any() and not torch.equal(terms("model")[name], terms("auto")[name])
+
+
+def test_parents_with_the_same_weights_and_other_terms_start_other_runs(capsys):
+    def child(parent, run_dir=None):
+        return Toy(run_dir, init_from=parent, tasks=["next"], ewc_lambda=1e3, epochs=1).fit()
+
+    for name, strength in (("plain", 0), ("protected", 1)):
+        best = BestFirst(name, ewc_lambda=strength).fit()["best"]["checkpoint"]
+    first = child("plain")
+    assert "no EWC terms for main" in capsys.readouterr().err
+    second = child("protected")
+    assert "no EWC terms" not in capsys.readouterr().err
+    assert first["fingerprint"] != second["fingerprint"] == child("protected", "run")["fingerprint"]
+    assert (child("plain"), child("protected")) == (first, second) and len(os.listdir("runs")) == 2
+    with pytest.raises(reprotrain.ReprotrainError, match="other EWC terms"):
+        child("plain", "run")
+    capsys.readouterr()
+    child(f"protected/{best}", "early")
+    assert "no EWC terms for main" in capsys.readouterr().err
+
+
+def test_forgetting_follows_the_metric_that_is_reported():
+    class Named(Toy):
+        def score(self, outputs):
+            return {"mse": self.step}
+
+    class ByTask(Toy):
+        def score(self, outputs):
+            return {f"{self.task}_mse": self.step}
+
+    assert Named(tasks=["a", "b"], epochs=1).fit()["tasks"]["valid"]["forgetting"] == 4
+    matrix = ByTask("by", tasks=["a", "b"], epochs=1).fit()["tasks"]["valid"]["matrix"]
+    assert matrix == {"a": {"a": 4}, "b": {"a": 8}}

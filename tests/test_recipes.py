@@ -14,6 +14,8 @@ from toys import fit_until, outcome, result_of
 
 import reprotrain
 from reprotrain.cli.compose import compose
+from reprotrain.training.data import Data
+from reprotrain.training.survey import choose_folder, survey
 
 LINES = [
     "The old king sees the otter.",
@@ -35,6 +37,23 @@ def test_one_fingerprint_on_any_processes_and_across_a_kill(recipe):
         assert child.code == -signal.SIGKILL, child.err
     cli(*command, "run.dir=run", "run.procs=2").ok()
     assert outcome("run") == outcome("reference")
+
+
+RELEASED_NAMES = {
+    "nmt_brnn": "nmt_brnn-944b2f36",
+    "transformer_lm": "transformer_lm-a57c6e99",
+    "elmo": "transformer_lm-d8639eea",
+    "textcat": "textcat-227b1c4a",
+    "ranker": "ranker-a0d19c7b",
+    "tagger": "tagger-78c8fa64",
+}
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_command_finds_the_folder_that_a_release_gave_it(recipe):
+    trainer = compose(tiny(recipe)).trainer()
+    folder = choose_folder(trainer, survey(trainer, Data(trainer)))
+    assert folder.path.name == RELEASED_NAMES[recipe]
 
 
 def test_a_short_crash_campaign():

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.distributions import Categorical
 
 from reprotrain import Trainer, order
 from reprotrain.log import log
@@ -94,6 +95,12 @@ class Translator(Trainer):
         self.log("nll", nll.mean(), len(nll))
         self.log("accuracy", hits.float().mean(), len(hits))
         return total / self.counts(batch)["loss"]
+
+    def distribution(self, model: Brnn, batch: Batch) -> Categorical | None:
+        """Only on request: the empirical Fisher needs no logits held whole."""
+        if self.config.trainer.ewc_fisher != "model":
+            return None
+        return Categorical(logits=model.decoder.generator(model(*batch[:3], batch.alive)))
 
     def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(min(metrics["nll"], 700))} if "nll" in metrics else {}

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Categorical
 
-from reprotrain import Trainer, order
+from reprotrain import ReprotrainError, Trainer, order
 from reprotrain.log import log
 
 from ..text import overflow
@@ -31,6 +32,9 @@ class LanguageModel(Trainer):
 
     def prepare(self) -> Mapping[str, Any]:
         note_synthetic(self.config.data, "tinyshakespeare")
+        config = self.config.trainer
+        if config.ewc_lambda and config.ewc_fisher == "model" and self.config.model.kind == "elmo":
+            raise ReprotrainError("ELMo has only trainer.ewc_fisher=empirical.")
         asset = self.assets.get("vocabulary")
         for task in self.config.trainer.tasks:
             if corpus := Corpus.find(self.config, "train", task):
@@ -75,6 +79,12 @@ class LanguageModel(Trainer):
         for name, loss in directions.items():
             self.log(f"{name}_loss", loss, batch.targets)
         return torch.stack(list(directions.values())).mean()
+
+    def distribution(self, model: CausalModel, batch: Batch) -> Categorical | None:
+        """Only on request: the empirical Fisher needs no logits held whole."""
+        if self.config.trainer.ewc_fisher != "model":
+            return None
+        return Categorical(logits=model(batch.tokens[:, :-1]))  # one example has no padding
 
     def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(min(metrics["loss"] - metrics.get("ewc", 0.0), 700))}

@@ -54,6 +54,10 @@ def squares(scores: list[Tensor], parameters: Sequence[Tensor], total: Gradients
                 total.dense[index].addcmul_(gradient, gradient)
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 class _Bound(nn.Module):
     def __init__(self, model: nn.Module, scores: Scores) -> None:
         super().__init__()
@@ -74,12 +78,19 @@ def batched_squares(model: nn.Module, scores: Scores, batches: list[Any]) -> Gra
     def example(parameters: dict[str, Tensor], leaves: list[Tensor]) -> Any:
         return torch.func.functional_call(bound, parameters, (tree_unflatten(leaves, layout),))
 
+    slots = [(module._parameters, dict(module._parameters.items())) for module in model.modules()]
     try:
         columns = zip(*(tree_flatten(batch)[0] for batch in batches), strict=True)
         stacked = [torch.stack(column) for column in columns]
         each = torch.func.vmap(torch.func.jacrev(example), (None, 0), randomness="different")
         gradients = each(learned, stacked).values()  # each [examples, scores, ...]
-    except (RuntimeError, TypeError, ValueError):  # ragged batches, .item(), custom kernels
+    except (RuntimeError, TypeError, ValueError) as error:  # ragged batches, .item(), kernels
+        if is_out_of_memory(error):  # the loop rounds otherwise, and free memory must not choose
+            raise
         return None
+    finally:  # `functional_call` leaves its stand-ins in a module that the model holds twice
+        for slot, parameters in slots:
+            for name, parameter in parameters.items():
+                slot[name] = parameter
     wide = (g.to(torch.promote_types(g.dtype, torch.float32)) for g in gradients)
     return Gradients.of([g.square().sum((0, 1)) for g in wide])

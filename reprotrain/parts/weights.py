@@ -24,7 +24,7 @@ def buffer_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     return {
         plain(f"{path}.{name}" if path else name): (module, name)
         for path, module in model.named_modules()
-        for name in module._buffers
+        for name, _ in module._buffers.items()  # a scripted module's cannot be iterated itself
     }
 
 

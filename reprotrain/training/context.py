@@ -34,6 +34,7 @@ class Context:
     device: torch.device | None = None
     examples: int = 1  # in the shard at hand
     readings: list[Reading] = field(default_factory=list)  # from `log`, not yet collected
+    muted: bool = False  # `log` does nothing, so that `vmap` can run the loss
     eval_counts: list[Any] = field(default_factory=list)
     attributes: dict[str, Any] = field(default_factory=dict)  # as the user set them
     left_as: dict[str, Any] | None = None  # as the last session left them
@@ -51,6 +52,8 @@ class Context:
     def log(self, name: str, value: Any, count: Any) -> None:
         if name in ("loss", "ewc"):
             raise ReprotrainError(f"The metric '{name}' is logged already. Choose another name.")
+        if self.muted:
+            return
         weight = self.examples if count is None else as_number(count, name)
         self.readings.append((name, as_number(value, name), weight))
 

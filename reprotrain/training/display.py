@@ -17,6 +17,7 @@ from ..storage.identity import limits_of
 from ..tables import format_metrics
 from .evaluation import with_derived
 from .helpers import capacity
+from .parent import unprotected_tasks
 from .result import data_summary
 from .state import State
 from .step import Outcome
@@ -107,9 +108,11 @@ def introduce(state: State, folder: RunFolder, found: Survey, procs: int) -> Non
             log.info(f"There is room for {room} processes, with the same result: run.procs=auto.")
     if torch.cuda.is_available() and config.precision == "fp32" and not config.tf32:
         log.info("Found a GPU. +preset=gpu has settings that suit one.")
-    if config.ewc_lambda and found.parent and not state.terms:
+    if config.ewc_lambda and found.parent and (lost := unprotected_tasks(found.parent)):
         log.warning(
-            "The parent run consolidated nothing (its ewc_lambda was 0), so nothing is protected."
+            f"The parent holds no EWC terms for {', '.join(lost)}, so that is not protected. "
+            "A run's folder has them for each task that it finished with an ewc_lambda above 0; "
+            "an export or an earlier checkpoint does not."
         )
 
 

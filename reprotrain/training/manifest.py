@@ -15,6 +15,7 @@ from ..storage.checkpoint import FORMAT
 from ..storage.files import replace_json
 from ..storage.folder import RunFolder
 from .history import FirstSteps, History
+from .parent import has_other_terms
 from .progress import Progress
 from .state import State
 from .survey import Survey
@@ -69,6 +70,8 @@ def check_identity(
     changes += identity.differences(stored["attributes"], now["attributes"], "self.")
     rest = ("data", "assets", "parent")
     changes += identity.differences({k: stored[k] for k in rest}, {k: now[k] for k in rest})
+    if has_other_terms(folder, found.parent):
+        changes.append("parent: the same weights, with other EWC terms")
     limits = identity.limits_of(config.trainer)
     rewrites_tasks = progress.task > 0 and limits["epochs"] != manifest["limits"]["epochs"]
     if identity.lowered(manifest["limits"], limits) or rewrites_tasks:

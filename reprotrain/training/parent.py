@@ -10,6 +10,8 @@ from ..storage.folder import RunFolder
 from ..storage.lookup import best_checkpoint
 from ..storage.saver import delete, write_folder
 
+_TERMS = "ewc.safetensors"
+
 
 def find_parent(config: Config) -> Checkpoint | None:
     source = config.trainer.init_from
@@ -35,15 +37,37 @@ class _WithLatestTerms(Checkpoint):
         super().__init__(best.path)
         self.newest = newest
         self.state["parts"]["ewc"] = newest.state["parts"]["ewc"]
+        self.checksums[_TERMS] = newest.checksums.get(_TERMS, "")
         self.state["files"] = sorted({*self.state["files"], *newest.state["files"]})
 
     def file(self, name: str) -> Path:
-        return self.newest.file(name) if name == "ewc.safetensors" else super().file(name)
+        return self.newest.file(name) if name == _TERMS else super().file(name)
+
+
+def terms_digest(parent: Checkpoint) -> str:
+    return parent.checksums[_TERMS] if parent.state["parts"]["ewc"] else ""
+
+
+def has_other_terms(folder: RunFolder, parent: Checkpoint | None) -> bool:
+    """Whether a run began from the same weights as `parent`, but with other EWC terms.
+
+    A parent is known by its best checkpoint's fingerprint, which is older than its last term.
+    """
+    if parent is None or not folder.parent.exists():
+        return False
+    kept = Checkpoint(folder.parent)
+    return kept.fingerprint == parent.fingerprint and terms_digest(kept) != terms_digest(parent)
+
+
+def unprotected_tasks(parent: Checkpoint) -> list[str]:
+    learned = parent.state["config"]["trainer"]["tasks"][: parent.progress()["task"] + 1]
+    return [task for task in learned if task not in parent.state["parts"]["ewc"]]
 
 
 def keep_parent(parent: Checkpoint, folder: RunFolder) -> None:
     """Copy the parent into the run, which can then be resumed and replayed without it."""
-    if folder.parent.exists() and Checkpoint(folder.parent).fingerprint != parent.fingerprint:
+    stale = folder.parent.exists() and Checkpoint(folder.parent).fingerprint != parent.fingerprint
+    if stale or has_other_terms(folder, parent):
         delete(folder.parent)  # left by a start that stored nothing else
     if not folder.parent.exists():
         files = {name: parent.file(name) for name in parent.state["files"]}

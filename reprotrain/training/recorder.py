@@ -114,8 +114,9 @@ class Recorder(Observer):
         )
         if record["task"] in progress.matrix:
             tasks = result.task_summary(self.config, progress)
-            split = "test" if "test" in tasks else "valid"
-            log.info(format_matrix(split, tasks["metric"], tasks[split]))
+            for split in ("valid", "test"):
+                if split in tasks:
+                    log.info(format_matrix(split, tasks["metric"], tasks[split]))
 
     def save_now(self, background: bool) -> None:
         """Save within an epoch, unless this step has its checkpoint."""

@@ -1,5 +1,6 @@
 """`result.json`, derived from a run's progress."""
 
+import dataclasses
 import statistics
 from collections.abc import Mapping
 from typing import Any
@@ -43,17 +44,19 @@ def task_summary(config: Config, progress: Progress) -> dict[str, Any]:
     lies below its best after any earlier task.
     """
     rows = progress.matrix
-    reported = next(iter(next(iter(next(iter(rows.values())).values())).values()))
-    metric = (
-        config.validation.metric if config.validation.metric in reported else next(iter(reported))
-    )
-    sign = 1 if maximizes(config.validation) or (metric != config.validation.metric) else -1
+    rule = config.validation
+    reported = [
+        name for row in rows.values() for s in row.values() for m in s.values() for name in m
+    ]
+    if reported and rule.metric not in reported:
+        rule = dataclasses.replace(rule, metric=reported[0], mode="auto")
+    metric, sign = rule.metric, 1 if maximizes(rule) else -1
     summary: dict[str, Any] = {"metric": metric}
     for split in ("valid", "test"):
         matrix = {
-            after: {task: metrics[metric] for task, metrics in row[split].items()}
+            after: scores
             for after, row in rows.items()
-            if split in row
+            if (scores := {t: m[metric] for t, m in row.get(split, {}).items() if metric in m})
         }
         if matrix:
             *earlier, final = matrix.values()

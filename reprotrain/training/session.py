@@ -188,6 +188,12 @@ class Session:
                 "Early stopping and the plateau schedule need validation. "
                 "Define eval_data('valid'), and leave validation.every_epochs above 0."
             )
+        config = self.config.trainer
+        wanted = config.ewc_lambda and config.ewc_fisher == "model"
+        if wanted and not overrides(self.trainer, "distribution"):
+            raise ReprotrainError(
+                "trainer.ewc_fisher=model needs a trainer with distribution(model, batch)."
+            )
 
     def _train_to_the_end(self) -> dict[str, Any]:
         while self.has_work:

@@ -14,7 +14,7 @@ from ..storage.folder import RunFolder
 from ..storage.snapshot import Snapshot
 from . import blueprint
 from .data import Data
-from .parent import find_parent
+from .parent import find_parent, has_other_terms, terms_digest
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
@@ -81,8 +81,16 @@ def choose_folder(trainer: "Trainer", found: Survey) -> RunFolder:
         return RunFolder(trainer.config.run.dir)
     name = trainer.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(trainer).__name__).lower()
     limits = identity.limits_of(trainer.config.trainer)
-    usual = RunFolder(Path("runs", f"{name}-{digest(found.identity)[:8]}"))
-    shorter = RunFolder(Path("runs", f"{name}-{digest([found.identity, limits])[:8]}"))
+
+    def folder_of(key: Any) -> RunFolder:
+        return RunFolder(Path("runs", f"{name}-{digest(key)[:8]}"))
+
+    key: Any = found.identity
+    if found.parent is not None:
+        with_terms = [key, terms_digest(found.parent)]
+        if folder_of(with_terms).manifest.exists() or has_other_terms(folder_of(key), found.parent):
+            key = with_terms
+    usual, shorter = folder_of(key), folder_of([key, limits])
     manifest = usual.read_manifest()
     too_long = manifest is not None and identity.lowered(manifest["limits"], limits)
     return shorter if too_long or shorter.manifest.exists() else usual
