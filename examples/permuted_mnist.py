@@ -80,6 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--ewc-lambda", type=float, default=300.0)
+    parser.add_argument("--ewc-decay", type=float, help="for online EWC; 1 forgets no Fisher")
     parser.add_argument("--tasks", type=int, default=10)
     parser.add_argument("--steps", type=int, default=5000, help="for each task")
     parser.add_argument("--width", type=int, default=1000)
@@ -95,6 +96,7 @@ def main() -> None:
         optimizer={"name": "adam", "lr": 1e-4},
         validation={"metric": "accuracy"},
         ewc_lambda=options.ewc_lambda,
+        ewc_decay=options.ewc_decay,
         ewc_examples=options.fisher_examples,
         keep_checkpoints=1,
     ).fit()

@@ -1,5 +1,5 @@
 # @package _global_
-# CLINC150's ten domains in turn, with EWC.
+# CLINC150's ten domains in turn, with one EWC term for each. clinc_online scores higher.
 defaults:
   - override /data: clinc150
   - override /recipe: textcat
