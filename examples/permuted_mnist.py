@@ -94,6 +94,7 @@ def main() -> None:
         batch_size=128,
         eval_batch_size=1000,
         optimizer={"name": "adam", "lr": 1e-4},
+        keep_optimizer=True,
         validation={"metric": "accuracy"},
         ewc_lambda=options.ewc_lambda,
         ewc_decay=options.ewc_decay,

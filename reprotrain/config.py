@@ -33,6 +33,7 @@ class TrainerConfig:
     ewc_decay: Annotated[float, Bounds(0, 1)] | None = None  # None: one term for each task
     ewc_examples: Count | None = 1024  # None: all
     ewc_fisher: Literal["auto", "empirical", "model"] = "auto"
+    keep_optimizer: bool = False  # from one task to the next
 
     def __post_init__(self) -> None:
         if not self.tasks or len(set(self.tasks)) < len(self.tasks):

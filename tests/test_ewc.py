@@ -1,5 +1,7 @@
+import copy
 import os
 import signal
+from collections import OrderedDict
 from pathlib import Path
 
 import pytest
@@ -149,6 +151,62 @@ def test_tasks_give_a_matrix_and_the_same_bits_on_two_processes_and_after_kills(
     assert Child(lambda: fit_until(Larger(procs=2, **TASKS), 8)).wait().code == -signal.SIGKILL
     Child(lambda: Larger(procs=2, **TASKS).fit()).ok()
     assert outcome("run") == outcome("reference")
+
+
+class Growing(BestFirst):
+    """The second task has a layer in front of the first's, and one more output."""
+
+    def build_model(self):
+        later = self.task == "b"
+        layers = {"new": nn.Linear(4, 4)} if later else {}
+        return nn.Sequential(OrderedDict(layers, old=nn.Linear(4, 2 + later)))
+
+    def loss(self, model, batch):
+        return (model(batch[0]) - batch[1]).square().mean()
+
+
+KEPT = {"tasks": ["a", "b"], "epochs": 2, "shards": 2, "ewc_lambda": 1.0, "keep_optimizer": True}
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adafactor])
+def test_the_next_task_keeps_the_best_epochs_moments_by_name(kind):
+    starts = {}
+
+    class Watched(Growing):
+        def build_optimizer(self, model):
+            return kind(model.parameters())
+
+        def update(self, model, optimizer):
+            states = {name: optimizer.state.get(p) for name, p in model.named_parameters()}
+            starts[self.step] = copy.deepcopy(states)
+            optimizer.step()
+
+    Watched(**KEPT).fit()
+    in_turn = list(starts.values())
+    best, begun = in_turn[4]["old.weight"], in_turn[8]["old.weight"]
+    assert in_turn[8]["new.weight"] is None and begun.pop("step") == 4
+    for name, moment in begun.items():
+        assert len(moment) == (1 if name == "col_var" else 3)
+        assert torch.equal(moment[:2], best[name]) and not moment[2:].any()
+
+
+def test_kept_moments_give_the_same_bits_after_a_kill_between_tasks():
+    Growing("reference", **KEPT).fit()
+    assert Child(lambda: fit_until(Growing(**KEPT), 9)).wait().code == -signal.SIGKILL
+    with pytest.raises(reprotrain.ReprotrainError, match="keep_optimizer: True -> False"):
+        Growing(**KEPT | {"keep_optimizer": False}).fit()
+    Child(lambda: Growing(procs=2, **KEPT).fit()).ok()
+    assert outcome("run") == outcome("reference")
+
+
+def test_another_kind_of_optimizer_starts_anew(capsys):
+    class Switching(Growing):
+        def build_optimizer(self, model):
+            return (torch.optim.SGD if self.task == "a" else torch.optim.Adam)(model.parameters())
+
+    *_, last = Switching(**KEPT)
+    assert [s["step"] for s in last.optimizer(last.model()).state.values()] == [8] * 4
+    assert "Task b has another kind of optimizer" in capsys.readouterr().err
 
 
 def test_the_penalty_is_added_once_whatever_the_shards():

@@ -139,6 +139,11 @@ class Released(Toy):
         self.seen[2] += 1
 
 
+def test_a_setting_that_a_released_run_lacks_is_no_difference():
+    Released("new").fit()
+    assert reprotrain.diff(RELEASED / "format-1", "new").changes["config"] == []
+
+
 @pytest.mark.parametrize("version", sorted(path.name for path in RELEASED.glob("format-*")))
 def test_a_released_run_opens_whole_and_goes_on(version):
     shutil.copytree(RELEASED / version, "run")

@@ -1,8 +1,9 @@
 """The optimizers that the config can name, clipping, and the fp16 loss scale."""
 
+import copy
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..config import OptimizerConfig
+from .weights import fits_in, grown
 
 
 def sparse_parameters(model: nn.Module) -> set[Tensor]:
@@ -113,6 +115,32 @@ class Adam(torch.optim.Adam):
         weight.addcdiv_(mean, spread, value=-rate / (1 - beta1**step))
         for table, piece in zip(tables, pieces, strict=True):
             table.index_copy_(0, rows, piece)
+
+
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def take_moments(optimizer: torch.optim.Optimizer, states: Mapping[int, dict[str, Any]]) -> None:
+    """Load copies of other parameters' states, by place. The rate and other settings stay."""
+    parameters, own = parameters_of(optimizer), optimizer.state_dict()
+    taken = {place: _fitted(state, parameters[place]) for place, state in states.items()}
+    optimizer.load_state_dict({**own, "state": own["state"] | taken})
+
+
+def _fitted(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
+    """The moments of a parameter that may have grown, with zeros in its new rows."""
+    state = copy.deepcopy(state)
+    moments = {k: v for k, v in state.items() if isinstance(v, Tensor) and v.dim()}
+    factored = len({moment.shape for moment in moments.values()}) > 1  # as Adafactor's are
+    for name, moment in moments.items():
+        if fits_in(moment, parameter):
+            sizes = zip(moment.shape, parameter.shape, strict=True)
+            shape = [1 if factored and old == 1 else new for old, new in sizes]
+            whole = list(parameter.shape) == shape  # then in its layout, as fused kernels need
+            zeros = torch.zeros_like(parameter) if whole else parameter.new_zeros(shape)
+            state[name] = grown(moment, zeros)
+    return state
 
 
 def gradient_values(parameters: Sequence[Tensor]) -> list[Tensor]:

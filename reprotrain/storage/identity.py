@@ -8,6 +8,8 @@ from ..config import Config, TrainerConfig
 from ..settings import flatten, to_plain
 
 _ABSENT = object()
+# Settings that older runs lack, with the values that those runs had in effect.
+ADDED_SETTINGS: dict[str, Any] = {"trainer.keep_optimizer": False}
 
 
 def settings_of(config: Config) -> dict[str, Any]:
@@ -16,6 +18,13 @@ def settings_of(config: Config) -> dict[str, Any]:
     del plain["run"], plain["checkpoint"], plain["trainer"]["epochs"], plain["trainer"]["max_steps"]
     # As text, since JSON has no infinity.
     return {k: repr(v) if v in (math.inf, -math.inf) else v for k, v in flatten(plain).items()}
+
+
+def for_naming(identity: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out added settings that are not used, so that a command finds an older run's folder."""
+    settings = identity["settings"].items()
+    used = {key: value for key, value in settings if ADDED_SETTINGS.get(key, _ABSENT) != value}
+    return {**identity, "settings": used}
 
 
 def limits_of(config: TrainerConfig) -> dict[str, int | None]:

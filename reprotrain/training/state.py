@@ -14,7 +14,7 @@ from ..log import log
 from ..parts import ewc, weights
 from ..parts.encoding import decode
 from ..parts.forward_state import ForwardState
-from ..parts.optimizers import LossScale
+from ..parts.optimizers import LossScale, parameters_of, take_moments
 from ..parts.randomness import Randomness, generator_states
 from ..storage.checkpoint import Checkpoint
 from ..storage.snapshot import Snapshot
@@ -76,6 +76,7 @@ class State:
     def begin_next_task(self, data: Data, plan: Mapping[str, int | None], best: "State") -> None:
         """Go on from the last task's best weights, with a new optimizer and schedule."""
         learned, rest = weights.read(best.model)
+        optimizer, named = best.optimizer, weights.parameters(best.model)  # `best` may be `self`
         carried = Snapshot()
         carried.add("registered", best.registry.read())
         carried.detach({})
@@ -85,6 +86,8 @@ class State:
         self.build_model()
         weights.inherit(self.model, learned | rest, self.device)
         self.build_optimizer(self._horizon(data, plan))
+        if self.config.trainer.keep_optimizer:
+            self._keep_optimizer(optimizer, named)
         states = decode(carried.trees["registered"], carried.tensors["registered"])
         self.registry.inherit(states)
 
@@ -144,30 +147,32 @@ class State:
 
     def _inherit_optimizer(self, stored: dict[str, Any]) -> None:
         """Take over the moments. The rate and other settings stay this run's."""
-        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        parameters = parameters_of(self.optimizer)
         count = sum(len(group["params"]) for group in stored["param_groups"])
         if stored["kind"] != type(self.optimizer).__name__ or count != len(parameters):
             raise ReprotrainError(
                 f"trainer.init_optimizer: the parent has {stored['kind']} over {count} tensors, "
-                "and "
-                f"this run {type(self.optimizer).__name__} over {len(parameters)}. Set it to false."
+                f"and this run {type(self.optimizer).__name__} over {len(parameters)}. "
+                "Set it to false."
             )
-        for index, moments in stored["state"].items():
-            for name, value in moments.items():
-                if (
-                    isinstance(value, Tensor)
-                    and value.dim()
-                    and weights.fits_in(value, parameters[index])
-                ):
-                    moments[name] = weights.grown(value, torch.zeros_like(parameters[index]))
-        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": stored["state"]})
+        take_moments(self.optimizer, stored["state"])
+
+    def _keep_optimizer(self, before: Optimizer, named: Mapping[str, Tensor]) -> None:
+        """Take over the moments by name, since a task's model may have other layers."""
+        if type(before).__name__ != type(self.optimizer).__name__:
+            log.warning(
+                f"Task {self.trainer.task} has another kind of optimizer, which starts anew."
+            )
+            return
+        by_name = {name: before.state[p] for name, p in named.items() if p in before.state}
+        kept = {p: by_name[n] for n, p in weights.parameters(self.model).items() if n in by_name}
+        places = enumerate(parameters_of(self.optimizer))
+        take_moments(self.optimizer, {place: kept[p] for place, p in places if p in kept})
 
     def parameters(self) -> list[Tensor]:
         """The model's parameters, then any others that the optimizer has."""
         own = dict.fromkeys(self.model.parameters())
-        others = [
-            p for group in self.optimizer.param_groups for p in group["params"] if p not in own
-        ]
+        others = [p for p in parameters_of(self.optimizer) if p not in own]
         declared: set[Tensor] = set()
         for entry in self.registry.values() if others else ():
             if isinstance(entry.target, nn.Module | Tensor):

@@ -85,7 +85,7 @@ def choose_folder(trainer: "Trainer", found: Survey) -> RunFolder:
     def folder_of(key: Any) -> RunFolder:
         return RunFolder(Path("runs", f"{name}-{digest(key)[:8]}"))
 
-    key: Any = found.identity
+    key: Any = identity.for_naming(found.identity)
     if found.parent is not None:
         with_terms = [key, terms_digest(found.parent)]
         if folder_of(with_terms).manifest.exists() or has_other_terms(folder_of(key), found.parent):
