@@ -81,6 +81,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--ewc-lambda", type=float, default=300.0)
     parser.add_argument("--ewc-decay", type=float, help="for online EWC; 1 forgets no Fisher")
+    parser.add_argument("--new-optimizer", action="store_true", help="for each task")
     parser.add_argument("--tasks", type=int, default=10)
     parser.add_argument("--steps", type=int, default=5000, help="for each task")
     parser.add_argument("--width", type=int, default=1000)
@@ -94,7 +95,7 @@ def main() -> None:
         batch_size=128,
         eval_batch_size=1000,
         optimizer={"name": "adam", "lr": 1e-4},
-        keep_optimizer=True,
+        keep_optimizer=not options.new_optimizer,
         validation={"metric": "accuracy"},
         ewc_lambda=options.ewc_lambda,
         ewc_decay=options.ewc_decay,

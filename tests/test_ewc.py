@@ -168,26 +168,51 @@ class Growing(BestFirst):
 KEPT = {"tasks": ["a", "b"], "epochs": 2, "shards": 2, "ewc_lambda": 1.0, "keep_optimizer": True}
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adafactor])
-def test_the_next_task_keeps_the_best_epochs_moments_by_name(kind):
-    starts = {}
+def moments_before_each_step(kind, base=Growing):
+    seen = []
 
-    class Watched(Growing):
+    class Watched(base):
         def build_optimizer(self, model):
             return kind(model.parameters())
 
         def update(self, model, optimizer):
             states = {name: optimizer.state.get(p) for name, p in model.named_parameters()}
-            starts[self.step] = copy.deepcopy(states)
+            seen.append(copy.deepcopy(states))
             optimizer.step()
 
     Watched(**KEPT).fit()
-    in_turn = list(starts.values())
-    best, begun = in_turn[4]["old.weight"], in_turn[8]["old.weight"]
-    assert in_turn[8]["new.weight"] is None and begun.pop("step") == 4
+    return seen
+
+
+def test_the_next_task_keeps_the_best_epochs_moments_by_name():
+    seen = moments_before_each_step(torch.optim.Adam)
+    best, begun = seen[4]["old.weight"], seen[8]["old.weight"]
+    assert seen[8]["new.weight"] is None and begun.pop("step") == 4
     for name, moment in begun.items():
-        assert len(moment) == (1 if name == "col_var" else 3)
-        assert torch.equal(moment[:2], best[name]) and not moment[2:].any()
+        assert torch.equal(moment, torch.cat([best[name], torch.zeros(1, 4)]))
+
+
+@pytest.mark.parametrize("outputs", [(1, 3), (3, 3)])
+def test_factored_moments_are_kept_unless_the_parameter_grew(outputs):
+    class Sized(Growing):
+        def build_model(self):
+            return nn.Linear(4, outputs[self.task == "b"])
+
+    seen = moments_before_each_step(torch.optim.Adafactor, Sized)
+    torch.testing.assert_close(seen[8]["weight"], seen[4]["weight"] if outputs[0] == 3 else None)
+
+
+def test_the_sparse_momentum_of_a_table_grows_with_it():
+    class Table(Growing):
+        def build_model(self):
+            return nn.Embedding(2 + (self.task == "b"), 1, sparse=True)
+
+        def loss(self, model, batch):
+            return super().loss(model, [(batch[1][:, 0] > 0).long(), batch[1]])
+
+    seen = moments_before_each_step(lambda p: torch.optim.SGD(p, momentum=0.9), Table)
+    best, begun = (seen[step]["weight"]["momentum_buffer"] for step in (4, 8))
+    assert begun.is_sparse and begun.to_dense().tolist() == [*best.to_dense().tolist(), [0]]
 
 
 def test_kept_moments_give_the_same_bits_after_a_kill_between_tasks():
@@ -199,10 +224,13 @@ def test_kept_moments_give_the_same_bits_after_a_kill_between_tasks():
     assert outcome("run") == outcome("reference")
 
 
-def test_another_kind_of_optimizer_starts_anew(capsys):
+@pytest.mark.parametrize("first", [torch.optim.SGD, torch.optim.Adam])
+def test_another_kind_of_optimizer_starts_anew(first, capsys):
     class Switching(Growing):
         def build_optimizer(self, model):
-            return (torch.optim.SGD if self.task == "a" else torch.optim.Adam)(model.parameters())
+            if self.task == "a":
+                return first(model.parameters())
+            return torch.optim.Adam(model.parameters(), amsgrad=True)
 
     *_, last = Switching(**KEPT)
     assert [s["step"] for s in last.optimizer(last.model()).state.values()] == [8] * 4

@@ -142,6 +142,9 @@ class Released(Toy):
 def test_a_setting_that_a_released_run_lacks_is_no_difference():
     Released("new").fit()
     assert reprotrain.diff(RELEASED / "format-1", "new").changes["config"] == []
+    shutil.copytree(RELEASED / "format-1", "old")
+    loaded = reprotrain.load("old", factory=lambda: Released("old", keep_optimizer=True))
+    assert not loaded.trainer.config.trainer.keep_optimizer
 
 
 @pytest.mark.parametrize("version", sorted(path.name for path in RELEASED.glob("format-*")))

@@ -125,6 +125,7 @@ def take_moments(optimizer: torch.optim.Optimizer, states: Mapping[int, dict[str
     """Load copies of other parameters' states, by place. The rate and other settings stay."""
     parameters, own = parameters_of(optimizer), optimizer.state_dict()
     taken = {place: _fitted(state, parameters[place]) for place, state in states.items()}
+    taken = {place: state for place, state in taken.items() if state}
     optimizer.load_state_dict({**own, "state": own["state"] | taken})
 
 
@@ -132,15 +133,22 @@ def _fitted(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
     """The moments of a parameter that may have grown, with zeros in its new rows."""
     state = copy.deepcopy(state)
     moments = {k: v for k, v in state.items() if isinstance(v, Tensor) and v.dim()}
-    factored = len({moment.shape for moment in moments.values()}) > 1  # as Adafactor's are
-    for name, moment in moments.items():
-        if fits_in(moment, parameter):
-            sizes = zip(moment.shape, parameter.shape, strict=True)
-            shape = [1 if factored and old == 1 else new for old, new in sizes]
-            whole = list(parameter.shape) == shape  # then in its layout, as fused kernels need
-            zeros = torch.zeros_like(parameter) if whole else parameter.new_zeros(shape)
-            state[name] = grown(moment, zeros)
+    smaller = {k: v for k, v in moments.items() if fits_in(v, parameter)}
+    shapes = {moment.shape for moment in smaller.values()}
+    if not shapes or tuple(map(max, zip(*shapes, strict=True))) == parameter.shape:
+        return state
+    if len(shapes) > 1:  # factored, as Adafactor's are, so that no corner is the old parameter's
+        return {}
+    for name, moment in smaller.items():
+        larger = grown(moment.to_dense(), torch.zeros_like(parameter))
+        state[name] = larger.to_sparse(moment.sparse_dim()) if moment.is_sparse else larger
     return state
+
+
+def kind_of(optimizer: torch.optim.Optimizer) -> tuple[str, list[str]]:
+    """The class, and those of its options that call for further moments."""
+    options = [key for key in ("amsgrad", "centered", "momentum") if optimizer.defaults.get(key)]
+    return type(optimizer).__name__, options
 
 
 def gradient_values(parameters: Sequence[Tensor]) -> list[Tensor]:

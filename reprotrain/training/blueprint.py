@@ -13,6 +13,7 @@ from ..config import Config
 from ..errors import ReprotrainError
 from ..parts.encoding import decode, encode
 from ..settings import changed, to_plain
+from ..storage.identity import ADDED_SETTINGS
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
@@ -70,6 +71,7 @@ def rebuild(
     blueprint: Mapping[str, Any], config: Mapping[str, Any], factory: Factory | None
 ) -> "Trainer":
     """Build a stored run's trainer, with its stored config."""
+    config = ADDED_SETTINGS | dict(config)
     if factory is not None:
         trainer = factory()
         vars(trainer)["config"] = changed(trainer.config, config)

@@ -14,7 +14,7 @@ from ..log import log
 from ..parts import ewc, weights
 from ..parts.encoding import decode
 from ..parts.forward_state import ForwardState
-from ..parts.optimizers import LossScale, parameters_of, take_moments
+from ..parts.optimizers import LossScale, kind_of, parameters_of, take_moments
 from ..parts.randomness import Randomness, generator_states
 from ..storage.checkpoint import Checkpoint
 from ..storage.snapshot import Snapshot
@@ -159,13 +159,14 @@ class State:
 
     def _keep_optimizer(self, before: Optimizer, named: Mapping[str, Tensor]) -> None:
         """Take over the moments by name, since a task's model may have other layers."""
-        if type(before).__name__ != type(self.optimizer).__name__:
+        if kind_of(before) != kind_of(self.optimizer):
             log.warning(
                 f"Task {self.trainer.task} has another kind of optimizer, which starts anew."
             )
             return
         by_name = {name: before.state[p] for name, p in named.items() if p in before.state}
-        kept = {p: by_name[n] for n, p in weights.parameters(self.model).items() if n in by_name}
+        own: Mapping[str, Tensor] = weights.parameters(self.model)
+        kept = {p: by_name[name] for name, p in own.items() if name in by_name}
         places = enumerate(parameters_of(self.optimizer))
         take_moments(self.optimizer, {place: kept[p] for place, p in places if p in kept})
 
