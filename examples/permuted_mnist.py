@@ -79,7 +79,7 @@ class PermutedMnist(Trainer):
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--ewc-lambda", type=float, default=300.0)
+    parser.add_argument("--ewc-lambda", type=float, default=150.0)
     parser.add_argument("--ewc-decay", type=float, help="for online EWC; 1 forgets no Fisher")
     parser.add_argument("--new-optimizer", action="store_true", help="for each task")
     parser.add_argument("--tasks", type=int, default=10)
