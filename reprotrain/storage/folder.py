@@ -12,6 +12,7 @@ from ..errors import ReprotrainError
 from ..log import log
 from .checkpoint import FORMAT, Checkpoint, Damaged, list_checkpoints, name_of
 from .files import sync_folder, writing
+from .identity import ADDED_SETTINGS
 
 PathLike = str | os.PathLike[str]
 
@@ -50,6 +51,7 @@ class RunFolder:
             raise ReprotrainError(
                 f"{self.path} was written by a newer reprotrain. Upgrade to open it."
             )
+        manifest["identity"]["settings"] = ADDED_SETTINGS | manifest["identity"]["settings"]
         return manifest
 
     def read_result(self) -> dict[str, Any]:

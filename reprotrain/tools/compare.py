@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..storage import journal
 from ..storage.folder import PathLike
-from ..storage.identity import ADDED_SETTINGS, differences
+from ..storage.identity import differences
 from .overview import Overview
 
 # In the order in which a step computes them, so the first that differs is the earliest cause.
@@ -75,7 +75,7 @@ def _facts(manifest: dict[str, Any]) -> dict[str, dict[str, Any]]:
         "parent": identity["parent"],
     }
     return {
-        "config": ADDED_SETTINGS | identity["settings"] | config,
+        "config": identity["settings"] | config,
         "data": {**identity["data"], "assets": identity["assets"]},
         "code": {**manifest["classes"], "module": around["code"], "commit": manifest["git_commit"]},
         "environment": {**around["packages"], **around["hardware"]},

@@ -14,7 +14,6 @@ from ..settings import flatten
 from ..storage import journal
 from ..storage.files import replace_text
 from ..storage.folder import PathLike
-from ..storage.identity import ADDED_SETTINGS
 from ..tables import format_metrics, format_number
 from .charts import COLOURS, Curve, Point, chart
 from .overview import Overview
@@ -102,8 +101,9 @@ def _summary(named: list[tuple[str, Overview]]) -> str:
 def _group(run: Overview) -> str:
     """Equal for runs that differ in their seed alone."""
     identity = run.manifest["identity"]
-    settings = ADDED_SETTINGS | identity["settings"] | {"seed": None}
-    return json.dumps([settings, identity["attributes"], run.manifest["limits"]])
+    return json.dumps(
+        [{**identity["settings"], "seed": None}, identity["attributes"], run.manifest["limits"]]
+    )
 
 
 def _seeds(named: list[tuple[str, Overview]]) -> Iterator[str]:

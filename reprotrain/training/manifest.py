@@ -66,8 +66,7 @@ def check_identity(
     settings = {
         k: v for k, v in identity.settings_of(type(config)()).items() if k in now["settings"]
     }
-    settings |= identity.ADDED_SETTINGS | stored["settings"]
-    changes = identity.differences(settings, now["settings"])
+    changes = identity.differences(settings | stored["settings"], now["settings"])
     changes += identity.differences(stored["attributes"], now["attributes"], "self.")
     rest = ("data", "assets", "parent")
     changes += identity.differences({k: stored[k] for k in rest}, {k: now[k] for k in rest})
