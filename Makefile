@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+RELEASE := 04548ec
 ARGS ?= +recipe=nmt_brnn
 
-.PHONY: run test lint bench crash portable
+.PHONY: run test lint bench crash portable released gpu
 
 run: .venv/installed  ## train; ARGS holds the overrides
 	$(BIN)/python -m reprotrain $(ARGS)
@@ -23,6 +24,13 @@ crash: .venv/installed  ## 200 SIGKILLs over all recipes
 
 portable: .venv/installed  ## needs qemu-x86_64, from Debian's qemu-user
 	$(BIN)/python tests/under_emulation.py
+
+released: .venv/installed  ## the last release's bits, with this machine's own kernels
+	$(BIN)/python tests/released/record.py $(RELEASE) --check
+
+gpu: .venv/installed  ## needs a CUDA device
+	$(BIN)/python -m pytest -q -m gpu
+	$(BIN)/python tests/gpu_campaign.py
 
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv

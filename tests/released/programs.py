@@ -1,0 +1,203 @@
+"""The programs whose bits are locked. They use public names alone, so any release can run them.
+
+    python programs.py NAME [--killed] [key=value ...]
+
+trains one in the working directory, which must hold `data/`. Do not edit a class here: the stored
+runs know its source, and would refuse it.
+"""
+
+import os
+import random
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.distributions import Categorical
+
+from reprotrain import Trainer
+from reprotrain.cli.main import main
+
+
+class Noisy:
+    """Examples that draw from all three generators."""
+
+    def __init__(self, size, classes):
+        self.x, self.classes = torch.randn(size, 4), classes
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        noise = random.random() + np.random.rand() + torch.rand(4)
+        return self.x[index] + 0.1 * noise, int(self.x[index, : self.classes].argmax())
+
+
+class Classifier(Trainer):
+    def classes(self):
+        return 3
+
+    def build_model(self):
+        layers = [nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.2)]
+        return nn.Sequential(*layers, nn.Linear(8, self.classes()))
+
+    def train_data(self):
+        return Noisy(34, self.classes())
+
+    def eval_data(self, split):
+        return Noisy(11, self.classes())
+
+    def loss(self, model, batch):
+        return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+def add_counts(start, states):
+    return {"rows": start["rows"] + sum(state["rows"] - start["rows"] for state in states)}
+
+
+class Stateful(Classifier):
+    """Registered state, two losses, and hooks that draw: each has a key that must not move."""
+
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.seen = self.register("seen", {"rows": 0}, merge=add_counts)
+        self.level = self.register("level", torch.ones(()))
+
+    def prepare(self):
+        return {"offset": torch.rand(())}
+
+    def batches(self, data, epoch):
+        return torch.randperm(len(data)).split(12)
+
+    def loss(self, model, batch):
+        self.seen["rows"] += len(batch[0])
+        logits = model(batch[0] * self.level + self.assets["offset"])
+        self.log("accuracy", (logits.argmax(1) == batch[1]).float().mean())
+        return {
+            "fit": nn.functional.cross_entropy(logits, batch[1]),
+            "size": logits.square().mean(),
+        }
+
+    def score(self, outputs):
+        self.log("draw", random.random())
+        return super().score(outputs)
+
+    def on_epoch_start(self, model):
+        self.level.add_(0.1 * torch.rand(()))
+
+    def on_step_end(self, model, metrics):
+        self.level.mul_(0.99 + 0.01 * random.random())
+        self.log("level", self.level)
+
+    def on_epoch_end(self, model, metrics):
+        self.level.sub_(0.01 * np.random.rand() * metrics["loss"])
+
+
+class OwnUpdate(Classifier):
+    def build_optimizer(self, model):
+        return torch.optim.SGD(model.parameters(), 0.1 + 0.01 * random.random(), momentum=0.9)
+
+    def build_scheduler(self, optimizer, steps):
+        return torch.optim.lr_scheduler.MultiStepLR(optimizer, [1]), "epoch"
+
+    def update(self, model, optimizer):
+        model[0].weight.grad.add_(0.01 * torch.randn(8, 4))
+        optimizer.step()
+
+
+class HookedOptimizer(Classifier):
+    """The hook has no key of its own. It goes on from the draws of the step's last shard."""
+
+    def build_optimizer(self, model):
+        def add_noise(*_):
+            model[0].weight.grad.add_(0.01 * torch.randn(8, 4))
+
+        optimizer = super().build_optimizer(model)
+        optimizer.register_step_pre_hook(add_noise)
+        return optimizer
+
+
+class TwoTasks(Classifier):
+    """The second task has one more class."""
+
+    def classes(self):
+        return 3 if self.task == "a" else 4
+
+    def distribution(self, model, batch):
+        return Categorical(logits=model(batch[0]))
+
+
+_USUAL = {"seed": 3, "epochs": 3, "batch_size": 12, "shards": 3, "lr": 0.02, "device": "cpu"}
+_TASKS = {"tasks": ["a", "b"], "epochs": 2, "ewc_lambda": 10.0, "ewc_examples": None}
+SUBCLASSES = {
+    "stateful": (
+        Stateful,
+        {
+            "clip_norm": 0.5,
+            "loss_weights": {"size": 0.1},
+            "schedule": {"name": "cosine", "warmup_steps": 2},
+            "validation": {"every_steps": 2},
+        },
+    ),
+    "own_update": (OwnUpdate, {"shards": 5, "steps_per_epoch": 5, "batch_size": 17}),
+    "hooked_optimizer": (HookedOptimizer, {"clip_value": 0.2}),
+    "two_tasks": (TwoTasks, _TASKS | {"schedule": {"name": "plateau", "patience": 0}}),
+    "online_ewc": (
+        TwoTasks,
+        _TASKS | {"ewc_decay": 0.5, "ewc_fisher": "empirical", "keep_optimizer": True},
+    ),
+}
+
+_SIZES = "trainer.epochs=2 trainer.steps_per_epoch=3 trainer.batch_size=7 trainer.shards=4"
+_LM = (
+    "+recipe=transformer_lm data.train=data/tales.txt data.overflow=window generation.tokens=8 "
+    "model.width=8 model.heads=2 model.layers=1 model.max_len=24"
+)
+RECIPES = {
+    "nmt_brnn": "+recipe=nmt_brnn data.train=data/pairs.tsv model.width=8 search.beam=2",
+    "transformer_lm": _LM,
+    "elmo": f"{_LM} model=elmo_small model.byte_width=2 model.filters=[4,4] model.feedforward=8 "
+    "model.samples=16",
+    "textcat": "+recipe=textcat data.train=data/topics.csv model.width=8 model.rows=64 "
+    "model.ngrams=100",
+    "ranker": "+recipe=ranker data.train=data/qrels.txt data.documents=data/documents.tsv "
+    "data.queries=data/queries.tsv model.width=8 data.depth=8",
+    "tagger": "+recipe=tagger data.train=data/tags.conll model.width=8 model.character_width=8 "
+    "model.word_width=4",
+}
+NAMES = [*RECIPES, *SUBCLASSES]
+KILLED_AT = dict.fromkeys(NAMES, 4) | {"two_tasks": 8}  # each within an epoch
+
+
+def die_after_checkpoint(step):
+    """Be killed as soon as the checkpoint of a step is committed."""
+    rename = os.rename
+
+    def rename_then_die(source, target):
+        rename(source, target)
+        if Path(target).name == f"step-{step:08d}":
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    os.rename = rename_then_die
+
+
+def train(name, *arguments):
+    """Train a program in its default folder. Arguments are `--killed`, and dotted settings."""
+    settings = [argument for argument in arguments if argument != "--killed"]
+    if "--killed" in arguments:
+        die_after_checkpoint(KILLED_AT[name])
+        settings.append(f"checkpoint.every_steps={KILLED_AT[name]}")
+    if name in RECIPES:
+        return main([*f"{RECIPES[name]} {_SIZES} run.procs=1 run.device=cpu".split(), *settings])
+    import yaml
+
+    cls, own = SUBCLASSES[name]
+    changes = {key: yaml.safe_load(value) for key, value in (s.split("=") for s in settings)}
+    cls(**_USUAL | own | changes).fit()
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(train(*sys.argv[1:]))
