@@ -14,7 +14,9 @@ import cloudpickle
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preloaded"])
-os.environ["PYTHONPATH"] = str(Path(__file__).absolute().parent)  # the server ignores sys.path
+# The server ignores sys.path.
+_paths = [str(Path(__file__).absolute().parent), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _paths))
 
 
 class Child:
