@@ -1,6 +1,7 @@
 """Reprotrain's side of each benchmark."""
 
 import contextlib
+import itertools
 import resource
 import statistics
 import time
@@ -15,9 +16,9 @@ import reprotrain
 from reprotrain import Trainer
 from reprotrain.cli.compose import compose
 from reprotrain.cli.train import keep_freed_memory
+from reprotrain.run.session import driving
 from reprotrain.storage.journal import line_of
-from reprotrain.training.recorder import Recorder
-from reprotrain.training.session import Session
+from reprotrain.training.events import Stepped
 
 from . import work
 
@@ -78,13 +79,9 @@ def resume() -> list[float]:
     """
     times: dict[int, list[float]] = {10: [], 999_990: []}
     for last in times:
-        with (
-            contextlib.closing(Session(Million(run_dir=str(last), batch_size=1))) as session,
-            session.working(),
-        ):
-            session.open(initial=False)
-            progress, recorder = session.state.progress, session.recorder
-            assert recorder and recorder.journal
+        with driving(Million(run_dir=str(last), batch_size=1)) as driver:
+            progress, checkpointer = driver.state.progress, driver.checkpointer
+            assert checkpointer is not None
             record = {
                 "epoch": 1,
                 "batch": "0" * 16,
@@ -92,13 +89,13 @@ def resume() -> list[float]:
                 "grad_norm": 0.2**0.5,
                 "lr": 0.001,
             }
-            recorder.journal.append(
+            checkpointer.journal.append(
                 b"".join(line_of({"step": n + 1, **record}) for n in range(last))
             )
             progress.step = progress.epoch_steps = progress.cursor = last
             progress.epoch = progress.task_epochs = progress.data_pass = 1
             progress.phase = "open"
-            recorder.save_now(background=False)
+            checkpointer.save_and_wait()
     for last in [*times] * 7:
         start = time.perf_counter()
         with contextlib.suppress(Enough):
@@ -110,18 +107,11 @@ def resume() -> list[float]:
 def recipe(warm_up: str, steps: str, *overrides: str) -> float:
     """A recipe's tokens a second after the warm-up, as the command line runs it."""
     marks: list[tuple[float, float]] = []
-    stepped = Recorder.stepped
-
-    def noting(self: Recorder, outcome: Any, line: bytes) -> None:
-        stepped(self, outcome, line)
-        marks.append((time.perf_counter(), outcome.work))
-        if len(marks) == int(steps) and self.team.is_main:
-            raise Enough
-
-    Recorder.stepped = noting  # type: ignore[method-assign]
     keep_freed_memory()
-    with contextlib.suppress(Enough):
-        compose(overrides).trainer().fit()
+    with driving(compose(overrides).trainer()) as driver:
+        stepped = (event for event in driver.all_events() if isinstance(event, Stepped))
+        for event in itertools.islice(stepped, int(steps)):
+            marks.append((time.perf_counter(), event.result.work))
     timed = marks[int(warm_up) - 1 :]
     return sum(tokens for _, tokens in timed[1:]) / (timed[-1][0] - timed[0][0])
 
@@ -174,8 +164,7 @@ def prepare(path: str) -> list[float]:
     """CPU seconds until a file's first batches are ready, and the peak of memory in bytes."""
     trainer: Any = compose(["+recipe=transformer_lm", f"data.train={path}"]).trainer()
     start = time.process_time()
-    with contextlib.closing(Session(trainer, read_only=True)) as session, session.working():
-        session.open(initial=False)
+    list(trainer.iter_train(only_cached=True))
     return [time.process_time() - start, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]
 
 

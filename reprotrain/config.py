@@ -1,7 +1,7 @@
 """Every setting of a run. docs/configuration.md describes each one.
 
-Settings under `run` and `checkpoint` say where and how to execute, and never change a
-result. The others are the run's identity.
+Settings under `run` and `checkpoint` say where and how to execute. Of those, only `run.device`
+changes the bits. All other settings are the run's identity.
 """
 
 from dataclasses import dataclass, field
@@ -34,6 +34,8 @@ class TrainerConfig:
     ewc_examples: Count | None = 1024  # None: all
     ewc_fisher: Literal["auto", "empirical", "model"] = "auto"
     keep_optimizer: bool = False  # from one task to the next
+    # Later settings are keywords only, so that a subclass's own keep their places.
+    edition: Count | None = field(default=None, kw_only=True)  # None: the run's own, or the newest
 
     def __post_init__(self) -> None:
         if not self.tasks or len(set(self.tasks)) < len(self.tasks):

@@ -25,9 +25,15 @@ class Interrupted(SystemExit):
         self.signal = signal.Signals(number)
 
 
+def nearest(word: str, known: Iterable[str], likeness: float = 0.5) -> str | None:
+    """Return the known word that a mistyped one most likely stands for."""
+    matches = difflib.get_close_matches(word, sorted(known), n=1, cutoff=likeness)
+    return matches[0] if matches else None
+
+
 def suggestion(word: str, known: Iterable[str], likeness: float = 0.5) -> str:
     """Return a sentence that offers the known word nearest to a mistyped one."""
     options = sorted(known)
-    if nearest := difflib.get_close_matches(word, options, n=1, cutoff=likeness):
-        return f"Did you mean '{nearest[0]}'?"
+    if (match := nearest(word, options, likeness)) is not None:
+        return f"Did you mean '{match}'?"
     return f"Choose from: {', '.join(options)}."

@@ -1,4 +1,4 @@
-"""The logger. It writes to stderr, above any progress bar."""
+"""The logger. An application's own handlers hear it, and it prints on stderr unless they do."""
 
 import contextlib
 import logging
@@ -6,16 +6,27 @@ import sys
 from collections.abc import Iterator
 
 
-class _Handler(logging.Handler):
+class _Console(logging.Handler):
+    """Writes above any progress bar."""
+
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
+        if _printed_by_the_application(record):
+            return
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        try:
-            with tqdm.external_write_mode(file=sys.stderr, nolock=True):
-                print(prefix + printable(record.getMessage()), file=sys.stderr, flush=True)
-        except OSError:  # a closed terminal or pipe is no reason to lose a run
-            pass
+        # A closed terminal or pipe is no reason to lose a run.
+        with contextlib.suppress(OSError), tqdm.external_write_mode(file=sys.stderr, nolock=True):
+            print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _printed_by_the_application(record: logging.LogRecord) -> bool:
+    return log.propagate and any(
+        isinstance(handler, logging.StreamHandler)
+        and handler.stream in (sys.stderr, sys.stdout)
+        and record.levelno >= handler.level
+        for handler in logging.root.handlers
+    )
 
 
 def printable(text: str) -> str:
@@ -23,8 +34,14 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in text)
 
 
+def _make_printable(record: logging.LogRecord) -> bool:
+    record.msg, record.args = printable(record.getMessage()), None
+    return True
+
+
 @contextlib.contextmanager
 def log_level(level: int) -> Iterator[None]:
+    """Drop what is below a level, for a while."""
     before = log.level
     log.setLevel(max(level, before))
     try:
@@ -34,6 +51,7 @@ def log_level(level: int) -> Iterator[None]:
 
 
 log = logging.getLogger("reprotrain")
-log.addHandler(_Handler())
-log.setLevel(logging.INFO)
-log.propagate = False
+log.addFilter(_make_printable)
+log.addHandler(_Console())
+if log.level == logging.NOTSET:  # else the application has chosen one
+    log.setLevel(logging.INFO)

@@ -1,5 +1,8 @@
 """Data order as a function of (seed, epoch), for use in `Trainer.batches`.
 
+A shuffling loader keeps its place in a generator, so a resumed run repeats some examples and skips
+others. An order that is a function has no place to lose: a checkpoint only counts the batches.
+
 It is built on PCG64's raw output, which NumPy keeps stable. `randperm` and the methods
 of NumPy's `Generator` make no such promise.
 """

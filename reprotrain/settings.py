@@ -1,4 +1,13 @@
-"""Type-checked changes to a config, from keywords, the command line or a stored run."""
+"""Type-checked changes to a config, from keywords, the command line or a stored run.
+
+A mistyped setting must not train for hours, and `lr=1` must be the same run as `lr=1.0`. So each
+value is converted to its field's type, or refused.
+
+The conversion is ours, since neither of pydantic's modes accepts what released programs pass and
+refuses what they are protected from. The lax one takes "3" for 3 and "no" for False. The strict
+one refuses a list for a tuple, text for a path and NumPy's integers. Neither reads an Enum by its
+name, which is how run folders store it.
+"""
 
 import dataclasses
 import enum
@@ -12,7 +21,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from .errors import ReprotrainError, suggestion
+from .errors import ReprotrainError, nearest, suggestion
 
 T = TypeVar("T")
 
@@ -32,8 +41,9 @@ class Bounds:
 
     def __str__(self) -> str:
         low = f"{'above' if self.open_low else 'at least'} {self.low}"
-        high = f" and {'below' if self.open_high else 'at most'} {self.high}"
-        return low + high * (self.high < math.inf)
+        if self.high == math.inf:
+            return low
+        return f"{low} and {'below' if self.open_high else 'at most'} {self.high}"
 
 
 Count = Annotated[int, Bounds(1)]
@@ -47,24 +57,29 @@ _SHORT_NAMES = {
     "checkpoint_every": "checkpoint.every_steps",
     "keep_checkpoints": "checkpoint.keep",
 }
+_LATER_KEYWORDS = ("edition",)  # which a released subclass of RunConfig may have too
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
 def with_keywords(config: T, keywords: Mapping[str, Any]) -> T:
-    """Apply the keywords of `Trainer(...)`: top-level settings, and bare names in sections."""
+    """Apply the keywords of `Trainer(...)`: top-level settings, and bare names in sections.
+
+    A keyword that names both a setting of the user's and one of ours means the user's.
+    """
     keys = {
         **{name: f"run.{name}" for name in _fields(config.run) if name != "dir"},  # type: ignore[attr-defined]
         **{name: f"trainer.{name}" for name in _fields(config.trainer)},  # type: ignore[attr-defined]
+        **{name: f"run.{name}" for name in _fields(config.run) if name in _LATER_KEYWORDS},  # type: ignore[attr-defined]
         **_SHORT_NAMES,
         **{name: name for name in _fields(config)},
     }
     for name in keywords:
         if name not in keys and "." not in name:
             raise ReprotrainError(f"There is no setting '{name}'. {suggestion(name, keys)}")
-    return changed(config, {keys.get(name, name): value for name, value in keywords.items()})
+    return with_changes(config, {keys.get(name, name): value for name, value in keywords.items()})
 
 
-def changed(config: T, changes: Mapping[str, Any], prefix: str = "") -> T:
+def with_changes(config: T, changes: Mapping[str, Any], prefix: str = "") -> T:
     """Return a copy of a dataclass with changes, which may be nested or have dotted keys."""
     hints = _fields(config)
     values: dict[str, Any] = {}
@@ -80,7 +95,9 @@ def changed(config: T, changes: Mapping[str, Any], prefix: str = "") -> T:
             value = {**values.get(name, current), rest: value} if rest else value
             values[name] = _checked(value, hints[name], prefix + name)
     for name, section in inner.items():
-        values[name] = changed(values.get(name, getattr(config, name)), section, f"{prefix}{name}.")
+        values[name] = with_changes(
+            values.get(name, getattr(config, name)), section, f"{prefix}{name}."
+        )
     try:
         return dataclasses.replace(config, **values)  # type: ignore[type-var]
     except ValueError as error:
@@ -119,6 +136,15 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def is_inherited(section: Any, base: type, name: str) -> bool:
+    """Whether a setting is the one that `base` declares, and not a subclass's of that name."""
+    ours, theirs = (
+        next(field for field in dataclasses.fields(owner) if field.name == name)
+        for owner in (base, section)
+    )
+    return ours is theirs
+
+
 def _fields(section: Any) -> dict[str, Any]:
     return _hints(section.__class__)
 
@@ -139,8 +165,8 @@ def _checked(value: Any, hint: Any, key: str) -> Any:
     except TypeError:
         message = f"{key} must be {_describe(hint)}, not {value!r}."
         if typing.get_origin(hint) is Literal and isinstance(value, str):
-            nearest = suggestion(value, map(str, typing.get_args(hint)))
-            message += f" {nearest}" * nearest.startswith("Did")
+            match = nearest(value, map(str, typing.get_args(hint)))
+            message += f" Did you mean '{match}'?" if match else ""
         raise ReprotrainError(message) from None
 
 
@@ -163,7 +189,7 @@ def _convert(value: Any, hint: Any, key: str) -> Any:
     elif origin in (tuple, list, Sequence):
         if isinstance(value, list | tuple):
             fixed = origin is tuple and args and args[-1] is not Ellipsis
-            kinds = args if fixed else (args or (Any,))[:1] * len(value)
+            kinds = args if fixed else (args[0] if args else Any,) * len(value)
             if len(kinds) == len(value):
                 items = [_convert(v, kind, key) for v, kind in zip(value, kinds, strict=True)]
                 return items if origin is list else tuple(items)
@@ -181,9 +207,9 @@ def _convert_single(value: Any, kind: Any, key: str) -> Any:
         return value
     if dataclasses.is_dataclass(kind) and isinstance(kind, type):
         if isinstance(value, kind):
-            return changed(value, vars(value), f"{key}.")
+            return with_changes(value, vars(value), f"{key}.")
         if isinstance(value, Mapping):
-            return changed(kind(), value, f"{key}.")
+            return with_changes(kind(), value, f"{key}.")
     elif kind is int:
         if number and isinstance(value, numbers.Integral):
             return int(value)

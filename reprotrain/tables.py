@@ -7,15 +7,11 @@ from .log import printable
 
 
 def format_number(value: Any) -> str:
-    if isinstance(value, float):
-        return (
-            f"{value:.4g}"
-            if abs(value) < 1e4
-            else f"{value:.0f}"
-            if abs(value) < 1e7
-            else f"{value:.3e}"
-        )
-    return "-" if value is None else str(value)
+    if not isinstance(value, float):
+        return "-" if value is None else str(value)
+    if abs(value) < 1e4:
+        return f"{value:.4g}"
+    return f"{value:.0f}" if abs(value) < 1e7 else f"{value:.3e}"
 
 
 def format_metrics(metrics: Mapping[str, Any]) -> str:
@@ -31,12 +27,15 @@ def format_table(rows: Iterable[Sequence[Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
+def matrix_rows(matrix: Mapping[str, Mapping[str, Any]]) -> tuple[list[str], list[list[Any]]]:
+    """Return the tasks, and a row of their scores after each of them."""
+    tasks = list(dict.fromkeys(task for row in matrix.values() for task in row))
+    rows = [[f"after {k}", *(row.get(task, "") for task in tasks)] for k, row in matrix.items()]
+    return tasks, rows
+
+
 def format_matrix(split: str, metric: str, summary: Mapping[str, Any]) -> str:
     """Show the scores of all tasks after each task."""
-    matrix = summary["matrix"]
-    tasks = list(dict.fromkeys(task for row in matrix.values() for task in row))
-    rows = [
-        [f"after {after}", *(row.get(task, "") for task in tasks)] for after, row in matrix.items()
-    ]
+    tasks, rows = matrix_rows(summary["matrix"])
     totals = format_metrics({name: summary[name] for name in ("average", "forgetting")})
     return f"{format_table([[f'{split} {metric}', *tasks], *rows])}\n{totals}"

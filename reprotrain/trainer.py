@@ -3,10 +3,9 @@
 import contextlib
 import dataclasses
 import sys
-import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,19 +16,27 @@ from torch.utils.data import default_collate
 
 from . import order
 from .config import Config
-from .epoch import Epoch
+from .determinism import portable
+from .determinism.flags import choose_device
 from .errors import ReprotrainError
 from .lines import read_lines
-from .parts import optimizers, portable, schedules, selection
-from .parts.registry import Merge
-from .settings import changed, with_keywords
-from .training import evaluation
-from .training.context import Context
-from .training.session import Session
+from .optim import optimizers, schedules
+from .optim.optimization import Interval
+from .parallel.launcher import local_rank
+from .run.epoch import Epoch
+from .run.origin import Origin
+from .run.session import Session
+from .run.users_loop import UsersLoop, epochs_of
+from .settings import with_changes, with_keywords
+from .state.registry import Merge
+from .training import evaluation, selection
+from .training.protocol import holds_the_defaults
+from .training.scope import Scope
 
-Interval = Literal["step", "epoch", "validation"]
+_READ_ONLY = ("config", "step", "epoch", "task", "device", "assets")
 
 
+@holds_the_defaults
 class Trainer:
     """Override `build_model`, `train_data` and `loss`, then iterate or call `fit`.
 
@@ -40,26 +47,13 @@ class Trainer:
     config: Config
     name: ClassVar[str | None] = None  # starts the default run folder's name
     unit: ClassVar[str] = "examples"  # what `counts` counts, for the progress bar
-    _context: Context
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        # Here, so that `register` works before `super().__init__`, and so that another
-        # process can repeat the call.
-        self = super().__new__(cls)
-        vars(self)["_context"] = Context(arguments=(args, kwargs))
-        return self
 
     def __init__(self, config: Config | Mapping[str, Any] | None = None, **settings: Any) -> None:
         base = config if isinstance(config, Config) else config_class(type(self))()
         changes = vars(config) if isinstance(config, Config) else config or {}
-        vars(self)["config"] = with_keywords(changed(base, changes), settings)
+        vars(self)["config"] = with_keywords(with_changes(base, changes), settings)
         if self.config.trainer.portable:
             portable.request()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("config", "step", "epoch", "task", "device", "assets", "_context"):
-            raise AttributeError(f"'{name}' belongs to Trainer and is read-only. Use another name.")
-        super().__setattr__(name, value)
 
     # Running
 
@@ -69,51 +63,30 @@ class Trainer:
         `initial` first yields epoch 0, the untrained state. `only_cached` trains and
         writes nothing. Leaving the loop early leaves the run resumable.
         """
-        self._context.close_iterator()
-        epochs = self._epochs(initial, only_cached)
-        self._context.iterator = weakref.ref(epochs)
-        return epochs
-
-    def _epochs(self, initial: bool, only_cached: bool) -> Generator[Epoch, None, None]:
-        with contextlib.closing(Session(self, read_only=only_cached)) as session:
-            with session.working():
-                finished = session.open(initial)
-            for epoch in finished:
-                yield epoch
-                if not session.all_go_on():
-                    return
-            while session.has_work:
-                with session.working():  # outside it, the caller's own settings are in force
-                    epoch = session.train_epoch()
-                yield epoch
-                if not session.all_go_on():
-                    return
-            if not only_cached:
-                with session.working():
-                    session.finish()
+        return self._reprotrain_loop.begin(epochs_of(self, initial, only_cached))
 
     def __iter__(self) -> Iterator[Epoch]:
         return self.iter_train()
 
     def fit(self) -> dict[str, Any]:
         """Train to the end, test the best epoch, and return what `result.json` holds."""
-        self._context.close_iterator()
+        self._reprotrain_loop.end()
         with contextlib.closing(Session(self)) as session:
-            return session.run()
+            return session.fit()
 
     # Required
 
     def build_model(self) -> nn.Module:
         """Return a new model. It is called again for each task and for `epoch.model()`."""
-        raise self._missing("build_model(self)")
+        raise _missing(self, "build_model(self)")
 
     def train_data(self) -> Any:
         """Return anything with `__len__` and `__getitem__`, and optionally `digest()`."""
-        raise self._missing("train_data(self)")
+        raise _missing(self, "train_data(self)")
 
     def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Tensor]:
         """Return a mean, or a dict of named means, over one shard of a batch."""
-        raise self._missing("loss(self, model, batch)")
+        raise _missing(self, "loss(self, model, batch)")
 
     # Data
 
@@ -133,7 +106,7 @@ class Trainer:
 
     def counts(self, batch: Any) -> float | Tensor | Mapping[str, float | Tensor]:
         """Return what the loss is a mean over in this shard, or that for each named loss."""
-        return self._context.examples
+        return self._reprotrain_scope.call.examples
 
     # Optimization
 
@@ -183,7 +156,7 @@ class Trainer:
 
     def predict(self, model: Any, inputs: list[Any]) -> Sequence[Any]:
         """Return one output for each input."""
-        raise self._missing("predict(self, model, inputs)")
+        raise _missing(self, "predict(self, model, inputs)")
 
     # Hooks. They run on every process, and the model is put back into train mode after each.
 
@@ -203,36 +176,62 @@ class Trainer:
 
         If the loss changes it, `merge(start, states)` must combine the shards' states.
         """
-        self._context.registry.add(name, obj, merge)
+        self._reprotrain_scope.registry.add(name, obj, merge)
         return obj
 
     def log(self, name: str, value: float | Tensor, count: float | Tensor | None = None) -> None:
         """Add to a running mean. `count` is what the value is a mean over: by default, examples."""
-        self._context.log(name, value, count)
+        self._reprotrain_scope.log(name, value, count)
 
     @property
     def assets(self) -> Mapping[str, Any]:
-        return self._context.assets
+        return self._reprotrain_scope.assets
 
     @property
     def step(self) -> int:
         """The number of steps finished."""
-        return self._context.progress.step
+        return self._reprotrain_scope.counters.step
 
     @property
     def epoch(self) -> int:
-        return self._context.progress.epoch
+        return self._reprotrain_scope.counters.epoch
 
     @property
     def task(self) -> str:
-        return self.config.trainer.tasks[self._context.task]
+        return self.config.trainer.tasks[self._reprotrain_scope.counters.task]
 
     @property
     def device(self) -> torch.device:
-        return self._context.find_device(self.config.run.device)
+        scope = self._reprotrain_scope
+        if scope.device is None:
+            scope.device = choose_device(self.config.run.device, local_rank())
+        return scope.device
 
-    def _missing(self, method: str) -> ReprotrainError:
-        return ReprotrainError(f"{type(self).__name__} must define {method}.")
+    # Our own attributes. Their long names leave all others to subclasses.
+
+    _reprotrain_scope: Scope
+    _reprotrain_origin: Origin
+    _reprotrain_loop: UsersLoop
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        # Not in `__init__`: `register` works before `super().__init__`, and another process
+        # repeats the call with the subclass's own arguments.
+        self = super().__new__(cls)
+        vars(self).update(
+            _reprotrain_scope=Scope(),
+            _reprotrain_origin=Origin(args, kwargs),
+            _reprotrain_loop=UsersLoop(),
+        )
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _READ_ONLY:
+            raise AttributeError(f"'{name}' belongs to Trainer and is read-only. Use another name.")
+        super().__setattr__(name, value)
+
+
+def _missing(trainer: Trainer, method: str) -> ReprotrainError:
+    return ReprotrainError(f"{type(trainer).__name__} must define {method}.")
 
 
 def config_class(cls: type[Trainer]) -> type[Config]:

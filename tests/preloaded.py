@@ -5,7 +5,7 @@ import importlib
 
 from reprotrain.recipes.text import cache
 
-from reprotrain.storage import provenance
+from reprotrain.run import provenance
 
 for (
     name
@@ -13,5 +13,7 @@ for (
     importlib.import_module(name)
 for name in "nmt_brnn transformer_lm textcat ranker tagger".split():
     importlib.import_module(f"reprotrain.recipes.{name}.trainer")
-provenance.packages(), provenance.other_code(), cache._code_digest()
+provenance.packages()
+provenance.other_code()
+cache._code_digest()
 gc.freeze()  # a collection in a child would copy every page that it shares

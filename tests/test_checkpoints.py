@@ -68,7 +68,8 @@ def test_a_full_disk_in_a_background_save_leaves_the_older_checkpoints(monkeypat
         patch.setattr(saver, "write_synced", half)
         Toy(checkpoint_every=3).fit()
     assert names() == ["step-00000004"]
-    Toy().fit(), Toy("reference").fit()
+    Toy().fit()
+    Toy("reference").fit()
     assert outcome("run") == outcome("reference")
 
 
@@ -115,11 +116,10 @@ def test_saving_by_the_clock():
 
 
 def test_other_peoples_files_are_left_alone():
-    Path("run/notes").mkdir(parents=True), Path("theirs/checkpoints").mkdir(parents=True)
-    (
-        Path("run/notes/a.txt").write_text("mine"),
-        Path("theirs/checkpoints/step-00000001").write_text("mine"),
-    )
+    Path("run/notes").mkdir(parents=True)
+    Path("theirs/checkpoints").mkdir(parents=True)
+    Path("run/notes/a.txt").write_text("mine")
+    Path("theirs/checkpoints/step-00000001").write_text("mine")
     Toy(keep_checkpoints=1).fit()
     assert Path("run/notes/a.txt").read_text() == "mine"
     with pytest.raises(ReprotrainError, match="not a run"):
@@ -155,7 +155,8 @@ def test_a_signal_to_the_group_saves_and_leaves_no_orphan(number, procs):
         result_of("run")["status"] == "interrupted"
         and result_of("run")["step"] == steps_made("run") < 9
     )
-    Held(shards=2).fit(), Held("reference", shards=2).fit()
+    Held(shards=2).fit()
+    Held("reference", shards=2).fit()
     assert outcome("run") == outcome("reference")
 
 
@@ -203,7 +204,9 @@ def test_registered_state_resumes_and_enters_the_fingerprint():
         def on_step_end(self, model, metrics):
             self.seen[1] += torch.rand((), generator=self.generator).item()
 
-    Registering(epochs=1).fit(), Registering().fit(), Registering("reference").fit()
+    Registering(epochs=1).fit()
+    Registering().fit()
+    Registering("reference").fit()
     assert outcome("run") == outcome("reference")
     assert result_of("run")["fingerprint"] != Toy("plain").fit()["fingerprint"]
 

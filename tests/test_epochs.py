@@ -8,7 +8,7 @@ from toys import Noisy, Toy, contents, journal_of, outcome, result_of
 
 from reprotrain import Config, ReprotrainError, Trainer
 from reprotrain.config import ScheduleConfig
-from reprotrain.parts.schedules import rate_factor
+from reprotrain.optim.schedules import rate_factor
 
 
 def weights(model):
@@ -40,7 +40,8 @@ def test_an_epoch_keeps_its_own_weights_and_cannot_reach_training():
     epochs, seen = [], []
     for epoch in Toy().iter_train(initial=True):
         model = epoch.model()
-        epochs.append(epoch), seen.append(weights(model))
+        epochs.append(epoch)
+        seen.append(weights(model))
         assert not model.training and epoch.checkpoint.is_dir()
         nn.init.zeros_(model[0].weight)
     assert [weights(epoch.model()) for epoch in epochs] == seen and seen[0] != seen[1]
@@ -116,7 +117,9 @@ def test_the_default_folder_follows_the_identity_and_own_settings_are_typed():
         def build_model(self):
             return nn.Sequential(nn.Linear(4, self.config.width), nn.Linear(self.config.width, 1))
 
-    Mine().fit(), Mine(checkpoint_every=1).fit(), Mine(width=3).fit()
+    Mine().fit()
+    Mine(checkpoint_every=1).fit()
+    Mine(width=3).fit()
     assert [path.name[:5] for path in Path("runs").iterdir()] == ["mine-"] * 2
     with pytest.raises(ReprotrainError, match="width must be a whole number"):
         Mine(width="3")

@@ -15,8 +15,8 @@ from toys import Toy, fit_until, journal_of, outcome, result_of
 
 import reprotrain
 from reprotrain.cli.compose import compose
-from reprotrain.parts import fisher
-from reprotrain.parts.ewc import Penalty, Term
+from reprotrain.continual import fisher
+from reprotrain.continual.ewc import Anchor, Penalty
 
 
 def terms(run="run"):
@@ -45,7 +45,8 @@ class Logistic(Toy):
 @pytest.mark.parametrize("vmap", [True, False])
 def test_the_fisher_is_the_mean_of_squared_per_example_gradients(batch_size, vmap, monkeypatch):
     monkeypatch.setattr(fisher, "_VMAP_ELEMENTS", 100 * vmap)
-    monkeypatch.setattr(fisher, "squares", None) if vmap else None
+    if vmap:
+        monkeypatch.setattr(fisher, "squares", None)
     Logistic(lr=0, ewc_lambda=1, batch_size=batch_size).fit()
     assert terms()["fisher/main/1.weight"].item() == 0.25
 
@@ -80,7 +81,7 @@ def test_the_collapsed_penalty_is_the_sum_of_the_terms(decay):
     torch.manual_seed(0)
     weight = nn.Parameter(torch.randn(6))
     kept = torch.tensor([0.0, 1, 1, 1, 1, 1])  # one entry whose summed Fisher is 0
-    all_terms = [Term({"w": torch.rand(6) * kept}, {"w": torch.randn(6)}) for _ in range(4)]
+    all_terms = [Anchor({"w": torch.rand(6) * kept}, {"w": torch.randn(6)}) for _ in range(4)]
     factors = [1] * 4 if decay is None else [0.125, 0.25, 0.5, 1]
     anchors = [(term if decay is None else all_terms[-1]).optimal["w"] for term in all_terms]
     plain = sum(
@@ -97,7 +98,7 @@ def test_a_sparse_table_is_pulled_as_a_dense_one_but_only_in_rows_with_a_fisher(
     torch.manual_seed(0)
     used = torch.tensor([0.0, 1, 0, 1, 1, 0])[:, None]
     all_terms = [
-        Term({"w": torch.rand(rows, width) * used[:rows]}, {"w": torch.randn(rows, width)})
+        Anchor({"w": torch.rand(rows, width) * used[:rows]}, {"w": torch.randn(rows, width)})
         for rows, width in ((2, 2), (4, 2), (5, 3))
     ]
     values, own = torch.randn(6, 3), torch.eye(6, 3)
@@ -279,12 +280,12 @@ def test_labels_grow_with_the_tasks_and_old_ids_stay():
 
 
 def test_new_rows_are_free_until_they_are_consolidated():
-    weight, first = nn.Parameter(torch.ones(3)), Term({"w": torch.ones(2)}, {"w": torch.zeros(2)})
+    weight, first = nn.Parameter(torch.ones(3)), Anchor({"w": torch.ones(2)}, {"w": torch.zeros(2)})
     Penalty([first], {"w": weight}, 1.0, None).apply()
     assert weight.grad.tolist() == [1, 1, 0]
     weight.grad = None
     Penalty(
-        [first, Term({"w": torch.ones(3)}, {"w": torch.zeros(3)})], {"w": weight}, 1.0, None
+        [first, Anchor({"w": torch.ones(3)}, {"w": torch.zeros(3)})], {"w": weight}, 1.0, None
     ).apply()
     assert weight.grad.tolist() == [2, 2, 1]
 

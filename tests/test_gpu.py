@@ -20,7 +20,8 @@ GPU = "cuda"
 )
 def test_each_recipe_twice_and_across_a_kill(recipe, settings):
     command = [*tiny(recipe), f"run.device={GPU}", *settings]
-    cli(*command, "run.dir=a").ok(), cli(*command, "run.dir=b").ok()
+    cli(*command, "run.dir=a").ok()
+    cli(*command, "run.dir=b").ok()
     job = compose([*command, "run.dir=c", "checkpoint.every_steps=1"])
     assert Child(lambda: fit_until(job.trainer(), 5)).wait().code == -signal.SIGKILL
     cli(*command, "run.dir=c").ok()
@@ -52,8 +53,9 @@ def test_a_checkpoint_crosses_devices_with_optimizer_and_ewc(first, second):
             only_cached=True
         )
         state = last._history.state_at(last.step)
-        assert state.terms and state.capture().fingerprint() == last.fingerprint
-        moments = next(iter(state.optimizer.state.values()))["exp_avg"]
+        assert state.capture().fingerprint() == last.fingerprint
+        assert state.capture().parts["ewc"].tensors
+        moments = next(iter(state.optimization.optimizer.state.values()))["exp_avg"]
         assert moments.device.type == next(state.model.parameters()).device.type == second
         Recurrent(device=second, allow_drift=True, **SETTINGS).fit()
 

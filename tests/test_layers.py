@@ -6,7 +6,6 @@ import pytest
 import torch
 from reprotrain.recipes.layers import softmax_loss
 from reprotrain.recipes.layers.bilstm import BiLSTM
-from reprotrain.recipes.layers.product import product
 from reprotrain.recipes.nmt_brnn.config import BrnnConfig
 from reprotrain.recipes.nmt_brnn.model import Brnn
 from reprotrain.recipes.nmt_brnn.search import _top
@@ -15,6 +14,8 @@ from reprotrain.recipes.text.batching import real
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from reprotrain.kernels import product
 
 
 @pytest.fixture(autouse=True)

@@ -8,7 +8,7 @@ from toys import Toy, journal_of, result_of
 
 import reprotrain
 from reprotrain import ReprotrainError
-from reprotrain.parts.optimizers import Adam
+from reprotrain.optim.optimizers import Adam
 
 
 class Tokens(Toy):

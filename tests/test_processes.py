@@ -15,9 +15,9 @@ from torch import nn
 from toys import Toy, fit_until, outcome, result_of
 
 from reprotrain import ReprotrainError
-from reprotrain.parts import portable_math
-from reprotrain.parts.team import Team
-from reprotrain.parts.tree import Gradients, TreeSum
+from reprotrain.determinism import portable_math
+from reprotrain.parallel.group import Group
+from reprotrain.parallel.tree_sum import Gradients, TreeSum
 
 
 class Patchy(nn.Module):
@@ -76,20 +76,20 @@ def test_a_process_holds_few_gradient_buffers():
         most.append(len(alive))
         return Gradients({0: gradient})
 
-    tree = TreeSum(Team(), 256, [torch.ones(1)])
+    tree = TreeSum(Group(), 256, [torch.ones(1)])
     tree.compute(leaf, None)
     assert tree.finish().get(0) == 256 and max(most) <= 9
 
 
 def test_traffic_stays_near_an_all_reduces():
     def train():
-        transfer, sent = Team.transfer, []
+        transfer, sent = Group.transfer, []
 
         def counting(self, sends, receives):
             sent.extend(tensor.nbytes for tensor, _ in sends)
             transfer(self, sends, receives)
 
-        Team.transfer = counting
+        Group.transfer = counting
         Mixed(shards=16, procs=4, batch_size=22, epochs=1).fit()
         print(sum(sent))
 

@@ -14,11 +14,11 @@ from reprotrain.recipes.text.config import TableConfig
 from reprotrain.recipes.text.tables import Field, read_table
 
 from reprotrain import order
+from reprotrain.determinism.keys import seeds
 from reprotrain.lines import read_lines
-from reprotrain.parts.encoding import decode, encode
-from reprotrain.parts.forward_state import same
-from reprotrain.parts.randomness import seeds
-from reprotrain.training.loader import cut
+from reprotrain.state.encoding import decode, encode
+from reprotrain.state.forward_state import same
+from reprotrain.training.loader import shard_of
 
 KEYS = (
     st.none()
@@ -82,7 +82,7 @@ def test_the_order_is_a_fixed_function_of_seed_and_epoch():
 
 @given(st.integers(0, 40), st.integers(1, 9))
 def test_shards_cover_the_batch_evenly(size, shards):
-    pieces = [cut(range(size), shards, number) for number in range(shards)]
+    pieces = [shard_of(range(size), shards, number) for number in range(shards)]
     assert [index for piece in pieces for index in piece] == list(range(size))
     assert max(map(len, pieces)) - min(map(len, pieces)) <= 1
 

@@ -14,8 +14,6 @@ from toys import fit_until, outcome, result_of
 
 import reprotrain
 from reprotrain.cli.compose import compose
-from reprotrain.training.data import Data
-from reprotrain.training.survey import choose_folder, survey
 
 LINES = [
     "The old king sees the otter.",
@@ -51,9 +49,8 @@ RELEASED_NAMES = {
 
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_command_finds_the_folder_that_a_release_gave_it(recipe):
-    trainer = compose(tiny(recipe)).trainer()
-    folder = choose_folder(trainer, survey(trainer, Data(trainer)))
-    assert folder.path.name == RELEASED_NAMES[recipe]
+    (untrained,) = compose(tiny(recipe)).trainer().iter_train(initial=True, only_cached=True)
+    assert untrained.checkpoint.parents[1].name == RELEASED_NAMES[recipe]
 
 
 def test_a_short_crash_campaign():

@@ -57,14 +57,14 @@ def test_a_run_that_the_release_was_killed_in_goes_on_to_its_bits(name):
 
 
 def shift_the_keys():
-    from reprotrain.parts import randomness
+    from reprotrain.determinism import keys
 
-    seeds = randomness.seeds
-    randomness.seeds = lambda seed, purpose, counter: seeds(seed, purpose, counter + 1)
+    seeds = keys.seeds
+    keys.seeds = lambda seed, purpose, counter: seeds(seed, purpose, counter + 1)
 
 
 def add_shards_from_the_left():
-    from reprotrain.parts import tree
+    from reprotrain.parallel import tree_sum
 
     def fold(span, node, add):
         leaves = [leaf for n in range(*span) if (leaf := node((n, n + 1))) is not None]
@@ -72,7 +72,7 @@ def add_shards_from_the_left():
             add(leaves[0], leaf)
         return leaves[0] if leaves else None
 
-    tree.fold = fold
+    tree_sum.fold = fold
 
 
 @on_the_recorded_platform
@@ -108,12 +108,7 @@ def test_that_comparison_sees_a_moved_or_a_new_required_parameter():
 
 def test_trainer_has_no_new_name_that_a_subclass_may_use():
     released = {name.partition(".")[2] for name in INTERFACE["names"] if name[:8] == "Trainer."}
-    names = {*vars(reprotrain.Trainer), *vars(Toy())} - {
-        "config",
-        "_context",
-        "_epochs",
-        "_missing",
-    }
+    names = {*vars(reprotrain.Trainer), *vars(Toy())} - {"config"}
     assert {name for name in names if not name.startswith(("__", "_reprotrain_"))} <= released
 
 

@@ -49,7 +49,8 @@ def test_state_that_is_not_declared_is_seen_by_that_comparison():
 def test_a_resume_loads_no_batch_that_it_skips():
     class Counting(Toy):
         def collate(self, examples):
-            print(self.step) if len(examples) != 5 else None
+            if len(examples) != 5:  # which is the validation's batch
+                print(self.step)
             return super().collate(examples)
 
     Child(lambda: fit_until(Counting(checkpoint_every=1), 7)).wait()
@@ -201,7 +202,9 @@ def test_the_callers_generators_are_given_back():
         return random.random(), np.random.rand(), torch.rand(1).item()
 
     def seeded(work):
-        random.seed(1), np.random.seed(1), torch.manual_seed(1)
+        random.seed(1)
+        np.random.seed(1)
+        torch.manual_seed(1)
         return [draws() for _ in work]
 
     assert seeded(Toy()) == seeded(range(3))
@@ -214,7 +217,8 @@ def test_the_seed_matters():
 def test_validation_and_hooks_do_not_change_the_weights():
     class Meddling(Toy):
         def on_step_end(self, model, metrics):
-            torch.manual_seed(0), random.seed(0)
+            torch.manual_seed(0)
+            random.seed(0)
             model.eval()(torch.randn(2, 4))
 
     never = Toy("never", validation={"every_epochs": 0}).fit()

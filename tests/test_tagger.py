@@ -13,8 +13,9 @@ from tiny_recipes import tiny
 import reprotrain
 from reprotrain import ReprotrainError
 from reprotrain.cli.compose import compose
-from reprotrain.parts.team import Team
+from reprotrain.parallel.group import Group
 from reprotrain.storage.checkpoint import Checkpoint
+from reprotrain.training.data import Data
 from reprotrain.training.evaluation import evaluate
 
 
@@ -138,13 +139,13 @@ def test_the_memory_pools_in_shard_order(pooling, value):
 def test_checkpoints_scored_in_a_loop_equal_their_scores_in_fresh_processes():
     settings = ["trainer.epochs=3", "trainer.steps_per_epoch=null", "run.dir=run"]
     trainer = compose([*tiny("tagger"), *settings]).trainer()
-    epochs, data = list(trainer), trainer.eval_data("valid")
+    epochs, data = list(trainer), Data(trainer)
     fresh = [json.loads(cli("evaluate", epoch.checkpoint).ok().out) for epoch in epochs]
     state = reprotrain.load("run")._state  # one model and one data set for all
     for index in (2, 0, 1, 0, 0, 2):
-        state.load_model(Checkpoint(epochs[index].checkpoint))
-        assert evaluate(state, data, Team()) == fresh[index]
+        state.load(Checkpoint(epochs[index].checkpoint), only_for_prediction=True)
+        assert evaluate(state, data, "valid", Group()) == fresh[index]
     tokens = trainer.train_data().stats()["tokens"]  # so it was emptied at each epoch's start
     assert [epoch.model().memory.counts.sum() for epoch in epochs] == [tokens] * 3
     state.model.memory.empty()
-    assert evaluate(state, data, Team()) != fresh[2]
+    assert evaluate(state, data, "valid", Group()) != fresh[2]

@@ -13,7 +13,7 @@ from toys import Toy, contents, fit_until, journal_of, result_of
 
 import reprotrain
 from reprotrain import ReprotrainError
-from reprotrain.parts.digests import digest
+from reprotrain.determinism.digests import digest
 from reprotrain.storage.checkpoint import Checkpoint
 
 RELEASED = Path(__file__).parent / "released"
@@ -34,13 +34,16 @@ class OtherLoss(Toy):
     ],
 )
 def test_diff_finds_where_and_why_two_runs_part(other, step, cause, change):
-    Toy("a").fit(), other().fit()
+    Toy("a").fit()
+    other().fit()
     difference = reprotrain.diff("a", "b")
     assert difference.step == step and cause in difference.cause and change in str(difference)
 
 
 def test_diffs_exit_codes():
-    Toy("a").fit(), Toy("b", checkpoint_every=1).fit(), Toy("c", lr=0.1).fit()
+    Toy("a").fit()
+    Toy("b", checkpoint_every=1).fit()
+    Toy("c", lr=0.1).fit()
     assert [cli("diff", "a", other).code for other in ("b", "c", "nowhere")] == [0, 1, 2]
 
 
@@ -91,7 +94,8 @@ def test_a_report_shows_seeds_restarts_and_tasks_and_keeps_text_as_text():
     hostile = '"><script>alert(1)<\\script><img src=x>'
     settings = {"tasks": [hostile, "b"], "epochs": 1, "ewc_lambda": 1.0}
     next(iter(Toy(hostile, **settings)))
-    Toy(hostile, **settings).fit(), Toy("second", seed=1, **settings).fit()
+    Toy(hostile, **settings).fit()
+    Toy("second", seed=1, **settings).fit()
     page = Page(cli("report", hostile, "second").ok().out.strip())
     assert not {"script", "img", "link"} & {tag for tag, _ in page.tags}
     assert {"restart", "band", "mean"} < {attributes.get("class") for _, attributes in page.tags}

@@ -50,7 +50,11 @@ def test_it_learns_to_reorder():
         f"{' '.join(p)}\t{' '.join(p[::-1]).upper()}" for p in itertools.permutations(words, 4)
     ]
     Path("a.tsv").write_text("\n".join(["source\ttarget", *pairs]))
-    settings = "model.width=32 model.layers=1 model.dropout=0 model.embedding_dropout=0 optimizer.lr=0.02 model.init_range=0.3 model.tie_embeddings=false trainer.epochs=1 trainer.steps_per_epoch=160 schedule.warmup_steps=5 trainer.shards=1 trainer.batch_size=32"  # noqa: E501
+    settings = (
+        "model.width=32 model.layers=1 model.dropout=0 model.embedding_dropout=0 optimizer.lr=0.02 "
+        "model.init_range=0.3 model.tie_embeddings=false trainer.epochs=1 trainer.shards=1 "
+        "trainer.steps_per_epoch=160 schedule.warmup_steps=5 trainer.batch_size=32"
+    )
     result = (
         compose(["+recipe=nmt_brnn", "data.train=a.tsv", "run.dir=run", *settings.split()])
         .trainer()
@@ -61,7 +65,8 @@ def test_it_learns_to_reorder():
 
 
 def pairs_of(english, german):
-    Path("a.en").write_bytes(english.encode()), Path("a.de").write_bytes(german.encode())
+    Path("a.en").write_bytes(english.encode())
+    Path("a.de").write_bytes(german.encode())
     config = compose(
         [
             "+recipe=nmt_brnn",

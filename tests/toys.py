@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 from reprotrain import Trainer
+from reprotrain.run.session import driving
+from reprotrain.training.events import Stepped
 
 
 class Noisy:
@@ -49,18 +51,11 @@ class Toy(Trainer):
 
 def fit_until(trainer, step, number=signal.SIGKILL):
     """Train, and signal this process right after a step, once the save under way is done."""
-    from reprotrain.training.recorder import Recorder
-
-    stepped = Recorder.stepped
-
-    def then_signal(self, *args):
-        stepped(self, *args)
-        if self.team.is_main and self.state.progress.step == step:
-            self.saver.wait()
-            os.kill(os.getpid(), number)
-
-    Recorder.stepped = then_signal
-    trainer.fit()
+    with driving(trainer) as driver:
+        for event in driver.all_events():
+            if isinstance(event, Stepped) and driver.state.progress.step == step:
+                driver.checkpointer.saver.wait()
+                os.kill(os.getpid(), number)
 
 
 def result_of(run):

@@ -33,7 +33,7 @@ def train_all(prefix, names):
 def function_digests():
     import torch
 
-    from reprotrain.parts.digests import digest
+    from reprotrain.determinism.digests import digest
 
     torch.manual_seed(0)
     inputs = [

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .product import product
+from reprotrain.kernels import product
 
 Uses = list[tuple[Tensor, Tensor]]  # (input, output gradient) of each time step
 

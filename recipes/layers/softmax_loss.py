@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .product import product
+from reprotrain.kernels import product
 
 CHUNK = 1 << 23  # logits held at once, so memory does not grow with the batch
 

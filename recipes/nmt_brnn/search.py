@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..layers.product import product
+from reprotrain.kernels import product
+
 from ..text.vocabulary import END, PAD, START, UNKNOWN
 from .config import SearchConfig
 from .model import Brnn, Memory, Stepper

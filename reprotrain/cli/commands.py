@@ -50,7 +50,7 @@ def _declare_predict(parser: ArgumentParser) -> None:
 
 def predict(options: Namespace) -> int:
     """Write one line on stdout for each input."""
-    from ..tools.stored import load
+    from ..tools.load import load
     from .train import keep_freed_memory
 
     keep_freed_memory()
@@ -79,21 +79,18 @@ def _declare_evaluate(parser: ArgumentParser) -> None:
 
 def evaluate(options: Namespace) -> int:
     """Score a model on its test data, or on a file. Prints JSON."""
-    from ..tools.stored import load
+    from ..tools.load import load
 
     files = [word for word in options.settings if "=" not in word or Path(word).exists()]
     if len(files) > 1:
         raise ReprotrainError(f"Name one file to evaluate on, not {len(files)}.")
     settings = _settings([word for word in options.settings if word not in files])
-    trained = load(
-        options.run, task=options.task, **settings, **({"data.test": files[0]} if files else {})
-    )
-    _print_json(
-        trained.evaluate(
-            options.split or ("valid" if "data.valid" in settings and not files else None)
-        ),
-        indent=2,
-    )
+    split = options.split
+    if files:
+        settings["data.test"] = files[0]
+    elif split is None and "data.valid" in settings:
+        split = "valid"
+    _print_json(load(options.run, task=options.task, **settings).evaluate(split), indent=2)
     return 0
 
 
@@ -104,12 +101,13 @@ def _declare_inspect(parser: ArgumentParser) -> None:
 
 def inspect(options: Namespace) -> int:
     """Describe a run: its state, epochs, checkpoints and origin."""
-    from ..tools.overview import Overview
+    from ..tools.inspect import Overview
 
     run = Overview(options.run)
     if options.json:
         _print_json(
-            {"result": run.result, "epochs": run.epochs, "manifest": run.manifest}, indent=2
+            {"result": run.result, "epochs": run.epochs, "manifest": run.manifest.to_plain()},
+            indent=2,
         )
     else:
         print(printable(run.describe()))
@@ -124,9 +122,9 @@ def _declare_export(parser: ArgumentParser) -> None:
 
 def export(options: Namespace) -> int:
     """Write the best weights, config and vocabulary as a small folder."""
-    from ..tools import stored
+    from ..tools.export import export
 
-    print(stored.export(options.run, options.out or options.folder))
+    print(export(options.run, options.out or options.folder))
     return 0
 
 
@@ -139,7 +137,7 @@ def _declare_verify(parser: ArgumentParser) -> None:
 
 def verify(options: Namespace) -> int:
     """Check a run's files and bits, or test a setup before a long run."""
-    from ..verifying import api
+    from ..tools.verify import api
 
     if options.what and ("=" not in options.what[0] or Path(options.what[0]).exists()):
         settings = _settings(options.what[1:])
@@ -162,9 +160,9 @@ def _declare_diff(parser: ArgumentParser) -> None:
 
 def diff(options: Namespace) -> int:
     """List how two runs differ, and the first step at which they part."""
-    from ..tools import compare
+    from ..tools.diff import diff
 
-    difference = compare.diff(*options.runs)
+    difference = diff(*options.runs)
     print(printable(str(difference)))
     return int(not difference.same)
 
@@ -184,9 +182,9 @@ def _declare_replay(parser: ArgumentParser) -> None:
 def replay(options: Namespace) -> int:
     """Rebuild the exact state at any step."""
     from ..tables import format_metrics
-    from ..tools import replaying
+    from ..tools.replay import replay
 
-    replayed = replaying.replay(options.run, options.step, **_settings(options.settings))
+    replayed = replay(options.run, options.step, **_settings(options.settings))
     print(f"step {replayed.step}  fingerprint {replayed.fingerprint}")
     record = {
         key: value for key, value in replayed.record.items() if key not in ("step", "metrics")
@@ -207,9 +205,9 @@ def _declare_report(parser: ArgumentParser) -> None:
 
 def report(options: Namespace) -> int:
     """Write one HTML page on one or more runs."""
-    from ..tools import page
+    from ..tools.report import report
 
-    print(page.report(*options.runs, out=options.out))
+    print(report(*options.runs, out=options.out))
     return 0
 
 

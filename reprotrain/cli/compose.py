@@ -19,11 +19,11 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from .. import _part_folder
 from ..config import Config
-from ..errors import ReprotrainError, suggestion
+from ..errors import ReprotrainError, nearest, suggestion
+from ..installation import CONFIGS
 from ..log import log
-from ..settings import changed, flatten, to_plain, unknown_key
+from ..settings import flatten, to_plain, unknown_key, with_changes
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
@@ -44,7 +44,7 @@ class Job:
 
 
 def options(group: str, folders: Sequence[Path] = ()) -> dict[str, Path]:
-    roots = [_part_folder("conf"), *folders]
+    roots = [CONFIGS, *folders]
     return {file.stem: file for root in roots for file in sorted((root / group).glob("*.yaml"))}
 
 
@@ -53,7 +53,10 @@ def parse(argument: str) -> Override:
     key, equals, value = argument.partition("=")
     is_plain_path = _PATH_KEYS.fullmatch(key) and not re.search(r"""^['"]|^null$|,|\$\{""", value)
     as_text = f"{key}={QuotedString(value, Quote.single).with_quotes()}"
-    for attempt in [as_text] if is_plain_path else [argument, as_text][: 1 + bool(equals)]:
+    attempts = [] if is_plain_path else [argument]
+    if equals or is_plain_path:
+        attempts.append(as_text)
+    for attempt in attempts:
         with contextlib.suppress(HydraException):
             return OverridesParser.create().parse_override(attempt)
     raise ReprotrainError(
@@ -78,8 +81,7 @@ def sweep(arguments: Sequence[str], multirun: bool) -> list[list[str]]:
             value = str(override.input_line).partition("=")[2]
             raise ReprotrainError(
                 f"'{override.input_line}' lists several values. Add --multirun to run each, "
-                "write a "
-                f"""list as '{key}=[{value}]', or quote text as "{key}='{value}'"."""
+                f"""write a list as '{key}=[{value}]', or quote text as "{key}='{value}'"."""
             )
     return jobs
 
@@ -101,10 +103,9 @@ def compose(arguments: Sequence[str], folders: Sequence[Path] = (), name: str | 
                 f"Name a recipe, as in +recipe=nmt_brnn. There are: {recipes}. See --help."
             )
         _check_fit(outline, target)
-        own_files = any(o.key_or_group == "data.train" for o in values) or outline.get(
-            "data", {}
-        ).get("train")
-        if own_files and "_recipe_of_data_" in outline and "name" not in outline.get("data", {}):
+        data = outline.get("data", {})
+        own_files = data.get("train") or any(o.key_or_group == "data.train" for o in values)
+        if own_files and "_recipe_of_data_" in outline and "name" not in data:
             choices.append("data=files")  # the synthetic corpus's small model would not suit them
         defaults = (
             _find(outline["_schema_"])() if "_schema_" in outline else _default_config(target)
@@ -112,7 +113,9 @@ def compose(arguments: Sequence[str], folders: Sequence[Path] = (), name: str | 
         schema = to_plain(defaults)
         lines = [_checked_line(o, schema) for o in values if o.key_or_group != "_target_"]
         tree = _compose(schema, [*choices, *lines], folders, resolve=True)
-    return Job(target, changed(defaults, {k: v for k, v in tree.items() if not k.startswith("_")}))
+    return Job(
+        target, with_changes(defaults, {k: v for k, v in tree.items() if not k.startswith("_")})
+    )
 
 
 def _sorted_out(
@@ -133,12 +136,8 @@ def _sorted_out(
                 )
             own = key in _OWN_GROUPS  # listed in config.yaml, where Hydra would refuse a "+"
             choices.append(f"{key}={value or 'null'}" if own else str(override.input_line))
-        elif (
-            "." not in key
-            and key != "seed"
-            and "mean" in (hint := suggestion(key, _OWN_GROUPS, 0.8))
-        ):
-            raise ReprotrainError(f"There is no setting '{key}'. {hint}")
+        elif "." not in key and key != "seed" and (group := nearest(key, _OWN_GROUPS, 0.8)):
+            raise ReprotrainError(f"There is no setting '{key}'. Did you mean '{group}'?")
         else:
             values.append(override)
     return choices, values
@@ -182,7 +181,7 @@ def _hydra(folders: Sequence[Path]) -> Iterator[None]:
             raise ReprotrainError(f"There is no config folder {folder}.")
         sys.path += [p for p in (str(folder), str(folder.parent), os.getcwd()) if p not in sys.path]
     try:
-        with hydra.initialize_config_dir(str(_part_folder("conf")), version_base="1.3"):
+        with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
             yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise ReprotrainError(

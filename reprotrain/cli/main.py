@@ -6,12 +6,12 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from .. import __version__, _part_folder
 from ..errors import Interrupted, ReprotrainError, suggestion
+from ..installation import CONFIGS, VERSION
 from ..log import printable
-from ..parts.signals import STOP_SIGNALS, die_with
+from ..parallel.signals import STOP_SIGNALS, die_with
 from . import commands
 
 _HELP = """\
@@ -25,7 +25,8 @@ common settings (--cfg job shows all):
   data.train=FILE data.valid=FILE data.test=FILE     your own data
   seed  optimizer.lr  trainer.epochs  trainer.max_steps  trainer.batch_size
   trainer.shards  trainer.threads  trainer.portable  what is computed
-  run.dir  run.device  run.procs  run.workers        where and how; never changes the bits
+  run.device                                         cpu or cuda; each gives its own bits
+  run.dir  run.procs  run.workers                    where and how; never changes the bits
   checkpoint.every_steps  checkpoint.keep            how often to save, how many to keep
 
 options:
@@ -43,12 +44,29 @@ exit codes: 0 done; 1 verify or diff found a difference; 2 an error in the input
 
 
 class Parser(argparse.ArgumentParser):
+    """Raises our own error, and suggests the option that a mistyped one stands for."""
+
+    def __init__(self, program: str, description: str | None = None) -> None:
+        self.options: list[str] = []
+        super().__init__(program, description=description, allow_abbrev=False)
+
+    def add_argument(self, *names: Any, **details: Any) -> argparse.Action:
+        action = super().add_argument(*names, **details)
+        self.options += action.option_strings
+        return action
+
+    def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
+        parsed, unknown = self.parse_known_intermixed_args(arguments)
+        if unknown:
+            hint = f" {suggestion(unknown[0], self.options)}" if unknown[0].startswith("-") else ""
+            self._refuse(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
+        return parsed
+
     def error(self, message: str) -> NoReturn:
-        if message.startswith("unrecognized arguments: -"):
-            message += f". {suggestion(message.split()[2], self._option_string_actions)}"
-        raise ReprotrainError(
-            f"{message.rstrip('.')}. See `{self.prog} --help`.".replace("?.", "?")
-        )
+        self._refuse(f"{message.rstrip('.')}.")
+
+    def _refuse(self, sentences: str) -> NoReturn:
+        raise ReprotrainError(f"{sentences} See `{self.prog} --help`.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -81,28 +99,26 @@ def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else "--help"
     if first in commands.COMMANDS:
         declare, run = commands.COMMANDS[first]
-        parser = Parser(
-            f"python -m reprotrain {first}", description=run.__doc__, allow_abbrev=False
-        )
+        parser = Parser(f"python -m reprotrain {first}", run.__doc__)
         declare(parser)
-        return run(parser.parse_intermixed_args(arguments[1:]))
+        return run(parser.parse(arguments[1:]))
     if {"-h", "--help"} & {first, *arguments}:
         print(_help())
         return 0
     if first.isidentifier():
-        if (_part_folder("conf") / "recipe" / f"{first}.yaml").exists():
+        if (CONFIGS / "recipe" / f"{first}.yaml").exists():
             raise ReprotrainError(f"To train this recipe, write +recipe={first}.")
         raise ReprotrainError(
             f"There is no command '{first}'. {suggestion(first, commands.COMMANDS)}"
         )
-    parser = Parser("python -m reprotrain", allow_abbrev=False)
+    parser = Parser("python -m reprotrain")
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--cfg", "-c", choices=["job"])
     parser.add_argument("--resolve", action="store_true")  # as Hydra's; --cfg always resolves
     parser.add_argument("--multirun", "-m", action="store_true")
-    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("--version", action="version", version=VERSION)
     commands.declare_config_options(parser)
-    options = parser.parse_intermixed_args(arguments)
+    options = parser.parse(arguments)
     from .train import train
 
     return train(options)
@@ -118,7 +134,7 @@ def _help() -> str:
         ("preset", "+"),
     ):
         groups += f"{sign}{group}=\n"
-        for file in sorted((_part_folder("conf") / group).glob("*.yaml")):
+        for file in sorted((CONFIGS / group).glob("*.yaml")):
             if not file.stem.startswith("synthetic"):
                 groups += f"  {file.stem:<18} {file.read_text().splitlines()[1][2:]}\n"
     listed = (

@@ -1,1 +1,1 @@
-"""The run folder and all that is in it."""
+"""The format of a run folder. Its readers import no torch until tensors are asked for."""

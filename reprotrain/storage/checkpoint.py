@@ -1,4 +1,8 @@
-"""Reading a checkpoint folder. Torch is imported only when tensors are asked for."""
+"""Reading a checkpoint folder.
+
+A flipped byte in a file of weights loads without complaint, and trains on. So nothing is read
+before it has matched its checksum. Torch is imported only when tensors are asked for.
+"""
 
 import json
 import re
@@ -12,6 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 FORMAT = 1
+SHARED_FILE = "state.safetensors"  # for all parts without their own; a name there begins "<part>/"
 _NAME = re.compile(r"step-(\d{8,})(-pending)?")
 
 
@@ -21,7 +26,11 @@ class Damaged(ReprotrainError):
 
 def name_of(step: int, pending: bool = False) -> str:
     """`pending` marks a save made after a step, but before its validation or consolidation."""
-    return f"step-{step:08d}" + "-pending" * pending
+    return f"step-{step:08d}-pending" if pending else f"step-{step:08d}"
+
+
+def own_file_of(part: str) -> str:
+    return f"{part}.safetensors"
 
 
 def step_of(path: Path) -> int:
@@ -42,9 +51,10 @@ class Checkpoint:
         self._checked: set[str] = set()
         try:
             self.checksums: dict[str, str] = json.loads((path / "checksums.json").read_bytes())
-            self.checksums["state.json"]
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-            raise self._damaged("checksums.json", "is missing or unreadable") from None
+        except (FileNotFoundError, NotADirectoryError, ValueError):
+            self.checksums = {}
+        if not isinstance(self.checksums, dict) or "state.json" not in self.checksums:
+            raise self._damaged("checksums.json", "is missing or unreadable")
         self.state: dict[str, Any] = json.loads(self.file("state.json").read_bytes())
         if self.state["format"] > FORMAT:
             raise ReprotrainError(
@@ -62,25 +72,39 @@ class Checkpoint:
             self.file(name)
         return self
 
+    def has(self, part: str) -> bool:
+        return part in self.state["parts"]
+
+    def tree(self, part: str) -> Any:
+        """A part's JSON tree, as it is stored."""
+        return self.state["parts"][part]
+
+    def file_of(self, part: str) -> str:
+        own = own_file_of(part)
+        return own if own in self.state["files"] else SHARED_FILE
+
     def tensors(self, part: str) -> dict[str, "Tensor"]:
-        """Read the tensors of the file that holds a part, to the CPU."""
+        """Read a part's tensors, to the CPU."""
         from safetensors.torch import load_file
 
-        from .snapshot import file_of
-
-        if file_of(part) not in self.state["files"]:
+        file = self.file_of(part)
+        if file not in self.state["files"]:
             return {}
         # Cloned: in the file's mapping a tensor is unaligned, which can change a kernel's bits.
-        return {name: t.clone() for name, t in load_file(self.file(file_of(part))).items()}
+        return {
+            name: tensor.clone()
+            for name, tensor in load_file(self.file(file)).items()
+            if file != SHARED_FILE or name.partition("/")[0] == part
+        }
 
     def part(self, part: str) -> Any:
-        from ..parts.encoding import decode
+        from ..state.encoding import decode
 
-        return decode(self.state["parts"][part], self.tensors(part))
+        return decode(self.tree(part), self.tensors(part))
 
     def progress(self) -> dict[str, Any]:
         """Where the run stood, with its epochs and validations so far."""
-        return _with_floats(self.state["parts"]["progress"])  # type: ignore[no-any-return]
+        return _with_floats(self.tree("progress"))  # type: ignore[no-any-return]
 
     def file(self, name: str) -> Path:
         """Return the path of one of the files, checked."""

@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
 import contextlib
+import hashlib
 import json
 import math
 import os
@@ -11,8 +12,6 @@ from typing import Any
 import xxhash
 
 from ..errors import ReprotrainError
-
-_BLOCK = 1 << 22
 
 
 def write_synced(path: Path, chunks: Iterable[Any]) -> str:
@@ -28,11 +27,8 @@ def write_synced(path: Path, chunks: Iterable[Any]) -> str:
 
 
 def checksum(path: Path) -> str:
-    hasher = xxhash.xxh3_128()
     with open(path, "rb") as file:
-        while block := file.read(_BLOCK):
-            hasher.update(block)
-    return hasher.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def sync_folder(path: Path) -> None:

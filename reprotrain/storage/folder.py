@@ -1,4 +1,8 @@
-"""A run folder: its files, its lock, and which of its checkpoints is the truth."""
+"""A run folder: its files, its lock, and which of its checkpoints is the truth.
+
+A kill can leave the journal, the result and the checkpoints at different steps. So only one of them
+is believed, the newest whole checkpoint, and the others are brought back to it.
+"""
 
 import contextlib
 import json
@@ -11,8 +15,8 @@ from typing import Any
 from ..errors import ReprotrainError
 from ..log import log
 from .checkpoint import FORMAT, Checkpoint, Damaged, list_checkpoints, name_of
-from .files import sync_folder, writing
-from .identity import ADDED_SETTINGS
+from .files import replace_json, sync_folder, writing
+from .manifest import Manifest
 
 PathLike = str | os.PathLike[str]
 
@@ -26,33 +30,38 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.parent = self.checkpoints / "parent"  # a copy of what init_from named
 
-    @classmethod
-    def existing(cls, path: PathLike) -> "RunFolder":
-        folder = cls(path)
-        if folder.read_manifest() is None:
-            runs = sorted(str(found.parent) for found in folder.path.glob("*/manifest.json"))
+    def existing_manifest(self) -> Manifest:
+        """For a command that was given this folder as a run's."""
+        manifest = self.read_manifest()
+        if manifest is None:
+            runs = sorted(str(found.parent) for found in self.path.glob("*/manifest.json"))
             hint = f" It holds these: {', '.join(runs[:5])}" if runs else ""
-            raise ReprotrainError(f"{path} is not a run folder: it has no manifest.json.{hint}")
-        return folder
+            raise ReprotrainError(
+                f"{self.path} is not a run folder: it has no manifest.json.{hint}"
+            )
+        return manifest
 
-    def read_manifest(self) -> dict[str, Any] | None:
+    def read_manifest(self) -> Manifest | None:
         try:
-            manifest = json.loads(self.manifest.read_bytes())
+            plain = json.loads(self.manifest.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
             return None
         except ValueError:
-            manifest = None
-        if not isinstance(manifest, dict) or not {"format", "identity"} <= manifest.keys():
+            plain = None
+        try:
+            if plain["format"] > FORMAT:
+                raise ReprotrainError(
+                    f"{self.path} was written by a newer reprotrain. Upgrade to open it."
+                )
+            return Manifest.from_plain(plain)
+        except (KeyError, TypeError):
             raise ReprotrainError(
                 f"{self.manifest} is damaged, or is not reprotrain's. Nothing was changed. "
                 "Restore the file, or choose another run.dir."
-            )
-        if manifest["format"] > FORMAT:
-            raise ReprotrainError(
-                f"{self.path} was written by a newer reprotrain. Upgrade to open it."
-            )
-        manifest["identity"]["settings"] = ADDED_SETTINGS | manifest["identity"]["settings"]
-        return manifest
+            ) from None
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        replace_json(self.manifest, manifest.to_plain())
 
     def read_result(self) -> dict[str, Any]:
         """`result.json` is derived from the checkpoints, so a bad one counts as none."""
@@ -74,8 +83,7 @@ class RunFolder:
         if self.read_manifest() is None and taken:
             raise ReprotrainError(
                 f"{self.path} holds {' and '.join(taken)}, but no manifest.json, "
-                "so it is not a run "
-                "of reprotrain. Nothing was changed. Choose another run.dir."
+                "so it is not a run of reprotrain. Nothing was changed. Choose another run.dir."
             )
         lock = filelock.FileLock(self.path / ".reprotrain.lock", thread_local=False)
         with writing(self.path):

@@ -1,8 +1,12 @@
-"""The journal: a line of JSON for each step. It has no timings, so equal runs have equal files."""
+"""The journal: a line of JSON for each step.
+
+Without one, two runs that end differently cannot say where they parted. It has no timings, so equal
+runs have equal files, and a resume first cuts off the steps that it is about to make again.
+"""
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +46,23 @@ def read_lines(path: Path) -> Iterator[tuple[Record, bytes]]:
 
 def read(path: Path) -> Iterator[Record]:
     return (record for record, _ in read_lines(path))
+
+
+def first_difference(path: Path, lines: Mapping[int, bytes]) -> int | None:
+    """The first of these steps for which the journal has other values.
+
+    Only the fields that both sides have are compared, so a later release may add one.
+    """
+    if not lines:
+        return None
+    last = max(lines)
+    for stored in read(path):
+        if stored["step"] > last:
+            break
+        computed = json.loads(lines.get(stored["step"], "{}"))
+        if any(computed[key] != stored[key] for key in computed.keys() & stored.keys()):
+            return int(stored["step"])
+    return None
 
 
 class Journal:

@@ -19,7 +19,8 @@ def best_checkpoint(path: PathLike) -> tuple[Checkpoint, Checkpoint]:
     if (Path(path) / "state.json").exists() or (Path(path) / "checksums.json").exists():
         checkpoint = Checkpoint(Path(path))
         return checkpoint, checkpoint
-    folder = RunFolder.existing(path)
+    folder = RunFolder(path)
+    folder.existing_manifest()
     newest = newest_checkpoint(folder)
     if (step := newest.state["best_step"]) == newest.state["step"]:
         return newest, newest

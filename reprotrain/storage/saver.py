@@ -1,4 +1,8 @@
-"""Writing checkpoints, in the foreground or beside training, and deleting old ones."""
+"""Writing checkpoints, in the foreground or beside training, and deleting old ones.
+
+A save that is killed half-way must not look like a checkpoint, nor harm the one before. So it is
+written under another name, synced, and renamed: that rename is the one commit point.
+"""
 
 import json
 import os
@@ -10,26 +14,26 @@ from typing import Any
 
 from torch import Tensor
 
-from ..parts.digests import raw_bytes
-from ..parts.encoding import DTYPES
-from .checkpoint import FORMAT, list_checkpoints, name_of, step_of
+from ..determinism.digests import raw_bytes
+from ..state.encoding import DTYPES
+from ..state.snapshot import Snapshot
+from .checkpoint import FORMAT, SHARED_FILE, list_checkpoints, name_of, own_file_of, step_of
 from .files import sync_folder, write_synced, writing
-from .snapshot import Snapshot, file_of
 
 
 def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
-    """Write beside the final name, sync, and rename: the rename is the one commit point."""
-    files: dict[str, dict[str, Tensor]] = {file_of("model"): {}}
-    for part, tensors in snapshot.tensors.items():
-        if tensors:
-            files.setdefault(file_of(part), {}).update(tensors)
+    files: dict[str, dict[str, Tensor]] = {own_file_of("model"): {}}  # there even if it is empty
+    for name, part in snapshot.parts.items():
+        if part.tensors:
+            file = own_file_of(name) if snapshot.layouts[name].own_file else SHARED_FILE
+            files.setdefault(file, {}).update(part.tensors)
     state = {
         "format": FORMAT,
         "fingerprint": snapshot.fingerprint(),
         "digests": snapshot.digests(),
         "files": sorted(files),
         **snapshot.notes,
-        "parts": snapshot.trees,
+        "parts": {name: part.tree for name, part in snapshot.parts.items()},
     }
     write_folder(path, {name: safetensors(tensors) for name, tensors in files.items()}, state)
 
@@ -67,10 +71,11 @@ def safetensors(tensors: dict[str, Tensor]) -> Iterator[Any]:
     end = 0
     for name in names:
         tensor = tensors[name]
-        span = [end, end := end + tensor.nbytes]
+        span = [end, end + tensor.nbytes]
+        end += tensor.nbytes
         header[name] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    text += b" " * (-len(text) % 8)  # so that the tensors start at a multiple of 8
     yield len(text).to_bytes(8, "little") + text
     yield from (raw_bytes(tensors[name]) for name in names if tensors[name].numel())
 
@@ -94,7 +99,9 @@ def prune(
     last_end = max(epoch_ends, default=0)
     kept = [path for path in present if path.name in ends]
     kept += [path for path in present if step_of(path) > last_end][-2:]
-    spared = {path.name for path in kept[-(keep or 0) :] + present[-1:]} | set(map(name_of, best))
+    if keep is not None:
+        kept = kept[-keep:]
+    spared = {path.name for path in [*kept, *present[-1:]]} | set(map(name_of, best))
     with writing(folder):
         for path in present:
             if path.name not in spared:

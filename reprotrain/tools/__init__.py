@@ -1,1 +1,1 @@
-"""Tools that read a run or test a setup. None of them changes a run."""
+"""A module for each command that reads or proves a run."""

@@ -1,1 +1,1 @@
-"""Training: the step, the loop over epochs, and the session that ties them to a folder."""
+"""Computing a run. Nothing here writes a file, so a replay runs the very same code."""

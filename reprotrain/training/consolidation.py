@@ -1,75 +1,163 @@
-"""The end of a task: its Fisher information, and the scores of all tasks so far."""
+"""EWC as a part of the state: an anchor for each finished task, and the penalty that they make.
 
+The Fisher information is a sum over many examples, so it too would follow the number of processes.
+It is cut into fixed chunks, each with its own key, and added in the tree that gradients use.
+The mathematics is in `continual/`.
+"""
+
+import contextlib
 import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .. import order
+from ..config import Config
+from ..continual import ewc, fisher
+from ..determinism.flags import autocast
 from ..errors import ReprotrainError
 from ..log import log
-from ..parts import fisher, weights
-from ..parts.determinism import autocast
-from ..parts.ewc import Term
-from ..parts.forward_state import ForwardState
-from ..parts.moving import to_device
-from ..parts.team import Team
-from ..parts.tree import Gradients, TreeSum
+from ..optim.optimizers import sparse_parameters
+from ..parallel.group import Group
+from ..parallel.tree_sum import Gradients, TreeSum
+from ..state import weights
+from ..state.forward_state import ForwardState
+from ..state.snapshot import Encoded, Layout
+from ..storage.checkpoint import Checkpoint
+from ..torch_private import is_out_of_memory
 from . import losses
 from .data import Data
-from .evaluation import evaluate, untouched
+from .evaluation import eval_mode_then_restore
 from .loader import collate
-from .state import State
+from .moving import to_device
+from .protocol import overrides
+from .state import Extension, State
 
 _CHUNK = 32  # examples in one leaf of the sum; fixed, so that no setting changes its bits
 _ROUND = 16  # leaves between two looks for a signal
 
 
-def consolidate(state: State, data: Any, team: Team) -> Term:
+class Consolidation(Extension):
+    name = "ewc"
+    layout = Layout(own_file=True, immutable=True)
+    made_from_the_best = "EWC terms"
+
+    def __init__(self) -> None:
+        self.anchors: dict[str, ewc.Anchor] = {}  # by task
+
+    def read(self, state: State) -> Encoded:
+        return Encoded.named(ewc.to_tensors(self.anchors), list(self.anchors))
+
+    def load(self, state: State, checkpoint: Checkpoint) -> None:
+        self.anchors = self._stored(checkpoint)
+
+    def inherit(self, state: State, parent: Checkpoint) -> None:
+        stored = self._stored(parent)
+        for task, anchor in stored.items():
+            taken = task in state.config.trainer.tasks
+            self.anchors[f"{task}@{parent.fingerprint[:8]}" if taken else task] = anchor
+        learned = parent.state["config"]["trainer"]["tasks"][: parent.progress()["task"] + 1]
+        lost = [task for task in learned if task not in stored]
+        if lost and state.config.trainer.ewc_lambda:
+            log.warning(
+                f"The parent holds no EWC terms for {', '.join(lost)}, so that is not protected. "
+                "A run's folder has them for each task that it finished with an ewc_lambda "
+                "above 0; an export or an earlier checkpoint does not."
+            )
+
+    def check(self, state: State) -> None:
+        config = state.config.trainer
+        wanted = config.ewc_lambda and config.ewc_fisher == "model"
+        if wanted and not overrides(state.trainer, "distribution"):
+            raise ReprotrainError(
+                "trainer.ewc_fisher=model needs a trainer with distribution(model, batch)."
+            )
+
+    def penalty(self, state: State) -> Callable[[], float] | None:
+        config = state.config.trainer
+        if not config.ewc_lambda or not self.anchors:
+            return None
+        return ewc.Penalty(
+            list(self.anchors.values()),
+            weights.parameters(state.model),
+            config.ewc_lambda,
+            config.ewc_decay,
+            sparse_parameters(state.model),
+        ).apply
+
+    def work_at_task_end(self, config: Config) -> str | None:
+        return "Consolidating" if config.trainer.ewc_lambda else None
+
+    def end_task(self, best: State, data: Data, group: Group) -> None:
+        self.anchors[best.task_name] = _anchor(best, data.get(best.progress.task, "train"), group)
+
+    def reopen_task(self, state: State) -> None:
+        self.anchors.pop(state.task_name, None)
+
+    def _stored(self, checkpoint: Checkpoint) -> dict[str, ewc.Anchor]:
+        if not checkpoint.has(self.name):  # an export
+            return {}
+        return ewc.from_tensors(checkpoint.tree(self.name), checkpoint.tensors(self.name))
+
+
+def _anchor(state: State, data: Any, group: Group) -> ewc.Anchor:
     """Return the mean of the squared per-example gradients, and the weights it was taken at."""
-    config, task = state.config.trainer, state.progress.task
     named = {name: p for name, p in weights.parameters(state.model).items() if p.requires_grad}
-    sample = order.permutation(len(data), "fisher", state.config.seed, task)[: config.ewc_examples]
-
-    def leaf(number: int) -> Gradients:
-        state.randomness.key(f"fisher/{task}", first + number)
-        indices = sample[(first + number) * _CHUNK :][:_CHUNK].tolist()
-        try:
-            return _squares(state, forward_state, list(named.values()), data, indices)
-        except Exception as error:
-            error.add_note(f"While consolidating task {state.trainer.task}: examples {indices}")
-            raise
-
-    sums, chunks = Gradients(), -(-len(sample) // _CHUNK)
-    wide = [p.detach().to(torch.promote_types(p.dtype, torch.float32)) for p in named.values()]
-    with untouched(state) as forward_state:
-        torch.backends.cudnn.enabled = False  # its RNNs have no backward pass in eval mode
-        state.context.muted = True
-        try:
-            for first in range(0, chunks, _ROUND):
-                tree = TreeSum(team, min(_ROUND, chunks - first), wide)
-                tree.compute(leaf, None)
-                sums.add(tree.finish())
-                team.check_signal()
-        finally:
-            torch.backends.cudnn.enabled, state.context.muted = True, False
-
-    term = Term({}, {})
-    for index, (name, parameter) in enumerate(named.items()):
-        total = sums.dense.get(index, torch.zeros_like(wide[index]))
+    shuffled = order.permutation(len(data), "fisher", state.config.seed, state.progress.task)
+    sample = shuffled[: state.config.trainer.ewc_examples].tolist()
+    sums = _summed_squares(state, list(named.values()), data, sample, group)
+    anchor = ewc.Anchor({}, {})
+    for (name, parameter), total in zip(named.items(), sums, strict=True):
         if not total.isfinite().all():
             raise ReprotrainError(
-                f"The Fisher information of '{name}' is not finite in task {state.trainer.task}."
+                f"The Fisher information of '{name}' is not finite in task {state.task_name}."
             )
-        term.fisher[name] = (total / len(sample)).cpu().contiguous()
-        term.optimal[name] = parameter.detach().to("cpu", copy=True)
-    if not any(values.any() for values in term.fisher.values()):
+        anchor.fisher[name] = (total / len(sample)).cpu().contiguous()
+        anchor.optimal[name] = parameter.detach().to("cpu", copy=True)
+    if not any(values.any() for values in anchor.fisher.values()):
         log.warning(
-            f"The Fisher information of task {state.trainer.task} is 0, so nothing is protected. "
+            f"The Fisher information of task {state.task_name} is 0, so nothing is protected. "
             "It is taken on one example at a time, where a loss that compares examples is flat."
         )
-    return term
+    return anchor
+
+
+def _summed_squares(
+    state: State, parameters: list[Any], data: Any, sample: list[int], group: Group
+) -> list[Tensor]:
+    chunks = [sample[at : at + _CHUNK] for at in range(0, len(sample), _CHUNK)]
+    wide = [p.detach().to(torch.promote_types(p.dtype, torch.float32)) for p in parameters]
+
+    def leaf(first: int, offset: int) -> Gradients:
+        indices = chunks[first + offset]
+        try:
+            # Nothing is logged: under `vmap`, a value is no single number.
+            with state.calling(f"fisher/{state.progress.task}", first + offset, logs=False):
+                return _squares(state, forward_state, parameters, data, indices)
+        except Exception as error:
+            error.add_note(f"While consolidating task {state.task_name}: examples {indices}")
+            raise
+
+    sums = Gradients()
+    with eval_mode_then_restore(state) as forward_state, _without_cudnn():
+        for first in range(0, len(chunks), _ROUND):
+            tree = TreeSum(group, min(_ROUND, len(chunks) - first), wide)
+            tree.compute(functools.partial(leaf, first), None)
+            sums.add(tree.finish())
+            group.check_signal()
+    return [sums.dense.get(index, torch.zeros_like(like)) for index, like in enumerate(wide)]
+
+
+@contextlib.contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its RNNs have no backward pass in eval mode."""
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = True
 
 
 def _squares(
@@ -109,18 +197,7 @@ def _scores(state: State, empty: list[str], model: nn.Module, batch: Any) -> lis
     try:
         return compute()  # in full precision, where small gradients survive
     except RuntimeError as error:
-        if config.precision == "fp32" or fisher.is_out_of_memory(error):
+        if config.precision == "fp32" or is_out_of_memory(error):
             raise
     with autocast(config, state.device)():  # the loss mixes types, and relies on it
         return compute()
-
-
-def score_tasks(state: State, data: Data, team: Team) -> dict[str, dict[str, dict[str, float]]]:
-    """Evaluate each task so far. Return the metrics by split and task."""
-    row: dict[str, dict[str, dict[str, float]]] = {}
-    for split in ("valid", "test"):
-        for task, name in enumerate(state.config.trainer.tasks[: state.progress.task + 1]):
-            if (examples := data.get(task, split)) is not None:
-                with state.context.on_task(task):
-                    row.setdefault(split, {})[name] = evaluate(state, examples, team)
-    return row

@@ -1,30 +1,42 @@
-"""Evaluation, shared out between the processes, and leaving no trace in the state."""
+"""Evaluation, shared out between the processes, and leaving no trace in the state.
+
+Validating more often usually changes a run, since it draws random numbers or moves a buffer. And a
+distributed sampler pads the data, so some examples count twice. Here each batch has a key of its
+own and sees the state as the evaluation began, and every output is scored once, in data order.
+"""
 
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
+from ..determinism.flags import autocast
 from ..errors import ReprotrainError
-from ..parts.determinism import autocast
-from ..parts.forward_state import ForwardState
-from ..parts.meter import Meter
-from ..parts.moving import to_device
-from ..parts.team import Team
+from ..parallel.group import Group
+from ..state.forward_state import ForwardState
+from ..torch_private import tree_map_only
 from . import losses
-from .context import as_number, overrides
+from .data import Data
 from .loader import collate
+from .meter import Meter, Reading
+from .moving import to_device
+from .protocol import TrainerProtocol, overrides, scope_of
+from .scope import Counts, as_number
 from .state import State
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
 
 _ROUND = 4  # batches that a process evaluates between two looks for a signal
 
 
+class _Evaluated(NamedTuple):
+    number: int
+    output: Any
+    counts: Counts
+    logged: list[Reading]
+
+
 @contextlib.contextmanager
-def untouched(state: State) -> Iterator[ForwardState]:
+def eval_mode_then_restore(state: State) -> Iterator[ForwardState]:
     """Put the model in eval mode, and afterwards all declared state back as it was."""
     forward_state = state.forward_state()
     forward_state.begin()
@@ -37,75 +49,86 @@ def untouched(state: State) -> Iterator[ForwardState]:
         state.model.train(training)
 
 
-def evaluate(state: State, data: Any, team: Team) -> dict[str, float]:
-    """Score a data set. Each batch sees the state as the evaluation began."""
-    trainer, context = state.trainer, state.context
-    precision = autocast(state.config.trainer, state.device)
-    only_loss = not overrides(trainer, "eval_step")
-    done: list[Any] = []
-    with untouched(state) as forward_state, torch.no_grad():
-        state.randomness.key("eval/batches")
-        batches = list(trainer.eval_batches(data))
-        for first in range(0, len(batches), _ROUND * team.size):
+def evaluate(
+    state: State, data: Data, split: str, group: Group, task: int | None = None
+) -> dict[str, float]:
+    """Score a split of a task, by default of the state's own."""
+    examples = data.get(state.progress.task if task is None else task, split)
+    done: list[_Evaluated] = []
+    with eval_mode_then_restore(state) as forward_state, torch.no_grad():
+        with state.calling("eval/batches", task=task):
+            batches = list(state.trainer.eval_batches(examples))[: data.most_eval_batches]
+        for first in range(0, len(batches), _ROUND * group.size):
+            numbers = range(len(batches))[first : first + _ROUND * group.size]
             mine = []
-            for number in range(first, min(first + _ROUND * team.size, len(batches)))[
-                team.rank :: team.size
-            ]:
-                state.randomness.key("eval", number)
-                try:
-                    batch, counts = collate(trainer, data, batches[number])
-                    if only_loss and losses.has_nothing(counts):
-                        continue
-                    with precision():
-                        output = trainer.eval_step(state.model, to_device(batch, state.device))
-                except Exception as error:
-                    error.add_note(f"While evaluating batch {number} at step {state.progress.step}")
-                    raise
-                # Copied, in case it is a view of state that is about to be put back.
-                mine.append((number, _detached(output), counts, context.take_readings()))
+            for number in numbers[group.rank :: group.size]:
+                mine.append(_evaluate_batch(state, examples, batches[number], number, task))
                 forward_state.rewind()
-            done += sorted(
-                (item for part in team.gather(mine) for item in part), key=lambda item: item[0]
-            )
-            team.check_signal()
-        logged = Meter()
-        for *_, readings in done:
-            logged.add(readings)
-        context.eval_counts = [counts for _, _, counts, _ in done]
-        state.randomness.key("eval/score")
-        scores = trainer.score([output for _, output, _, _ in done])
-        logged.add(context.take_readings())
+            done += [each for part in group.gather(mine) for each in part if each is not None]
+            group.check_signal()
+        done.sort(key=lambda each: each.number)
+        metrics = _score(state, done, len(batches[-1]) if batches else 1, task)
+    return with_derived(state, metrics, task)
+
+
+def _evaluate_batch(
+    state: State, examples: Any, indices: Sequence[int], number: int, task: int | None
+) -> _Evaluated | None:
+    trainer = state.trainer
+    try:
+        with state.calling("eval", number, task=task, examples=len(indices)) as logged:
+            batch, counts = collate(trainer, examples, indices)
+            if losses.has_nothing(counts) and not overrides(trainer, "eval_step"):
+                return None  # its loss would be a mean over nothing
+            with autocast(state.config.trainer, state.device)():
+                output = trainer.eval_step(state.model, to_device(batch, state.device))
+    except Exception as error:
+        error.add_note(f"While evaluating batch {number} at step {state.progress.step}")
+        raise
+    # Copied, in case it is a view of state that is about to be put back.
+    return _Evaluated(number, tree_map_only(torch.Tensor, torch.clone, output), counts, logged)
+
+
+def _score(
+    state: State, done: list[_Evaluated], examples: int, task: int | None
+) -> dict[str, float]:
+    counts = [each.counts for each in done]
+    with state.calling("eval/score", task=task, examples=examples, batch_counts=counts) as logged:
+        scores = state.trainer.score([each.output for each in done])
     if not isinstance(scores, Mapping):
         raise ReprotrainError(
             f"score() must return a dict of numbers, not a {type(scores).__name__}."
         )
-    metrics = logged.means() | {name: as_number(value, name) for name, value in scores.items()}
-    return with_derived(state, metrics)
+    meter = Meter.of(reading for each in done for reading in each.logged)
+    meter.add(logged)
+    return meter.means() | {name: as_number(value, name) for name, value in scores.items()}
 
 
-def with_derived(state: State, metrics: dict[str, float]) -> dict[str, float]:
-    derived = state.trainer.derived_metrics(metrics)
+def with_derived(
+    state: State, metrics: dict[str, float], task: int | None = None
+) -> dict[str, float]:
+    """Add the trainer's derived metrics, and put the loss first."""
+    with state.calling("derived_metrics", state.progress.step, task=task):
+        derived = state.trainer.derived_metrics(metrics)
     metrics = metrics | {name: as_number(value, name) for name, value in derived.items()}
     return dict(sorted(metrics.items(), key=lambda item: item[0] != "loss"))
 
 
-def mean_of(trainer: "Trainer", outputs: list[Any]) -> dict[str, float]:
+def mean_of(trainer: TrainerProtocol, outputs: list[Any]) -> dict[str, float]:
     """The default score: the mean of each named output, weighted by the batches' counts."""
     meter = Meter()
-    for output, count in zip(outputs, trainer._context.eval_counts, strict=True):
+    for output, counts in zip(outputs, scope_of(trainer).call.batch_counts, strict=True):
         if isinstance(output, list | tuple):
             raise ReprotrainError(
                 "eval_step() returns more than means, so define score(outputs) too."
             )
         named = output if isinstance(output, Mapping) else {"loss": output}
-        for name, value in named.items():
-            own = not isinstance(count, dict) or name in count
-            weight = losses.count_of(count, name) if own else next(iter(count.values()))
-            meter.add([(name, as_number(value, name), weight)])
-    if overrides(trainer, "eval_step"):
+        meter.add((name, as_number(v, name), _weight(counts, name)) for name, v in named.items())
+    if overrides(trainer, "eval_step"):  # whose outputs need not be losses
         return meter.means()
     return losses.with_total(meter.means(), trainer.config.trainer)
 
 
-def _detached(output: Any) -> Any:
-    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, output)
+def _weight(counts: Counts, name: str) -> float:
+    """An output that has no count of its own, such as an accuracy, goes by the first."""
+    return counts.get(name, next(iter(counts.values()))) if isinstance(counts, dict) else counts

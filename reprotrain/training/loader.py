@@ -1,46 +1,52 @@
-"""Loading shards, in this process or in workers. Each is keyed, so where cannot matter."""
+"""From a batch's indices to its shards' tensors.
+
+Under torch's `DataLoader`, a random crop follows the worker that happened to load it, so the number
+of workers changes the result. Here each shard is loaded under its own key, on one thread. It is the
+same in this process or in any worker.
+"""
 
 import collections
-import multiprocessing
-import os
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from typing import TYPE_CHECKING, Any, NamedTuple
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import cloudpickle
 import numpy as np
 import torch
 from torch.utils.data import TensorDataset
 
-from ..errors import ProcessLost
-from ..parts import signals
-from ..parts.digests import digest
-from ..parts.randomness import Randomness
-from .context import as_number, overrides
-
-if TYPE_CHECKING:
-    from ..trainer import Trainer
-
-Counts = float | dict[str, float]
+from ..determinism.digests import digest
+from ..parallel.workers import Workers
+from .door import calling
+from .protocol import TrainerProtocol, overrides
+from .scope import Counters, Counts, as_number
+from .source import Batch
 
 
 class Shard(NamedTuple):
     number: int
     indices: Sequence[int]
-    batch: Any
+    batch: Any  # what `collate` returned
     counts: Counts
     digest: str
 
 
-def cut(batch: Sequence[int], shards: int, number: int) -> Sequence[int]:
+Upcoming = tuple[Batch, Callable[[], list[Shard]]]  # a batch, and the call that gives its shards
+
+
+def shard_of(indices: Sequence[int], shards: int, number: int) -> Sequence[int]:
     """One of the fixed pieces of a batch. Some are empty if the batch is small."""
-    return batch[-(-number * len(batch) // shards) : -(-(number + 1) * len(batch) // shards)]
+
+    def border(number: int) -> int:
+        return (number * len(indices) + shards - 1) // shards  # rounded up
+
+    return indices[border(number) : border(number + 1)]
 
 
-def collate(trainer: "Trainer", data: Any, indices: Sequence[int]) -> tuple[Any, Counts]:
-    trainer._context.examples = len(indices)
-    if type(data) is TensorDataset and not overrides(trainer, "collate"):  # the same batch, sooner
+def collate(trainer: TrainerProtocol, data: Any, indices: Sequence[int]) -> tuple[Any, Counts]:
+    """Return a batch and its counts. Call it inside the door."""
+    if type(data) is TensorDataset and not overrides(trainer, "collate"):
+        # What the default would stack from single rows, by one lookup in each tensor.
         rows = torch.from_numpy(np.asarray(indices, np.int64))
         batch: Any = [tensor[rows].contiguous() for tensor in data.tensors]
     else:
@@ -54,91 +60,73 @@ def collate(trainer: "Trainer", data: Any, indices: Sequence[int]) -> tuple[Any,
 
 
 class Loader:
-    """Loads one process's shards of each batch."""
+    """Loads the shards `numbers` of each batch of one epoch, which stands at `counters`."""
 
-    def __init__(self, trainer: "Trainer", data: Any, numbers: range) -> None:
-        self.trainer, self.data, self.numbers = trainer, data, numbers
+    def __init__(
+        self, trainer: TrainerProtocol, counters: Counters, data: Any, numbers: range
+    ) -> None:
+        self.trainer, self.counters, self.data, self.numbers = trainer, counters, data, numbers
         self.config = trainer.config.trainer
-        self.randomness = Randomness(trainer.config.seed, trainer.device)
 
-    def load(self, step: int, batch: Sequence[int]) -> list[Shard]:
+    @contextlib.contextmanager
+    def reading(self, batches: Iterable[Batch]) -> Iterator[Iterator[Upcoming]]:
+        """Without workers, a batch is loaded only when its shards are asked for."""
+        numbered = enumerate(batches, self.counters.step)
+        if count := self.trainer.config.run.workers:
+            with Workers(count, self._load) as workers:
+                yield _ahead(workers, numbered, 2 * count)
+        else:
+            yield ((b, functools.partial(self.load, step, b.indices)) for step, b in numbered)
+
+    def load(self, step: int, indices: Sequence[int]) -> list[Shard]:
         """Load for the step after `step`, on one thread, as a worker would."""
         if self.config.threads == 1:
-            return self._load(step, batch)
+            return self._load(step, indices)
         torch.set_num_threads(1)
         try:
-            return self._load(step, batch)
+            return self._load(step, indices)
         finally:
             torch.set_num_threads(self.config.threads)
 
-    def _load(self, step: int, batch: Sequence[int]) -> list[Shard]:
-        shards, count = [], self.config.shards
-        for number in self.numbers:
-            if indices := cut(batch, count, number):
-                self.randomness.key("load", step * count + number, host_only=True)
-                try:
-                    loaded, counts = collate(self.trainer, self.data, indices)
-                except Exception as error:
-                    error.add_note(
-                        f"While loading step {step + 1}, shard {number}: examples {indices}"
-                    )
-                    raise
-                shards.append(Shard(number, indices, loaded, counts, digest(loaded)))
-        self.trainer._context.readings.clear()  # a worker's could not reach the meter
+    def examples(self, step: int, indices: Sequence[int]) -> list[Any]:
+        """The examples that `load` would collate, with the same random draws."""
+        examples = []
+        for number, piece in self._pieces(indices):
+            with self._calling(step, number, piece):
+                examples += [self.data[index] for index in piece]
+        return examples
+
+    def _load(self, step: int, indices: Sequence[int]) -> list[Shard]:
+        shards = []
+        for number, piece in self._pieces(indices):
+            try:
+                with self._calling(step, number, piece):
+                    batch, counts = collate(self.trainer, self.data, piece)
+            except Exception as error:
+                error.add_note(f"While loading step {step + 1}, shard {number}: examples {piece}")
+                raise
+            shards.append(Shard(number, piece, batch, counts, digest(batch)))
         return shards
 
-    def stream(
-        self, first_step: int, batches: Iterable[Sequence[int]]
-    ) -> Generator[list[Shard], None, None]:
-        jobs = enumerate(map(_as_list, batches), first_step)
-        if workers := self.trainer.config.run.workers:
-            yield from self._from_workers(jobs, workers)
-        else:
-            for step, batch in jobs:
-                yield self.load(step, batch)
+    def _pieces(self, indices: Sequence[int]) -> list[tuple[int, Sequence[int]]]:
+        pieces = [(n, shard_of(indices, self.config.shards, n)) for n in self.numbers]
+        return [(number, piece) for number, piece in pieces if piece]
 
-    def _from_workers(
-        self, jobs: Iterable[tuple[int, list[int]]], workers: int
-    ) -> Generator[list[Shard], None, None]:
-        fork = multiprocessing.get_context("fork")
-        pool = ProcessPoolExecutor(workers, fork, _start_worker, (self, os.getpid()))
-        ahead: collections.deque[Future[bytes]] = collections.deque()
-        try:
-            with signals.blocked():  # the first job forks the workers, which leave signals to us
-                pool.submit(int)
-            for job in jobs:
-                ahead.append(pool.submit(_work, *job))
-                if len(ahead) > 2 * workers:
-                    yield cloudpickle.loads(ahead.popleft().result())
-            while ahead:
-                yield cloudpickle.loads(ahead.popleft().result())
-        except BrokenProcessPool:
-            for process in pool._processes.values():  # deaf to the pool's own SIGTERM
-                process.kill()
-            raise ProcessLost(
-                "A loader worker died, perhaps for lack of memory. "
-                "The same command goes on from the newest checkpoint."
-            ) from None
-        finally:
-            pool.shutdown(cancel_futures=True)
+    def _calling(
+        self, step: int, number: int, piece: Sequence[int]
+    ) -> contextlib.AbstractContextManager[object]:
+        """What is logged here is dropped, since a worker's could not reach the meter."""
+        counters = Counters(step, self.counters.epoch, self.counters.task)
+        key = step * self.config.shards + number
+        return calling(self.trainer, counters, "load", key, examples=len(piece), keys="host")
 
 
-def _as_list(batch: Any) -> list[int]:
-    if type(batch) is list:
-        return batch
-    return list(batch.tolist() if hasattr(batch, "tolist") else batch)
-
-
-_loader: Loader  # in a worker
-
-
-def _start_worker(loader: Loader, parent: int) -> None:
-    global _loader
-    _loader = loader
-    signals.die_with(parent)
-    torch.set_num_threads(1)
-
-
-def _work(step: int, batch: list[int]) -> bytes:
-    _loader.trainer._context.progress.step = step
-    return bytes(cloudpickle.dumps(_loader._load(step, batch)))
+def _ahead(
+    workers: Workers[list[Shard]], numbered: Iterable[tuple[int, Batch]], depth: int
+) -> Iterator[Upcoming]:
+    submitted: collections.deque[Upcoming] = collections.deque()
+    for step, batch in numbered:
+        submitted.append((batch, workers.submit(step, batch.indices)))
+        if len(submitted) > depth:
+            yield submitted.popleft()
+    yield from submitted

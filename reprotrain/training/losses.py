@@ -1,4 +1,8 @@
-"""Named loss terms, their weights, and what each is a mean over."""
+"""Named loss terms, their weights, and what each is a mean over.
+
+The mean of two shards' means is not the batch's mean, unless both have as many tokens. So each
+term comes with its count, and is weighted by it wherever means are combined.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,35 +11,35 @@ from torch import Tensor
 
 from ..config import TrainerConfig
 from ..errors import ReprotrainError, suggestion
-from .loader import Counts
+from .meter import Meter, Reading
+from .scope import Counts
+
+Terms = Mapping[str, Tensor]
 
 
-def terms_of(output: Any) -> Mapping[str, Tensor]:
+def terms_of(output: Any) -> Terms:
     """Check what `loss` returned, and name it."""
-    terms = (
-        {"loss": output}
-        if isinstance(output, Tensor) or not isinstance(output, Mapping)
-        else output
-    )
+    is_named = not isinstance(output, Tensor) and isinstance(output, Mapping)
+    terms: Terms = output if is_named else {"loss": output}
     for name, term in terms.items():
-        if not isinstance(term, Tensor) or term.numel() != 1:
-            found = (
-                f"shape {list(term.shape)}"
-                if isinstance(term, Tensor)
-                else f"a {type(term).__name__}"
-            )
-            raise ReprotrainError(
-                "loss() must return a mean as a scalar tensor, or a dict of them; "
-                f"'{name}' is {found}."
-            )
+        if not isinstance(term, Tensor):
+            raise _no_mean(name, f"a {type(term).__name__}")
+        if term.numel() != 1:
+            raise _no_mean(name, f"shape {list(term.shape)}")
     return terms
 
 
+def _no_mean(name: str, found: str) -> ReprotrainError:
+    return ReprotrainError(
+        f"loss() must return a mean as a scalar tensor, or a dict of them; '{name}' is {found}."
+    )
+
+
 def check_weights(config: TrainerConfig, names: set[str]) -> None:
-    for name in config.loss_weights.keys() - names:
+    if unknown := sorted(config.loss_weights.keys() - names):
         raise ReprotrainError(
-            f"trainer.loss_weights names '{name}', which loss() does not return. "
-            f"{suggestion(name, names)}"
+            f"trainer.loss_weights names '{unknown[0]}', which loss() does not return. "
+            f"{suggestion(unknown[0], names)}"
         )
 
 
@@ -53,7 +57,19 @@ def has_nothing(counts: Counts) -> bool:
     return not any(counts.values()) if isinstance(counts, dict) else not counts
 
 
+def work_in(shards: list[Counts], unit: str) -> float:
+    """How much a batch holds, for a progress bar: the count named `unit`, or else the largest."""
+    return sum([n.get(unit, max(n.values())) if isinstance(n, dict) else n for n in shards])
+
+
 def with_total(means: Mapping[str, float], config: TrainerConfig) -> dict[str, float]:
     """Return the terms' means, and their weighted sum as "loss"."""
     total = sum(config.loss_weights.get(name, 1.0) * mean for name, mean in means.items())
     return {"loss": float(total), **{name: mean for name, mean in means.items() if name != "loss"}}
+
+
+def as_readings(values: Mapping[str, float], terms: Meter) -> list[Reading]:
+    """Weight a step's losses for the epoch's means. Totals and penalties go by the first term."""
+    counts = {name: count for name, (_, count) in terms.items()}
+    first = next(iter(counts.values()), 0.0)
+    return [(name, value, counts.get(name, first)) for name, value in values.items()]

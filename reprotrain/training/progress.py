@@ -1,13 +1,35 @@
-"""Where a run stands. With the seed, these counters decide all that comes next."""
+"""Where a run stands. With the seed, these counters decide all that comes next.
+
+A loop that keeps its place in local variables can only be resumed at an epoch's start. Ours keeps
+it here, and this is saved with each checkpoint. An epoch goes through three phases:
+
+    closed --begin_epoch--> open --its steps, end_epoch--> ended --end_task, close_epoch--> closed
+
+`max_steps` may end a run within an epoch. That epoch is then `cut`: its hook does not run, and its
+last validation is an `extra` one. If the run is extended, `reopen` takes all that back.
+
+The fields' names are in the stored format.
+"""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from ..config import Config
-from ..parts import selection
-from ..parts.meter import Meter
-from ..parts.selection import Validation
-from ..storage.identity import limits_of
+from ..storage import journal
+from ..storage.limits import limits_of
+from . import selection
+from .meter import Meter
+from .scope import Counters
+from .selection import Validation
+
+Scores = dict[str, dict[str, dict[str, float]]]  # by split, then by task, the metrics
+
+
+class Position(NamedTuple):
+    """A place in the training data."""
+
+    data_pass: int
+    cursor: int  # batches taken from this pass
 
 
 class EpochRecord(TypedDict):
@@ -28,15 +50,13 @@ class Progress:
     data_pass: int = 0  # equals the epoch, unless epochs are a fixed number of steps
     cursor: int = 0  # batches taken from this pass
     horizon: int = 0  # the length of this task's schedule
-    # An epoch is open while it has steps or a validation to come, ended once its hook has
-    # run, and closed once its task, if that is over too, has been consolidated.
     phase: Literal["open", "ended", "closed"] = "closed"
     cut: bool = False  # max_steps stopped the run within this epoch
-    journal_digest: str = ""
-    meter: Meter = field(default_factory=Meter)
+    journal_digest: str = ""  # of all its lines so far
+    meter: Meter = field(default_factory=Meter)  # of this epoch
     epochs: list[EpochRecord] = field(default_factory=list)
     validations: list[Validation] = field(default_factory=list)
-    matrix: dict[str, dict[str, Any]] = field(default_factory=dict)  # after task, split, task
+    matrix: dict[str, Scores] = field(default_factory=dict)  # after each task
 
     def to_plain(self) -> dict[str, Any]:
         return {**vars(self), "meter": {name: list(sums) for name, sums in self.meter.items()}}
@@ -45,6 +65,37 @@ class Progress:
     def from_plain(cls, plain: dict[str, Any]) -> "Progress":
         meter = Meter({name: tuple(sums) for name, sums in plain["meter"].items()})
         return cls(**{**plain, "meter": meter})
+
+    def counters(self, task: int | None = None) -> Counters:
+        return Counters(self.step, self.epoch, self.task if task is None else task)
+
+    @property
+    def position(self) -> Position:
+        return Position(self.data_pass, self.cursor)
+
+    def begin_next_task(self) -> None:
+        self.task += 1
+        self.task_epochs = self.cursor = 0
+
+    def begin_epoch(self, config: Config) -> None:
+        # Epochs of a fixed number of steps go on through a pass, until the task ends.
+        if not self.task_epochs or config.trainer.steps_per_epoch is None:
+            self.data_pass, self.cursor = self.data_pass + 1, 0
+        self.epoch += 1
+        self.task_epochs += 1
+        self.epoch_steps, self.meter, self.phase = 0, Meter(), "open"
+
+    def count_step(self, after: Position, line: bytes, meter: Meter) -> None:
+        self.step += 1
+        self.epoch_steps += 1
+        self.data_pass, self.cursor = after
+        self.journal_digest = journal.chained(self.journal_digest, line)
+        self.meter.absorb(meter)
+
+    def steps_left(self, epoch_length: int, config: Config) -> int:
+        """In this epoch."""
+        left, most = epoch_length - self.epoch_steps, config.trainer.max_steps
+        return left if most is None else min(left, most - self.step)
 
     def task_validations(self, config: Config, task: int | None = None) -> list[Validation]:
         name = config.trainer.tasks[self.task if task is None else task]
@@ -61,11 +112,14 @@ class Progress:
             return self.step
         return max(e["step"] for e in self.epochs if e["task"] == config.trainer.tasks[task])
 
-    def best_regular_step(self, config: Config) -> list[int]:
-        """The step of the best validation that is not an extra one, if there is any."""
+    def steps_to_keep(self, config: Config) -> list[int]:
+        """The steps whose checkpoints are needed again: each task's best."""
+        steps = [self.best_step(config, task) for task in range(self.task + 1)]
+        # An extended run forgets its last, extra validation, and falls back on the best before it.
         regular = [v for v in self.task_validations(config) if not v["extra"]]
-        best = selection.best(config.validation, regular)
-        return [best["step"]] if best else []
+        if best := selection.best(config.validation, regular):
+            steps.append(best["step"])
+        return steps
 
     def stopped_early(self, config: Config) -> bool:
         return selection.out_of_patience(config.validation, self.task_validations(config))
@@ -87,10 +141,9 @@ class Progress:
         """Undo what was done only because training ended here, if the limits now reach further."""
         if self.task_over(config):
             return False
-        self.validations = [
-            v for v in self.validations if not (v["extra"] and v in self.task_validations(config))
-        ]
-        self.matrix.pop(config.trainer.tasks[self.task], None)
+        task = config.trainer.tasks[self.task]
+        self.validations = [v for v in self.validations if not (v["extra"] and v["task"] == task)]
+        self.matrix.pop(task, None)
         if self.cut:
             self.epochs = [record for record in self.epochs if record["index"] != self.epoch]
             self.cut, self.phase = False, "open"

@@ -1,31 +1,49 @@
-"""One training step: a pure function of the state and the step's number."""
+"""One training step: a pure function of the state, the batch and the step's number.
+
+Data-parallel training gives other bits on each number of processes: each has its own dropout
+masks, takes its own mean, and the gradients are added in another order. Here a batch is always cut
+into the same shards. Each has its own key and its share of the whole batch's count, and their
+gradients are added in one fixed tree. A process is only a place where some of them are computed.
+
+A step is `gradients()`, then `update()`.
+"""
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
 from torch import Tensor
 
+from ..determinism.digests import WeightsDigest
+from ..determinism.flags import autocast
+from ..determinism.keys import generator_states, set_generator_states
 from ..errors import ReprotrainError
-from ..parts import optimizers, weights
-from ..parts.determinism import autocast
-from ..parts.digests import Sketch
-from ..parts.ewc import Penalty
-from ..parts.forward_state import Changes
-from ..parts.meter import Meter, Reading
-from ..parts.moving import to_device
-from ..parts.team import Team
-from ..parts.tree import Gradients, TreeSum
+from ..optim.gradients import clip, gradient_values
+from ..parallel.group import Group
+from ..parallel.tree_sum import Gradients, TreeSum
+from ..state.forward_state import Changes
 from ..storage.journal import Record
 from . import losses
-from .context import overrides
-from .loader import Counts, Shard
+from .loader import Shard
+from .meter import Meter, Reading
+from .moving import to_device
+from .protocol import overrides
+from .scope import Counts
 from .state import State
 
 
-class _Report(NamedTuple):
+class SharedBatch(NamedTuple):
+    """This process's shards of a batch, and what all processes know of the whole."""
+
+    shards: list[Shard]
+    counts: list[Counts]  # of every shard that has examples, in order
+    last: int | None  # the number of the last shard that has anything to compute
+    digest: str
+
+
+class ShardReport(NamedTuple):
     """What the other processes learn of a shard, its gradient aside."""
 
     number: int
@@ -33,184 +51,214 @@ class _Report(NamedTuple):
     terms: list[Reading]
     logged: list[Reading]
     changes: Changes
+    generators: dict[str, Any] | None  # as the last shard left them
 
 
-class Outcome(NamedTuple):
-    record: Record  # the journal's line
+class StepResult(NamedTuple):
+    record: Record  # for the journal
     meter: Meter
     work: float  # in the trainer's unit
 
 
 class Step:
-    """Built for each epoch, since a hook may have changed what is trained."""
+    """Built for each epoch, since a hook may have changed what is trained.
 
-    def __init__(self, state: State, team: Team) -> None:
-        self.state, self.team, self.trainer = state, team, state.trainer
+    With `repeatable`, `gradients` never changes the state, so it may be called again, as a closure
+    would. Otherwise a step's only shard changes buffers in place, which spares a copy of them.
+    """
+
+    def __init__(self, state: State, group: Group, repeatable: bool = False) -> None:
+        self.state, self.group, self.trainer = state, group, state.trainer
         self.config = config = state.config.trainer
+        self.optimization = state.optimization
         self.parameters = state.parameters()
-        self.sketch = Sketch(self.parameters)
-        self.forward_state = state.forward_state()
-        self.merges = bool(self.forward_state.entries) and (
-            config.shards > 1 or self.forward_state.has_merges
-        )
+        self.weights_digest = WeightsDigest(self.parameters)
         self.autocast = autocast(config, state.device)
-        self.moves = state.device.type != "cpu"
-        stock = type(state.optimizer).__module__.startswith(("torch.", "reprotrain."))
-        self.update_may_draw = overrides(self.trainer, "update") or not stock
-        self.penalty = None
-        if config.ewc_lambda and state.terms:
-            self.penalty = Penalty(
-                list(state.terms.values()),
-                weights.parameters(state.model),
-                config.ewc_lambda,
-                config.ewc_decay,
-                optimizers.sparse_parameters(state.model),
-            )
-
-    def __call__(self, shards: list[Shard]) -> Outcome:
-        state, progress = self.state, self.state.progress
-        # A shard's weight is its share of the whole batch, so the counts come first.
-        messages = self.team.gather(
-            (progress.journal_digest, [(s.counts, s.digest) for s in shards])
+        self.forward_state = state.forward_state()
+        self.merges = config.shards > 1 or self.forward_state.has_merges
+        self.rewinds = bool(self.forward_state.entries) and (self.merges or repeatable)
+        penalties = {part.name: part.penalty(state) for part in state.extensions}
+        self.penalties = {name: add for name, add in penalties.items() if add is not None}
+        # Torch's optimizers and ours draw nothing, so their update needs no key of its own.
+        package = type(self.optimization.optimizer).__module__.partition(".")[0]
+        self.keys_update = overrides(self.trainer, "update") or package not in (
+            "torch",
+            "reprotrain",
         )
-        self._check_agreement([digest for digest, _ in messages])
-        loaded = [pair for _, pairs in messages for pair in pairs]
-        counts = [count for count, _ in loaded]
 
-        reports = self._compute_gradients(shards, counts)
-        terms, meter = Meter(), Meter()
-        for report in reports:
-            terms.add(report.terms)
-            meter.add(report.logged)
-        if reports and not progress.step:
-            losses.check_weights(self.config, {n for report in reports for n, _, _ in report.terms})
-        values = losses.with_total(terms.means(), self.config)
-        if not math.isfinite(values["loss"]):
-            bad = [r for r in reports if not all(math.isfinite(v) for _, v, n in r.terms if n)]
-            raise self._not_finite(f"The loss is {values['loss']}", bad or reports)
-        if self.merges:
-            self.forward_state.merge([(len(report.indices), report.changes) for report in reports])
+    def __call__(self, shards: list[Shard]) -> StepResult:
+        batch = self.share(shards)
+        reports = self.gradients(batch)
+        terms, values = self._checked_losses(reports)
+        meter = Meter.of(reading for report in reports for reading in report.logged)
+        meter.add(self._merge(reports))
+        rate = self.optimization.rate
+        norm, penalties, logged = self.update(reports)
+        meter.add(logged)
+        for name, penalty in penalties.items():
+            values[name] = penalty
+            values["loss"] += penalty
+        record = self._record(batch, values, meter, norm, rate)
+        meter.add(losses.as_readings(values, terms))
+        return StepResult(record, meter, losses.work_in(batch.counts, self.trainer.unit))
 
-        rate = float(state.optimizer.param_groups[0]["lr"])
-        norm = self._update(values, reports)
-        whole = next(iter(terms.values()))[1] if terms else 0.0
-        meter.add(state.context.take_readings())
-        record = {
-            "step": progress.step + 1,
-            "epoch": progress.epoch,
-            "batch": xxhash.xxh3_64_hexdigest("".join([digest for _, digest in loaded]).encode()),
-            "loss": values["loss"],
-            "grad_norm": norm,
-            "lr": rate,
-            "weights": self.sketch(),
-        }
-        if len(values) > 1 or meter:
-            record["metrics"] = {k: v for k, v in values.items() if k != "loss"} | meter.means()
-        if state.scale is not None:
-            record["loss_scale"] = state.scale.scale
-        meter.add((k, v, terms[k][1] if k in terms else whole) for k, v in values.items())
-        unit = self.trainer.unit
-        work = sum(c.get(unit, max(c.values())) if isinstance(c, dict) else c for c in counts)
-        return Outcome(record, meter, work)
+    def share(self, shards: list[Shard]) -> SharedBatch:
+        """Exchange the counts, since a shard's weight is its share of the whole batch."""
+        outline = [(shard.number, shard.counts, shard.digest) for shard in shards]
+        messages = self.group.gather((self.state.progress.journal_digest, outline))
+        self._check_agreement([journal for journal, _ in messages])
+        every = [entry for _, outline in messages for entry in outline]
+        computed = [number for number, counts, _ in every if not losses.has_nothing(counts)]
+        digest = xxhash.xxh3_64_hexdigest("".join([digest for _, _, digest in every]).encode())
+        return SharedBatch(shards, [n for _, n, _ in every], max(computed, default=None), digest)
 
-    def _compute_gradients(self, shards: list[Shard], counts: list[Counts]) -> list[_Report]:
-        """Leave the whole batch's gradient on the parameters."""
-        mine = {shard.number: shard for shard in shards if not losses.has_nothing(shard.counts)}
-        reports: list[_Report] = []
-        for parameter in self.parameters:
-            parameter.grad = None
-        if self.merges:
+    def gradients(self, batch: SharedBatch) -> list[ShardReport]:
+        """Leave the whole batch's gradient on the parameters. Return every shard's report."""
+        mine = {s.number: s for s in batch.shards if not losses.has_nothing(s.counts)}
+        reports: list[ShardReport] = []
+        self._take_gradients()
+        if self.rewinds:
             self.forward_state.begin()
 
         def leaf(number: int) -> Gradients | None:
             if number not in mine:
                 return None
             try:
-                reports.append(self._compute_shard(mine[number], counts))
+                reports.append(self._backward(mine[number], batch))
             except Exception as error:
                 where = f"step {self.state.progress.step + 1}, shard {number}"
                 error.add_note(f"In {where}: examples {_some(mine[number].indices)}")
                 raise
-            gradients = Gradients.of([parameter.grad for parameter in self.parameters])
-            for parameter in self.parameters:
-                parameter.grad = None
-            return gradients
+            return Gradients.of(self._take_gradients())
 
-        tree = TreeSum(self.team, self.config.shards, self.parameters)
-        gathered = tree.compute(leaf, reports)
+        tree = TreeSum(self.group, self.config.shards, self.parameters)
+        by_process = tree.compute(leaf, reports)
         total = tree.finish()
         for index, parameter in enumerate(self.parameters):
             parameter.grad = total.get(index)
-        return [report for part in gathered for report in part]
+        return [report for each in by_process for report in each]
 
-    def _compute_shard(self, shard: Shard, counts: list[Counts]) -> _Report:
-        state, config = self.state, self.config
-        batch = to_device(shard.batch, state.device) if self.moves else shard.batch
-        state.context.examples = len(shard.indices)
-        state.randomness.key("compute", state.progress.step * config.shards + shard.number)
-        with self.autocast():
-            terms = losses.terms_of(self.trainer.loss(state.model, batch))
-        objective: Tensor | None = None
-        for name, term in terms.items():
-            if count := losses.count_of(shard.counts, name):  # a mean over nothing is NaN
-                share = count / sum([losses.count_of(other, name) for other in counts])
-                factor = share * config.loss_weights.get(name, 1.0)
-                factor *= state.scale.scale if state.scale else 1.0
-                if factor != 1:
-                    term = term.to(torch.promote_types(term.dtype, torch.float32)) * factor
-                objective = term if objective is None else objective + term
-        if objective is not None and objective.requires_grad:
-            objective.backward()
-        readings = [(k, term.item(), losses.count_of(shard.counts, k)) for k, term in terms.items()]
-        changes = self.forward_state.rewind() if self.merges else {}
-        return _Report(
-            shard.number, shard.indices, readings, state.context.take_readings(), changes
-        )
+    def update(self, reports: list[ShardReport]) -> tuple[float, dict[str, float], list[Reading]]:
+        """Unscale, add the penalties, clip, and change the weights.
 
-    def _update(self, values: dict[str, float], reports: list[_Report]) -> float:
-        """Unscale, add the EWC penalty to `values` and the gradients, clip, and step."""
-        state, config = self.state, self.config
-        gradients = optimizers.gradient_values(self.parameters)
+        Return the gradient's norm, the penalties' values, and what was logged.
+        """
+        state, scale = self.state, self.optimization.loss_scale
+        gradients = gradient_values(self.parameters)
         if reports and not gradients and not state.progress.step:
             raise ReprotrainError(
                 "The loss does not depend on any trainable parameter. Is it detached?"
             )
-        if state.scale is not None and gradients:
-            torch._foreach_mul_(gradients, 1 / state.scale.scale)
-        if self.penalty is not None:
-            values["ewc"] = self.penalty.apply()
-            values["loss"] += values["ewc"]
-            gradients = optimizers.gradient_values(self.parameters)
-        norm = optimizers.clip(gradients, config.clip_norm, config.clip_value)
-        if math.isfinite(norm):
-            if self.update_may_draw:
-                state.randomness.key("update", state.progress.step)
-            state.context.examples = 1
-            optimizer = state.optimizer
-            if type(optimizer) is optimizers.Adam and not (
-                self.update_may_draw or optimizer.has_hooks()
-            ):
-                optimizer.update()
-            else:
-                self.trainer.update(state.model, optimizer)
-        elif state.scale is None or state.scale.scale < 2**-14:
-            raise self._not_finite(f"The gradient's norm is {norm}", reports)
-        if state.scale is not None:
-            state.scale.update(overflowed=not math.isfinite(norm))
-        if state.interval == "step":  # after a skipped update too: the rate follows the step
-            state.optimizer._opt_called = True  # type: ignore[attr-defined]
-            state.scheduler.step()
-        return norm
+        keys = "all" if self.keys_update or not reports else "none"
+        with state.calling("update", state.progress.step, keys=keys) as logged:
+            if scale is not None:
+                scale.unscale(gradients)
+            penalties = {name: add() for name, add in self.penalties.items()}
+            if penalties:  # which may have given more parameters a gradient
+                gradients = gradient_values(self.parameters)
+            norm = clip(gradients, self.config.clip_norm, self.config.clip_value)
+            if math.isfinite(norm):
+                self.trainer.update(state.model, self.optimization.optimizer)
+            elif scale is None or not scale.can_back_off:
+                raise self._not_finite(f"The gradient's norm is {norm}", reports)
+            self.optimization.end_step(overflowed=not math.isfinite(norm))
+        return norm, penalties, logged
 
-    def _check_agreement(self, digests: list[str]) -> None:
-        if strays := [rank for rank, digest in enumerate(digests) if digest != digests[0]]:
+    def _backward(self, shard: Shard, batch: SharedBatch) -> ShardReport:
+        state = self.state
+        inputs = shard.batch if state.device.type == "cpu" else to_device(shard.batch, state.device)
+        key = state.progress.step * self.config.shards + shard.number
+        with state.calling("compute", key, examples=len(shard.indices)) as logged:
+            with self.autocast():
+                terms = losses.terms_of(self.trainer.loss(state.model, inputs))
+            objective = self._objective(terms, shard.counts, batch.counts)
+            if objective is not None and objective.requires_grad:
+                objective.backward()
+        values = [(k, term.item(), losses.count_of(shard.counts, k)) for k, term in terms.items()]
+        changes = self.forward_state.rewind() if self.rewinds else {}
+        hands_over = self.group.size > 1 and shard.number == batch.last
+        generators = generator_states(state.device) if hands_over else None
+        return ShardReport(shard.number, shard.indices, values, logged, changes, generators)
+
+    def _objective(self, terms: losses.Terms, own: Counts, every: list[Counts]) -> Tensor | None:
+        """A shard's part of the batch's loss: each of its means, by its share of the count."""
+        scale = self.optimization.loss_scale
+        objective: Tensor | None = None
+        for name, term in terms.items():
+            count = losses.count_of(own, name)
+            if not count:  # a mean over nothing is NaN
+                continue
+            share = count / sum([losses.count_of(counts, name) for counts in every])
+            factor = share * self.config.loss_weights.get(name, 1.0)
+            factor *= scale.scale if scale else 1.0
+            if factor != 1:
+                term = term.to(torch.promote_types(term.dtype, torch.float32)) * factor
+            objective = term if objective is None else objective + term
+        return objective
+
+    def _merge(self, reports: list[ShardReport]) -> list[Reading]:
+        """Take over what the shards left behind: the state that they changed, and the generators.
+
+        A merge, an optimizer's hook or a schedule goes on from the last shard's draws, as it would
+        in a plain loop. So the process that computed that shard has sent its generators along.
+        """
+        if not reports:
+            return []
+        last = reports[-1]
+        if last.generators is not None:
+            set_generator_states(last.generators, self.state.device)
+        if not self.rewinds:
+            return []
+        with self.state.calling("merge", examples=len(last.indices), keys="none") as logged:
+            if self.merges:
+                self.forward_state.merge([(len(r.indices), r.changes) for r in reports])
+            else:
+                self.forward_state.apply(last.changes)
+        return logged
+
+    def _take_gradients(self) -> list[Tensor | None]:
+        gradients = [parameter.grad for parameter in self.parameters]
+        for parameter in self.parameters:
+            parameter.grad = None
+        return gradients
+
+    def _checked_losses(self, reports: list[ShardReport]) -> tuple[Meter, dict[str, float]]:
+        """Return the terms' sums over the batch, and their means with the total."""
+        terms = Meter.of(reading for report in reports for reading in report.terms)
+        if reports and not self.state.progress.step:
+            losses.check_weights(self.config, {n for report in reports for n, _, _ in report.terms})
+        values = losses.with_total(terms.means(), self.config)
+        if not math.isfinite(values["loss"]):
+            bad = [r for r in reports if not all(math.isfinite(v) for _, v, n in r.terms if n)]
+            raise self._not_finite(f"The loss is {values['loss']}", bad or reports)
+        return terms, values
+
+    def _record(
+        self, batch: SharedBatch, values: dict[str, float], logged: Meter, norm: float, rate: float
+    ) -> Record:
+        record = {
+            "step": self.state.progress.step + 1,
+            "epoch": self.state.progress.epoch,
+            "batch": batch.digest,
+            "loss": values["loss"],
+            "grad_norm": norm,
+            "lr": rate,
+            "weights": self.weights_digest(),
+        }
+        if len(values) > 1 or logged:
+            record["metrics"] = {k: v for k, v in values.items() if k != "loss"} | logged.means()
+        if self.optimization.loss_scale is not None:
+            record["loss_scale"] = self.optimization.loss_scale.scale
+        return record
+
+    def _check_agreement(self, journals: list[str]) -> None:
+        if strays := [rank for rank, journal in enumerate(journals) if journal != journals[0]]:
             raise ReprotrainError(
-                f"After step {self.state.progress.step}, "
-                f"the weights on process {strays[0]} differ from "
-                "those on process 0. A hook or update() must do the same on every process."
+                f"After step {self.state.progress.step}, the weights on process {strays[0]} differ "
+                "from those on process 0. A hook or update() must do the same on every process."
             )
 
-    def _not_finite(self, fault: str, reports: list[_Report]) -> ReprotrainError:
+    def _not_finite(self, fault: str, reports: list[ShardReport]) -> ReprotrainError:
         step = self.state.progress.step + 1
         where = "; ".join(f"shard {r.number}, examples {_some(r.indices)}" for r in reports)
         return ReprotrainError(
@@ -221,4 +269,5 @@ class Step:
 
 
 def _some(indices: Sequence[int], most: int = 64) -> str:
-    return ", ".join(map(str, indices[:most])) + ", ..." * (len(indices) > most)
+    shown = ", ".join(map(str, indices[:most]))
+    return f"{shown}, ..." if len(indices) > most else shown

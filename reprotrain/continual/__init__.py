@@ -1,0 +1,1 @@
+"""The mathematics of learning tasks in turn: the Fisher information and the EWC penalty."""

@@ -1,0 +1,1 @@
+"""What makes one computation repeat: keyed generators, pinned flags, editions and digests."""

@@ -1,0 +1,101 @@
+"""Digests of tensors, batches and data sets.
+
+Two runs that differ in one bit look alike for hours. A digest of each batch and of the weights,
+in each line of the journal, shows the very step. It follows the content alone: `hash` and pickle
+differ from one process to the next.
+"""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+_WHOLE = 1 << 16  # elements up to which `WeightsDigest` reads all of a tensor
+
+
+def raw_bytes(tensor: Tensor) -> Any:
+    """Return a dense tensor's bytes in row-major order, without a copy where possible."""
+    if tensor.dtype is torch.bfloat16:  # NumPy has no such type
+        tensor = tensor.detach().view(torch.int16)
+    array = tensor.numpy(force=True)
+    return array if array.flags.c_contiguous else np.ascontiguousarray(array)
+
+
+def digest(value: Any) -> str:
+    """Digest a value by its content, whatever the process, device or hash seed."""
+    hasher = xxhash.xxh3_64()
+    _feed(hasher, value, ())
+    return hasher.hexdigest()
+
+
+class WeightsDigest:
+    """Cheap enough for each step: it reads small tensors whole, and a sample of each large one."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.tensors = list(tensors)
+        # NumPy views of small tensors, by address and size. Making one costs more than its hash.
+        self.views: dict[tuple[int, int], Any] = {}
+
+    def __call__(self) -> str:
+        hasher, views = xxhash.xxh3_64(), {}
+        for tensor in self.tensors:
+            address, size = place = tensor.data_ptr(), tensor.numel()
+            if place in self.views:
+                views[place] = data = self.views[place]
+            elif size > _WHOLE:
+                data = raw_bytes(_sample(tensor))
+            else:
+                data = raw_bytes(tensor)
+                if data.ctypes.data == address:  # not a copy, so it follows the tensor
+                    views[place] = data
+            hasher.update(data)
+        self.views = views
+        return hasher.hexdigest()
+
+
+def _sample(tensor: Tensor) -> Tensor:
+    """The first 256 elements of each of 64 equal slices."""
+    flat = tensor.detach().reshape(-1)
+    return flat[: len(flat) - len(flat) % 64].view(64, -1)[:, :256]
+
+
+def _feed(hasher: xxhash.xxh3_64, value: Any, within: tuple[int, ...]) -> None:
+    """`within` has the ids of the containers around the value, so that a cycle ends."""
+    if isinstance(value, Tensor):
+        if value.layout is not torch.strided:
+            value = value.to_dense()
+        hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())
+        hasher.update(raw_bytes(value))
+    elif value is None or isinstance(value, str | bytes | int | float | complex):
+        hasher.update(f"{value!a},".encode())
+    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+        hasher.update(f"{value.dtype}{value.shape}".encode())
+        hasher.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    elif id(value) not in within:
+        hasher.update(b"(")
+        within = (*within, id(value))
+        for item in _contents(value):
+            _feed(hasher, item, within)
+        hasher.update(b")")
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, list | tuple | range):
+        return value
+    if isinstance(value, Mapping):
+        return sorted(value.items(), key=lambda item: repr(item[0]))
+    if isinstance(value, set | frozenset):
+        return sorted(map(digest, value))
+    if isinstance(value, np.ndarray):
+        return value.flat
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if hasattr(value, "tobytes"):  # images, array.array
+        return [value.tobytes()]
+    if callable(value):
+        return [getattr(value, "__qualname__", type(value).__name__)]
+    return [type(value).__name__, getattr(value, "__dict__", None)]

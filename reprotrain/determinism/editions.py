@@ -1,0 +1,54 @@
+"""Editions: a faster kernel for new runs, while old ones keep their bits.
+
+Nearly any speed-up rounds differently, and a run that resumed under it would end elsewhere. So a
+run gets an edition when it is created, and keeps it. From then on `config.trainer.edition` holds
+that number, for whatever builds the model or the optimizer to pick its kernels by.
+
+To add one, give it a row below, make the choice in the one function that builds the thing, and
+record its bits beside tests/released/edition-1. The edition is known only once the run's folder
+is, so `prepare` and the data sets, which name that folder, cannot depend on it.
+"""
+
+import dataclasses
+
+from ..config import Config, TrainerConfig
+from ..errors import ReprotrainError
+from ..settings import is_inherited
+
+FIRST = 1  # also that of a run which records none
+EDITIONS = {FIRST: "the first kernels"}
+
+
+def newest() -> int:
+    return max(EDITIONS)
+
+
+def has_setting(config: Config) -> bool:
+    """False if `trainer.edition` is a subclass's own setting, from before we had one."""
+    return is_inherited(config.trainer, TrainerConfig, "edition")
+
+
+def requested(config: Config) -> int | None:
+    """The edition that a config insists on, if any."""
+    if not has_setting(config):
+        return FIRST
+    edition = config.trainer.edition
+    if edition is not None:
+        _check_known(edition)
+    return edition
+
+
+def pinned(config: Config, edition: int) -> Config:
+    """The config that a run of this edition is computed with."""
+    _check_known(edition)
+    if not has_setting(config):
+        return config
+    return dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, edition=edition))
+
+
+def _check_known(edition: int) -> None:
+    if edition not in EDITIONS:
+        raise ReprotrainError(
+            f"This reprotrain has no edition {edition}: its newest is {newest()}. "
+            "Install a later release, or leave trainer.edition unset for a new run."
+        )

@@ -1,0 +1,57 @@
+"""An optimizer with all that moves beside it.
+
+A schedule or a loss scale that is saved apart from its optimizer is easily saved at another step,
+or not at all, and the resumed run then has another rate. Here they are one value.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self, get_args
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from ..errors import ReprotrainError
+from ..torch_private import mark_stepped
+from .gradients import LossScale
+
+Interval = Literal["step", "epoch", "validation"]
+
+
+@dataclass
+class Optimization:
+    optimizer: Optimizer
+    scheduler: Any
+    interval: Interval | None  # when the scheduler moves
+    loss_scale: LossScale | None
+
+    @classmethod
+    def of(cls, optimizer: Optimizer, schedule: Any, scales_loss: bool) -> Self:
+        """`schedule` is what `Trainer.build_scheduler` returned."""
+        interval: Interval | None
+        if isinstance(schedule, tuple):
+            scheduler, interval = schedule
+        elif isinstance(schedule, ReduceLROnPlateau):
+            scheduler, interval = schedule, "validation"
+        else:
+            scheduler, interval = schedule, "step" if schedule else None
+        if interval not in (None, *get_args(Interval)):
+            raise ReprotrainError(
+                f"A schedule moves by step, epoch or validation, not '{interval}'."
+            )
+        return cls(optimizer, scheduler, interval, LossScale() if scales_loss else None)
+
+    @property
+    def rate(self) -> float:
+        return float(self.optimizer.param_groups[0]["lr"])
+
+    @property
+    def reads_scores(self) -> bool:
+        return isinstance(self.scheduler, ReduceLROnPlateau)
+
+    def end_step(self, overflowed: bool) -> None:
+        """Move on, after a skipped update too: the rate follows the step's number."""
+        if self.loss_scale is not None:
+            self.loss_scale.update(overflowed)
+        if self.interval == "step":
+            mark_stepped(self.optimizer)
+            self.scheduler.step()

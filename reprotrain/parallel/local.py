@@ -1,0 +1,215 @@
+"""Starting the other processes of a run on this host.
+
+Torch's own launchers make the caller a bystander, so `for epoch in trainer` could not run in it.
+Here the caller is process 0. The others end as soon as it is gone, however that went, so that a
+kill leaves no orphan.
+"""
+
+import contextlib
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple, NoReturn
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+from ..config import Config
+from ..errors import Interrupted, ProcessLost, ReprotrainError
+from ..installation import PACKAGE
+from . import signals
+from .group import Group
+
+_WORTH_IT = 10  # steps below which starting processes costs more than it saves
+_BOOTSTRAP = """
+import pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+function, arguments = pickle.load(sys.stdin.buffer)
+function(*arguments)
+"""
+
+
+def process_count(config: Config, device: torch.device, launched: int) -> int:
+    """The number of processes to train on. `launched` of them exist already."""
+    shards = config.trainer.shards
+    wanted = launched if launched > 1 else config.run.procs
+    if wanted == "auto":
+        if (config.trainer.max_steps or _WORTH_IT) < _WORTH_IT:
+            return 1
+        on_the_busiest = math.ceil(shards / max(1, capacity(config, device)))
+        return math.ceil(shards / on_the_busiest)  # more processes would only wait for that one
+    if wanted > shards:
+        raise ReprotrainError(
+            f"{wanted} processes cannot share trainer.shards={shards}. Use at most {shards}, "
+            f"or set trainer.shards={wanted}. "
+            "That makes another run, since the shards decide the bits."
+        )
+    return int(wanted)
+
+
+def capacity(config: Config, device: torch.device) -> int:
+    """How many processes this host could keep busy."""
+    if device.type == "cuda":
+        return torch.cuda.device_count() - device.index
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # a container's quota
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores, math.ceil(quota / period))
+    return cores // config.trainer.threads
+
+
+def can_fork(config: Config, device: torch.device) -> bool:
+    """A fork has the data and the imports already. CUDA and OpenMP's threads do not survive one."""
+    return sys.platform == "linux" and config.trainer.threads == 1 and device.type == "cpu"
+
+
+class _Seat(NamedTuple):
+    """Where one process meets the others."""
+
+    folder: Path
+    rank: int
+    size: int
+    device: torch.device
+    first_pid: int  # of process 0
+
+    @property
+    def ready(self) -> Path:
+        return self.folder / str(self.rank)
+
+    def connect(self, group: Group) -> None:
+        name = "GLOO_SOCKET_IFNAME"  # set to loopback, so that no port is open to the network
+        before = os.environ.get(name)
+        os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
+        try:
+            store = dist.FileStore(str(self.folder / "store"), -1)
+            group.connect(store, self.rank, self.size, self.device)
+        finally:
+            if before is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = before
+        group.wait_for_all()
+
+
+class LocalProcesses:
+    """Processes 1 and up. Each has one of the devices, and calls `serve` once connected."""
+
+    def __init__(self) -> None:
+        self._children: dict[int, subprocess.Popen[bytes] | None] = {}  # by pid; None for a fork
+        self._folder: Path | None = None
+
+    def fork(
+        self, group: Group, devices: Sequence[torch.device], serve: Callable[[], None]
+    ) -> None:
+        own, *others = self._seats(devices)
+        sys.stdout.flush()  # or each fork would print what is buffered
+        for seat in others:
+            if pid := os.fork():
+                self._children[pid] = None
+            else:
+                _serve(serve, group, seat)
+        self._meet(group, own, others)
+
+    def spawn(
+        self,
+        group: Group,
+        devices: Sequence[torch.device],
+        serve: Callable[[Group, torch.device], None],
+    ) -> None:
+        """Start new interpreters. `serve` is sent to them by cloudpickle."""
+        own, *others = self._seats(devices)
+        for seat in others:
+            child = run_fresh(_serve_spawned, serve, seat)
+            self._children[child.pid] = child
+        self._meet(group, own, others)
+
+    def stop(self) -> None:
+        """They hold nothing that is not stored, so they need no grace."""
+        for pid in self._children:
+            os.kill(pid, signal.SIGKILL)
+        for pid, child in self._children.items():
+            if child is None:
+                os.waitpid(pid, 0)
+            else:
+                child.wait()
+        self._children.clear()
+        # Not sooner: NCCL connects at its first transfer, through the store in this folder.
+        if self._folder is not None:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _seats(self, devices: Sequence[torch.device]) -> list[_Seat]:
+        self._folder = folder = Path(tempfile.mkdtemp(prefix="reprotrain-"))
+        size, pid = len(devices), os.getpid()
+        return [_Seat(folder, rank, size, device, pid) for rank, device in enumerate(devices)]
+
+    def _meet(self, group: Group, own: _Seat, others: list[_Seat]) -> None:
+        """Connecting cannot be interrupted, so first wait until all are about to."""
+        while not all(seat.ready.exists() for seat in others):
+            if any(self._has_ended(pid) for pid in list(self._children)):
+                raise ProcessLost("A process of this run ended while it was starting.")
+            if group.request.signal:
+                raise Interrupted(group.request.signal)
+            time.sleep(0.005)
+        own.connect(group)
+
+    def _has_ended(self, pid: int) -> bool:
+        child = self._children[pid]
+        ended = child.poll() is not None if child else os.waitpid(pid, os.WNOHANG)[0] == pid
+        if ended:
+            del self._children[pid]
+        return ended
+
+
+def run_fresh(
+    function: Callable[..., object],
+    *arguments: object,
+    environment: dict[str, str] | None = None,
+    descriptors: Sequence[int] = (),
+) -> "subprocess.Popen[bytes]":
+    """Call a function in a new interpreter that finds the same modules as this one."""
+    with tempfile.TemporaryFile() as job:
+        cloudpickle.dump([str(PACKAGE.parent), *sys.path], job)
+        try:
+            cloudpickle.dump((function, arguments), job)
+        except Exception as error:
+            raise ReprotrainError(
+                f"The trainer cannot be sent to another process: {error}"
+            ) from error
+        job.seek(0)
+        return subprocess.Popen(
+            [sys.executable, "-c", _BOOTSTRAP],
+            stdin=job,
+            env=os.environ | (environment or {}),
+            pass_fds=descriptors,
+        )
+
+
+def _serve_spawned(serve: Callable[[Group, torch.device], None], seat: _Seat) -> None:
+    group = Group()
+    _serve(lambda: serve(group, seat.device), group, seat)
+
+
+def _serve(serve: Callable[[], None], group: Group, seat: _Seat) -> NoReturn:
+    try:
+        signals.die_with(seat.first_pid)
+        with group.request.listening():
+            seat.ready.touch()
+            seat.connect(group)
+            serve()
+    except BaseException as error:
+        group.fail(error)  # process 0 reports it
+        if group.size == 1:  # unless it cannot be told
+            traceback.print_exc()
+    finally:
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os._exit(0)  # a fork must not return into its parent's program

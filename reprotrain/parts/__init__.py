@@ -1,1 +1,0 @@
-"""The parts that training is built from. None of them knows the trainer."""

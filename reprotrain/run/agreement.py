@@ -1,0 +1,40 @@
+"""Checking that all processes of a run hold the same.
+
+Only process 0 writes, so a peer with other data or other weights would spoil the gradients and
+leave no trace. They compare digests when they start and after each epoch, and journals before each
+step.
+"""
+
+from typing import Any
+
+from ..config import Config
+from ..errors import ReprotrainError
+from ..parallel.group import Group
+from ..state.snapshot import Snapshot
+from ..storage.changes import changes_between, listed
+from .identity import Description
+
+
+def check_same_run(group: Group, config: Config, description: Description) -> None:
+    mine = vars(description.identity) | {
+        "trainer": {"epochs": config.trainer.epochs, "max_steps": config.trainer.max_steps}
+    }
+    if not config.run.allow_drift:
+        environment = description.environment
+        mine |= {"hardware": environment.hardware, "packages": environment.packages}
+    _check(group, mine)
+
+
+def check_same_state(group: Group, snapshot: Snapshot) -> None:
+    _check(group, {"state": snapshot.digests()})
+
+
+def _check(group: Group, mine: dict[str, Any]) -> None:
+    first, *others = group.gather(mine)
+    for rank, theirs in enumerate(others, 1):
+        if changes := changes_between(first, theirs):
+            raise ReprotrainError(
+                f"Process {rank} disagrees with process 0 (theirs on the right):\n"
+                f"{listed(changes)}\n"
+                "All processes need the same config, data and code, and the same hooks."
+            )

@@ -1,0 +1,112 @@
+"""The state at any past step: from its checkpoint, or computed again from an earlier one.
+
+A run would need a checkpoint of every step, to answer for every step. Since a step is a pure
+function, the nearest earlier one is enough. The steps from there are replayed by the loop that
+trained them, and each is compared with the journal, so that a replay cannot go astray in silence.
+"""
+
+import contextlib
+import logging
+from collections.abc import Generator, Mapping
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ..determinism.flags import deterministic_mode
+from ..errors import ReprotrainError
+from ..log import log, log_level
+from ..parallel.group import Group
+from ..storage import journal
+from ..storage.checkpoint import Checkpoint, Damaged, list_checkpoints, step_of
+from ..storage.folder import RunFolder
+from ..storage.limits import Limits
+from ..training import building
+from ..training.data import Data
+from ..training.events import BetweenSteps, EpochClosed, Event, Stepped
+from ..training.loop import run_epoch
+from ..training.protocol import TrainerProtocol
+from ..training.stages import Stages
+from ..training.state import State
+from .rebuild import twin_of
+
+
+class History:
+    """Reads a run. It works on twins of the trainer, so live training is never touched."""
+
+    def __init__(
+        self, trainer: TrainerProtocol, data: Data, folder: RunFolder, plan: Limits
+    ) -> None:
+        self.trainer, self.data, self.folder, self.plan = trainer, data, folder, plan
+
+    def stored_state(self, latest: int) -> State:
+        """The newest stored state at or before a step or, without one, the untrained state."""
+        for path in reversed(list_checkpoints(self.folder.checkpoints)):
+            if 0 < step_of(path) <= latest:
+                try:
+                    return building.restored_state(twin_of(self.trainer), Checkpoint(path))
+                except Damaged as error:
+                    log.warning(f"{error} Computing its state again.")
+        parent = Checkpoint(self.folder.parent) if self.trainer.config.trainer.init_from else None
+        with log_level(logging.ERROR):  # its warnings were given when the run began
+            return building.initial_state(twin_of(self.trainer), self.data, self.plan, parent)
+
+    def replay(self, state: State, last: int) -> Generator[Event, None, None]:
+        """Train a state on, in this process alone and storing nothing, until `last` is all done."""
+        progress = state.progress
+        if progress.step == last and progress.phase == "closed":
+            return
+        stages = Stages(state, self.data, Group(), self.plan, self.state_at)
+        while not progress.finished(state.config):
+            with contextlib.closing(run_epoch(stages)) as events:
+                for event in events:
+                    yield event
+                    if isinstance(event, BetweenSteps | EpochClosed) and progress.step >= last:
+                        return
+
+    def state_at(self, step: int) -> State:
+        state = self.stored_state(step)
+        events = self.replay(state, step)
+        self.check({e.result.record["step"]: e.line for e in events if isinstance(e, Stepped)})
+        return state
+
+    def check(self, lines: Mapping[int, bytes]) -> None:
+        """Refuse if replayed lines, by their steps, are not the journal's."""
+        if (step := journal.first_difference(self.folder.journal, lines)) is not None:
+            raise ReprotrainError(
+                f"Computed again, step {step} of {self.folder.path} is not what its journal "
+                f"records. `python -m reprotrain verify {self.folder.path}` looks for the cause."
+            )
+
+    def model_at(self, step: int, replay: bool) -> nn.Module:
+        with deterministic_mode(self.trainer.config.trainer, self.trainer.device):
+            checkpoint = self._checkpoint(step, replay)
+            if checkpoint is None:
+                return self.state_at(step).model.eval()
+            return building.predicting_state(twin_of(self.trainer), checkpoint).model.eval()
+
+    def optimizer_at(self, step: int, model: nn.Module, replay: bool) -> Optimizer:
+        with deterministic_mode(self.trainer.config.trainer, self.trainer.device):
+            self._checkpoint(step, replay)
+            past = self.state_at(step)
+            past.registry.unseal(building=True)
+            with past.calling("optimizer", past.progress.task):
+                optimizer = past.trainer.build_optimizer(model)
+            optimizer.load_state_dict(past.optimization.optimizer.state_dict())
+            return optimizer
+
+    def _checkpoint(self, step: int, replay: bool) -> Checkpoint | None:
+        """Return a step's checkpoint; or None if there is no whole one, and it may be replayed."""
+        path = self.folder.checkpoint_path(step)
+        if not path.exists():
+            if step and not replay:
+                raise ReprotrainError(
+                    f"The checkpoint {path} was pruned (see checkpoint.keep). "
+                    "Pass replay=True to compute it again from an earlier one."
+                )
+            return None
+        try:
+            return Checkpoint(path).check()
+        except Damaged:
+            if not replay:
+                raise
+            return None

@@ -1,0 +1,121 @@
+"""The listener that makes a run resumable: it keeps the journal, and saves checkpoints.
+
+A checkpoint that is ahead of the journal, or a result that is ahead of the checkpoint, would tell
+of steps that a resume then lacks. So each save goes in one order: the journal is synced, the
+checkpoint is committed, the result is written, and only then are older checkpoints deleted.
+"""
+
+import time
+from pathlib import Path
+
+from ...state.snapshot import Snapshot
+from ...storage.journal import Journal
+from ...storage.saver import Saver, prune, write_checkpoint
+from ...training.events import (
+    BetweenSteps,
+    EpochBegan,
+    EpochClosed,
+    Event,
+    Stepped,
+    TaskEnding,
+    Validated,
+)
+from ..opening import Run
+from ..rebuild import header_of
+from ..result import ResultFile
+
+
+class Checkpointer:
+    def __init__(self, run: Run) -> None:
+        self.state, self.folder, self.config = run.state, run.folder, run.state.config
+        self.header = header_of(run.state.trainer)
+        size = run.newest.state.get("journal_bytes", 0) if run.newest else 0
+        self.journal = Journal(run.folder.journal, run.state.progress.step, size)
+        self.results = ResultFile(run)
+        self.saver = Saver()
+        self.newest: Path | None = run.newest.path if run.newest else None
+        self.saved_at = time.monotonic()
+        self.step_is_done = False  # else a save is "pending": a validation or a task's end is due
+        self.step_is_best = False
+        self.has_reserved = False
+        if not run.finished:
+            self.results.write("interrupted")  # true if this process is killed
+
+    def hear(self, event: Event) -> None:
+        progress = self.state.progress
+        match event:
+            case BetweenSteps():
+                self.step_is_done = True
+                self._save_if_due()
+            case Stepped():
+                self.step_is_done = self.step_is_best = False
+                self.journal.append(event.line)
+            case EpochBegan():
+                self.step_is_done = False
+                is_best = progress.best_step(self.config) == progress.step
+                self.step_is_best = is_best and bool(progress.validations)
+            case Validated():
+                self.step_is_best = progress.best(self.config) is event.validation
+            case TaskEnding():
+                if event.work:  # which can be long
+                    self._save_this_step(background=False)
+                self.saver.wait()
+            case EpochClosed():
+                self._save(self.folder.checkpoint_path(progress.step), event.snapshot, False)
+                self.step_is_done = True
+
+    def save_and_wait(self) -> int:
+        """Save at a signal. Return the step that the run will go on from."""
+        self._save_this_step(background=False)
+        self.saver.wait()
+        return self.results.step
+
+    def note_failure(self, error: BaseException) -> None:
+        try:
+            self.saver.wait()
+        finally:
+            if isinstance(error, Exception):
+                self.results.write_failed(error)
+
+    def close(self) -> None:
+        self.saver.close()
+        self.journal.close()
+
+    def _save_if_due(self) -> None:
+        self.saver.poll()
+        rule = self.config.checkpoint
+        by_steps = rule.every_steps and self.state.progress.step % rule.every_steps == 0
+        by_clock = rule.every_minutes and time.monotonic() - self.saved_at > 60 * rule.every_minutes
+        if by_steps or by_clock or self.step_is_best:
+            self._save_this_step(background=True)
+        elif rule.every_steps and not self.has_reserved and self.state.optimization.optimizer.state:
+            self.has_reserved = True  # now that the moments exist, the state has its full size
+            self.saver.reserve(self.state.capture())
+
+    def _save_this_step(self, background: bool) -> None:
+        """Save within an epoch, unless this step has its checkpoint."""
+        step = self.state.progress.step
+        path = self.folder.checkpoint_path(step, pending=not self.step_is_done)
+        if step and self.newest not in (path, self.folder.checkpoint_path(step)):
+            self._save(path, self.state.capture(), background)
+
+    def _save(self, path: Path, snapshot: Snapshot, background: bool) -> None:
+        # All that the commit needs of the live state is read now, since training may go on.
+        progress = self.state.progress
+        self.state.complete(snapshot)
+        snapshot.notes |= self.header | {"journal_bytes": self.journal.size}
+        epoch_ends = [record["step"] for record in progress.epochs]
+        kept, summary = progress.steps_to_keep(self.config), self.results.summarize()
+
+        def commit() -> None:
+            self.journal.sync()
+            write_checkpoint(path, snapshot)
+            self.results.advance(summary, path, snapshot.fingerprint())
+            prune(self.folder.checkpoints, self.config.checkpoint.keep, epoch_ends, kept)
+
+        if background:
+            self.saver.start(snapshot, commit)
+        else:
+            self.saver.wait()
+            commit()
+        self.newest, self.saved_at = path, time.monotonic()

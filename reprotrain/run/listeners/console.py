@@ -1,0 +1,178 @@
+"""What a run prints: a bar on a terminal, plain lines elsewhere."""
+
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from ...log import log
+from ...parallel.launcher import launched_size
+from ...parallel.local import capacity
+from ...storage.limits import limits_of
+from ...tables import format_matrix, format_metrics
+from ...training.evaluation import with_derived
+from ...training.events import EpochBegan, EpochClosed, Event, Stepped, TaskEnding, Validated
+from ...training.meter import Meter
+from ...training.progress import EpochRecord
+from ...training.selection import Validation
+from ...training.state import State
+from ...training.step import StepResult
+from ..data_digests import counts_by_split
+from ..opening import Run
+from ..result import task_summary
+
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {n}/{total} [{remaining} left{postfix}]"
+_BAR_SECONDS, _LINE_SECONDS = 0.5, 10
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    monitor_interval = 0  # no thread of its own: this process forks
+
+
+class _Window:
+    """The steps since the console last spoke."""
+
+    def __init__(self) -> None:
+        self.meter, self.work, self.steps = Meter(), 0.0, 0
+        self.began = time.perf_counter()
+
+    def add(self, result: StepResult) -> None:
+        self.meter.absorb(result.meter)
+        self.work += result.work
+        self.steps += 1
+
+
+class Console:
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self.bar: _Bar | None = None
+        self.window = _Window()
+        self.epoch_length = 0
+
+    def hear(self, event: Event) -> None:
+        match event:
+            case Stepped():
+                self._stepped(event.result)
+            case EpochBegan():
+                self._epoch_began(event.steps)
+            case Validated():
+                self._validated(event.validation)
+            case TaskEnding():
+                self.close()
+                for work in event.work:
+                    log.info(f"{work} task {self.state.task_name}.")
+            case EpochClosed():
+                self.close()
+                self._epoch_closed(event.record)
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+            self.bar = None
+
+    def _epoch_began(self, steps: int) -> None:
+        self.epoch_length, self.window = steps, _Window()
+        if sys.stderr.isatty():
+            self.bar = _Bar(
+                desc=self._title(),
+                total=steps,
+                initial=self.state.progress.epoch_steps,
+                bar_format=_BAR,
+                dynamic_ncols=True,
+                leave=False,
+            )
+
+    def _stepped(self, result: StepResult) -> None:
+        progress, every, window = self.state.progress, self.state.config.run.log_every, self.window
+        window.add(result)
+        seconds = time.perf_counter() - window.began
+        line_is_due = progress.step % every == 0 if every else seconds > _LINE_SECONDS
+        if self.bar is not None:
+            self.bar.update()
+            if seconds > _BAR_SECONDS or not self.bar.postfix:
+                loss = window.meter.means().get("loss", 0.0)
+                self.bar.set_postfix_str(f"loss {loss:.4g}, {self._speed(seconds)}")
+                self.window = _Window()
+        elif line_is_due:
+            left = (self.epoch_length - progress.epoch_steps) * seconds / window.steps
+            metrics = with_derived(self.state, window.meter.means())
+            log.info(
+                f"{self._title()}  step {progress.step}  {format_metrics(metrics)}  "
+                f"lr {result.record['lr']:.3g}  {self._speed(seconds)}  "
+                f"{tqdm.format_interval(left)} left in the epoch"
+            )
+            self.window = _Window()
+
+    def _validated(self, validation: Validation) -> None:
+        config = self.state.config
+        if config.validation.every_steps:  # else the epoch's line has it
+            mark = "  (best)" if self.state.progress.best(config) is validation else ""
+            metrics = format_metrics(validation["metrics"])
+            log.info(f"step {validation['step']}  valid: {metrics}{mark}")
+
+    def _epoch_closed(self, record: EpochRecord) -> None:
+        log.info(
+            f"{self._title()}  step {record['step']}  {format_metrics(record['metrics'])}  "
+            f"fingerprint {record['fingerprint']}"
+        )
+        if record["task"] in self.state.progress.matrix:
+            tasks = task_summary(self.state.config, self.state.progress)
+            for split in ("valid", "test"):
+                if split in tasks:
+                    log.info(format_matrix(split, tasks["metric"], tasks[split]))
+
+    def _title(self) -> str:
+        config = self.state.config.trainer
+        task = f"task {self.state.task_name}, " if len(config.tasks) > 1 else ""
+        total = f"/{epochs}" if (epochs := limits_of(config)["epochs"]) else ""
+        return f"{task}epoch {self.state.progress.task_epochs}{total}"
+
+    def _speed(self, seconds: float) -> str:
+        return f"{self.window.work / seconds:,.0f} {self.state.trainer.unit}/s"
+
+
+def introduce(run: Run, procs: int) -> None:
+    state, config = run.state, run.state.config.trainer
+    start = f"Resuming from step {state.progress.step}" if state.progress.step else "Starting"
+    log.info(f"{start} in {_short(run.folder.path)}")
+    parameters = sum(parameter.numel() for parameter in state.model.parameters())
+    splits = counts_by_split(run.manifest.data)
+    sizes = ", ".join(f"{counts['examples']:,} {split}" for split, counts in splits.items())
+    log.info(
+        f"{parameters:,} parameters; examples: {sizes}; "
+        f"shards: {config.shards}; processes: {procs} on {state.device.type}"
+    )
+    if (room := capacity(state.config, state.device)) > procs and launched_size() == 1:
+        if config.shards == procs:
+            log.info(
+                f"There is room for {room} processes: see trainer.shards={room} run.procs=auto."
+            )
+        elif state.config.run.procs != "auto":
+            log.info(f"There is room for {room} processes, with the same result: run.procs=auto.")
+    if torch.cuda.is_available() and config.precision == "fp32" and not config.tf32:
+        log.info("Found a GPU. +preset=gpu has settings that suit one.")
+
+
+def conclude(run: Run, result: Mapping[str, Any], was_finished: bool) -> None:
+    config, rule = run.state.config, run.state.config.validation
+    if was_finished:
+        log.info(f"{_short(run.folder.path)} is finished, so nothing was trained.")
+    if result["stopped_early"]:
+        log.info(
+            f"Stopped early: the {rule.metric} did not improve in {rule.patience} validations."
+        )
+    best = run.state.progress.best_step(config)
+    where = f"the best step, {best}" if result["best"] else "the end"
+    for split in ("valid", "test"):
+        if metrics := result["metrics"][split]:
+            log.info(f"{split}, at {where}: {format_metrics(metrics)}")
+    inexact = "" if result["exact"] else " (inexact: see drift in manifest.json)"
+    log.info(f"fingerprint {result['fingerprint']}{inexact}")
+
+
+def _short(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,0 +1,56 @@
+"""The folder that a run belongs in.
+
+With a time stamp for a name, a job that is queued again starts afresh. The default name is a digest
+of the run's identity, so the same command finds its run, and any other command another folder.
+These names must be the same in every release.
+"""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ..determinism import editions
+from ..determinism.digests import digest
+from ..storage.folder import RunFolder
+from ..storage.limits import limits_of, lowered
+from ..storage.manifest import ADDED_SETTINGS, Identity
+from ..training.protocol import TrainerProtocol
+from .identity import Description
+from .parent import late_parts_digest, late_parts_that_differ
+
+
+def choose_folder(trainer: TrainerProtocol, description: Description) -> RunFolder:
+    """`run.dir`, or the default. Where that holds a run which does not fit, its key grows."""
+    config = trainer.config
+    if config.run.dir is not None:
+        return RunFolder(config.run.dir)
+    name = trainer.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(trainer).__name__).lower()
+
+    def folder_of(key: Any) -> RunFolder:
+        return RunFolder(Path("runs", f"{name}-{digest(key)[:8]}"))
+
+    def grown(key: Any, more: Any, misfit: bool) -> Any:
+        """A run that once needed the longer key keeps it, whatever becomes of the other folder."""
+        return [key, more] if misfit or folder_of([key, more]).manifest.exists() else key
+
+    key: Any = _without_added_settings(description.identity)
+    if (parent := description.parent) is not None:
+        differ = late_parts_that_differ(folder_of(key), parent)
+        key = grown(key, late_parts_digest(parent), bool(differ))
+    if (edition := editions.requested(config)) is not None:
+        manifest = folder_of(key).read_manifest()
+        # With no run there yet, the folder is the newest edition's, which the plain command makes.
+        usual = manifest.edition if manifest else editions.newest()
+        key = grown(key, {"edition": edition}, editions.has_setting(config) and edition != usual)
+    limits, manifest = limits_of(config.trainer), folder_of(key).read_manifest()
+    return folder_of(grown(key, limits, manifest is not None and lowered(manifest.limits, limits)))
+
+
+def _without_added_settings(identity: Identity) -> dict[str, Any]:
+    """Leave out added settings that are not used, so that a command finds an older run's folder."""
+    used = {
+        key: value
+        for key, value in identity.settings.items()
+        if key not in ADDED_SETTINGS or value != ADDED_SETTINGS[key]
+    }
+    return vars(identity) | {"settings": used}

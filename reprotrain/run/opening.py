@@ -1,0 +1,166 @@
+"""Opening a run: bringing a state to where the run's folder left it.
+
+A command that is refused must cost nothing. So the order is fixed: take the lock, make every check,
+load the state, and only then write.
+"""
+
+import contextlib
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ..determinism import editions
+from ..errors import ReprotrainError
+from ..log import log
+from ..settings import to_plain
+from ..storage.changes import changes_between
+from ..storage.checkpoint import FORMAT, Checkpoint
+from ..storage.folder import RunFolder
+from ..storage.limits import limits_of
+from ..storage.manifest import Manifest, Parent, Start, time_stamp
+from ..training import building
+from ..training.data import Data
+from ..training.protocol import TrainerProtocol
+from ..training.state import State
+from . import provenance
+from .drift import check_drift, classes_of
+from .history import History
+from .identity import Description, check_identity
+from .naming import choose_folder
+from .parent import keep_parent
+from .rebuild import blueprint_of, reconfigure
+
+
+class Stored(NamedTuple):
+    """What process 0 has found in the folder, and tells the others."""
+
+    folder: RunFolder
+    manifest: Manifest
+    newest: Checkpoint | None
+
+
+@dataclass
+class Run:
+    """An open run, on one process."""
+
+    folder: RunFolder
+    manifest: Manifest
+    newest: Checkpoint | None  # that the state was loaded from
+    state: State
+    data: Data
+
+    @property
+    def stored(self) -> Stored:
+        return Stored(self.folder, self.manifest, self.newest)
+
+    @property
+    def history(self) -> History:
+        return History(self.state.trainer, self.data, self.folder, self.manifest.plan)
+
+    @property
+    def finished(self) -> bool:
+        return self.state.progress.finished(self.state.config)
+
+
+def open_run(
+    trainer: TrainerProtocol,
+    data: Data,
+    description: Description,
+    lock: contextlib.ExitStack | None,
+) -> Run:
+    """On process 0. The folder's lock is put on the stack `lock`; with None, nothing is written."""
+    folder = choose_folder(trainer, description)
+    if lock is not None:
+        lock.enter_context(folder.locked())
+    stored = folder.read_manifest()
+    newest, damaged = folder.newest() if stored else (None, [])
+    if stored is None or newest is None:  # nothing is stored that a change could spoil
+        run = _begin(trainer, data, description, folder)
+        run.manifest.starts = stored.starts if stored else []
+    else:
+        check_identity(folder, stored, trainer.config, description, newest.progress()["task"])
+        reconfigure(trainer, editions.pinned(trainer.config, stored.edition))
+        run = Run(folder, stored, newest, building.blank_state(trainer, newest), data)
+        check_drift(stored, run.state, description.environment, run.history)
+        if lock is not None:  # a reader needs only the counters
+            building.restore(run.state, newest)
+        run.state.reopen()
+    if lock is not None:
+        if run.manifest != folder.read_manifest():
+            folder.write_manifest(run.manifest)
+        folder.tidy(damaged)
+        if description.parent is not None:
+            keep_parent(description.parent, folder)
+    return run
+
+
+def follow_run(
+    trainer: TrainerProtocol, data: Data, description: Description, stored: Stored
+) -> Run:
+    """On another process: build the state that process 0 has."""
+    folder, manifest, newest = stored
+    reconfigure(trainer, editions.pinned(trainer.config, manifest.edition))
+    if newest is None:
+        state = building.initial_state(trainer, data, manifest.plan, description.parent)
+    elif newest.path.exists():
+        state = building.restored_state(trainer, newest)
+        state.reopen()
+    else:
+        raise ReprotrainError(f"A process cannot see {newest.path}. All hosts must share run.dir.")
+    return Run(folder, manifest, newest, state, data)
+
+
+def note_start(run: Run, procs: int) -> None:
+    """Record that the run is about to train, and under which limits."""
+    state, manifest = run.state, run.manifest
+    manifest.limits, manifest.config = limits_of(state.config.trainer), to_plain(state.config)
+    if extensions := changes_between(manifest.plan, manifest.limits):
+        log.info(
+            f"This run is extended ({'; '.join(map(str, extensions))}). Its schedule keeps the "
+            f"length that it was created with, {state.progress.horizon} steps."
+        )
+    start = Start(
+        time=time_stamp(),
+        step=state.progress.step,
+        procs=procs,
+        device=str(state.device),
+        command=sys.orig_argv,
+        directory=str(Path.cwd()),
+    )
+    manifest.starts.append(start)
+    run.folder.write_manifest(manifest)
+
+
+def _begin(
+    trainer: TrainerProtocol, data: Data, description: Description, folder: RunFolder
+) -> Run:
+    edition = editions.requested(trainer.config) or editions.newest()
+    reconfigure(trainer, editions.pinned(trainer.config, edition))
+    config, parent = trainer.config, description.parent
+    limits = limits_of(config.trainer)
+    state = building.initial_state(trainer, data, limits, parent)
+    state.parameters()  # refuses what no checkpoint would hold, as does the next line
+    untrained = state.complete(state.capture())
+    source = getattr(sys.modules.get(type(trainer).__module__), "__file__", None)
+    manifest = Manifest(
+        format=FORMAT,
+        edition=edition,
+        config=to_plain(config),
+        trainer=blueprint_of(trainer),
+        identity=description.identity,
+        plan=limits,
+        limits=limits,
+        data=description.data,
+        parent=None if parent is None else _parent_entry(config.trainer.init_from, parent),
+        initial_fingerprint=untrained.fingerprint(),
+        initial_digests=untrained.digests(),
+        classes=classes_of(state),
+        environment=description.environment,
+        git_commit=provenance.git_commit(source),
+    )
+    return Run(folder, manifest, None, state, data)
+
+
+def _parent_entry(source: Path | None, parent: Checkpoint) -> Parent:
+    return Parent(run=str(source), step=parent.state["step"], fingerprint=parent.fingerprint)

@@ -1,0 +1,146 @@
+"""What a run depends on besides its identity: code, packages and the platform.
+
+When a run no longer repeats, the first question is what has changed, and by then nobody remembers.
+So each opening writes it down.
+"""
+
+import ast
+import contextlib
+import functools
+import importlib.metadata
+import inspect
+import os
+import platform
+import subprocess
+import sys
+import sysconfig
+import types
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from ..determinism.digests import digest
+from ..installation import PACKAGE, RECIPES, VERSION
+from ..torch_private import mkl_mode
+
+_PACKAGES = ("torch", "numpy", "sacrebleu", "sentencepiece", "regex", "bm25s", "PyStemmer")
+_OWN = (PACKAGE, RECIPES)
+_INSTALLED = tuple(
+    sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")
+)
+
+
+@functools.cache
+def is_users(file: str | None) -> bool:
+    """Whether a source file is neither ours, nor Python's, nor an installed package's."""
+    own = tuple(f"{folder}{os.sep}" for folder in _OWN)
+    if not file or "-packages" in file:
+        return False
+    return not file.startswith((*_INSTALLED, *own, "<"))
+
+
+def class_digests(classes: Iterable[type]) -> dict[str, str]:
+    """Digest the source of the user's classes and their bases, comments and layout aside."""
+    bases = {base for cls in set(classes) for base in cls.__mro__}
+    foreign = {"reprotrain", "torch", *sys.stdlib_module_names}
+    found: dict[str, list[str]] = {}
+    for base in bases:
+        if base.__module__.partition(".")[0] not in foreign:
+            found.setdefault(base.__name__, []).append(_source_digest(base))
+    return {name: digest(sorted(found[name])) for name in sorted(found)}
+
+
+@functools.lru_cache(maxsize=256)
+def _source_digest(cls: type) -> str:
+    try:
+        source = inspect.getsource(cls)
+        # A nested class is indented. `dedent` would also change the text of its long strings.
+        nested = source[0].isspace()
+        tree: Any = ast.parse(f"if 1:\n{source}" if nested else source)
+        tree = tree.body[0].body[0] if nested else tree
+    except (OSError, TypeError, SyntaxError):  # defined in a notebook or by `python -c`
+        methods = (getattr(member, "__code__", None) for member in vars(cls).values())
+        return digest([_bytecode(code) for code in methods if code is not None])
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
+            del node.body[0]
+    return digest(ast.unparse(tree))
+
+
+def _bytecode(code: types.CodeType) -> list[Any]:
+    constants = [_bytecode(c) if isinstance(c, types.CodeType) else c for c in code.co_consts]
+    return [code.co_code, code.co_names, constants]
+
+
+def other_code() -> dict[str, str]:
+    """Digest each of the user's modules that is loaded, and our own files as one."""
+    found = {"reprotrain": _own_digest()}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and is_users(file):
+            with contextlib.suppress(OSError):
+                label = Path(file).stem if name == "__main__" else name
+                found[label] = xxhash.xxh3_64_hexdigest(Path(file).read_bytes())
+    return found
+
+
+@functools.cache
+def _own_digest() -> str:
+    files = {file for root in _OWN for file in root.rglob("*.py")}
+    return digest(sorted(digest(file.read_bytes()) for file in files))
+
+
+@functools.cache
+def packages() -> dict[str, str]:
+    versions = {"reprotrain": VERSION, "python": platform.python_version()}
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    return versions
+
+
+def hardware(device: torch.device, portable: bool) -> dict[str, Any]:
+    """What decides the kernels. With `portable`, the CPU's make and model do not."""
+    if device.type == "cuda":
+        name, cudnn = torch.cuda.get_device_name(device), torch.backends.cudnn.version()
+        return {"device": name, "cuda": torch.version.cuda, "cudnn": cudnn}
+    return {
+        "device": "any x86-64 CPU with AVX2" if portable else _cpu_name(),
+        "system": f"{platform.system()} {platform.machine()}",
+        "kernels": torch.backends.cpu.get_cpu_capability(),
+        "mkl_mode": mkl_mode(),
+    }
+
+
+def _cpu_name() -> str:
+    fields = dict(_cpu_info())
+    if "model name" not in fields:
+        return platform.processor() or platform.machine()
+    return (
+        f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
+    )
+
+
+def _cpu_info() -> Iterator[tuple[str, str]]:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
+        for line in iter(file.readline, "\n"):
+            if not line:
+                return
+            key, _, value = line.partition(":")
+            yield key.strip(), value.strip()
+
+
+def git_commit(file: str | None) -> str | None:
+    """The commit of the repository that holds the trainer's source, for people to read."""
+    if file is None or "-packages" in file:
+        return None
+    # Not `git status` or `--dirty`: those rewrite the repository's index.
+    command = ["git", "-C", str(Path(file).parent), "rev-parse", "--short=12", "HEAD"]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.strip()

@@ -1,0 +1,130 @@
+"""Building the same trainer again: in this process, in another, or from a stored run.
+
+A pickled trainer would run whatever a file says, and carry along what training did to it. So we
+repeat its creation instead: the same class, with the same arguments and attributes.
+"""
+
+import copy
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ..config import Config
+from ..determinism import editions
+from ..errors import ReprotrainError
+from ..settings import to_plain, with_changes
+from ..state.encoding import decode, encode
+from ..storage.manifest import ADDED_SETTINGS, Blueprint
+from ..training.protocol import TrainerProtocol, overrides, scope_of
+from ..training.scope import Scope
+from .importing import address_of, class_at
+from .origin import Origin, changed_since, origin_of, plain_attributes
+
+Factory = Callable[[], TrainerProtocol]
+
+
+def reconfigure(trainer: TrainerProtocol, config: Config) -> None:
+    """Replace a trainer's config, which is read-only to its own code. No state may exist yet."""
+    vars(trainer)["config"] = config
+
+
+def twin_of(trainer: TrainerProtocol) -> TrainerProtocol:
+    """Return a trainer like this one, untrained, that shares no declared state with it.
+
+    A past state needs a trainer of its own, since users keep their registered objects on `self`.
+    The constructor is not called again, as it may be slow or have effects.
+    """
+    twin, scope, origin = object.__new__(type(trainer)), scope_of(trainer), origin_of(trainer)
+    copies: dict[int, Any] = {id(trainer): twin}
+    registry = scope.registry.untrained_copy(copies)
+    registered = registry.target_ids()
+    for name, value in vars(trainer).items():
+        value = copies.get(id(value), value)
+        # Lists that hooks append to are the twin's own, so a replay adds nothing to the user's.
+        is_collector = type(value) in (list, dict, set) and id(value) not in registered
+        vars(twin)[name] = copy.copy(value) if is_collector else value
+    vars(twin).update(
+        _reprotrain_scope=Scope(registry=registry, assets=scope.assets, device=scope.device),
+        _reprotrain_origin=Origin(origin.args, origin.kwargs, origin.attributes),
+    )
+    return twin
+
+
+def factory_of(trainer: TrainerProtocol) -> Factory:
+    """Return a function, fit for cloudpickle, that repeats the trainer's creation."""
+    cls, origin = type(trainer), origin_of(trainer)
+    attributes = origin.attributes
+    if origin.after_training is None:  # only those set after the constructor, which sets the rest
+        fresh = cls(*origin.args, **origin.kwargs)
+        attributes = changed_since(plain_attributes(fresh), plain_attributes(trainer))
+    return functools.partial(_create, cls, origin.args, origin.kwargs, trainer.config, attributes)
+
+
+def header_of(trainer: TrainerProtocol) -> dict[str, Any]:
+    """What each checkpoint holds besides the state, so that `load` needs nothing else."""
+    return {"config": to_plain(trainer.config), "trainer": blueprint_of(trainer)}
+
+
+def blueprint_of(trainer: TrainerProtocol) -> Blueprint:
+    origin = origin_of(trainer)
+    args, kwargs = (origin.args, origin.kwargs) if overrides(trainer, "__init__") else ((), {})
+    arguments = [[*map(_without_config, args)], {k: _without_config(v) for k, v in kwargs.items()}]
+    attributes = {name: v for name, v in origin.attributes.items() if _is_storable(v)}
+    return {
+        "class": address_of(type(trainer)),
+        "config_class": address_of(type(trainer.config)),
+        "arguments": encode(arguments, "", {}) if _is_storable(arguments) else None,
+        "attributes": encode(attributes, "", {}),
+    }
+
+
+def rebuild(
+    blueprint: Blueprint, stored_config: Mapping[str, Any], factory: Factory | None
+) -> TrainerProtocol:
+    """Build a stored run's trainer, with its stored config."""
+    settings = ADDED_SETTINGS | dict(stored_config)
+    if factory is not None:
+        trainer = factory()
+        reconfigure(trainer, with_changes(trainer.config, settings))
+        return trainer
+    cls = class_at(blueprint["class"])
+    if blueprint["arguments"] is None:
+        raise ReprotrainError(
+            f"{cls.__name__} was created with arguments that a checkpoint cannot hold. "
+            "From Python, pass factory=<a function that returns the trainer>; "
+            "or move the arguments into its config."
+        )
+    config = with_changes(class_at(blueprint["config_class"])(), settings)
+    args, kwargs = decode(blueprint["arguments"], {})
+    return _create(cls, args, kwargs, config, decode(blueprint["attributes"], {}))
+
+
+def stored_edition(config: Config, stored_config: Mapping[str, Any]) -> int:
+    """The edition of the run that `config` was rebuilt for."""
+    stored = stored_config["trainer"].get("edition") if editions.has_setting(config) else None
+    return stored or editions.FIRST
+
+
+def _create(
+    cls: Any, args: Any, kwargs: Any, config: Config, attributes: Mapping[str, Any]
+) -> TrainerProtocol:
+    trainer: TrainerProtocol = cls(*args, **kwargs)
+    vars(trainer).update(attributes)
+    reconfigure(trainer, config)
+    return trainer
+
+
+def _without_config(value: Any) -> Any:
+    """A config, or a section of one, as a dict. `Trainer` takes that in its place."""
+    is_config = isinstance(value, Config) or type(value).__module__ == Config.__module__
+    return to_plain(value) if is_config else value
+
+
+def _is_storable(value: Any) -> bool:
+    """Whether JSON alone can hold it."""
+    tensors: dict[str, Any] = {}
+    try:
+        encode(value, "", tensors)
+    except ReprotrainError:
+        return False
+    return not tensors

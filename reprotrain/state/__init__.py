@@ -1,0 +1,1 @@
+"""Reading, writing and merging declared state, whatever object holds it."""

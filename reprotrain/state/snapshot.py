@@ -1,0 +1,104 @@
+"""The whole state at one moment, in the form in which it is stored.
+
+A fingerprint taken of one thing and a checkpoint written from another could disagree. Here both
+come from one snapshot, so equal fingerprints mean equal checkpoints.
+"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import torch
+import xxhash
+from torch import Tensor
+
+from ..determinism.digests import digest, raw_bytes
+from .encoding import decode, encode
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a part of the state is stored."""
+
+    own_file: bool = False  # <part>.safetensors; otherwise its tensors' names begin with "<part>/"
+    fingerprinted: bool = True
+    immutable: bool = False  # its tensors are on the CPU and never change, so need no copy
+
+
+@dataclass
+class Encoded:
+    """One part of the state: a JSON tree, and the tensors that it names. They are not copies."""
+
+    tree: Any
+    tensors: dict[str, Tensor]
+    notes: dict[str, Any] = field(default_factory=dict)  # for state.json, outside the fingerprint
+
+    @classmethod
+    def of(cls, value: Any, part: str) -> Self:
+        tensors: dict[str, Tensor] = {}
+        return cls(encode(value, part, tensors), tensors)
+
+    @classmethod
+    def named(cls, named: Mapping[str, Tensor], tree: Any = None) -> Self:
+        """Tensors that keep their own names, for any safetensors reader to find."""
+        tensors: dict[str, Tensor] = {}
+        for name, tensor in named.items():
+            encode(tensor, name, tensors)
+        return cls(tree, tensors)
+
+    def decoded_copy(self) -> Any:
+        """The value as a checkpoint would give it back, but with its tensors on their devices."""
+        dense = torch.contiguous_format
+        return decode(self.tree, {k: t.clone(memory_format=dense) for k, t in self.tensors.items()})
+
+    def digest(self) -> str:
+        hasher = xxhash.xxh3_64(json.dumps(self.tree).encode())
+        for name, tensor in sorted(self.tensors.items()):
+            hasher.update(f"{name} {tensor.dtype} {tuple(tensor.shape)}".encode())
+            hasher.update(raw_bytes(tensor))
+        return hasher.hexdigest()
+
+
+class Snapshot:
+    """It shares the live tensors until it is detached."""
+
+    def __init__(self) -> None:
+        self.parts: dict[str, Encoded] = {}
+        self.layouts: dict[str, Layout] = {}
+        self.notes: dict[str, Any] = {}  # further entries of state.json
+        self._digests: dict[str, str] = {}
+
+    def add(self, name: str, layout: Layout, part: Encoded) -> None:
+        self.parts[name], self.layouts[name] = part, layout
+        self.notes |= part.notes
+
+    def digests(self) -> dict[str, str]:
+        """Of each part that is in the fingerprint."""
+        for name, part in self.parts.items():
+            if self.layouts[name].fingerprinted and name not in self._digests:
+                self._digests[name] = part.digest()
+        return self._digests
+
+    def fingerprint(self) -> str:
+        return digest(self.digests())
+
+    def detach(self, buffers: dict[tuple[str, str], Tensor]) -> None:
+        """Copy the tensors, so that training may go on while they are written.
+
+        `buffers` is kept from save to save: touching fresh memory takes several times as
+        long as the copy itself.
+        """
+        spare = dict(buffers)
+        buffers.clear()
+        for name, part in self.parts.items():
+            if not self.layouts[name].immutable:
+                copies = {k: _copy(t, spare.pop((name, k), None)) for k, t in part.tensors.items()}
+                buffers.update({(name, key): copy for key, copy in copies.items()})
+                self.parts[name] = Encoded(part.tree, copies)
+
+
+def _copy(tensor: Tensor, buffer: Tensor | None) -> Tensor:
+    if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
+        buffer = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+    return buffer.copy_(tensor)

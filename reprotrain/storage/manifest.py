@@ -1,0 +1,115 @@
+"""`manifest.json`: which run a folder holds, and what has happened to it.
+
+Without it, a command with another rate or other data would go on from this run's checkpoints, or be
+served its result. This is the record alone. `run/identity.py` and `run/drift.py` make the checks.
+"""
+
+import datetime
+from dataclasses import dataclass, field, fields
+from typing import Any, Self, TypedDict
+
+from ..determinism.editions import FIRST
+from .limits import Limits
+
+# Settings that older runs lack, with the values that those runs had in effect.
+ADDED_SETTINGS: dict[str, Any] = {"trainer.keep_optimizer": False}
+
+
+@dataclass
+class Identity:
+    """A change here makes another run."""
+
+    settings: dict[str, Any]  # by dotted key
+    attributes: dict[str, str]  # the trainer's
+    data: dict[str, str]  # each split's size and digest
+    assets: dict[str, str]
+    parent: str | None  # the fingerprint of the checkpoint that it began from
+
+
+@dataclass
+class Environment:
+    """A change here may alter the bits or not, so some steps are computed again to see."""
+
+    attributes: dict[str, str]  # the trainer's private ones, and those that hold a path
+    paths: dict[str, Any]
+    packages: dict[str, str]
+    hardware: dict[str, Any]
+    code: dict[str, str]  # a digest of each of the user's modules, and one of ours
+
+
+class Address(TypedDict):
+    """Where a class can be imported from."""
+
+    module: str
+    name: str
+    file: str | None
+
+
+# How to build the trainer again. `arguments` is None if they cannot be stored.
+Blueprint = TypedDict(
+    "Blueprint", {"class": Address, "config_class": Address, "arguments": Any, "attributes": Any}
+)
+
+
+class Parent(TypedDict):
+    run: str
+    step: int
+    fingerprint: str
+
+
+class Start(TypedDict):
+    """One start or resume."""
+
+    time: str
+    step: int
+    procs: int
+    device: str
+    command: list[str]
+    directory: str
+
+
+class Drift(TypedDict):
+    """A change that was let through by `run.allow_drift`."""
+
+    step: int
+    time: str
+    changes: list[str]
+
+
+@dataclass
+class Manifest:
+    format: int
+    edition: int
+    config: dict[str, Any]  # as last started
+    trainer: Blueprint
+    identity: Identity
+    plan: Limits  # as created: the schedule keeps this length
+    limits: Limits  # as last started
+    data: dict[str, dict[str, Any]]  # each split's counts, and how it was digested
+    parent: Parent | None
+    initial_fingerprint: str
+    initial_digests: dict[str, str]
+    classes: dict[str, dict[str, str]]  # digests of the source of the "trainer" and the "model"
+    environment: Environment
+    git_commit: str | None
+    starts: list[Start] = field(default_factory=list)
+    drift: list[Drift] = field(default_factory=list)
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any]) -> Self:
+        """Raises KeyError or TypeError if that is no manifest."""
+        known = {field.name: plain[field.name] for field in fields(cls) if field.name in plain}
+        identity = Identity(**plain["identity"])
+        identity.settings = ADDED_SETTINGS | identity.settings
+        known.setdefault("edition", FIRST)
+        known.update(identity=identity, environment=Environment(**plain["surroundings"]))
+        return cls(**known)
+
+    def to_plain(self) -> dict[str, Any]:
+        plain = vars(self) | {"identity": vars(self.identity)}
+        plain["surroundings"] = vars(plain.pop("environment"))  # its key in the file
+        return plain
+
+
+def time_stamp() -> str:
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")

@@ -1,0 +1,132 @@
+"""`diff`: how two runs differ, and where they part."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ..storage import journal
+from ..storage.changes import changes_between
+from ..storage.folder import PathLike
+from ..storage.manifest import Manifest
+from .inspect import Overview
+
+# In the order in which a step computes them, so the first that differs is the earliest cause.
+_STAGES = {
+    "batch": "the batch",
+    "loss": "the loss",
+    "grad_norm": "the update (its gradient)",
+    "lr": "the update (its learning rate)",
+    "weights": "the update",
+    "loss_scale": "the update (its loss scale)",
+    "metrics": "the logged metrics",
+    "epoch": "the epoch",
+}
+
+
+class Divergence(NamedTuple):
+    """The first place at which two runs have other bits."""
+
+    step: int
+    what: str
+    values: str = ""
+    field: str | None = None  # of the journal, if it shows there
+
+    def __str__(self) -> str:
+        place = f"step {self.step}, in {self.what}"
+        return f"{place}: {self.values}" if self.values else place
+
+
+@dataclass(frozen=True)
+class Difference:
+    changes: dict[str, list[str]]  # under config, data, code and environment
+    step: int | None  # the first at which the runs part; 0 for the initial weights
+    cause: str | None
+    steps: tuple[int, int]  # how far each has come
+
+    @property
+    def same(self) -> bool:
+        """Whether both are the same run, at the same step, with the same bits."""
+        other_run = self.changes["config"] or self.changes["data"]
+        return self.step is None and self.steps[0] == self.steps[1] and not other_run
+
+    def __str__(self) -> str:
+        lines = []
+        for heading, changes in self.changes.items():
+            lines.append(f"{heading}:" if changes else f"{heading}: the same")
+            lines += [f"  {change}" for change in changes]
+        if self.step is not None:
+            return "\n".join([*lines, f"The runs part at {self.cause}"])
+        lines.append(f"The runs have the same bits through step {min(self.steps)}.")
+        if self.steps[0] != self.steps[1]:
+            lines.append(
+                f"The first has made {self.steps[0]} steps, and the second {self.steps[1]}."
+            )
+        return "\n".join(lines)
+
+
+def diff(run_a: PathLike, run_b: PathLike) -> Difference:
+    """Compare two run folders. Neither is changed."""
+    a, b = Overview(run_a), Overview(run_b)
+    first, second = _facts(a.manifest), _facts(b.manifest)
+    changes = {key: [*map(str, changes_between(first[key], second[key]))] for key in first}
+    steps = a.progress.get("step", 0), b.progress.get("step", 0)
+    if (found := first_divergence(a, b)) is None:
+        return Difference(changes, None, None, steps)
+    return Difference(changes, found.step, str(found), steps)
+
+
+def _facts(manifest: Manifest) -> dict[str, dict[str, Any]]:
+    identity, environment = manifest.identity, manifest.environment
+    config = {
+        "trainer": manifest.limits,
+        "edition": manifest.edition,
+        "self": identity.attributes,
+        "parent": identity.parent,
+    }
+    return {
+        "config": identity.settings | config,
+        "data": {**identity.data, "assets": identity.assets},
+        "code": {**manifest.classes, "module": environment.code, "commit": manifest.git_commit},
+        "environment": {**environment.packages, **environment.hardware},
+    }
+
+
+def divergence_of(a: journal.Record, b: journal.Record) -> Divergence | None:
+    """Compare two lines of one step."""
+    for field, what in _STAGES.items():
+        if a.get(field) != b.get(field):
+            return Divergence(a["step"], what, f"{a.get(field)} against {b.get(field)}", field)
+    return None
+
+
+def first_divergence(a: Overview, b: Overview) -> Divergence | None:
+    if a.manifest.initial_digests["model"] != b.manifest.initial_digests["model"]:
+        return Divergence(0, "the initial weights")
+    # The journal samples large tensors, and does not see buffers. Fingerprints see everything.
+    found = [*_in_journals(a, b), *_in_newest_checkpoints(a, b), *_in_fingerprints(a, b)]
+    return min(found, key=lambda divergence: divergence.step, default=None)
+
+
+def _in_journals(a: Overview, b: Overview) -> Iterator[Divergence]:
+    """The first one, if any. Either journal may lack some steps."""
+    theirs, other = journal.read(b.folder.journal), {"step": 0}
+    for record in journal.read(a.folder.journal):
+        while other["step"] < record["step"] and (following := next(theirs, None)):
+            other = following
+        if other["step"] == record["step"] and (found := divergence_of(record, other)):
+            yield found
+            return
+
+
+def _in_newest_checkpoints(a: Overview, b: Overview) -> Iterator[Divergence]:
+    if a.newest and b.newest and a.newest.path.name == b.newest.path.name:
+        ours, theirs = a.newest.state["digests"], b.newest.state["digests"]
+        if parts := [part for part in ours if ours[part] != theirs.get(part)]:
+            yield Divergence(a.newest.state["step"], f"the state ({', '.join(parts)})")
+
+
+def _in_fingerprints(a: Overview, b: Overview) -> Iterator[Divergence]:
+    theirs = {epoch["step"]: epoch["fingerprint"] for epoch in b.epochs}
+    for epoch in a.epochs:
+        if theirs.get(epoch["step"], epoch["fingerprint"]) != epoch["fingerprint"]:
+            yield Divergence(epoch["step"], "the fingerprint")

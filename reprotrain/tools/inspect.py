@@ -1,0 +1,104 @@
+"""`inspect`: what a run folder says of itself. Nothing here imports torch."""
+
+import contextlib
+import shlex
+from typing import Any
+
+from ..storage.checkpoint import Checkpoint, Damaged, list_checkpoints, name_of
+from ..storage.folder import PathLike, RunFolder
+from ..tables import format_matrix, format_metrics, format_table
+
+
+class Overview:
+    def __init__(self, run: PathLike) -> None:
+        self.folder = RunFolder(run)
+        self.manifest = self.folder.existing_manifest()
+        self.result = self.folder.read_result()
+        self.checkpoints = list_checkpoints(self.folder.checkpoints)
+        self.newest: Checkpoint | None = None
+        for path in reversed(self.checkpoints):
+            with contextlib.suppress(Damaged):
+                self.newest = Checkpoint(path)
+                break
+        self.progress = self.newest.progress() if self.newest else {}
+        self.epochs: list[dict[str, Any]] = self.progress.get("epochs", [])
+        self.validations: list[dict[str, Any]] = self.progress.get("validations", [])
+
+    @property
+    def metric(self) -> str:
+        """The one that picks the best epoch."""
+        return str(self.manifest.config["validation"]["metric"])
+
+    @property
+    def restarts(self) -> list[int]:
+        """The steps from which the run was resumed."""
+        return [start["step"] for start in self.manifest.starts[1:]]
+
+    @property
+    def command(self) -> str:
+        """The command that last trained it."""
+        starts = self.manifest.starts
+        return shlex.join(["python", *starts[-1]["command"][1:]]) if starts else ""
+
+    def state(self) -> list[tuple[str, str]]:
+        result, best = self.result, self.result.get("best")
+        rows = [
+            ("status", f"{result.get('status', 'unknown')} {result.get('error', '')}"),
+            ("step", f"{self.progress.get('step', 0)}, in epoch {self.progress.get('epoch', 0)}"),
+            ("fingerprint", self.newest.fingerprint if self.newest else "-"),
+            ("parameters", f"{result.get('parameters', 0):,}"),
+            ("best", best and f"step {best['step']}, epoch {best['epoch']}"),
+            *(
+                (split, format_metrics(metrics))
+                for split, metrics in result.get("metrics", {}).items()
+            ),
+            ("checkpoints", ", ".join(path.name for path in self.checkpoints)),
+        ]
+        return [(name, value) for name, value in rows if value]
+
+    def provenance(self) -> list[tuple[str, str]]:
+        manifest, environment = self.manifest, self.manifest.environment
+        origin, parent, starts = manifest.trainer["class"], manifest.parent, manifest.starts
+        data = {
+            f"data {name}": f"{d['examples']:,} examples, digest {d['digest']} ({d['digested']})"
+            for name, d in manifest.data.items()
+        }
+        packages = [f"{name} {version}" for name, version in environment.packages.items()]
+        hardware = [str(value) for key, value in environment.hardware.items() if key != "mkl_mode"]
+        drift = [f"at step {d['step']}: {', '.join(d['changes'])}" for d in manifest.drift]
+        rows = {
+            "trainer": f"{origin['module']}.{origin['name']}",
+            "seed": str(manifest.config["seed"]),
+            "edition": str(manifest.edition),
+            **data,
+            "parent": f"{parent['run']} at step {parent['step']}" if parent else None,
+            "git commit": manifest.git_commit,
+            "packages": ", ".join(packages),
+            "hardware": ", ".join(hardware),
+            "started": starts[0]["time"] if starts else None,
+            "resumed at steps": ", ".join(map(str, self.restarts)),
+            "inexact": "; ".join(drift),
+            "directory": starts[-1]["directory"] if starts else None,
+        }
+        return [(name, value) for name, value in rows.items() if value]
+
+    def describe(self) -> str:
+        facts = [("run", str(self.folder.path)), *self.state(), *self.provenance()]
+        sections = [format_table([*facts, ("command", self.command)])]
+        if self.epochs:
+            sections.append(self._epoch_table())
+        tasks = self.result.get("tasks", {})
+        for split in ("valid", "test"):
+            if split in tasks:
+                sections.append(format_matrix(split, tasks["metric"], tasks[split]))
+        return "\n\n".join(sections)
+
+    def _epoch_table(self) -> str:
+        metric, kept = f"valid/{self.metric}", {path.name for path in self.checkpoints}
+        rows = [["epoch", "task", "step", "loss", metric, "fingerprint", "checkpoint"]]
+        for epoch in self.epochs:
+            place = [epoch["index"], epoch["task"], epoch["step"]]
+            scores = [epoch["metrics"].get(name) for name in ("loss", metric)]
+            checkpoint = "kept" if name_of(epoch["step"]) in kept else "pruned"
+            rows.append([*place, *scores, epoch["fingerprint"], checkpoint])
+        return format_table(rows)

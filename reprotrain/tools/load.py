@@ -1,0 +1,120 @@
+"""`load`: a stored model with its trainer, to predict or to evaluate."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+import torch
+
+from ..determinism import editions, portable
+from ..determinism.flags import autocast, deterministic_mode
+from ..errors import ReprotrainError, suggestion
+from ..log import log
+from ..parallel.group import Group
+from ..run.rebuild import Factory, rebuild, reconfigure, stored_edition, twin_of
+from ..settings import with_keywords
+from ..storage.checkpoint import Checkpoint
+from ..storage.folder import PathLike, RunFolder
+from ..storage.lookup import best_checkpoint
+from ..storage.manifest import Blueprint
+from ..trainer import Trainer
+from ..training import door
+from ..training.building import predicting_state
+from ..training.data import Data
+from ..training.evaluation import eval_mode_then_restore, evaluate
+from ..training.protocol import TrainerProtocol, scope_of
+
+
+def stored_trainer(
+    blueprint: Blueprint,
+    config: Mapping[str, Any],
+    factory: Factory | None,
+    settings: Mapping[str, Any],
+) -> TrainerProtocol:
+    """Build the trainer that a manifest or a checkpoint describes, for the devices here."""
+    trainer = rebuild(blueprint, config, factory)
+    stored = editions.pinned(trainer.config, stored_edition(trainer.config, config))
+    here = {"run.device": "cpu" if stored.run.device == "cpu" else "auto", "run.workers": 0}
+    reconfigure(trainer, with_keywords(with_keywords(stored, here), settings))
+    scope_of(trainer).device = None  # its constructor may have asked for the stored one
+    return trainer
+
+
+class Trained:
+    """A stored model with its trainer."""
+
+    def __init__(
+        self,
+        trainer: TrainerProtocol,
+        checkpoint: Checkpoint,
+        task: int,
+        recorded: Mapping[str, Any],
+    ) -> None:
+        if trainer.config.trainer.portable:
+            with contextlib.suppress(ReprotrainError):  # the weights load all the same
+                portable.check_kernels(trainer.config.trainer, trainer.device)
+        scope = scope_of(trainer)
+        scope.assets = checkpoint.part("assets")
+        scope.registry.note_untrained()
+        with deterministic_mode(trainer.config.trainer, trainer.device):
+            self._state = predicting_state(twin_of(trainer), checkpoint)
+        self._task, self._recorded = task, recorded
+        self.trainer = cast(Trainer, self._state.trainer)
+        self.model = self._state.model.eval()
+        door.show(self.trainer, self._state.progress.counters(task))
+
+    def predict(self, inputs: Iterable[Any]) -> list[Any]:
+        state, inputs = self._state, list(inputs)
+        with (
+            deterministic_mode(state.config.trainer, state.device),
+            eval_mode_then_restore(state),
+            torch.no_grad(),
+            state.calling("predict", task=self._task),
+            autocast(state.config.trainer, state.device)(),
+        ):
+            return list(self.trainer.predict(self.model, inputs)) if inputs else []
+
+    def evaluate(self, split: str | None = None) -> dict[str, float]:
+        """Score "valid" or "test": by default the latter, if there is one."""
+        state, data = self._state, Data(self.trainer)
+        with (
+            deterministic_mode(state.config.trainer, state.device),
+            contextlib.ExitStack() as stack,
+        ):
+            stack.callback(door.show, self.trainer, state.progress.counters(self._task))
+            for name in [split] if split else ["test", "valid"]:
+                try:
+                    examples = data.get(self._task, name)
+                except (ReprotrainError, OSError) as error:
+                    if not self._recorded.get(name):
+                        raise
+                    log.warning(f"{error}\nSo these are the {name} scores that the run recorded.")
+                    return dict(self._recorded[name])
+                if examples is not None:
+                    return evaluate(state, data, name, Group(), self._task)
+        raise ReprotrainError(
+            f"This run has no {split or 'test or valid'} data. Name a file to evaluate on."
+        )
+
+
+def load(
+    run: PathLike, *, factory: Factory | None = None, task: str | None = None, **settings: Any
+) -> Trained:
+    """Open a run's best checkpoint, one checkpoint, or an export. It needs no training data.
+
+    `factory` returns the trainer, if its class cannot be imported. `task` is the one to
+    predict or evaluate, by default the last. Further keywords change settings.
+    """
+    checkpoint, _ = best_checkpoint(run)
+    recorded = {} if settings or task else RunFolder(run).read_result().get("metrics", {})
+    blueprint, config = checkpoint.state["trainer"], checkpoint.state["config"]
+    trainer = stored_trainer(blueprint, config, factory, settings)
+    number = checkpoint.progress()["task"]
+    if task is not None:
+        learned = trainer.config.trainer.tasks[: number + 1]
+        if task not in learned:
+            raise ReprotrainError(
+                f"This model has not learned a task '{task}'. {suggestion(task, learned)}"
+            )
+        number = learned.index(task)
+    return Trained(trainer, checkpoint, number, recorded)

@@ -1,0 +1,157 @@
+"""`report`: one HTML page, with no script and nothing to fetch. The template escapes all text."""
+
+import json
+import math
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jinja2
+from markupsafe import Markup
+
+from ..errors import ReprotrainError
+from ..log import printable
+from ..settings import flatten
+from ..storage import journal
+from ..storage.files import replace_text
+from ..storage.folder import PathLike
+from ..tables import format_metrics, format_number, matrix_rows
+from .charts import COLOURS, Curve, Point, chart
+from .inspect import Overview
+
+Runs = list[tuple[str, Overview]]  # each with its name on the page
+
+
+class _Table(NamedTuple):
+    header: list[str]
+    rows: list[list[Any]]
+
+
+def report(*runs: PathLike, out: PathLike = "report.html") -> Path:
+    """Write a page on one or more runs, and return its path."""
+    if not runs:
+        raise ReprotrainError("Name at least one run to report on.")
+    path, overviews = Path(out), [Overview(run) for run in runs]
+    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
+        raise ReprotrainError(f"{path} exists and is not a page. Name a file that ends in .html.")
+    names = [run.folder.path.name for run in overviews]
+    if len(set(names)) < len(names):
+        names = [str(run) for run in runs]
+    named = list(zip(names, overviews, strict=True))
+    colours = [COLOURS[number % len(COLOURS)] for number in range(len(named))]
+    page = _template().render(
+        title=names[0] if len(names) == 1 else f"{len(names)} runs",
+        runs=named,
+        colours=colours,
+        summary=_summary(named),
+        seeds=_seeds(named),
+        charts=_charts(named, colours),
+        task_matrices=_task_matrices,
+        flatten=flatten,
+    )
+    replace_text(path.absolute(), page)
+    return path
+
+
+def _template() -> jinja2.Template:
+    def as_text(value: Any) -> str:
+        return value if isinstance(value, Markup) else printable(format_number(value))
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("report.html")
+
+
+def _scores(run: Overview) -> dict[str, float]:
+    metrics = run.result.get("metrics", {})
+    flat = {
+        f"{split} {k}": v for split in ("valid", "test") for k, v in metrics.get(split, {}).items()
+    }
+    return {name: value for name, value in flat.items() if ":" not in name and value is not None}
+
+
+def _summary(runs: Runs) -> _Table:
+    metrics = dict.fromkeys(run.metric for _, run in runs)
+    columns = [f"{split} {metric}" for metric in metrics for split in ("valid", "test")]
+    columns = [column for column in columns if any(column in _scores(run) for _, run in runs)]
+    facts = ["status", "step", "fingerprint"]
+    rows = [
+        [
+            name,
+            run.manifest.config["seed"],
+            *map(run.result.get, facts),
+            *map(_scores(run).get, columns),
+        ]
+        for name, run in runs
+    ]
+    return _Table(["run", "seed", *facts, *columns], rows)
+
+
+def _all_but_the_seed(run: Overview) -> str:
+    manifest, identity = run.manifest, run.manifest.identity
+    settings = identity.settings | {"seed": None}
+    return json.dumps([settings, identity.attributes, manifest.limits, manifest.edition])
+
+
+def _seeds(runs: Runs) -> Iterator[tuple[list[str], _Table]]:
+    """For each group of runs that differ in their seed alone: their names, and their spread."""
+    groups: dict[str, dict[str, dict[str, float]]] = {}
+    for name, run in runs:
+        groups.setdefault(_all_but_the_seed(run), {})[name] = _scores(run)
+    for members in groups.values():
+        first, *others = members.values()
+        if not others:
+            continue
+        rows = []
+        for metric in first:
+            if all(metric in scores for scores in others):
+                values = [scores[metric] for scores in members.values()]
+                spread = (
+                    statistics.fmean(values),
+                    statistics.stdev(values),
+                    min(values),
+                    max(values),
+                )
+                rows.append([metric, *spread])
+        header = ["metric", "mean", "standard deviation", "lowest", "highest"]
+        yield list(members), _Table(header, rows)
+
+
+def _charts(runs: Runs, colours: list[str]) -> list[Markup]:
+    charts: dict[str, list[Curve]] = {}
+    for (name, run), colour in zip(runs, colours, strict=True):
+        series: dict[str, list[Point]] = {"train loss": []}
+        for step, title, value in _readings(run):
+            if value is not None and math.isfinite(value) and ":" not in title:
+                series.setdefault(title, []).append((step, value))
+        for title, points in series.items():
+            curve = Curve(printable(name), colour, points, run.restarts, _all_but_the_seed(run))
+            charts.setdefault(title, []).append(curve)
+    # `chart` escapes its own text.
+    return [Markup(chart(printable(title), curves)) for title, curves in charts.items()]
+
+
+def _readings(run: Overview) -> Iterator[tuple[int, str, float | None]]:
+    for validation in run.validations:
+        yield from ((validation["step"], f"valid {k}", v) for k, v in validation["metrics"].items())
+    for record in journal.read(run.folder.journal):
+        values = {"loss": record["loss"], **record.get("metrics", {})}
+        yield from ((record["step"], f"train {k}", v) for k, v in values.items())
+        yield record["step"], "gradient norm", record["grad_norm"]
+        yield record["step"], "learning rate", record["lr"]
+
+
+def _task_matrices(run: Overview) -> Iterator[tuple[str, str, _Table, str]]:
+    tasks = run.result.get("tasks", {})
+    for split in ("valid", "test"):
+        if split in tasks:
+            columns, rows = matrix_rows(tasks[split]["matrix"])
+            totals = format_metrics({key: tasks[split][key] for key in ("average", "forgetting")})
+            yield split, tasks["metric"], _Table(["", *columns], rows), totals

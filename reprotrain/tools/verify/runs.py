@@ -1,0 +1,147 @@
+"""Proving a stored run: its files, and its steps computed again."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ...determinism.flags import deterministic_mode
+from ...run.drift import classes_of
+from ...run.history import History
+from ...run.identity import AnotherRun, Description
+from ...run.rebuild import Factory
+from ...storage import journal
+from ...storage.changes import Change, changes_between
+from ...storage.checkpoint import Checkpoint, Damaged, step_of
+from ...storage.folder import RunFolder
+from ...storage.manifest import Environment
+from ...training.events import EpochClosed, Stepped
+from ...training.state import State
+from ..diff import Divergence, divergence_of
+from ..inspect import Overview
+from ..replay import reopened
+from .tracing import Operation, trace_step
+from .verdict import Check
+
+_SAMPLED = 3  # checkpoints that a sample starts from, besides the seed
+
+
+class Span(NamedTuple):
+    """From the state at one step to that at another."""
+
+    start: int
+    stop: int
+
+    def __str__(self) -> str:
+        origin = "a checkpoint" if self.start else "the seed"
+        return f"steps {self.start + 1} to {self.stop}, from {origin}"
+
+
+class Recomputed(NamedTuple):
+    divergences: dict[Span, Divergence | None]
+    changes: list[Change]  # in the code and the platform, since the run was trained
+    refusal: str | None = None  # if the settings or the data are not the run's
+
+
+def check_files(run: Overview) -> Iterator[Check]:
+    faults, whole = [], []
+    for path in [*run.checkpoints, *filter(Path.exists, [run.folder.parent])]:
+        try:
+            whole.append(Checkpoint(path).check())
+        except Damaged as error:
+            faults.append(str(error))
+    newest, best = run.result.get("checkpoint"), (run.result.get("best") or {}).get("checkpoint")
+    for pointer in (newest, best):
+        if pointer and not (run.folder.path / pointer).exists():
+            faults.append(f"{pointer} is missing.")
+    yield Check("checkpoint files", not faults, " ".join(faults) or f"{len(whole)} checkpoints")
+    if run.newest is None:
+        return
+    yield _check_journal(run)
+    stated = {c.fingerprint for c in whole if f"checkpoints/{c.path.name}" == newest}
+    if run.result and stated <= {run.result.get("fingerprint")}:
+        yield Check("result.json", True)
+    else:
+        yield Check("result.json", False, "unreadable, or its fingerprint is not the checkpoint's")
+
+
+def _check_journal(run: Overview) -> Check:
+    chain, step = "", run.progress["step"]
+    for record, line in journal.read_lines(run.folder.journal):
+        if record["step"] <= step:
+            chain = journal.chained(chain, line)
+    if chain == run.progress["journal_digest"]:
+        return Check("journal.jsonl", True, f"{step} steps")
+    return Check("journal.jsonl", False, "not what the checkpoint recorded")
+
+
+def spans_to_check(run: Overview, steps: int | None) -> list[Span]:
+    """The whole run or, given `steps`, that many from the seed and from some checkpoints."""
+    last = run.progress.get("step", 0)
+    if steps is None:
+        return [Span(0, last)]
+    starts = {0}
+    if saved := sorted({step for step in map(step_of, run.checkpoints) if 0 < step < last}):
+        starts |= {saved[n * (len(saved) - 1) // (_SAMPLED - 1)] for n in range(_SAMPLED)}
+    return [Span(start, min(last, start + steps)) for start in sorted(starts)]
+
+
+def recompute(factory: Factory, folder: RunFolder, spans: list[Span]) -> Recomputed:
+    """Find where each span parts from the record."""
+    run = Overview(folder.path)
+    divergences: dict[Span, Divergence | None] = {}
+    try:
+        with _reopened(factory, folder) as (history, description):
+            for span in spans:
+                state = history.stored_state(span.start)
+                divergences[span] = _compare(history, state, span, run)
+    except AnotherRun as refusal:
+        return Recomputed({}, [], refusal.finding)
+    before = _comparable(run.manifest.environment, run.manifest.classes)
+    now = _comparable(description.environment, classes_of(state))
+    return Recomputed(divergences, changes_between(before, now, shared_only=True))
+
+
+def trace(factory: Factory, folder: RunFolder, step: int) -> list[Operation]:
+    with _reopened(factory, folder) as (history, _):
+        state = history.stored_state(step - 1)
+        return trace_step(history.replay(state, step), state, step)
+
+
+def _compare(history: History, state: State, span: Span, run: Overview) -> Divergence | None:
+    """Replay until the first step, or fingerprint, that is not the recorded one."""
+    if not span.start and state.capture().fingerprint() != run.manifest.initial_fingerprint:
+        return Divergence(0, "the initial state")
+    first = state.progress.step
+    recorded = (record for record in journal.read(run.folder.journal) if record["step"] > first)
+    fingerprints = {epoch["step"]: epoch["fingerprint"] for epoch in run.epochs}
+    for event in history.replay(state, span.stop):
+        step = state.progress.step
+        if isinstance(event, Stepped):
+            record = next(recorded, None)
+            if record is None or record["step"] != step:  # a gap is for `check_files` to report
+                continue
+            if found := divergence_of(record, json.loads(event.line)):
+                return found
+        elif isinstance(event, EpochClosed):
+            fingerprint = event.record["fingerprint"]
+            if fingerprints.get(step, fingerprint) != fingerprint:
+                return Divergence(step, "the fingerprint")
+    return None
+
+
+def _comparable(environment: Environment, classes: dict[str, dict[str, str]]) -> dict[str, object]:
+    return {
+        "code": environment.code,
+        "packages": environment.packages,
+        "hardware": environment.hardware,
+        "source": classes,
+    }
+
+
+@contextlib.contextmanager
+def _reopened(factory: Factory, folder: RunFolder) -> Iterator[tuple[History, Description]]:
+    trainer = factory()
+    with deterministic_mode(trainer.config.trainer, trainer.device):
+        yield reopened(trainer, folder)

@@ -1,0 +1,103 @@
+"""Watching the user's Python code for what differs from one process to the next."""
+
+import ast
+import contextlib
+import linecache
+import os
+import sys
+import time
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from ...run.provenance import is_users
+from .tracing import source_line
+
+_CLOCK = "reads the clock. Use self.step instead"
+_CALLS: dict[Any, str] = {
+    **{
+        getattr(time, n + unit): _CLOCK
+        for n in ("time", "monotonic", "perf_counter")
+        for unit in ("", "_ns")
+    },
+    os.getpid: "reads the process id",
+    os.listdir: "lists a folder, in no fixed order. Sort the names",
+    hash: "calls hash(), which follows PYTHONHASHSEED. Use zlib.crc32 or hashlib",
+}
+_UNSEEDED = (
+    "makes an unseeded generator, as np.random.default_rng() does. "
+    "Use np.random.<function>, random or torch, which are keyed for each shard"
+)
+_SET = (
+    "builds a set, whose order follows PYTHONHASHSEED. If that order is used, wrap it in sorted()"
+)
+_ORDERLESS = ("sorted", "len", "min", "max")
+
+
+class Suspects:
+    def __init__(self) -> None:
+        self.calls: dict[str, str] = {}  # by line
+        self._ran: dict[CodeType, bool] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        sys.setprofile(self._see)
+        try:
+            yield
+        finally:
+            sys.setprofile(None)
+
+    def _is_users(self, code: CodeType) -> bool:
+        if code not in self._ran:
+            self._ran[code] = is_users(code.co_filename)
+        return self._ran[code]
+
+    def _see(self, frame: FrameType, event: str, function: Any) -> None:
+        direct = self._is_users(frame.f_code)
+        if event != "c_call":
+            return
+        if function is os.urandom:
+            caller: FrameType | None = frame
+            while caller and caller.f_globals.get("__name__") in ("random", "secrets"):
+                caller = caller.f_back
+            if caller and self._is_users(caller.f_code):
+                self.calls.setdefault(source_line(caller), _UNSEEDED)
+        elif direct and (what := _what_is_suspect(function)):
+            self.calls.setdefault(source_line(frame), what)
+
+    def sets(self) -> dict[str, str]:
+        """The lines that build a set, in the code that has run."""
+        ran: dict[str, set[int | None]] = {}
+        for code in (code for code, own in self._ran.items() if own):
+            ran.setdefault(code.co_filename, set()).update(line for *_, line in code.co_lines())
+        found = {}
+        for file, lines in ran.items():
+            with contextlib.suppress(SyntaxError):
+                building = _set_lines(ast.parse("".join(linecache.getlines(file))))
+                for number in sorted(building.intersection(lines)):
+                    found[f"{file}:{number}: {linecache.getline(file, number).strip()}"] = _SET
+        return found
+
+
+def _what_is_suspect(function: Any) -> str | None:
+    if function.__qualname__ in ("datetime.now", "datetime.utcnow"):
+        return _CLOCK
+    return next((what for suspect, what in _CALLS.items() if suspect is function), None)
+
+
+def _set_lines(tree: ast.AST) -> set[int]:
+    def calls(node: ast.AST, names: tuple[str, ...]) -> bool:
+        return isinstance(node, ast.Call) and getattr(node.func, "id", "") in names
+
+    harmless = {
+        inner
+        for node in ast.walk(tree)
+        if calls(node, _ORDERLESS) or isinstance(node, ast.Compare)
+        for inner in ast.walk(node)
+    }
+    sets = (
+        n
+        for n in ast.walk(tree)
+        if isinstance(n, ast.Set | ast.SetComp) or calls(n, ("set", "frozenset"))
+    )
+    return {getattr(node, "lineno", 0) for node in sets if node not in harmless}

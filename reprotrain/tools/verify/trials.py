@@ -1,0 +1,130 @@
+"""The jobs that test a setup. Each runs in a process of its own."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...determinism.digests import digest
+from ...run.driver import Driver
+from ...run.rebuild import Factory, reconfigure
+from ...run.session import driving
+from ...settings import with_changes
+from ...training.events import StepBegins
+from ...training.loader import Loader
+from ...training.progress import Position
+from ...training.scope import Counters
+from ...training.source import BatchSource
+from . import undeclared
+from .suspects import Suspects
+from .tracing import Operation, trace_step
+
+_EVAL_BATCHES = 2  # of each validation; enough to show what one does to the state
+_FISHER_EXAMPLES = 32
+
+
+@dataclass(frozen=True)
+class ShortRun:
+    """A few steps of a setup, in a scratch folder."""
+
+    factory: Factory
+    folder: Path
+    steps: int
+    settings: dict[str, Any] = field(default_factory=dict)  # by dotted key
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[Driver]:
+        trainer = self.factory()
+        rule = trainer.config.trainer
+        shortened = {
+            "run": {
+                "dir": self.folder,
+                "procs": 1,
+                "workers": 0,
+                "quiet": True,
+                "tensorboard": False,
+            },
+            "trainer.max_steps": self.steps,
+            # Enough of them for the steps, unless that would keep a later task from beginning.
+            "trainer.epochs": max(rule.epochs or 1, self.steps if len(rule.tasks) == 1 else 1),
+            "trainer.ewc_examples": min(rule.ewc_examples or _FISHER_EXAMPLES, _FISHER_EXAMPLES),
+        }
+        reconfigure(trainer, with_changes(trainer.config, shortened | self.settings))
+        with driving(trainer, _EVAL_BATCHES) as driver:
+            yield driver
+
+
+def train(run: ShortRun, traced: int | None = None) -> list[Operation]:
+    """Train to the end. Return the operations of the step `traced`."""
+    with run.opened() as driver:
+        events = driver.all_events()
+        operations = [] if traced is None else trace_step(events, driver.state, traced)
+        for _ in events:
+            pass
+        return operations
+
+
+def train_and_die(run: ShortRun, step: int) -> None:
+    """Be killed once the save of a step is done."""
+    with run.opened() as driver:
+        assert driver.checkpointer is not None
+        for event in driver.all_events():
+            if isinstance(event, StepBegins) and driver.state.progress.step == step:
+                driver.checkpointer.saver.wait()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+
+@dataclass
+class Findings:
+    data_fault: str | None = None
+    state: dict[str, undeclared.Attribute] = field(default_factory=dict)
+    calls: dict[str, str] = field(default_factory=dict)
+    sets: dict[str, str] = field(default_factory=dict)
+
+
+def probe(run: ShortRun, watch: bool) -> Findings:
+    """Look for faults that a few steps need not show. `watch` also notes suspect lines, slowly."""
+    suspects = Suspects()
+    with suspects.watching() if watch else contextlib.nullcontext(), run.opened() as driver:
+        state, data = driver.state, driver.run.data.get(0, "train")
+        source = BatchSource(state.trainer, state.progress, driver.run.data)
+        batch = next(source.batches(Position(data_pass=1, cursor=0), 1))
+        loader = Loader(state.trainer, Counters(), data, range(state.config.trainer.shards))
+
+        def load_the_batch() -> str:
+            return digest([shard.digest for shard in loader.load(0, batch.indices)])
+
+        def data_attributes() -> dict[str, undeclared.Attribute]:
+            return undeclared.attributes_of(data, "the data set", set())
+
+        data_before, state_before = data_attributes(), undeclared.attributes(state)
+        first, second = load_the_batch(), load_the_batch()
+        driver.train_epoch()
+        fault = None
+        if len({first, second, load_the_batch()}) > 1:
+            moved = undeclared.changed(data_before, data_attributes())
+            fault = _data_fault(data, moved, by_training=first == second)
+        changed = undeclared.changed(state_before, undeclared.attributes(state))
+    return Findings(fault, changed, suspects.calls, suspects.sets())
+
+
+def _data_fault(data: Any, moved: dict[str, undeclared.Attribute], by_training: bool) -> str:
+    start = (
+        f"The data set ({type(data).__name__}) gives another batch when one is loaded again under "
+        "the same key."
+    )
+    names = ", ".join(name.removeprefix("the data set.") for name in moved)
+    if any("Generator" in a.kind or "Random" in a.kind for a in moved.values()):
+        cure = (
+            f"It keeps a generator of its own ({names}), such as an np.random.default_rng(). "
+            "Draw from np.random.<function>, random or torch, which are keyed."
+        )
+    elif moved or by_training:
+        which = f" ({names})" if names else ""
+        cure = f"Its examples are changed in place{which}. Copy an example before changing it."
+    else:
+        cure = "It draws from a source that is not keyed, or changes its examples in place."
+    return f"{start}\n  {cure}"

@@ -1,0 +1,95 @@
+"""Every name of torch's that we use and that torch does not promise to keep.
+
+Scattered over the code, one of them would break some rarely used path after an upgrade. Here they
+can be read in a minute, and a test calls each. `make torch-floor` runs it on the oldest torch.
+"""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+__all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
+
+COMPILED_CHILD = "_orig_mod"  # what `torch.compile` calls the module that it wraps
+COMPILER_MODULE = "torch._dynamo"  # which every optimizer imports, slowly
+_MKL_BRANCH = 1  # asks MKL which family of kernels it uses
+
+
+# Many tensors at once
+
+
+def multiply_all(tensors: Sequence[Tensor], factor: float) -> None:
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors))
+
+
+# Modules and optimizers
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """A module's own buffers, to read or set. `named_buffers` lacks those that are None."""
+    return module._buffers
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """A module's own parameters. Unlike `setattr`, it takes any tensor."""
+    return module._parameters
+
+
+def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+    """Keep a schedule from warning that it has moved before the optimizer's first step."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+# Autograd's numbers for its nodes, which tie a backward operation to its forward one
+
+
+def newest_autograd_node() -> int:
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def running_autograd_node() -> int | None:
+    """The node whose backward pass is running, if any."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+# The CPU and its libraries
+
+
+def has_avx2() -> bool:
+    return bool(torch.cpu._is_avx2_supported())
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T` by oneDNN, outside autograd."""
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+    return result
+
+
+def mkl_mode() -> int | None:
+    """MKL's reproducibility mode as it is in force, or None without MKL."""
+    try:
+        return int(_torch_library().mkl_serv_cbwr_get(_MKL_BRANCH))
+    except (OSError, AttributeError):
+        return None
+
+
+@functools.cache
+def _torch_library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only a GPU's allocator has a type for this. The CPU's puts its name in a RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

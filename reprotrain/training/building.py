@@ -1,0 +1,159 @@
+"""Building a state: from the seed, from a checkpoint, or for the next task.
+
+If a resumed run were built in another way than a new one, the two could differ in what no
+checkpoint shows. So there is one way: the user's `build_` methods, under the same keys and on the
+CPU, whatever the device. Stored values are then loaded strictly into what they return.
+"""
+
+import weakref
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..errors import ReprotrainError
+from ..log import log
+from ..optim.moments import kind_of, take_moments
+from ..optim.optimization import Optimization
+from ..optim.optimizers import parameters_of
+from ..state import weights
+from ..state.snapshot import Encoded
+from ..storage.checkpoint import Checkpoint
+from ..storage.limits import Limits
+from .data import Data
+from .door import calling
+from .parts import PARTS, Registered, model_state
+from .progress import Progress
+from .protocol import TrainerProtocol, scope_of
+from .source import planned_steps
+from .state import State
+
+# Parameters that some state trains. Loading another state into one would overwrite it. A global,
+# since two trainers can share a model as well as two states of one trainer.
+_in_use: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+
+
+def initial_state(
+    trainer: TrainerProtocol, data: Data, plan: Limits, parent: Checkpoint | None
+) -> State:
+    """The state before the first step, from the seed and the parent, if there is one."""
+    state = _with_model(trainer, Progress())
+    if parent is not None and (
+        new := weights.inherit(state.model, model_state(parent), state.device)
+    ):
+        log.warning(f"Not in the parent run, so newly initialised: {', '.join(new)}.")
+    state.progress.horizon = planned_steps(trainer, state.progress, data, plan)
+    state.optimization = _build_optimization(state)
+    if parent is not None:
+        with state.calling("inherit"):
+            for part in state.parts:
+                part.inherit(state, parent)
+    return state
+
+
+def restored_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
+    """The state that a checkpoint holds."""
+    state = blank_state(trainer, checkpoint)
+    restore(state, checkpoint)
+    return state
+
+
+def blank_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
+    """A state with a checkpoint's counters, and a model and an optimizer as newly built."""
+    state = _with_model(trainer, Progress.from_plain(checkpoint.progress()))
+    state.optimization = _build_optimization(state)
+    return state
+
+
+def restore(state: State, checkpoint: Checkpoint) -> None:
+    """Fill a blank state."""
+    stored = set(checkpoint.tree(Registered.name))
+    if stored != set(state.registry):
+        raise ReprotrainError(
+            f"{checkpoint.path} holds the registered state {sorted(stored)}, but the trainer "
+            f"registers {sorted(state.registry)}."
+        )
+    state.load(checkpoint)
+
+
+def predicting_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
+    """What a forward pass needs of a checkpoint or an export. It has no optimizer."""
+    state = _with_model(trainer, Progress.from_plain(checkpoint.progress()))
+    state.load(checkpoint, only_for_prediction=True)
+    return state
+
+
+def begin_next_task(state: State, best: State, data: Data, plan: Limits) -> None:
+    """Go on from the last task's best state, with a new model, optimizer and schedule."""
+    # Read first: `best` may be `state` itself.
+    old_model, old_optimizer = best.model, best.optimization.optimizer
+    learned, rest = weights.read(old_model)
+    registered = Encoded.of(best.registry.read(), Registered.name).decoded_copy()
+
+    state.progress.begin_next_task()
+    state.model = _build_model(state.trainer, state.progress)
+    weights.inherit(state.model, learned | rest, state.device)
+    state.progress.horizon = planned_steps(state.trainer, state.progress, data, plan)
+    state.optimization = _build_optimization(state)
+    with state.calling("inherit", state.progress.task):
+        if state.config.trainer.keep_optimizer:
+            _keep_moments(state, old_optimizer, weights.parameters(old_model))
+        state.registry.inherit(registered)
+
+
+def _with_model(trainer: TrainerProtocol, progress: Progress) -> State:
+    return State(trainer, progress, _build_model(trainer, progress), [part() for part in PARTS])
+
+
+def _build_model(trainer: TrainerProtocol, progress: Progress) -> nn.Module:
+    scope_of(trainer).registry.unseal(building=True)
+    with calling(trainer, progress.counters(), "model", progress.task):
+        model = trainer.build_model()
+    if not isinstance(model, nn.Module):
+        raise ReprotrainError(
+            f"build_model() must return an nn.Module, not a {type(model).__name__}."
+        )
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ReprotrainError(
+            "The model has lazy parameters. Run a batch through it in build_model()."
+        )
+    trained = {id(p): p for p in model.parameters() if p.requires_grad}
+    if any(key in _in_use for key in trained):
+        raise ReprotrainError(
+            "build_model() returned parameters that it has returned before. "
+            "It must build a new model each time; copy.deepcopy one that you were given."
+        )
+    _in_use.update(trained)
+    model = model.to(trainer.device)
+    model.train()
+    model.zero_grad()
+    return model
+
+
+def _build_optimization(state: State) -> Optimization:
+    trainer, progress = state.trainer, state.progress
+    with state.calling("optimizer", progress.task):
+        optimizer = trainer.build_optimizer(state.model)
+        if not isinstance(optimizer, Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
+            raise ReprotrainError(
+                f"build_optimizer() returned a {type(optimizer).__name__}. "
+                "Several optimizers and closures are not supported: "
+                "return one optimizer, with parameter groups if need be."
+            )
+        schedule = trainer.build_scheduler(optimizer, progress.horizon)
+    state.registry.sealed = True
+    return Optimization.of(optimizer, schedule, state.config.trainer.precision == "fp16")
+
+
+def _keep_moments(state: State, before: Optimizer, named: Mapping[str, Tensor]) -> None:
+    """Take over the moments by name, since a task's model may have other layers."""
+    optimizer = state.optimization.optimizer
+    if kind_of(before) != kind_of(optimizer):
+        log.warning(f"Task {state.task_name} has another kind of optimizer, which starts anew.")
+        return
+    by_name = {name: before.state[p] for name, p in named.items() if p in before.state}
+    own: Mapping[str, Tensor] = weights.parameters(state.model)
+    kept = {p: by_name[name] for name, p in own.items() if name in by_name}
+    places = enumerate(parameters_of(optimizer))
+    take_moments(optimizer, {place: kept[p] for place, p in places if p in kept})

@@ -1,0 +1,64 @@
+"""What a trainer's own methods can see of the run: `self.step`, `self.assets` and the rest.
+
+`loss(model, batch)` has no argument for the step, and `self.log` no return value, so both pass
+through the trainer. That is safe as long as the scope is only a window. The counters belong to the
+state, the door (`door.py`) sets the window before each call, and training never reads it back.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import ReprotrainError
+from ..state.registry import Registry
+from .meter import Reading
+
+Counts = float | dict[str, float]  # what the loss is a mean over, or that for each named loss
+
+
+class Counters(NamedTuple):
+    step: int = 0
+    epoch: int = 0
+    task: int = 0
+
+
+class Call(NamedTuple):
+    """The call into the user's code that is under way."""
+
+    purpose: str = ""
+    counter: int = 0
+    examples: int = 1  # in the shard or batch at hand
+    batch_counts: Sequence[Counts] = ()  # for `score`: those of the batches that were evaluated
+    readings: list[Reading] | None = None  # where `log` writes; None drops what is logged
+
+
+NO_CALL = Call()
+
+
+@dataclass
+class Scope:
+    counters: Counters = field(default_factory=Counters)
+    call: Call = NO_CALL
+    registry: Registry = field(default_factory=Registry)
+    assets: Mapping[str, Any] = field(default_factory=dict)
+    device: torch.device | None = None  # chosen on first use
+    reserved_metrics: tuple[str, ...] = ("loss",)
+
+    def log(self, name: str, value: Any, count: Any) -> None:
+        if name in self.reserved_metrics:
+            raise ReprotrainError(f"The metric '{name}' is logged already. Choose another name.")
+        if self.call.readings is not None:
+            weight = self.call.examples if count is None else as_number(count, name)
+            self.call.readings.append((name, as_number(value, name), weight))
+
+
+def as_number(value: Any, name: str) -> float:
+    try:
+        return float(value.item() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        found = list(value.shape) if hasattr(value, "shape") else f"a {type(value).__name__}"
+        raise ReprotrainError(
+            f"'{name}' must be one number, such as a mean, not {found}."
+        ) from None

@@ -1,0 +1,90 @@
+"""The source of batches: which examples each step trains on.
+
+A resumed loader either starts its epoch again, or reads its way back to where it was. This source
+has a position that two numbers give, so it goes straight there. Each batch carries the position
+after it, and that is saved once the batch has been trained on, however far workers have read ahead.
+
+The loop asks for `epoch_length` and `batches`. Another kind of source would offer the same two.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..errors import ReprotrainError
+from ..storage.limits import Limits
+from .data import Data
+from .door import calling
+from .progress import Position, Progress
+from .protocol import TrainerProtocol, overrides
+
+Order = Sequence[Sequence[int]]  # the batches of one pass over the data
+
+
+class Batch(NamedTuple):
+    indices: list[int]
+    after: Position
+
+
+class BatchSource:
+    """The training batches of the task that `progress` is in."""
+
+    def __init__(self, trainer: TrainerProtocol, progress: Progress, data: Data) -> None:
+        self.trainer, self.progress, self.data = trainer, progress, data
+        self._latest: dict[int, Order] = {}  # the order of the pass that was asked for last
+
+    def epoch_length(self, data_pass: int) -> int:
+        """The steps of an epoch that begins with this pass."""
+        return self.trainer.config.trainer.steps_per_epoch or len(self._order(data_pass))
+
+    def batches(self, start: Position, count: int) -> Iterator[Batch]:
+        """The next batches, over as many passes as they take. Those before are never touched."""
+        data_pass, cursor = start
+        passes = []
+        while count > 0:  # the orders are all asked for now, so that reading ahead cannot matter
+            order = self._order(data_pass)
+            places = range(cursor, min(len(order), cursor + count))
+            passes.append((data_pass, order, places))
+            data_pass, cursor, count = data_pass + 1, 0, count - len(places)
+        return (
+            Batch(_as_list(order[place]), Position(data_pass, place + 1))
+            for data_pass, order, places in passes
+            for place in places
+        )
+
+    def _order(self, data_pass: int) -> Order:
+        if data_pass not in self._latest:
+            data = self.data.get(self.progress.task, "train")
+            with calling(self.trainer, self.progress.counters(), "batches", data_pass):
+                batches = self.trainer.batches(data, data_pass)
+                order = batches if isinstance(batches, Sequence) else list(batches)
+            if not order:
+                raise ReprotrainError(
+                    f"batches() gave no batch for pass {data_pass} over the data."
+                )
+            self._latest = {data_pass: order}
+        return self._latest[data_pass]
+
+
+def planned_steps(trainer: TrainerProtocol, progress: Progress, data: Data, plan: Limits) -> int:
+    """The number of steps in the task that is about to start, if it is not stopped early."""
+    left = (plan["max_steps"] or math.inf) - progress.step
+    if plan["epochs"] is None:
+        return int(left)
+    source, first = BatchSource(trainer, progress, data), progress.data_pass + 1
+    # Passes may differ in length. Each one's is worth finding only if the schedule reads the sum.
+    decays = trainer.config.schedule.name in ("cosine", "linear")
+    if not decays and not overrides(trainer, "build_scheduler"):
+        return int(min(left, source.epoch_length(first) * plan["epochs"]))
+    steps = 0
+    for data_pass in range(first, first + plan["epochs"]):
+        steps += source.epoch_length(data_pass)
+        if steps >= left:
+            break
+    return int(min(left, steps))
+
+
+def _as_list(indices: Any) -> list[int]:
+    if type(indices) is list:
+        return indices
+    return list(indices.tolist() if hasattr(indices, "tolist") else indices)

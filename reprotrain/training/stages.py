@@ -1,0 +1,179 @@
+"""What happens around the steps: the ends of epochs and tasks, validations and hooks.
+
+A run may be killed between any two of these, and must then do each exactly once. So each stage
+leaves its mark in the progress, and the loop decides from that alone which one comes next.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from ..errors import ReprotrainError, suggestion
+from ..log import log
+from ..parallel.group import Group
+from ..storage.limits import Limits
+from .building import begin_next_task
+from .data import Data
+from .evaluation import evaluate, with_derived
+from .events import EpochClosed, Event, TaskEnding, Validated
+from .progress import EpochRecord, Scores
+from .protocol import overrides
+from .selection import Validation
+from .source import BatchSource
+from .state import State
+from .step import StepResult
+
+
+class Stages:
+    """`state_at` gives the state of an earlier step. The best one is needed at a task's end."""
+
+    def __init__(
+        self, state: State, data: Data, group: Group, plan: Limits, state_at: Callable[[int], State]
+    ) -> None:
+        self.state, self.data, self.group = state, data, group
+        self.plan, self.state_at = plan, state_at
+        self.progress, self.config = state.progress, state.config
+        self.source = BatchSource(state.trainer, state.progress, data)
+        # Kept, since reading it off the validations at each step would slow a long run.
+        self.stopped_early = state.progress.stopped_early(state.config)
+
+    def check(self) -> None:
+        """Refuse, before the first step, what would fail later."""
+        rule, tasks = self.config.validation, range(len(self.config.trainer.tasks))
+        has_data = any(self.data.get(task, "valid") is not None for task in tasks)
+        if self._needs_scores and not (has_data and (rule.every_epochs or rule.every_steps)):
+            raise ReprotrainError(
+                "Early stopping and the plateau schedule need validation. "
+                "Define eval_data('valid'), and leave validation.every_epochs above 0."
+            )
+        for extension in self.state.extensions:
+            extension.check(self.state)
+
+    def best_state(self) -> State:
+        step = self.progress.best_step(self.config)
+        return self.state if step == self.progress.step else self.state_at(step)
+
+    def begin_epoch(self) -> None:
+        if self.progress.task_over(self.config):
+            begin_next_task(self.state, self.best_state(), self.data, self.plan)
+            self.stopped_early = False
+        self.progress.begin_epoch(self.config)
+        self._call_hook("on_epoch_start", self.progress.epoch)
+
+    def end_step(self, result: StepResult) -> None:
+        self._call_hook("on_step_end", self.progress.step, result.meter.means)
+
+    def validate_if_due(self) -> Iterator[Event]:
+        every = self.config.validation.every_steps
+        if every and self.progress.epoch_steps and self.progress.step % every == 0:
+            yield from self._validate(extra=False)
+
+    def end_epoch(self) -> Iterator[Event]:
+        progress, rule = self.progress, self.config.validation
+        if not progress.cut and rule.every_epochs and progress.task_epochs % rule.every_epochs == 0:
+            yield from self._validate(extra=False)
+        if (rule.every_epochs or rule.every_steps) and progress.task_over(self.config):
+            yield from self._validate(extra=True)
+        if not progress.cut:  # else the epoch is not over, and an extended run will finish it
+            self._call_hook("on_epoch_end", progress.epoch, self._epoch_metrics)
+            if self.state.optimization.interval == "epoch":
+                self._move_schedule(self._epoch_metrics())
+        progress.phase = "ended"
+
+    def end_task(self) -> Iterator[Event]:
+        """Score all tasks so far at this one's best step, and hand that state to the extensions."""
+        work = {
+            extension: title
+            for extension in self.state.extensions
+            if (title := extension.work_at_task_end(self.config))
+        }
+        several = len(self.config.trainer.tasks) > 1
+        if not work and not several:
+            return
+        yield TaskEnding(list(work.values()))
+        best = self.best_state()
+        scores = self._score_tasks(best) if several else {}
+        for extension in work:
+            extension.end_task(best, self.data, self.group)
+        if scores:  # only now: a checkpoint that has them is taken to have all the rest
+            self.progress.matrix[self.state.task_name] = scores
+
+    def close_epoch(self) -> EpochClosed:
+        progress = self.progress
+        progress.phase = "closed"
+        snapshot = self.state.capture()
+        record = EpochRecord(
+            index=progress.epoch,
+            step=progress.step,
+            task=self.state.task_name,
+            metrics=self._epoch_metrics(),
+            fingerprint=snapshot.fingerprint(),
+        )
+        progress.epochs.append(record)
+        return EpochClosed(record, snapshot)
+
+    @property
+    def _needs_scores(self) -> bool:
+        by_schedule = self.state.optimization.interval == "validation"
+        return by_schedule or self.config.validation.patience is not None
+
+    def _validate(self, extra: bool) -> Iterator[Event]:
+        progress, rule = self.progress, self.config.validation
+        done = progress.validations and progress.validations[-1]["step"] == progress.step
+        if done or self.data.get(progress.task, "valid") is None:
+            return
+        metrics = evaluate(self.state, self.data, "valid", self.group)
+        if rule.metric not in metrics and (rule.metric != "loss" or self._needs_scores):
+            raise ReprotrainError(
+                f"validation.metric is '{rule.metric}', which validation does not report. "
+                + suggestion(rule.metric, metrics)
+            )
+        if math.isnan(metrics.get(rule.metric, 0.0)):
+            log.warning(f"The validation {rule.metric} at step {progress.step} is NaN.")
+        validation = Validation(
+            step=progress.step,
+            epoch=progress.epoch,
+            task=self.state.task_name,
+            metrics=metrics,
+            warmup=progress.task_epochs <= rule.warmup_epochs,
+            extra=extra,
+        )
+        progress.validations.append(validation)
+        self.stopped_early = progress.stopped_early(self.config)
+        if self.state.optimization.interval == "validation" and not extra:
+            self._move_schedule({f"valid/{name}": value for name, value in metrics.items()})
+        yield Validated(validation)
+
+    def _score_tasks(self, best: State) -> Scores:
+        scores: Scores = {}
+        for split in ("valid", "test"):
+            for task, name in enumerate(self.config.trainer.tasks[: self.progress.task + 1]):
+                if self.data.get(task, split) is not None:
+                    metrics = evaluate(best, self.data, split, self.group, task)
+                    scores.setdefault(split, {})[name] = metrics
+        return scores
+
+    def _move_schedule(self, metrics: Mapping[str, float]) -> None:
+        optimization, watched = self.state.optimization, f"valid/{self.config.validation.metric}"
+        with self.state.calling("schedule", self.progress.step):
+            if optimization.reads_scores:
+                optimization.scheduler.step(metrics[watched if watched in metrics else "loss"])
+            else:
+                optimization.scheduler.step()
+
+    def _epoch_metrics(self) -> dict[str, float]:
+        progress = self.progress
+        metrics = with_derived(self.state, progress.meter.means())
+        if progress.validations and progress.validations[-1]["epoch"] == progress.epoch:
+            metrics |= {f"valid/{k}": v for k, v in progress.validations[-1]["metrics"].items()}
+        return metrics
+
+    def _call_hook(self, name: str, counter: int, metrics: Callable[[], Any] | None = None) -> None:
+        """A hook is keyed by its method's name."""
+        state = self.state
+        if overrides(state.trainer, name):
+            arguments = [] if metrics is None else [metrics()]
+            with state.calling(name, counter) as logged:
+                getattr(state.trainer, name)(state.model, *arguments)
+                state.model.train()
+            self.progress.meter.add(logged)

@@ -1,1 +1,0 @@
-"""`verify`: proving a run or a setup, and naming the culprit when that fails."""
