@@ -90,6 +90,13 @@ def _torch_library() -> ctypes.CDLL:
     return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
 
 
+# Errors that have no type of their own, and can be told only by torch's words
+
+
+def lacks_deterministic_kernel(error: RuntimeError) -> bool:
+    return "does not have a deterministic implementation" in str(error)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Only a GPU's allocator has a type for this. The CPU's puts its name in a RuntimeError."""
     return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

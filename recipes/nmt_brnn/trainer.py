@@ -133,11 +133,15 @@ class Translator(Trainer):
         ]
         outputs = [""] * len(inputs)
 
+        # A new thread has neither our thread count nor our autocast.
+        kind = self.device.type
+        autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+
         def work(rows: list[int]) -> None:
             torch.set_num_threads(self.config.trainer.threads)
-            for row, text in zip(
-                rows, self._translate(model, [inputs[i] for i in rows]), strict=True
-            ):
+            with torch.autocast(*autocast):
+                translations = self._translate(model, [inputs[i] for i in rows])
+            for row, text in zip(rows, translations, strict=True):
                 outputs[row] = text
 
         # Cores take whole batches, so their number cannot change a bit.

@@ -10,16 +10,24 @@ import functools
 import operator
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from threadpoolctl import threadpool_limits
 
 from ..config import TrainerConfig
 from ..errors import ReprotrainError
+from ..torch_private import lacks_deterministic_kernel
 from .keys import generator_states, set_generator_states
 
 Setting = tuple[Callable[[], Any], Callable[[Any], Any], Any]  # read, write, the value we need
+_GPU_PRECISIONS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn")
+_PRECISIONS = (*_GPU_PRECISIONS, "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
+_REWRITES = """\
+This operation may give other bits each time, so it cannot be part of a run. The usual rewrites:
+  cross_entropy over [N, C, ...]: give it logits.movedim(1, -1).flatten(0, -2) and target.flatten()
+  adaptive pooling: mean or amax over the dimensions, or pooling with a fixed kernel
+  any other, such as ctc_loss or grid_sample: compute it on .cpu() tensors, and move that back"""
 
 
 def choose_device(name: str, local_rank: int = 0) -> torch.device:
@@ -51,7 +59,7 @@ def deterministic_mode(config: TrainerConfig, device: torch.device) -> Iterator[
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.enter_context(threadpool_limits(1, user_api="blas"))
         torch.set_num_threads(config.threads)
-        for read, write, wanted in _settings(config):
+        for read, write, wanted in _settings(config, device):
             if (before := read()) != wanted:
                 stack.callback(write, before)
                 write(wanted)
@@ -62,7 +70,14 @@ def deterministic_mode(config: TrainerConfig, device: torch.device) -> Iterator[
         for kind in {"cpu", device.type}:
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
-        yield
+        try:
+            yield
+        except RuntimeError as error:
+            if lacks_deterministic_kernel(error) and _REWRITES not in getattr(
+                error, "__notes__", []
+            ):
+                error.add_note(_REWRITES)
+            raise
 
 
 def autocast(config: TrainerConfig, device: torch.device) -> Callable[[], Any]:
@@ -73,14 +88,17 @@ def autocast(config: TrainerConfig, device: torch.device) -> Callable[[], Any]:
     return functools.partial(torch.autocast, device.type, dtype)
 
 
-def _settings(config: TrainerConfig) -> Iterator[Setting]:
+def _settings(config: TrainerConfig, device: torch.device) -> Iterator[Setting]:
     yield _algorithms, _set_algorithms, (True, False)
     yield torch.get_default_dtype, torch.set_default_dtype, torch.float32
     yield _flushes_denormals, torch.set_flush_denormal, False
+    yield _Float32.read, _Float32.write, _Float32.wanted(config.tf32)
+    cuda = torch.backends.cuda
     for name in ("flash", "mem_efficient", "math"):
-        cuda = torch.backends.cuda
         yield getattr(cuda, f"{name}_sdp_enabled"), getattr(cuda, f"enable_{name}_sdp"), True
-    gpu_precision = "tf32" if config.tf32 else "ieee"
+    yield cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp, False
+    if device.type == "cuda":
+        yield _blas_library, cuda.preferred_blas_library, "cublas"
     flags = {
         # Filling every torch.empty costs a pass over memory, and correct code never reads one.
         "utils.deterministic.fill_uninitialized_memory": False,
@@ -88,16 +106,62 @@ def _settings(config: TrainerConfig) -> Iterator[Setting]:
         "backends.cudnn.benchmark": False,
         "backends.cudnn.deterministic": True,
         "backends.mkldnn.enabled": not config.portable,
-        "backends.cuda.matmul.fp32_precision": gpu_precision,
-        "backends.cudnn.conv.fp32_precision": gpu_precision,
-        "backends.cudnn.rnn.fp32_precision": gpu_precision,
-        **{f"backends.mkldnn.{op}.fp32_precision": "ieee" for op in ("matmul", "conv", "rnn")},
+        "backends.cuda.matmul.allow_fp16_reduced_precision_reduction": True,
+        "backends.cuda.matmul.allow_bf16_reduced_precision_reduction": True,
+        "backends.cuda.matmul.allow_fp16_accumulation": False,
     }
     for path, wanted in flags.items():
-        parent, _, name = path.rpartition(".")
-        owner = operator.attrgetter(parent)(torch)
-        read, write = (functools.partial(access, owner, name) for access in (getattr, setattr))
-        yield read, write, wanted
+        yield functools.partial(_read_flag, path), functools.partial(_write_flag, path), wanted
+
+
+class _Float32(NamedTuple):
+    """How float32 products are rounded. Torch has an old and a new set of flags for this.
+
+    Reading an old one raises unless both sets agree, and `torch.compile` and `cudnn.flags` do read
+    them. So we set both: first the old ones, which overwrite the new.
+    """
+
+    old_matmul: str | None  # None: it cannot be read, as the caller has set only the new flags
+    old_cudnn: bool | None
+    new: tuple[str, ...]
+
+    @classmethod
+    def wanted(cls, tf32: bool) -> "_Float32":
+        on_gpu = "tf32" if tf32 else "ieee"
+        new = tuple(on_gpu if flag in _GPU_PRECISIONS else "ieee" for flag in _PRECISIONS)
+        return cls("high" if tf32 else "highest", tf32, new)
+
+    @classmethod
+    def read(cls) -> "_Float32":
+        matmul = cudnn = None
+        with contextlib.suppress(RuntimeError):
+            matmul = torch.get_float32_matmul_precision()
+        with contextlib.suppress(RuntimeError):
+            cudnn = torch.backends.cudnn.allow_tf32
+        return cls(
+            matmul, cudnn, tuple(_read_flag(f"backends.{f}.fp32_precision") for f in _PRECISIONS)
+        )
+
+    def write(self) -> None:
+        """An old flag that could not be read goes back to torch's default."""
+        torch.set_float32_matmul_precision(self.old_matmul or "highest")
+        torch.backends.cudnn.allow_tf32 = self.old_cudnn is not False
+        for flag, precision in zip(_PRECISIONS, self.new, strict=True):
+            _write_flag(f"backends.{flag}.fp32_precision", precision)
+
+
+def _read_flag(path: str) -> Any:
+    return operator.attrgetter(path)(torch)
+
+
+def _write_flag(path: str, value: Any) -> None:
+    owner, _, name = path.rpartition(".")
+    setattr(_read_flag(owner), name, value)
+
+
+def _blas_library() -> str:
+    library: Any = torch.backends.cuda.preferred_blas_library()
+    return str(library.name).lower()
 
 
 def _algorithms() -> tuple[bool, bool]:

@@ -163,7 +163,7 @@ class Group:
             self._broken = True
             raise ProcessLost(
                 "Another process of this run died or cannot be reached. "
-                "The same command goes on from the newest checkpoint."
+                f"The same command goes on from the newest checkpoint.\nTorch says: {error}"
             ) from error
 
 

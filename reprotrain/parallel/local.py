@@ -67,9 +67,14 @@ def capacity(config: Config, device: torch.device) -> int:
     return cores // config.trainer.threads
 
 
-def can_fork(config: Config, device: torch.device) -> bool:
-    """A fork has the data and the imports already. CUDA and OpenMP's threads do not survive one."""
-    return sys.platform == "linux" and config.trainer.threads == 1 and device.type == "cpu"
+def can_fork(config: Config) -> bool:
+    """A fork has the data and the imports already, but no threads.
+
+    That rules out OpenMP, and any host with a GPU: autograd starts a thread for each that there is,
+    used or not, and then refuses to run in a fork.
+    """
+    on_one_thread = config.trainer.threads == 1 and torch.cuda.device_count() == 0
+    return sys.platform == "linux" and on_one_thread
 
 
 class _Seat(NamedTuple):

@@ -106,7 +106,8 @@ def hardware(device: torch.device, portable: bool) -> dict[str, Any]:
     """What decides the kernels. With `portable`, the CPU's make and model do not."""
     if device.type == "cuda":
         name, cudnn = torch.cuda.get_device_name(device), torch.backends.cudnn.version()
-        return {"device": name, "cuda": torch.version.cuda, "cudnn": cudnn}
+        # The CPU counts too: it draws the initial weights, and loads the data.
+        return {"device": name, "cuda": torch.version.cuda, "cudnn": cudnn, "host": _cpu_name()}
     return {
         "device": "any x86-64 CPU with AVX2" if portable else _cpu_name(),
         "system": f"{platform.system()} {platform.machine()}",

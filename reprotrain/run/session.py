@@ -150,7 +150,7 @@ class Session:
     def _start_local_processes(self, run: Run, description: Description, procs: int) -> None:
         config, group = self.trainer.config, self.group
         devices = [choose_device(config.run.device, rank) for rank in range(procs)]
-        if can_fork(config, self.trainer.device):
+        if can_fork(config):
             self.local_processes.fork(group, devices, lambda: self._serve_forked(run, description))
         else:
             serve = functools.partial(_serve, factory_of(self.trainer), self.data.most_eval_batches)

@@ -30,11 +30,12 @@ def stored_trainer(
     config: Mapping[str, Any],
     factory: Factory | None,
     settings: Mapping[str, Any],
+    device: str = "auto",
 ) -> TrainerProtocol:
     """Build the trainer that a manifest or a checkpoint describes, for the devices here."""
     trainer = rebuild(blueprint, config, factory)
     stored = editions.pinned(trainer.config, stored_edition(trainer.config, config))
-    here = {"run.device": "cpu" if stored.run.device == "cpu" else "auto", "run.workers": 0}
+    here = {"run.device": "cpu" if stored.run.device == "cpu" else device, "run.workers": 0}
     reconfigure(trainer, with_keywords(with_keywords(stored, here), settings))
     scope_of(trainer).device = None  # its constructor may have asked for the stored one
     return trainer

@@ -25,8 +25,11 @@ from .load import stored_trainer
 def run_trainer(
     folder: RunFolder, factory: Factory | None, settings: dict[str, Any]
 ) -> TrainerProtocol:
+    """The trainer that can compute a run's steps again: on the kind of device that made them."""
     manifest, settings = folder.existing_manifest(), settings | {"run.dir": folder.path}
-    return stored_trainer(manifest.trainer, manifest.config, factory, settings)
+    on_cpu = manifest.starts and manifest.starts[-1]["device"] == "cpu"
+    device = "cpu" if on_cpu else "auto"
+    return stored_trainer(manifest.trainer, manifest.config, factory, settings, device)
 
 
 def reopened(trainer: TrainerProtocol, folder: RunFolder) -> tuple[History, Description]:

@@ -97,7 +97,7 @@ class _Tracer(TorchDispatchMode):
         if "empty" not in name and (not func.is_view or name == "lift_fresh"):
             operation = Operation(
                 name,
-                output=digest(_outputs(result) or _outputs(args[:1])),
+                output=digest(_outputs(name, result) or _outputs(name, args[:1])),
                 numbers=", ".join(repr(x) for x in arguments if isinstance(x, int | float)),
                 own_generator=any(isinstance(x, torch.Generator) for x in arguments),
                 which_pass=which_pass,
@@ -117,9 +117,13 @@ class _Tracer(TorchDispatchMode):
         return "backward", Place(place.module or origin.module, place.line or origin.line)
 
 
-def _outputs(result: Any) -> list[Tensor]:
-    """Bytes are left out: a kernel's workspace is made of them, and is not all written."""
-    return [x for x in tree_leaves(result) if isinstance(x, Tensor) and x.dtype != torch.uint8]
+def _outputs(name: str, result: Any) -> list[Tensor]:
+    """Leave out what a kernel keeps for its backward pass and does not write in full.
+
+    That is a workspace of bytes, and all but the first result of a GPU's attention.
+    """
+    tensors = [x for x in tree_leaves(result) if isinstance(x, Tensor) and x.dtype != torch.uint8]
+    return tensors[:1] if "attention" in name and "backward" not in name else tensors
 
 
 def _users_line() -> str:
