@@ -41,5 +41,5 @@ class Spirals(Trainer):
 if __name__ == "__main__":
     for epoch in Spirals(run_dir="runs/spirals", seed=7, epochs=5, lr=0.01, shards=2, quiet=True):
         if epoch.is_main:
-            accuracy, origin = epoch.metrics["valid/accuracy"], " (cached)" * epoch.cached
+            accuracy, origin = epoch.metrics["valid/accuracy"], " (cached)" if epoch.cached else ""
             print(f"epoch {epoch.index}  accuracy {accuracy:.3f}  {epoch.fingerprint}{origin}")

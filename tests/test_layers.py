@@ -10,7 +10,7 @@ from reprotrain.recipes.nmt_brnn.config import BrnnConfig
 from reprotrain.recipes.nmt_brnn.model import Brnn
 from reprotrain.recipes.nmt_brnn.search import _top
 from reprotrain.recipes.tagger.crf import Crf
-from reprotrain.recipes.text.batching import real
+from reprotrain.recipes.text.batching import length_mask
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -66,10 +66,12 @@ def test_the_bilstm_is_torchs_own_on_packed_rows():
 
     def expected():
         packed, (h, _) = plain(pack_padded_sequence(x, lengths, True, False))
-        return pad_packed_sequence(packed, True)[0][real(lengths, 5)], torch.cat([h[2], h[3]], 1)
+        return pad_packed_sequence(packed, True)[0][length_mask(lengths, 5)], torch.cat(
+            [h[2], h[3]], 1
+        )
 
-    assert_alike(ours(x, lengths)[0][real(lengths, 5)], expected()[0], [x])
-    assert_alike(ours.outputs(x, lengths)[real(lengths, 5)], expected()[0], [x])
+    assert_alike(ours(x, lengths)[0][length_mask(lengths, 5)], expected()[0], [x])
+    assert_alike(ours.outputs(x, lengths)[length_mask(lengths, 5)], expected()[0], [x])
     assert_alike(ours(x, lengths)[1][1][0], expected()[1], [x])
 
 

@@ -6,7 +6,7 @@ import ir_measures
 import pytest
 import torch
 from processes import cli
-from reprotrain.recipes.ranker.batches import Query, Shelf
+from reprotrain.recipes.ranker.batches import IndexedCollection, Query
 from reprotrain.recipes.ranker.collection import Collection
 from reprotrain.recipes.ranker.config import KnrmConfig
 from reprotrain.recipes.ranker.model import CENTRES, WIDTHS, Knrm, _KernelSums, ranking_loss
@@ -19,7 +19,9 @@ from reprotrain.cli.compose import compose
 
 def test_knrm_is_its_formula_whatever_the_padding():
     config = KnrmConfig(width=4, idf=False)
-    shelf = Shelf(Collection.of_texts(["a b b", "a b c c c"], None), "abc", None, config)
+    indexed = IndexedCollection(
+        Collection.of_texts(["a b b", "a b c c c"], None), "abc", None, config
+    )
     model = Knrm(3, config)
     torch.nn.init.normal_(model.linear.weight)
     vectors = torch.nn.functional.normalize(model.embedding.weight).detach()
@@ -36,7 +38,7 @@ def test_knrm_is_its_formula_whatever_the_padding():
         / 2
         for mu, sigma in zip(CENTRES, WIDTHS, strict=True)
     ]
-    scores = model(shelf.batch([Query("q", "b c", {"0": 0.5, "1": 0.0}, {})]))
+    scores = model(indexed.batch([Query("q", "b c", {"0": 0.5, "1": 0.0}, {})]))
     assert len(features) == 11 and scores[0].item() == pytest.approx(
         model.linear(torch.tensor([*features, 0.5])).item(), abs=1e-4
     )

@@ -5,6 +5,7 @@ from reprotrain.recipes.ranker import records
 from reprotrain.recipes.ranker.collection import Collection, terms_of
 from reprotrain.recipes.ranker.config import CollectionConfig
 from reprotrain.recipes.ranker.scores import read_judgements, read_run
+from reprotrain.recipes.text.corpus import files_in
 
 from reprotrain import ReprotrainError
 
@@ -16,7 +17,7 @@ def saved(text, name="file"):
 
 
 def documents(root, **settings):
-    found = records.read_documents(records.document_files(root), CollectionConfig(**settings))
+    found = records.read_documents(files_in(root), CollectionConfig(**settings))
     return {name: " ".join(text.split()) for _, (_, name, text) in found}
 
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from reprotrain.recipes.text import cache, sources
+from reprotrain.recipes.text import sources
+from reprotrain.recipes.text.corpus import Corpus
+from reprotrain.recipes.textcat import corpus as labelled
 from reprotrain.recipes.textcat.config import LabelledConfig
-from reprotrain.recipes.textcat.corpus import Corpus
 from reprotrain.recipes.textcat.scores import scores
 
 import reprotrain
@@ -59,8 +60,8 @@ def train(name, content, *settings):
 
 def records(name, content, **settings):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    corpus = Corpus(sources.Source(Path(name)), LabelledConfig(**settings))
-    return [(record.text, record.labels) for record in corpus.records({})]
+    corpus = Corpus.of(sources.Source(Path(name)), LabelledConfig(**settings))
+    return [(record.text, record.labels) for record in labelled.records(corpus, {})]
 
 
 def test_a_file_as_people_save_it_gives_the_clean_files_weights():
@@ -161,21 +162,49 @@ def test_the_batch_size_can_grow():
     assert sorted(index for batch in first for index in batch) == list(range(200))
 
 
+READINGS = []
+
+
+def two_rows(corpus, notes, *arguments):
+    READINGS.append(corpus.settings)
+    return [[[1, 2]], [[3]]]
+
+
+def tokenise(*arguments, **settings):
+    corpus = Corpus.of(sources.Source(Path("a")), LabelledConfig(**settings))
+    return corpus.arrays({"ids": "i"}, two_rows, *arguments)
+
+
 def test_text_is_tokenised_once_and_a_damaged_entry_again():
-    calls = []
-
-    def read():
-        return cache.cached(
-            [Path("a")], "how", "i", lambda notes: calls.append(1) or [[[1, 2]], [[3]]]
-        )
-
+    READINGS.clear()
     Path("a").write_text("unique to this test")
-    file = read().columns[0].values.base.filename
-    assert read().columns[0][0].tolist() == [1, 2] and len(calls) == 1
+    file = tokenise().columns[0].values.base.filename
+    assert tokenise().columns[0][0].tolist() == [1, 2] and len(READINGS) == 1
     Path(file).write_bytes(bytes(12))
-    assert read().columns[0][1].tolist() == [3] and len(calls) == 2
+    assert tokenise().columns[0][1].tolist() == [3] and len(READINGS) == 2
     Path("a").write_text("changed in this test")
-    assert read().digest and len(calls) == 3
+    assert tokenise().digest and len(READINGS) == 3
+
+
+def test_whatever_a_reader_can_see_is_in_the_caches_key():
+    READINGS.clear()
+    Path("a").write_text("unique to this other test")
+    seen = {"text": "x", "label": 2, "multilabel": True, "separator": ";", "overflow": "error"}
+    seen |= {"encoding": "cp1251", "header": False, "delimiter": "|"}
+    unseen = {"name": "x", "train": Path("b"), "valid": Path("c"), "test": Path("d")}
+    unseen |= {"valid_share": 0.3, "task_known": True}
+    assert seen.keys() | unseen.keys() == vars(LabelledConfig()).keys()
+    tokenise(**unseen)
+    tokenise()
+    assert [LabelledConfig()] == READINGS
+    for name, value in seen.items():
+        tokenise(**{name: value})
+    tokenise(1)
+    tokenise([1])
+    assert len(READINGS) == 1 + len(seen) + 2
+    corpus = Corpus.of(sources.Source(Path("a")), LabelledConfig())
+    with pytest.raises(TypeError, match="not in the cache's key"):
+        corpus.value(lambda corpus: seen)
 
 
 def test_a_download_is_checked_and_kept(monkeypatch, tmp_path):

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 from reprotrain.recipes.nmt_brnn.config import BrnnConfig, SearchConfig
-from reprotrain.recipes.nmt_brnn.data import Corpus
+from reprotrain.recipes.nmt_brnn.data import find, pairs
 from reprotrain.recipes.nmt_brnn.model import Brnn
 from reprotrain.recipes.nmt_brnn.search import beam_search
 from reprotrain.recipes.text.config import VocabularyConfig
@@ -76,7 +76,7 @@ def pairs_of(english, german):
             "data.valid_share=0",
         ]
     ).config
-    return list(Corpus.find(config, "train", "main").pairs({}))
+    return list(pairs(find(config.data, "train", "main"), {}))
 
 
 def test_parallel_files_stay_aligned():
@@ -101,3 +101,11 @@ def test_a_long_pair_is_cut_and_counted_or_refused():
     assert compose(command).trainer().fit()["data"]["train"]["truncated"] > 0
     with pytest.raises(ReprotrainError, match=r"pairs.tsv, line \d+, has \d+ tokens"):
         compose([*command, "data.overflow=error"]).trainer().fit()
+
+
+def test_predict_computes_in_the_runs_precision():
+    compose([*tiny("nmt_brnn"), "trainer.precision=bf16", "run.dir=run"]).trainer().fit()
+    trained, seen = reprotrain.load("run"), set()
+    trained.model.decoder.word_gates.register_forward_hook(lambda *call: seen.add(call[2].dtype))
+    trained.predict(["The king sees the otter."])
+    assert seen == {torch.bfloat16}

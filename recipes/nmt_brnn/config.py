@@ -14,7 +14,7 @@ from reprotrain.config import (
 )
 from reprotrain.settings import Count, Fraction, NonNegative, Positive
 
-from ..text.config import Column, MaxLen, TableConfig, VocabularyConfig
+from ..text.config import Column, MaxLen, TableConfig, VocabularyConfig, not_for_readers
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class ParallelConfig(TableConfig):
     source: Column = None  # a file suffix, or a column
     target: Column = None
     overflow: Literal["truncate", "error"] = "truncate"
-    tokenized: bool = False  # BLEU then splits at spaces only
+    tokenized: bool = not_for_readers(False)  # BLEU then splits at spaces only
 
 
 @dataclass(frozen=True)

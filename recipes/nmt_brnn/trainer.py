@@ -16,13 +16,13 @@ from reprotrain.log import log
 
 from ..layers.softmax_loss import softmax_loss
 from ..text import overflow
-from ..text.batching import padded, real
+from ..text.batching import length_mask, padded
 from ..text.derived import from_assets
 from ..text.output import note_synthetic, suggest_next
 from ..text.sources import unless_empty
 from ..text.vocabulary import END, START, UNKNOWN, Vocabulary
 from .config import TranslatorConfig
-from .data import Corpus, Pair, Pairs
+from .data import Pair, Pairs, extended_vocabularies, find
 from .model import Brnn
 from .search import beam_search
 
@@ -45,8 +45,8 @@ class Translator(Trainer):
         note_synthetic(self.config.data, "multi30k")
         assets = self.assets
         for task in self.config.trainer.tasks:
-            if corpus := Corpus.find(self.config, "train", task):
-                assets = corpus.extend(assets)
+            if corpus := find(self.config.data, "train", task):
+                assets = corpus.value(extended_vocabularies, assets, self.config.vocabulary)
         return assets
 
     @from_assets
@@ -60,8 +60,9 @@ class Translator(Trainer):
         return self.eval_data("train")
 
     def eval_data(self, split: str) -> Pairs | None:
-        corpus = Corpus.find(self.config, split, self.task)
-        return unless_empty(lambda: Pairs(corpus, *self._words)) if corpus else None
+        corpus = find(self.config.data, split, self.task)
+        max_len = self.config.model.max_len
+        return unless_empty(lambda: Pairs(corpus, self._words, max_len)) if corpus else None
 
     def batches(self, data: Pairs, epoch: int) -> Iterable[Sequence[int]]:
         size = self.config.trainer.batch_size
@@ -74,7 +75,7 @@ class Translator(Trainer):
         examples = sorted(examples, key=lambda pair: -len(pair.target))
         source, lengths = padded([np.append(pair.source, END) for pair in examples])
         target, sizes = padded([np.concatenate([[START], pair.target, [END]]) for pair in examples])
-        steps = real(sizes - 1, target.shape[1] - 1).T  # [T, B]
+        steps = length_mask(sizes - 1, target.shape[1] - 1).T  # [T, B]
         inputs, targets = target.T[:-1][steps], target.T[1:][steps]
         texts = [(pair.source_text, pair.target_text) for pair in examples]
         return Batch(source, lengths, inputs, targets, steps.sum(1).tolist(), texts)

@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     queries: list[Query]
 
 
-class Shelf:
+class IndexedCollection:
     """A collection as the model sees it."""
 
     def __init__(

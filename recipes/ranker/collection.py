@@ -14,7 +14,9 @@ from reprotrain import ReprotrainError
 from reprotrain.errors import suggestion
 
 from ..text import overflow
-from ..text.cache import Notes, cached
+from ..text.cache import Notes
+from ..text.corpus import Corpus, Rows, files_in
+from ..text.sources import Source
 from ..text.vocabulary import normalized
 from . import records
 from .config import CollectionConfig
@@ -56,7 +58,7 @@ class Collection:
         self.names, self.documents = names, documents
         self.places = {name: place for place, name in enumerate(names)}
         self.terms = {term: number for number, term in enumerate(terms, 1)}
-        self.files: list[Path] = []
+        self.corpus: Corpus[CollectionConfig] | None = None  # if it was read from files
         self.digest = ""
 
     @classmethod
@@ -75,40 +77,12 @@ class Collection:
     @classmethod
     def read(cls, config: CollectionConfig, max_len: int) -> "Collection":
         root = config.documents or Path()
-        files = records.document_files(root)
-        strict = config.overflow == "error"
-
-        def rows(notes: Notes) -> Iterator[list[list[int]]]:
-            terms: dict[str, int] = {}
-            names: dict[str, Path] = {}
-            for path, (line, name, text) in records.read_documents(files, config):
-                if name in names:
-                    raise ReprotrainError(
-                        f"{path}, line {line}: a second document is called '{name}'. "
-                        f"The first is in {names[name]}."
-                    )
-                names[name] = path
-                row = [terms.setdefault(t, len(terms) + 1) for t in terms_of(text, config.language)]
-                if strict and len(row) > max_len - 2:
-                    raise overflow.too_long(f"{path}, line {line},", len(row), max_len)
-                yield [row]
-            if not terms:
-                raise ReprotrainError(f"{root} has no documents.")
-            notes.update(names=list(names), terms=list(terms))
-
-        how = [
-            config.language,
-            config.encoding,
-            config.header,
-            config.delimiter,
-            config.id,
-            config.text,
-            strict and max_len,
-            [path.name for path in files] if len(files) > 1 else None,  # they may be the ids
-        ]
-        arrays = cached(files, how, "i", rows)
+        corpus = Corpus.of(Source(root), config, files_in(root))
+        arrays = corpus.arrays(
+            {"terms": "i"}, _numbered, max_len if config.overflow == "error" else None
+        )
         collection = cls(arrays.notes["names"], arrays.columns[0], arrays.notes["terms"])
-        collection.files, collection.digest = files, arrays.digest
+        collection.corpus, collection.digest = corpus, arrays.digest
         return collection
 
     def rows(self) -> Iterator[Any]:
@@ -144,3 +118,23 @@ class Collection:
         scores = self.bm25(query)
         best = np.argsort(-scores, kind="stable")[:depth]
         return {self.names[place]: float(scores[place]) for place in best if scores[place] > 0}
+
+
+def _numbered(corpus: Corpus[CollectionConfig], notes: Notes, limit: int | None) -> Rows:
+    config = corpus.settings
+    terms: dict[str, int] = {}
+    names: dict[str, Path] = {}
+    for path, (line, name, text) in records.read_documents(list(corpus.files), config):
+        if name in names:
+            raise ReprotrainError(
+                f"{path}, line {line}: a second document is called '{name}'. "
+                f"The first is in {names[name]}."
+            )
+        names[name] = path
+        row = [terms.setdefault(t, len(terms) + 1) for t in terms_of(text, config.language)]
+        if limit and len(row) > limit - 2:
+            raise overflow.too_long(f"{path}, line {line},", len(row), limit)
+        yield [row]
+    if not terms:
+        raise ReprotrainError(f"{corpus.source.path} has no documents.")
+    notes.update(names=list(names), terms=list(terms))

@@ -14,23 +14,23 @@ from reprotrain.config import (
 )
 from reprotrain.settings import Bounds, Count, NonNegative
 
-from ..text.config import Column, MaxLen, TableConfig
+from ..text.config import Column, MaxLen, TableConfig, not_for_readers
 
 
 @dataclass(frozen=True)
 class CollectionConfig(TableConfig):
     """`train`, `valid` and `test` name files of judgements (qrels)."""
 
-    documents: Path | None = None  # a file, or a folder of files
-    queries: Path | None = None
+    documents: Path | None = not_for_readers(None)  # a file, or a folder of files
+    queries: Path | None = not_for_readers(None)
     id: Column = None  # if the documents are a table
     text: Column = None
     query_id: Column = None  # if the queries are
     query_text: Column = None
-    first_stage: Path | None = None  # a TREC run file; None is BM25
-    valid_share: Annotated[float, Bounds(0, 0.5)] = 0.2  # of the queries
-    test_share: Annotated[float, Bounds(0, 0.4)] = 0.3
-    depth: Annotated[int, Bounds(2)] = 100  # documents that are re-ranked for a query
+    first_stage: Path | None = not_for_readers(None)  # a TREC run file; None is BM25
+    valid_share: Annotated[float, Bounds(0, 0.5)] = not_for_readers(0.2)  # of the queries
+    test_share: Annotated[float, Bounds(0, 0.4)] = not_for_readers(0.3)
+    depth: Annotated[int, Bounds(2)] = not_for_readers(100)  # documents re-ranked for a query
     language: str | None = "english"  # of the stemmer; English also loses its stop words
     number_queries: bool = False  # by position, whatever ids the file gives them
     overflow: Literal["truncate", "error"] = "truncate"

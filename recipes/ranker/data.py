@@ -1,7 +1,6 @@
 """Judged queries with their candidates: whole for evaluation, and as pairs for training."""
 
 import functools
-import logging
 import random
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,36 +9,36 @@ from typing import Any
 import numpy as np
 
 from reprotrain import ReprotrainError, order
-from reprotrain.log import log, log_level
+from reprotrain.log import log
 
 from ..text import overflow
 from . import first_stage
-from .batches import Query, Shelf
+from .batches import IndexedCollection, Query
 from .config import CollectionConfig
 from .first_stage import report
 from .records import read_queries
 from .scores import Scores, read_judgements
 
 
-class Judged:
+class JudgedQueries:
     """One task's queries by split. A file of judgements is read when its split is asked for."""
 
-    def __init__(self, shelf: Shelf, config: CollectionConfig) -> None:
+    def __init__(self, indexed: IndexedCollection, config: CollectionConfig) -> None:
         assert config.queries is not None and config.train is not None
-        self.shelf, self.config, self.train = shelf, config, config.train
+        self.indexed, self.config, self.train = indexed, config, config.train
         self.texts = read_queries(config.queries, config, config.number_queries)
         self.unmatched: dict[Path, int] = {}
         self._files: dict[Path, Scores] = {}
         self._splits: dict[str, list[Query]] = {}
-        sizes = np.array([len(row) for row in shelf.collection.rows()])
-        cuts = (sizes - (shelf.model.max_len - 2)).clip(min=0)
+        sizes = np.array([len(row) for row in indexed.collection.rows()])
+        cuts = (sizes - (indexed.model.max_len - 2)).clip(min=0)
         self.truncated, self.tokens_cut = int((cuts > 0).sum()), int(cuts.sum())
         overflow.report_cut(
             str(config.documents),
             self.truncated,
             self.tokens_cut,
             int(sizes.sum()),
-            shelf.model.max_len,
+            indexed.model.max_len,
         )
 
     def queries(self, split: str) -> list[Query]:
@@ -51,7 +50,7 @@ class Judged:
         grades = self._grades(split)
         texts = {name: self.texts[name] for name in grades}
         if self.config.first_stage is None:
-            found = first_stage.searched(self.shelf, self.config, texts)
+            found = first_stage.searched(self.indexed, self.config, texts)
         else:
             found = {name: self._listed.get(name, {}) for name in texts}
         source = self.config.first_stage or self.config.queries
@@ -67,7 +66,7 @@ class Judged:
 
     @functools.cached_property
     def _listed(self) -> Scores:
-        return first_stage.listed(self.shelf, self.config)
+        return first_stage.listed(self.indexed, self.config)
 
     def _grades(self, split: str) -> Scores:
         if split != "train" and (path := getattr(self.config, split)) is not None:
@@ -84,8 +83,7 @@ class Judged:
     def _report_overlap(self, path: Path, split: str, grades: Scores) -> None:
         """`evaluate` may name a file in place of a share that training held out."""
         try:
-            with log_level(logging.ERROR):
-                judged = read_judgements(self.train, self.config.encoding)
+            judged = read_judgements(self.train, self.config.encoding, warns=False)
         except ReprotrainError:  # evaluation needs no training data
             return
         names = _hashed(name for name in judged if name in self.texts)
@@ -111,7 +109,7 @@ class Judged:
         rows = [(query, document) for query, documents in grades.items() for document in documents]
         no_query = [query for query, _ in rows if query not in self.texts]
         no_document = [
-            d for q, d in rows if q in self.texts and d not in self.shelf.collection.places
+            d for q, d in rows if q in self.texts and d not in self.indexed.collection.places
         ]
         report(path, "judgements match no query (see data.number_queries)", no_query, len(rows))
         report(path, "judgements match no document", no_document, len(rows))
@@ -137,7 +135,7 @@ def _hashed(names: Iterable[str]) -> list[str]:
 class Rankings:
     """An example is a query with all its candidates."""
 
-    def __init__(self, judged: Judged, split: str) -> None:
+    def __init__(self, judged: JudgedQueries, split: str) -> None:
         self.judged, self.queries = judged, judged.queries(split)
 
     def __len__(self) -> int:
@@ -150,7 +148,7 @@ class Rankings:
         return f"query {query.name} ({query.text}): documents {', '.join(query.candidates)}"
 
     def digest(self) -> list[Any]:
-        return [self.judged.shelf.collection.digest, self.queries]
+        return [self.judged.indexed.collection.digest, self.queries]
 
     def stats(self) -> dict[str, int]:
         return {"queries": len(self.queries)}
@@ -159,7 +157,7 @@ class Rankings:
 class Pairs(Rankings):
     """An example is a relevant candidate, and a less relevant one that is drawn each time."""
 
-    def __init__(self, judged: Judged) -> None:
+    def __init__(self, judged: JudgedQueries) -> None:
         super().__init__(judged, "train")
         self.better = [
             (query, name)

@@ -7,8 +7,9 @@ from typing import Any
 from reprotrain import ReprotrainError
 from reprotrain.log import log
 
-from ..text.cache import remembered
-from .batches import Shelf
+from ..text.corpus import Corpus
+from .batches import IndexedCollection
+from .collection import Collection
 from .config import CollectionConfig
 from .scores import Scores, read_run
 
@@ -21,21 +22,29 @@ def standardised(scores: Mapping[str, float]) -> dict[str, float]:
     return {name: (score - mean) / (spread or 1.0) for name, score in scores.items()}
 
 
-def searched(shelf: Shelf, config: CollectionConfig, texts: Mapping[str, str]) -> Scores:
-    collection, depth = shelf.collection, config.depth
-
-    def search() -> Scores:
-        return {name: collection.search(shelf.terms(text), depth) for name, text in texts.items()}
-
-    how = [collection.digest, collection.names, config.language, shelf.model.max_len, depth, texts]
-    found: Scores = remembered(collection.files, how, search) if texts else {}
+def searched(
+    indexed: IndexedCollection, config: CollectionConfig, texts: Mapping[str, str]
+) -> Scores:
+    collection = indexed.collection
+    assert collection.corpus is not None
+    queries = {name: indexed.terms(text) for name, text in texts.items()}
+    found = collection.corpus.value(_search, collection, queries, config.depth) if texts else {}
     return {name: standardised(scores) for name, scores in found.items()}
 
 
-def listed(shelf: Shelf, config: CollectionConfig) -> Scores:
+def _search(
+    corpus: Corpus[CollectionConfig],
+    collection: Collection,
+    queries: dict[str, list[int]],
+    depth: int,
+) -> Scores:
+    return {name: collection.search(terms, depth) for name, terms in queries.items()}
+
+
+def listed(indexed: IndexedCollection, config: CollectionConfig) -> Scores:
     """The candidates of every query in the run file."""
     assert config.first_stage is not None
-    run, places = read_run(config.first_stage, config.encoding), shelf.collection.places
+    run, places = read_run(config.first_stage, config.encoding), indexed.collection.places
     missing = [name for scores in run.values() for name in scores if name not in places]
     report(config.first_stage, "results name no document", missing, sum(map(len, run.values())))
 
@@ -47,12 +56,15 @@ def listed(shelf: Shelf, config: CollectionConfig) -> Scores:
 
 
 def for_inputs(
-    shelf: Shelf, config: CollectionConfig, texts: Mapping[str, str], own: Mapping[str, str]
+    indexed: IndexedCollection,
+    config: CollectionConfig,
+    texts: Mapping[str, str],
+    own: Mapping[str, str],
 ) -> Scores:
     """Candidates for `predict`. `own` are the collection's queries, which a run file may be of."""
     if config.first_stage is None:
-        return searched(shelf, config, texts)
-    run = listed(shelf, config)
+        return searched(indexed, config, texts)
+    run = listed(indexed, config)
     clashes = [name for name, text in texts.items() if name in run and own.get(name, text) != text]
     if run.keys() - texts.keys():  # so it is not a run of these inputs, whatever ids they share
         run = {name: scores for name, scores in run.items() if name not in clashes}
@@ -66,7 +78,7 @@ def for_inputs(
             f"{config.first_stage} lacks {len(rest):,} of these queries, so BM25 finds their "
             "candidates. data.first_stage=FILE names another run."
         )
-    return run | searched(shelf, config, rest)
+    return run | searched(indexed, config, rest)
 
 
 def report(path: Any, fault: str, names: Iterable[str], total: int) -> None:

@@ -8,21 +8,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .batches import Shelf
+from .batches import IndexedCollection
 from .model import Knrm
 
 _DOCUMENTS = 50_000  # at most this many are used
 
 
 @torch.no_grad()
-def start_new_words(model: Knrm, shelf: Shelf) -> None:
+def start_new_words(model: Knrm, indexed: IndexedCollection) -> None:
     """Give a vector to each of the collection's words that has none yet."""
-    table, rows = model.embedding.weight, shelf.rows.to(model.started.device)
+    table, rows = model.embedding.weight, indexed.rows.to(model.started.device)
     old = model.started[rows] & (rows > 0)
     new = ~model.started[rows] & (rows > 0)
     if not new.any():
         return
-    vectors = _latent(shelf, table.shape[1]).to(table.device)
+    vectors = _latent(indexed, table.shape[1]).to(table.device)
     if old.any():  # turn the new space to fit the words that an earlier task placed
         left, _, right = torch.linalg.svd(vectors[old].T @ F.normalize(table[rows[old]], dim=1))
         vectors = vectors @ left @ right
@@ -30,8 +30,8 @@ def start_new_words(model: Knrm, shelf: Shelf) -> None:
     model.started[rows[new]] = True
 
 
-def _latent(shelf: Shelf, width: int) -> Tensor:
-    collection = shelf.collection
+def _latent(indexed: IndexedCollection, width: int) -> Tensor:
+    collection = indexed.collection
     sample = range(0, len(collection.names), 1 + len(collection.names) // _DOCUMENTS)
     found = [np.unique(collection.documents[place], return_counts=True) for place in sample]
     terms, counts = (

@@ -21,14 +21,6 @@ _SAMPLE = 200
 _NUMBERED = re.compile(r"\s*(\d+)(?::\s*|\.?\s+)(\S.*)")  # `2:french lick`, `2 french lick`
 
 
-def document_files(root: Path) -> list[Path]:
-    """A file, or all that a folder holds outside hidden files and folders."""
-    if not root.is_dir():
-        return [root]
-    paths = (path for path in root.rglob("*") if path.is_file())
-    return sorted(p for p in paths if not any(x[0] == "." for x in p.relative_to(root).parts))
-
-
 def read_documents(files: list[Path], config: CollectionConfig) -> Iterator[tuple[Path, Entry]]:
     """Among several files, one of plain text is one document, named as the file is."""
     marked = {path for path in files if trec.has_tag(_sample(path, config), "doc")}

@@ -20,11 +20,11 @@ _GRADE = "relevance rel grade label score judgement judgment relevant".split()
 _TITLE_ROWS = 10
 
 
-def read_judgements(path: Path, encoding: str | None) -> Scores:
+def read_judgements(path: Path, encoding: str | None, warns: bool = True) -> Scores:
     """Rows of `query 0 document grade`, or of `query document grade`, or as a header says."""
     layouts = {4: (0, 2, 3), 3: (0, 1, 2)}
-    grades, _ = _read(path, encoding, layouts, _GRADE, "query 0 document grade")
-    if any(grade % 1 for documents in grades.values() for grade in documents.values()):
+    grades, _ = _read(path, encoding, layouts, _GRADE, "query 0 document grade", warns)
+    if warns and any(grade % 1 for documents in grades.values() for grade in documents.values()):
         log.warning(
             f"{path}: some grades are fractions. The measures take the whole part, "
             "so a grade below 1 is not relevant."
@@ -54,7 +54,12 @@ def run_lines(query: str, scores: Mapping[str, float]) -> list[str]:
 
 
 def _read(
-    path: Path, encoding: str | None, layouts: Mapping[int, Places], names: list[str], form: str
+    path: Path,
+    encoding: str | None,
+    layouts: Mapping[int, Places],
+    names: list[str],
+    form: str,
+    warns: bool = True,
 ) -> tuple[Scores, str]:
     """Return the numbers, and their column's name or else the number of columns."""
     header, places = _find_header(path, encoding, names)
@@ -83,7 +88,7 @@ def _read(
         scores[query][document], name = score, name or f"{len(cells)} columns"
     if not scores:
         raise ReprotrainError(f"{path} is empty.")
-    if conflicts:
+    if conflicts and warns:
         log.warning(
             f"{path}: {len(conflicts):,} rows give an earlier pair another number, "
             f"the first on line {conflicts[0]}. The later one counts."

@@ -7,7 +7,7 @@ from pathlib import Path
 from reprotrain import ReprotrainError
 
 from ..text import sources
-from ..text.synthetic import Dice
+from ..text.synthetic import StableRandom
 from .config import CollectionConfig
 
 _FILES = {
@@ -43,18 +43,18 @@ def located(config: CollectionConfig, task: str) -> CollectionConfig:
 
 def _synthetic(task: str) -> Iterator[list[str]]:
     """Documents on topics. A query has few of its topic's words, so exact matches miss much."""
-    dice = Dice("collection", task)
-    words = dice.words(40 * 12 + 100, 3)
+    draws = StableRandom("collection", task)
+    words = draws.words(40 * 12 + 100, 3)
     topics, common = [words[at * 12 : at * 12 + 12] for at in range(40)], words[-100:]
 
     def word(topic: int) -> str:
-        return dice.pick(
-            topics[topic] if dice.chance(0.25) else words if dice.chance(0.5) else common
+        return draws.pick(
+            topics[topic] if draws.chance(0.25) else words if draws.chance(0.5) else common
         )
 
-    documents = [" ".join(word(n % 40) for _ in range(15 + dice.below(20))) for n in range(600)]
+    documents = [" ".join(word(n % 40) for _ in range(15 + draws.below(20))) for n in range(600)]
     queries = [
-        " ".join([*(dice.pick(topics[n % 40]) for _ in "ab"), dice.pick(common)])
+        " ".join([*(draws.pick(topics[n % 40]) for _ in "ab"), draws.pick(common)])
         for n in range(120)
     ]
     yield ["id\ttext", *(f"d{n}\t{text}" for n, text in enumerate(documents))]

@@ -19,10 +19,10 @@ from ..text.derived import from_assets
 from ..text.output import note_synthetic, suggest_next
 from ..text.sources import generated
 from . import first_stage
-from .batches import Batch, Query, Shelf
+from .batches import Batch, IndexedCollection, Query
 from .collection import Collection, library, terms_of
 from .config import RankerConfig
-from .data import Judged, Pairs, Rankings
+from .data import JudgedQueries, Pairs, Rankings
 from .lsa import start_new_words
 from .model import Knrm, ranking_loss
 from .records import read_queries
@@ -52,21 +52,23 @@ class Ranker(Trainer):
     def _collection(self, task: str) -> Collection:
         return Collection.read(located(self.config.data, task), self.config.model.max_len)
 
-    def _shelf(self, collection: Collection) -> Shelf:
-        return Shelf(collection, self.assets["words"], self.config.data.language, self.config.model)
+    def _indexed(self, collection: Collection) -> IndexedCollection:
+        return IndexedCollection(
+            collection, self.assets["words"], self.config.data.language, self.config.model
+        )
 
     @from_assets
     def _words(self) -> frozenset[str]:
         return frozenset(self.assets["words"])
 
     @from_assets
-    def _loaded(self) -> dict[str, Judged]:
+    def _loaded(self) -> dict[str, JudgedQueries]:
         return {}
 
-    def _judged(self) -> Judged:
+    def _judged(self) -> JudgedQueries:
         if self.task not in self._loaded:
-            shelf = self._shelf(self._collection(self.task))
-            self._loaded[self.task] = Judged(shelf, located(self.config.data, self.task))
+            indexed = self._indexed(self._collection(self.task))
+            self._loaded[self.task] = JudgedQueries(indexed, located(self.config.data, self.task))
         return self._loaded[self.task]
 
     def build_model(self) -> Knrm:
@@ -80,7 +82,7 @@ class Ranker(Trainer):
 
     def on_epoch_start(self, model: Knrm) -> None:
         if self.config.model.embeddings == "lsa":
-            start_new_words(model, self._judged().shelf)
+            start_new_words(model, self._judged().indexed)
 
     def train_data(self) -> Pairs:
         return Pairs(self._judged())
@@ -89,7 +91,7 @@ class Ranker(Trainer):
         return Rankings(self._judged(), split) or None
 
     def collate(self, examples: list[Query]) -> Batch:
-        return self._judged().shelf.batch(examples)
+        return self._judged().indexed.batch(examples)
 
     def loss(self, model: Knrm, batch: Batch) -> Tensor:
         return ranking_loss(
@@ -154,30 +156,30 @@ class Ranker(Trainer):
         texts = dict(
             (str(n), item) if isinstance(item, str) else item for n, item in enumerate(inputs, 1)
         )
-        shelf = self._shelf(self._collection(self.task))
+        indexed = self._indexed(self._collection(self.task))
         data = located(self.config.data, self.task)
-        found = first_stage.for_inputs(shelf, data, texts, self._own_queries())
+        found = first_stage.for_inputs(indexed, data, texts, self._own_queries())
         if empty := [name for name in texts if not found[name]]:
             log.warning(f"No document matches these queries: {', '.join(empty)}.")
         return self._run(
-            model, shelf, [Query(name, texts[name], found[name], {}) for name in texts]
+            model, indexed, [Query(name, texts[name], found[name], {}) for name in texts]
         )
 
-    def _run(self, model: Knrm, shelf: Shelf, queries: list[Query]) -> list[str]:
-        ranked = ((query.name, self._rank(model, shelf, query)) for query in queries)
+    def _run(self, model: Knrm, indexed: IndexedCollection, queries: list[Query]) -> list[str]:
+        ranked = ((query.name, self._rank(model, indexed, query)) for query in queries)
         return [line for name, scores in ranked for line in run_lines(name, scores)]
 
-    def _rank(self, model: Knrm, shelf: Shelf, query: Query) -> dict[str, float]:
-        [(_, scores)] = self.eval_step(model, to_device(shelf.batch([query]), self.device))
+    def _rank(self, model: Knrm, indexed: IndexedCollection, query: Query) -> dict[str, float]:
+        [(_, scores)] = self.eval_step(model, to_device(indexed.batch([query]), self.device))
         return scores
 
     def _score_documents(self, model: Knrm, text: str, documents: list[str]) -> dict[str, Any]:
         language = self.config.data.language
         known = [term for term in terms_of(text, language) if term in self._words]
-        shelf = self._shelf(Collection.of_texts(documents, language, known))
-        names, bm25 = shelf.collection.names, shelf.collection.bm25(shelf.terms(text))
+        indexed = self._indexed(Collection.of_texts(documents, language, known))
+        names, bm25 = indexed.collection.names, indexed.collection.bm25(indexed.terms(text))
         first = first_stage.standardised(dict(zip(names, bm25.tolist(), strict=True)))
-        scores = list(self._rank(model, shelf, Query("", text, first, {})).values())
+        scores = list(self._rank(model, indexed, Query("", text, first, {})).values())
         return {
             "scores": scores,
             "ranking": sorted(range(len(scores)), key=lambda place: -scores[place]),
@@ -193,7 +195,7 @@ class Ranker(Trainer):
                     for name, grade in q.grades.items()
                 ]
                 for suffix, lines in (
-                    ("run", self._run(model, judged.shelf, queries)),
+                    ("run", self._run(model, judged.indexed, queries)),
                     ("qrels", qrels),
                 ):
                     with publishing(result["run_dir"] / f"{split}.{suffix}") as partial:

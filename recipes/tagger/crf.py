@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..text.batching import real
+from ..text.batching import length_mask
 
 
 class Crf(nn.Module):
@@ -15,11 +15,11 @@ class Crf(nn.Module):
 
     def forward(self, emissions: Tensor, tags: Tensor, lengths: Tensor) -> Tensor:
         """Return each sentence's negative log-likelihood, [B], for emissions [B, T, L]."""
-        present = real(lengths, tags.shape[1])
+        present = length_mask(lengths, tags.shape[1])
         gold = nn.functional.one_hot(tags, len(self.first)) * present[:, :, None].to(
             emissions.dtype
         )
-        ends = (present & ~real(lengths - 1, tags.shape[1]))[:, :, None]  # [B, T, 1]
+        ends = (present & ~length_mask(lengths - 1, tags.shape[1]))[:, :, None]  # [B, T, 1]
         emissions = self._with_borders(emissions, ends)
         moves = (gold[:, :-1] @ self.transitions) * gold[:, 1:]
         path = (emissions * gold).sum((1, 2)) + moves.sum((1, 2))

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from ..text import overflow, sources
 from ..text.batching import padded
-from ..text.cache import Notes, cached, remembered
+from ..text.cache import Notes
+from ..text.corpus import Corpus, Rows, Tokenised
 from ..text.labels import report_unseen
-from ..text.synthetic import ADJECTIVES, NOUNS, PREPOSITIONS, VERBS, Dice
-from .config import ColumnsConfig, TaggerConfig
+from ..text.synthetic import ADJECTIVES, NOUNS, PREPOSITIONS, VERBS, StableRandom
+from .config import ColumnsConfig
 from .conll import Sentence, read_sentences
 
 PAD, UNKNOWN, FIRST = 0, 1, 2
@@ -44,7 +45,7 @@ class Batch(NamedTuple):
     gold: list[list[str]]
 
 
-def find(config: ColumnsConfig, split: str, task: str) -> sources.Source | None:
+def find(config: ColumnsConfig, split: str, task: str) -> Corpus[ColumnsConfig] | None:
     def named(split: str) -> Path | None:
         if config.name == "synthetic":
             return sources.generated(f"{split}.conll", _synthetic(split, task))
@@ -53,70 +54,49 @@ def find(config: ColumnsConfig, split: str, task: str) -> sources.Source | None:
         file = _FILES[config.name].get(split)
         return None if file is None else sources.fetch(config.name, file)
 
-    return sources.locate(config, split, task, named)
+    source = sources.locate(config, split, task, named)
+    return Corpus.of(source, config) if source else None
 
 
-def _how(source: sources.Source, config: ColumnsConfig) -> list[Any]:
-    return [source.part, source.share, config.word, config.tag, config.encoding]
-
-
-def _sentences(source: sources.Source, config: ColumnsConfig) -> Iterator[Sentence]:
-    return source.select(read_sentences(source.path, config))
-
-
-def contents(source: sources.Source, config: ColumnsConfig) -> dict[str, list[str]]:
+def contents(corpus: Corpus[ColumnsConfig]) -> dict[str, list[str]]:
     """The different forms, words, characters and tags of a split."""
-
-    def read() -> dict[str, list[str]]:
-        forms, tags = set[str](), set[str]()
-        for sentence in _sentences(source, config):
-            forms.update(sentence.words)
-            tags.update(sentence.tags)
-        found = forms, {form.lower() for form in forms}, set(" ".join([*forms, ""])), tags
-        return dict(zip([*VOCABULARIES, "tags"], map(sorted, found), strict=True))
-
-    return dict(remembered([source.path], _how(source, config), read))
+    forms, tags = set[str](), set[str]()
+    for sentence in _sentences(corpus):
+        forms.update(sentence.words)
+        tags.update(sentence.tags)
+    found = forms, {form.lower() for form in forms}, set(" ".join([*forms, ""])), tags
+    return dict(zip([*VOCABULARIES, "tags"], map(sorted, found), strict=True))
 
 
-class Sentences:
-    def __init__(self, source: sources.Source, config: TaggerConfig, labels: list[str]) -> None:
-        max_len, policy = config.model.max_len, config.data.overflow
-        room = max_len - 2
+def _sentences(corpus: Corpus[ColumnsConfig]) -> Iterator[Sentence]:
+    return corpus.source.select(read_sentences(corpus.source.path, corpus.settings))
 
-        def rows(notes: Notes) -> Iterator[tuple[Any, ...]]:
-            notes.update(tokens=0, truncated=0, tokens_cut=0)
-            known, unseen = set(labels), dict[str, int]()
-            for line, words, tags in _sentences(source, config.data):
-                unseen = {tag: line for tag in tags if tag not in known} | unseen
-                notes["tokens"] += len(words)
-                if len(words) > room and policy == "error":
-                    raise overflow.too_long(f"{source.path}, line {line},", len(words), max_len)
-                if len(words) > room and policy == "truncate":
-                    notes["truncated"] += 1
-                    notes["tokens_cut"] += len(words) - room
-                for at in range(0, len(words) if policy == "window" else 1, room):
-                    yield tuple(
-                        "\t".join(column[at : at + room]).encode() for column in (words, tags)
-                    )
-            report_unseen(notes, "tags", unseen)
 
-        how = [_how(source, config.data), max_len, policy, labels]
-        self.arrays = cached([source.path], how, "BB", rows)
-        if not len(self):
-            raise source.empty("no sentences")
-        notes = self.arrays.notes
-        overflow.report_cut(
-            source.describe(),
-            notes["truncated"],
-            notes["tokens_cut"],
-            notes["tokens"],
-            max_len,
-            True,
-        )
-        self.lengths = self.arrays.columns[0].lengths  # in bytes, which the time follows
+def _cut_to_size(
+    corpus: Corpus[ColumnsConfig], notes: Notes, labels: list[str], max_len: int
+) -> Rows:
+    room, policy = max_len - 2, corpus.settings.overflow
+    notes.update(tokens=0, truncated=0, tokens_cut=0)
+    known, unseen = set(labels), dict[str, int]()
+    for line, words, tags in _sentences(corpus):
+        unseen = {tag: line for tag in tags if tag not in known} | unseen
+        notes["tokens"] += len(words)
+        if len(words) > room and policy == "error":
+            raise overflow.too_long(f"{corpus.source.path}, line {line},", len(words), max_len)
+        if len(words) > room and policy == "truncate":
+            notes["truncated"] += 1
+            notes["tokens_cut"] += len(words) - room
+        for at in range(0, len(words), room) if policy == "window" else [0]:
+            yield ["\t".join(column[at : at + room]).encode() for column in (words, tags)]
+    report_unseen(notes, "tags", unseen)
 
-    def __len__(self) -> int:
-        return len(self.arrays.columns[0])
+
+class Sentences(Tokenised):
+    def __init__(self, corpus: Corpus[ColumnsConfig], labels: list[str], max_len: int) -> None:
+        arrays = corpus.arrays({"words": "B", "tags": "B"}, _cut_to_size, labels, max_len)
+        super().__init__(corpus, arrays, lack="no sentences")
+        self.report_cut(arrays.notes["tokens"], max_len, can_window=True)
+        self.lengths = arrays.columns[0].lengths  # in bytes, which the time follows
 
     def __getitem__(self, index: int) -> Example:
         return Example(
@@ -125,9 +105,6 @@ class Sentences:
 
     def show(self, example: Example) -> str:
         return " ".join(map("{}/{}".format, *example))
-
-    def digest(self) -> str:
-        return self.arrays.digest
 
     def stats(self) -> dict[str, int]:
         return {key: self.arrays.notes[key] for key in ("tokens", "truncated", "tokens_cut")}
@@ -163,29 +140,28 @@ class Numberer:
 
 def _synthetic(split: str, task: str) -> Iterator[str]:
     """Names are invented, so a new one is known only by its ending and its surroundings."""
-    dice, endings = Dice("tags", split, task), Dice("endings", task).words(3, 1)
-    names = [word.capitalize() for word in dice.words(300)]
+    draws, endings = StableRandom("tags", split, task), StableRandom("endings", task).words(3, 1)
+    names = [word.capitalize() for word in draws.words(300)]
     for _ in range({"train": 2000, "valid": 200, "test": 200}[split]):
         rows = []
-        for role in ("subject", "object", "place")[: 2 + dice.below(2)]:
+        for role in ("subject", "object", "place")[: 2 + draws.below(2)]:
             rows += {
                 "subject": [],
-                "object": [f"{dice.pick(VERBS)}s O"],
-                "place": [f"{dice.pick(PREPOSITIONS)} O"],
+                "object": [f"{draws.pick(VERBS)}s O"],
+                "place": [f"{draws.pick(PREPOSITIONS)} O"],
             }[role]
-            if dice.chance(0.4):
-                rows += [
-                    "the O",
-                    *[f"{dice.pick(ADJECTIVES)} O"] * dice.below(2),
-                    f"{dice.pick(NOUNS)} O",
-                ]
+            if draws.chance(0.4):
+                adjective = _perhaps(draws, f"{draws.pick(ADJECTIVES)} O")
+                rows += ["the O", *adjective, f"{draws.pick(NOUNS)} O"]
             elif role == "place":
-                rows.append(f"{dice.pick(names)} B-LOC")
-            elif dice.chance(0.3):
-                rows.append(f"{dice.pick(names)}{dice.pick(endings)} B-ORG")
+                rows.append(f"{draws.pick(names)} B-LOC")
+            elif draws.chance(0.3):
+                rows.append(f"{draws.pick(names)}{draws.pick(endings)} B-ORG")
             else:
-                rows += [
-                    f"{dice.pick(names)} B-PER",
-                    *[f"{dice.pick(names)} I-PER"] * dice.below(2),
-                ]
+                rows.append(f"{draws.pick(names)} B-PER")
+                rows += _perhaps(draws, f"{draws.pick(names)} I-PER")
         yield from [*rows, ". O", ""]
+
+
+def _perhaps(draws: StableRandom, row: str) -> list[str]:
+    return [row] if draws.below(2) else []

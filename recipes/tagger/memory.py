@@ -51,7 +51,8 @@ class Memory(nn.Module):
         sightings: dict[int, int] = {}
         for place, form in enumerate(forms.tolist()):
             sightings[form] = turn = sightings.get(form, -1) + 1
-            turns += [[]] * (turn == len(turns))
+            if turn == len(turns):
+                turns.append([])
             turns[turn].append(place)
         for places in map(torch.tensor, turns):
             rows = forms[places]

@@ -33,8 +33,8 @@ class Tagger(Trainer):
         note_synthetic(self.config.data, "wnut17")
         known, tags = {key: self.assets.get(key, []) for key in VOCABULARIES}, {}
         for task in self.config.trainer.tasks:
-            if source := find(self.config.data, "train", task):
-                found = contents(source, self.config.data)
+            if corpus := find(self.config.data, "train", task):
+                found = corpus.value(contents)
                 known = {key: list(dict.fromkeys([*known[key], *found[key]])) for key in known}
                 tags[task] = found["tags"]
         return known | grown_labels(self.assets, tags)
@@ -60,9 +60,9 @@ class Tagger(Trainer):
         return self.eval_data("train")
 
     def eval_data(self, split: str) -> Sentences | None:
-        source = find(self.config.data, split, self.task)
-        labels = self.assets["labels"]
-        return unless_empty(lambda: Sentences(source, self.config, labels)) if source else None
+        corpus = find(self.config.data, split, self.task)
+        labels, max_len = self.assets["labels"], self.config.model.max_len
+        return unless_empty(lambda: Sentences(corpus, labels, max_len)) if corpus else None
 
     def batches(self, data: Sentences, epoch: int) -> Iterable[Sequence[int]]:
         return order.bucketed(

@@ -17,6 +17,6 @@ def padded(rows: Sequence[Any]) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(table), torch.tensor(lengths)
 
 
-def real(lengths: Tensor, steps: int) -> Tensor:
+def length_mask(lengths: Tensor, steps: int) -> Tensor:
     """[B, T], true where a row has a token."""
     return torch.arange(steps, device=lengths.device) < lengths[:, None]

@@ -5,7 +5,9 @@ The cache only saves time. An entry that is missing or damaged is made again.
 
 import contextlib
 import functools
+import hashlib
 import importlib.metadata
+import inspect
 import json
 import os
 import shutil
@@ -22,12 +24,12 @@ import xxhash
 from numpy.typing import NDArray
 
 from reprotrain import ReprotrainError
+from reprotrain.lines import read_lines
 from reprotrain.log import log
-
-from .rows import suffix_of
 
 Notes = dict[str, Any]  # what a reader found on the way; its "warnings" are logged at each use
 _FLUSH = 1 << 20
+_LISTED = 10  # skipped lines that a warning names
 
 
 def cache_folder() -> Path:
@@ -60,20 +62,18 @@ def publishing(path: Path) -> Iterator[Path]:
                 f"Could not write {path}: {error.strerror}. See REPROTRAIN_CACHE."
             ) from None
     finally:
-        shutil.rmtree(partial, ignore_errors=True) if partial.is_dir() else partial.unlink(
-            missing_ok=True
-        )
+        if partial.is_dir():
+            shutil.rmtree(partial, ignore_errors=True)
+        else:
+            partial.unlink(missing_ok=True)
 
 
 def file_digest(path: Path) -> str:
-    hasher = xxhash.xxh3_128()
     try:
         with open(path, "rb") as file:
-            while block := file.read(1 << 22):
-                hasher.update(block)
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
     except OSError as error:
         raise ReprotrainError(f"Cannot read {path}: {error.strerror}.") from None
-    return hasher.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -102,22 +102,19 @@ class Arrays:
 
 
 def cached(
-    files: Sequence[Path], how: Any, types: str, rows: Callable[[Notes], Iterable[Sequence[Any]]]
+    key: Any, types: Iterable[str], rows: Callable[[Notes], Iterable[Sequence[Any]]]
 ) -> Arrays:
-    """Return the columns that `rows` makes from `files`, in the way that `how` describes.
+    """Return the columns that `rows` makes, kept under a key of JSON's types. Use it by `Corpus`.
 
-    `types` has one code of the `array` module for each column. With none, only the notes
-    are kept.
+    `types` has one code of the `array` module for each column. With none, only the notes are kept.
     """
-    contents = [(file_digest(path), suffix_of(path)) for path in files]  # a suffix picks a reader
-    key = json.dumps([_code_digest(), contents, how, types], default=repr)
-    folder = cache_folder() / "tokens" / xxhash.xxh3_128_hexdigest(key.encode())
+    types = list(types)
+    name = xxhash.xxh3_128_hexdigest(json.dumps([_code_digest(), key]).encode())
+    folder = cache_folder() / "tokens" / name
     if (meta := _read_meta(folder)) is None:
         shutil.rmtree(folder, ignore_errors=True)
         with publishing(folder) as partial:
             meta = _write(partial, types, rows)
-    for warning in meta["notes"].get("warnings", []) if types else ():
-        log.warning(f"{files[0]}: {warning}")
     columns = [
         Ragged(_map(folder / f"{i}.values", code), _map(folder / f"{i}.offsets", "q"))
         for i, code in enumerate(types)
@@ -125,36 +122,38 @@ def cached(
     return Arrays(columns, meta["notes"], xxhash.xxh3_64_hexdigest(repr(meta["files"]).encode()))
 
 
-def remembered(files: Sequence[Path], how: Any, make: Callable[[], Any]) -> Any:
-    """Cache a JSON value, such as a vocabulary."""
+class _Column:
+    """One column as it is written: its values and their offsets, each in a file of its own."""
 
-    def rows(notes: Notes) -> list[Any]:
-        notes["value"] = make()
-        return []
+    def __init__(self, stem: Path, code: str) -> None:
+        self.stem, self.values, self.offsets, self.size = stem, array(code), array("q", [0]), 0
 
-    return cached(files, how, "", rows).notes["value"]
+    def append(self, items: Iterable[Any]) -> None:
+        before = len(self.values)
+        self.values.extend(items)
+        self.size += len(self.values) - before
+        self.offsets.append(self.size)
+        if len(self.values) + len(self.offsets) > _FLUSH:
+            self.flush()
+
+    def flush(self) -> None:
+        for suffix, buffer in ((".values", self.values), (".offsets", self.offsets)):
+            with open(self.stem.with_suffix(suffix), "ab") as file:
+                buffer.tofile(file)
+            del buffer[:]
 
 
-def _write(folder: Path, types: str, rows: Callable[[Notes], Iterable[Sequence[Any]]]) -> Notes:
+def _write(
+    folder: Path, types: list[str], rows: Callable[[Notes], Iterable[Sequence[Any]]]
+) -> Notes:
     folder.mkdir()
     notes: Notes = {}
-    columns = [(array(code), array("q", [0]), [0]) for code in types]
-
-    def flush() -> None:
-        for i, (values, offsets, written) in enumerate(columns):
-            written[0] += len(values)
-            for name, buffer in (("values", values), ("offsets", offsets)):
-                with open(folder / f"{i}.{name}", "ab") as file:
-                    buffer.tofile(file)
-                del buffer[:]
-
+    columns = [_Column(folder / str(number), code) for number, code in enumerate(types)]
     for row in rows(notes):
-        for (values, offsets, written), items in zip(columns, row, strict=True):
-            values.extend(items)
-            offsets.append(written[0] + len(values))
-        if len(columns[0][0]) + len(columns[0][1]) > _FLUSH:
-            flush()
-    flush()
+        for column, items in zip(columns, row, strict=True):
+            column.append(items)
+    for column in columns:
+        column.flush()
     meta = {"notes": notes, "files": {f.name: file_digest(f) for f in sorted(folder.iterdir())}}
     text = json.dumps(meta).encode()
     (folder / "meta").write_bytes(xxhash.xxh3_64_digest(text) + text)
@@ -166,11 +165,8 @@ def _read_meta(folder: Path) -> Notes | None:
         content = (folder / "meta").read_bytes()
         meta: Notes = json.loads(content[8:])
         whole = content[:8] == xxhash.xxh3_64_digest(content[8:])
-        return (
-            meta
-            if whole and all(file_digest(folder / f) == d for f, d in meta["files"].items())
-            else None
-        )
+        whole = whole and all(file_digest(folder / f) == d for f, d in meta["files"].items())
+        return meta if whole else None
     except (OSError, ValueError, ReprotrainError):
         return None
 
@@ -182,9 +178,7 @@ def _map(path: Path, code: str) -> NDArray[Any]:
 @functools.cache
 def _code_digest() -> list[str]:
     """Any change to the code that reads or tokenises starts new entries."""
-    import reprotrain.lines
-
-    files = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(reprotrain.lines.__file__)]
+    files = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(inspect.getfile(read_lines))]
     libraries = ("regex", "sentencepiece", "bm25s", "PyStemmer")
     versions = [
         d.version for name in libraries for d in importlib.metadata.distributions(name=name)
@@ -201,11 +195,13 @@ class Skipped:
 
     def add(self, line: int) -> None:
         self.count += 1
-        self.first += [line] * (self.count <= 10)
+        if self.count <= _LISTED:
+            self.first.append(line)
 
     def report(self) -> None:
         if self.count:
-            lines = ", ".join(f"line {n}" for n in self.first) + ", ..." * (self.count > 10)
+            lines = ", ".join(f"line {n}" for n in self.first)
+            lines += ", ..." if self.count > _LISTED else ""
             self.notes["skipped"] = self.notes.get("skipped", 0) + self.count
             self.notes.setdefault("warnings", []).append(
                 f"skipped {self.count:,} {self.reason}: {lines}."

@@ -1,23 +1,34 @@
 """Data settings that all recipes share."""
 
-from dataclasses import dataclass
+from dataclasses import Field, dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from reprotrain.settings import Bounds, Count
 
 Column = str | int | None  # a name in the header, or a position from 1; None finds it
 Tokens = Literal["characters", "spaces", "words", "subwords"]
 MaxLen = Annotated[int, Bounds(3)]
+T = TypeVar("T")
+
+
+def not_for_readers(default: T) -> T:
+    """Mark a setting that readers do not see, so that changing it tokenises nothing again."""
+    return field(default=default, metadata={"read": False})
+
+
+def read_by_readers(setting: Field[Any]) -> bool:
+    return bool(setting.metadata.get("read", True))
 
 
 @dataclass(frozen=True)
 class DataConfig:
-    name: str = "synthetic"  # used when `train` is not set
-    train: Path | None = None  # "{task}" in a path stands for the task's name
-    valid: Path | None = None
-    test: Path | None = None
-    valid_share: Annotated[float, Bounds(0, 0.5)] = 0.05  # held out if there is no valid file
+    name: str = not_for_readers("synthetic")  # used when `train` is not set
+    train: Path | None = not_for_readers(None)  # "{task}" in a path stands for the task's name
+    valid: Path | None = not_for_readers(None)
+    test: Path | None = not_for_readers(None)
+    # Held out if there is no valid file.
+    valid_share: Annotated[float, Bounds(0, 0.5)] = not_for_readers(0.05)
     encoding: str | None = None
 
 

@@ -43,10 +43,10 @@ class Source:
                 yield record
 
     def describe(self) -> str:
-        return f"{self.path}" + " (the held-out share)" * (self.part == "held")
+        return f"{self.path} (the held-out share)" if self.part == "held" else str(self.path)
 
     def empty(self, lack: str) -> ReprotrainError:
-        hint = " Set data.valid_share=0 to train on all of it." * (self.part == "rest")
+        hint = " Set data.valid_share=0 to train on all of it." if self.part == "rest" else ""
         kind = NothingHeldOut if self.part == "held" else ReprotrainError
         return kind(f"{self.path} has {lack}.{hint}")
 

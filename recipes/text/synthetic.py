@@ -7,7 +7,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Dice:
+class StableRandom:
     """Draws built on `random.random`, the one method whose stream Python promises to keep."""
 
     def __init__(self, *key: object) -> None:

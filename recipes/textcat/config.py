@@ -14,7 +14,7 @@ from reprotrain.config import (
 )
 from reprotrain.settings import Bounds, Count, Fraction, Positive
 
-from ..text.config import Column, MaxLen, TableConfig
+from ..text.config import Column, MaxLen, TableConfig, not_for_readers
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class LabelledConfig(TableConfig):
     label: Column = None
     multilabel: bool | None = None  # None: true if JSON lists or scores show it
     separator: str = ","  # between the labels in one cell, if multilabel is true
-    task_known: bool = False  # choose only among the labels of an example's own task
+    task_known: bool = not_for_readers(False)  # choose only among the labels of its own task
     overflow: Literal["truncate", "error"] = "truncate"
 
     def __post_init__(self) -> None:

@@ -1,6 +1,6 @@
 """A split as features, and batches of them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +10,23 @@ from torch import Tensor
 from reprotrain import ReprotrainError
 
 from ..text import overflow
-from ..text.cache import Notes, cached
+from ..text.cache import Notes
+from ..text.corpus import Corpus, Rows, Tokenised
 from ..text.labels import report_unseen
-from .corpus import Corpus
-from .features import ATTRIBUTES, Features, Featurizer, tokens_of
+from .config import LabelledConfig
+from .corpus import records
+from .features import ATTRIBUTES, Features, Featurizer, extended_bag, tokens_of
+
+_COLUMNS = {
+    "attributes": "I",
+    "pieces": "I",
+    "piece counts": "i",
+    "n-grams": "i",
+    "n-gram weights": "f",
+    "text": "B",
+    "labels": "i",
+    "scores": "f",
+}
 
 
 class Example(NamedTuple):
@@ -58,52 +71,14 @@ def batch_of(examples: Sequence[Example], labels: int) -> Batch:
     return Batch._make(map(torch.from_numpy, arrays))
 
 
-class Examples:
+class Examples(Tokenised):
     def __init__(
-        self, corpus: Corpus, featurize: Featurizer, labels: list[str], max_len: int
+        self, corpus: Corpus[LabelledConfig], featurize: Featurizer, labels: list[str], max_len: int
     ) -> None:
-        def rows(notes: Notes) -> Iterator[tuple[Any, ...]]:
-            ids = {label: index for index, label in enumerate(labels)}
-            unseen: dict[str, int] = {}
-            blank: list[int] = []
-            notes.update(tokens=0, truncated=0, tokens_cut=0)
-            for line, text, scores in corpus.records(notes):
-                tokens = tokens_of(text)
-                if not text.strip():
-                    blank.append(line)
-                if (cut := len(tokens) - (max_len - 2)) > 0:
-                    if strict:
-                        raise overflow.too_long(
-                            f"{corpus.source.path}, line {line},", len(tokens), max_len
-                        )
-                    notes["truncated"] += 1
-                    notes["tokens_cut"] += cut
-                notes["tokens"] += len(tokens)
-                unseen = {label: line for label in scores if label not in ids} | unseen
-                tokens = tokens[: max_len - 2]
-                numbers = [ids.get(label, -1) for label in scores]
-                yield *featurize(tokens), " ".join(tokens).encode(), numbers, scores.values()
-            if blank and len(blank) == notes["tokens"]:
-                raise ReprotrainError(
-                    f"{corpus.source.describe()}: every text is empty. Is data.text right?"
-                )
-            if blank:
-                warning = f"{len(blank):,} texts are empty, the first on line {blank[0]}."
-                notes.setdefault("warnings", []).append(warning)
-            report_unseen(notes, "labels", unseen)
-
-        self.labels, strict = labels, corpus.config.overflow == "error"
-        how = [corpus.how, featurize.digest, labels, max_len, strict]
-        self.arrays = cached(corpus.files, how, "IIiifBif", rows)
-        if not len(self):
-            raise corpus.source.empty("no labelled text")
-        counts = (self.arrays.notes[key] for key in ("truncated", "tokens_cut", "tokens"))
-        overflow.report_cut(
-            corpus.source.describe(), next(counts), next(counts), next(counts), max_len
-        )
-
-    def __len__(self) -> int:
-        return len(self.arrays.columns[0])
+        arrays = corpus.arrays(_COLUMNS, _featurized, featurize, labels, max_len)
+        super().__init__(corpus, arrays, lack="no labelled text")
+        self.labels = labels
+        self.report_cut(arrays.notes["tokens"], max_len)
 
     def __getitem__(self, index: int) -> Example:
         *features, text, labels, scores = (column[index] for column in self.arrays.columns)
@@ -112,10 +87,50 @@ class Examples:
     def show(self, example: Example) -> str:
         return f"{example.text} -> {[self.labels[label] for label in example.labels]}"
 
-    def digest(self) -> str:
-        return self.arrays.digest
-
     def stats(self) -> dict[str, int]:
         return {
             key: self.arrays.notes.get(key, 0) for key in ("truncated", "tokens_cut", "skipped")
         }
+
+
+def extended_ngrams(
+    corpus: Corpus[LabelledConfig], bag: dict[str, list[int]], max_len: int, most: int
+) -> Any:
+    """Return the bag, with this corpus's most frequent new n-grams."""
+    texts = (tokens_of(record.text)[: max_len - 2] for record in records(corpus, {}))
+    return extended_bag(bag, texts, most)
+
+
+def _featurized(
+    corpus: Corpus[LabelledConfig],
+    notes: Notes,
+    featurize: Featurizer,
+    labels: list[str],
+    max_len: int,
+) -> Rows:
+    ids = {label: index for index, label in enumerate(labels)}
+    unseen: dict[str, int] = {}
+    blank: list[int] = []
+    notes.update(tokens=0, truncated=0, tokens_cut=0)
+    for line, text, scores in records(corpus, notes):
+        tokens = tokens_of(text)
+        if not text.strip():
+            blank.append(line)
+        if (cut := len(tokens) - (max_len - 2)) > 0:
+            if corpus.settings.overflow == "error":
+                raise overflow.too_long(f"{corpus.source.path}, line {line},", len(tokens), max_len)
+            notes["truncated"] += 1
+            notes["tokens_cut"] += cut
+        notes["tokens"] += len(tokens)
+        unseen = {label: line for label in scores if label not in ids} | unseen
+        tokens = tokens[: max_len - 2]
+        numbers = [ids.get(label, -1) for label in scores]
+        yield *featurize(tokens), " ".join(tokens).encode(), numbers, scores.values()
+    if blank and len(blank) == notes["tokens"]:
+        raise ReprotrainError(
+            f"{corpus.source.describe()}: every text is empty. Is data.text right?"
+        )
+    if blank:
+        warning = f"{len(blank):,} texts are empty, the first on line {blank[0]}."
+        notes.setdefault("warnings", []).append(warning)
+    report_unseen(notes, "labels", unseen)

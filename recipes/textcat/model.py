@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..text.batching import real
+from ..text.batching import length_mask
 from .config import EnsembleConfig
 from .data import Batch
 from .features import ATTRIBUTES
@@ -49,7 +49,7 @@ class Encoder(nn.Module):
         x = torch.cat([attributes, pieces], 1)
         x = self.mix(x * F.dropout(x.new_ones(len(x), 1), self.config.word_dropout, self.training))
 
-        present = real(batch.lengths, int(batch.lengths.max()))  # [B, T]
+        present = length_mask(batch.lengths, int(batch.lengths.max()))  # [B, T]
         joined = (present.nonzero()[1:, 1:] > 0).to(x.dtype)  # [N - 1, 1]: neighbours in one text
         for layer in self.layers:
             before, after = (

@@ -16,16 +16,15 @@ from reprotrain.lines import read_lines
 from reprotrain.log import log
 
 from ..text import overflow
-from ..text.cache import remembered
 from ..text.derived import from_assets
 from ..text.labels import grown_labels
 from ..text.output import note_synthetic, suggest_next
 from ..text.sources import unless_empty
 from ..text.tables import is_table, read_table
 from .config import ClassifierConfig
-from .corpus import Corpus, fields_of
-from .data import Batch, Example, Examples, batch_of
-from .features import Featurizer, extended_bag, tokens_of
+from .corpus import checked_labels, fields_of, find
+from .data import Batch, Example, Examples, batch_of, extended_ngrams
+from .features import Featurizer, tokens_of
 from .model import Ensemble
 from .scores import label_table, scores
 
@@ -37,16 +36,16 @@ class Classifier(Trainer):
 
     def prepare(self) -> Mapping[str, Any]:
         note_synthetic(self.config.data, "banking77")
-        bag = {
-            key: self.assets.get("bag", {}).get(key, []) for key in ("hashes", "counts", "totals")
-        }
+        model, known = self.config.model, self.assets.get("bag", {})
+        bag = {key: list(map(int, known.get(key, []))) for key in ("hashes", "counts", "totals")}
         labels, multilabel = {}, self.config.data.multilabel or self.assets.get("multilabel", False)
         for task in self.config.trainer.tasks:
-            if corpus := Corpus.find(self.config.data, "train", task):
-                labels[task], several = corpus.checked_labels()
-                multilabel, bag = multilabel or several, self._extended(bag, corpus)
+            if corpus := find(self.config.data, "train", task):
+                labels[task], several = checked_labels(corpus)
+                multilabel = multilabel or several
+                bag = corpus.value(extended_ngrams, bag, model.max_len, model.ngrams)
         grown = grown_labels(self.assets, labels)
-        if len(grown["labels"]) < 2 - multilabel:
+        if len(grown["labels"]) < (1 if multilabel else 2):
             raise ReprotrainError(
                 f"The training data has only the labels {grown['labels']}. Is data.label right?"
             )
@@ -55,12 +54,6 @@ class Classifier(Trainer):
             "multilabel": multilabel,
             "bag": {k: np.array(v, np.uint32) for k, v in bag.items()},
         }
-
-    def _extended(self, bag: Mapping[str, Any], corpus: Corpus) -> Any:
-        model, known = self.config.model, {key: list(map(int, bag[key])) for key in bag}
-        texts = (tokens_of(record.text)[: model.max_len - 2] for record in corpus.records({}))
-        how = [corpus.how, known, model.max_len, model.ngrams]
-        return remembered(corpus.files, how, lambda: extended_bag(known, texts, model.ngrams))
 
     @from_assets
     def _featurize(self) -> Featurizer:
@@ -74,7 +67,7 @@ class Classifier(Trainer):
         return self.eval_data("train")
 
     def eval_data(self, split: str) -> Examples | None:
-        corpus = Corpus.find(self.config.data, split, self.task)
+        corpus = find(self.config.data, split, self.task)
         labels, max_len = self.assets["labels"], self.config.model.max_len
         return (
             unless_empty(lambda: Examples(corpus, self._featurize, labels, max_len))

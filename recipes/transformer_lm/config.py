@@ -14,7 +14,7 @@ from reprotrain.config import (
 )
 from reprotrain.settings import Count, Fraction, NonNegative
 
-from ..text.config import Column, MaxLen, TableConfig, VocabularyConfig
+from ..text.config import Column, MaxLen, TableConfig, VocabularyConfig, not_for_readers
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class TextConfig(TableConfig):
     text: Column = None
     document: Literal["auto", "line", "file", "stream"] = "auto"  # auto: lines, or a folder's files
     overflow: Literal["truncate", "window", "error"] = "truncate"
-    max_tokens: Count = 4096  # in a batch, padding included
+    max_tokens: Count = not_for_readers(4096)  # in a batch, padding included
 
 
 @dataclass(frozen=True)

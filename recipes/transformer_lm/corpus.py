@@ -1,5 +1,6 @@
 """The texts of one split: a file's lines or rows, a folder's files, or one stream."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Iterator, Mapping
@@ -10,82 +11,68 @@ from reprotrain import ReprotrainError
 from reprotrain.lines import MAX_RECORD, read_lines, too_long
 
 from ..text import sources
-from ..text.cache import remembered
-from ..text.synthetic import ADJECTIVES, NOUNS, PREPOSITIONS, VERBS, Dice
+from ..text.corpus import Corpus, files_in
+from ..text.synthetic import ADJECTIVES, NOUNS, PREPOSITIONS, VERBS, StableRandom
 from ..text.tables import TEXT_NAMES, Field, is_table, read_table
 from ..text.vocabulary import empty_vocabulary, extended, normalized
-from .config import LanguageModelConfig, WordsConfig
+from .config import TextConfig, WordsConfig
 
 Text = tuple[Path, int, str]  # with its file and first line
 _MARKS = {"<S>", "</S>", "<UNK>", "@@UNKNOWN@@", "@@PADDING@@"}  # in ELMo's vocabulary files
 
 
-class Corpus:
-    def __init__(self, source: sources.Source, config: LanguageModelConfig) -> None:
-        self.source, self.config, data = source, config, config.data
-        self.files, self.document = [source.path], data.document
-        if source.path.is_dir():
-            found = sorted(path.relative_to(source.path).parts for path in source.path.rglob("*"))
-            shown = (source.path.joinpath(*p) for p in found if not any(n[0] == "." for n in p))
-            self.files = [path for path in shown if path.is_file()]
-            if not self.files:
-                raise ReprotrainError(f"The folder {source.path} holds no files.")
-        if self.document == "auto":
-            self.document = "file" if source.path.is_dir() else "line"
-        self.how: list[Any] = [
-            source.part,
-            source.share,
-            self.document,
-            [*map(is_table, self.files)],
-        ]
-        self.how += [data.text, data.encoding, data.header, data.delimiter]
+def find(config: TextConfig, split: str, task: str) -> Corpus[TextConfig] | None:
+    source = sources.locate(config, split, task, lambda split: _named(config.name, split, task))
+    if source is None:
+        return None
+    if not (files := files_in(source.path)):
+        raise ReprotrainError(f"The folder {source.path} holds no files.")
+    if config.document == "auto":
+        config = dataclasses.replace(config, document="file" if source.path.is_dir() else "line")
+    return Corpus.of(source, config, files)
 
-    @classmethod
-    def find(cls, config: LanguageModelConfig, split: str, task: str) -> "Corpus | None":
-        source = sources.locate(
-            config.data, split, task, lambda s: _named(config.data.name, s, task)
-        )
-        return cls(source, config) if source else None
 
-    def texts(self) -> Iterator[Text]:
-        """Yield the documents or, of a stream, the lines."""
-        if self.document != "stream":
-            return self.source.select(text for text in self._all() if text[2].strip())
-        if self.source.part == "all":
-            return self._all()
-        # A stream holds out its end, since its lines belong together.
-        border = (1 - self.source.share) * sum(len(text) + 1 for _, _, text in self._all())
-        ends = itertools.accumulate(len(text) + 1 for _, _, text in self._all())
-        held = self.source.part == "held"
-        return (text for text, end in zip(self._all(), ends, strict=True) if (end > border) == held)
+def texts(corpus: Corpus[TextConfig]) -> Iterator[Text]:
+    """Yield the documents or, of a stream, the lines."""
+    source = corpus.source
+    if corpus.settings.document != "stream":
+        return source.select(text for text in _all(corpus) if text[2].strip())
+    if source.part == "all":
+        return _all(corpus)
+    # A stream holds out its end, since its lines belong together.
+    border = (1 - source.share) * sum(len(text) + 1 for _, _, text in _all(corpus))
+    ends = itertools.accumulate(len(text) + 1 for _, _, text in _all(corpus))
+    held = source.part == "held"
+    return (text for text, end in zip(_all(corpus), ends, strict=True) if (end > border) == held)
 
-    def _all(self) -> Iterator[Text]:
-        data = self.config.data
-        for path in self.files:
-            if is_table(path) or data.text is not None:
-                records = read_table(path, [Field("data.text", data.text, TEXT_NAMES)], data)
-                yield from ((path, line, text) for line, (text,) in records)
-            elif self.document == "file":
-                yield path, 1, _whole(path, data.encoding)
-            else:
-                yield from (
-                    (path, n, text) for n, text in enumerate(read_lines(path, data.encoding), 1)
-                )
 
-    def extend(self, asset: Mapping[str, Any] | None) -> dict[str, Any]:
-        """Return the vocabulary, with this corpus's new tokens."""
-        config = self.config.vocabulary
-        old = asset or empty_vocabulary(config)
-        if config.file is not None:
-            return {
-                **old,
-                "tokens": list(dict.fromkeys([*old["tokens"], *_listed(config, config.file)])),
-            }
+def extended_vocabulary(
+    corpus: Corpus[TextConfig], asset: Mapping[str, Any] | None, config: WordsConfig
+) -> dict[str, Any]:
+    """Return the vocabulary, with this corpus's new tokens or those that a file lists."""
+    old = dict(asset or empty_vocabulary(config))
+    if config.file is None:
+        return corpus.value(_learned, old, config)
+    return old | {"tokens": list(dict.fromkeys([*old["tokens"], *_listed(config, config.file)]))}
 
-        def learn() -> dict[str, Any]:
-            return extended(old, lambda: (text for _, _, text in self.texts()), config)
 
-        return dict(remembered(self.files, [self.how, old, config], learn))
+def _learned(
+    corpus: Corpus[TextConfig], old: dict[str, Any], config: WordsConfig
+) -> dict[str, Any]:
+    return extended(old, lambda: (text for _, _, text in texts(corpus)), config)
+
+
+def _all(corpus: Corpus[TextConfig]) -> Iterator[Text]:
+    config = corpus.settings
+    for path in corpus.files:
+        if is_table(path) or config.text is not None:
+            records = read_table(path, [Field("data.text", config.text, TEXT_NAMES)], config)
+            yield from ((path, line, text) for line, (text,) in records)
+        elif config.document == "file":
+            yield path, 1, _whole(path, config.encoding)
+        else:
+            lines = enumerate(read_lines(path, config.encoding), 1)
+            yield from ((path, number, text) for number, text in lines)
 
 
 def _whole(path: Path, encoding: str | None) -> str:
@@ -126,11 +113,12 @@ def _named(name: str, split: str, task: str) -> Path | None:
 
 def _stories(split: str, task: str) -> Iterator[str]:
     """Little tales in which a name, once given, must be remembered."""
-    dice, names = Dice("stories", split, task), Dice("names", task).words(20)
+    draws, names = StableRandom("stories", split, task), StableRandom("names", task).words(20)
     for _ in range({"train": 4000, "valid": 200, "test": 200}[split]):
-        name, noun = dice.pick(names).capitalize(), dice.pick(NOUNS)
-        story = [f"{name} is the {dice.pick(ADJECTIVES)} {noun}."]
-        for _ in range(1 + dice.below(3)):
-            place = f" {dice.pick(PREPOSITIONS)} the {dice.pick(NOUNS)}" * dice.chance(0.3)
-            story.append(f"{name} {dice.pick(VERBS)}s the {dice.pick(NOUNS)}{place}.")
+        name, noun = draws.pick(names).capitalize(), draws.pick(NOUNS)
+        story = [f"{name} is the {draws.pick(ADJECTIVES)} {noun}."]
+        for _ in range(1 + draws.below(3)):
+            place = f" {draws.pick(PREPOSITIONS)} the {draws.pick(NOUNS)}"
+            place = place if draws.chance(0.3) else ""
+            story.append(f"{name} {draws.pick(VERBS)}s the {draws.pick(NOUNS)}{place}.")
         yield " ".join([*story, f"Then the {noun} sleeps."])

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from ..text import overflow
 from ..text.batching import padded
-from ..text.cache import Notes, cached
+from ..text.cache import Notes
+from ..text.corpus import Corpus, Rows, Tokenised
 from ..text.vocabulary import END, START, Vocabulary
-from .corpus import Corpus
-from .spelling import Form, spelled
+from .config import TextConfig, TransformerConfig
+from .corpus import texts
+from .spelling import END_FORM, START_FORM, Form, spelled
 
 
 class Piece(NamedTuple):
@@ -44,30 +46,19 @@ def batch_of(pieces: Sequence[Piece]) -> Batch:
     return Batch(tokens, lengths, int(lengths.sum()) - len(pieces), forms, spellings)
 
 
-class Pieces:
+class Pieces(Tokenised):
     """Documents are stored as start, tokens, end. In a stream, the end token ends each line."""
 
-    def __init__(self, corpus: Corpus, words: Vocabulary) -> None:
-        config, stream = corpus.config, corpus.document == "stream"
-        self.words = words
-        self.max_len, spells = config.model.max_len, config.model.kind == "elmo"
-        policy = "window" if stream else config.data.overflow
-
-        def rows(notes: Notes) -> Iterator[list[list[int]]]:
-            forms: dict[Form, int] = {True: 0, False: 1}
-            for path, line, text in corpus.texts():
-                tokens = words.split(text)
-                if policy == "error" and len(tokens) > self.max_len - 2:
-                    raise overflow.too_long(f"{path}, line {line},", len(tokens), self.max_len)
-                row = [[START, *words.number(tokens), END]]
-                if spells:
-                    row.append([0, *(forms.setdefault(token, len(forms)) for token in tokens), 1])
-                yield [column[1:] for column in row] if stream else row
-            notes["forms"] = list(forms)
-
-        how = [corpus.how, words.digest, policy == "error" and self.max_len]
-        types = ("H" if len(words) < 1 << 16 else "i") + "i" * spells
-        self.arrays = cached(corpus.files, how, types, rows)
+    def __init__(
+        self, corpus: Corpus[TextConfig], words: Vocabulary, model: TransformerConfig
+    ) -> None:
+        self.words, self.max_len = words, model.max_len
+        stream, spells = corpus.settings.document == "stream", model.kind == "elmo"
+        policy = "window" if stream else corpus.settings.overflow
+        columns = {"ids": "H" if len(words) < 1 << 16 else "i"} | ({"forms": "i"} if spells else {})
+        limit = self.max_len if policy == "error" else None
+        arrays = corpus.arrays(columns, _tokenised, words, spells, limit)
+        super().__init__(corpus, arrays, lack="no text")
         self.documents = len(self.arrays.columns[0])
         offsets = self.arrays.columns[0].offsets
         if offsets[-1] < 2:
@@ -79,10 +70,7 @@ class Pieces:
             self.starts, self.lengths = _windows(self.starts, self.lengths, self.max_len)
             excess = excess[:0]
         self.truncated, self.tokens_cut = len(excess), int(excess.sum())
-        where, total = corpus.source.describe(), int(offsets[-1]) - 2 * self.documents
-        overflow.report_cut(
-            where, self.truncated, self.tokens_cut, total, self.max_len, can_window=True
-        )
+        self.report_cut(int(offsets[-1]) - 2 * self.documents, self.max_len, can_window=True)
         self.whole = self.lengths <= self.max_len
         np.minimum(self.lengths, self.max_len, out=self.lengths)
 
@@ -94,7 +82,9 @@ class Pieces:
         ids, *spelling = (np.array(column.values[start:stop]) for column in self.arrays.columns)
         forms = [self.arrays.notes["forms"][form] for column in spelling for form in column]
         if not self.whole[index]:
-            ids[-1], forms[-1:] = END, [False] * bool(forms)
+            ids[-1] = END
+            if forms:
+                forms[-1] = END_FORM
         return Piece(ids, forms)
 
     def show(self, piece: Piece) -> str:
@@ -112,6 +102,22 @@ class Pieces:
         }
 
 
+def _tokenised(
+    corpus: Corpus[TextConfig], notes: Notes, words: Vocabulary, spells: bool, limit: int | None
+) -> Rows:
+    forms: dict[Form, int] = {START_FORM: 0, END_FORM: 1}
+    for path, line, text in texts(corpus):
+        tokens = words.split(text)
+        if limit and len(tokens) > limit - 2:
+            raise overflow.too_long(f"{path}, line {line},", len(tokens), limit)
+        row = [[START, *words.number(tokens), END]]
+        if spells:
+            marked: list[Form] = [START_FORM, *tokens, END_FORM]
+            row.append([forms.setdefault(form, len(forms)) for form in marked])
+        yield [column[1:] for column in row] if corpus.settings.document == "stream" else row
+    notes["forms"] = list(forms)
+
+
 def _lines(ids: list[int]) -> Iterator[list[int]]:
     for is_mark, group in itertools.groupby(ids, (START, END).__contains__):
         if not is_mark:
@@ -121,7 +127,7 @@ def _lines(ids: list[int]) -> Iterator[list[int]]:
 def _windows(starts: NDArray[Any], lengths: NDArray[Any], max_len: int) -> tuple[Any, Any]:
     """Cut documents into pieces that overlap by one token, so that each token is a target once."""
     stride = max_len - 1
-    counts = -(-(lengths - 1) // stride)
+    counts = (lengths - 1 + stride - 1) // stride  # the targets over the stride, rounded up
     within = (np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)) * stride
     return np.repeat(starts, counts) + within, np.minimum(
         np.repeat(lengths, counts) - within, max_len

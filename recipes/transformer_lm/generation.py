@@ -11,7 +11,7 @@ from .causal import CausalModel
 from .config import GenerationConfig, LanguageModelConfig
 from .data import Piece, batch_of
 from .elmo import Elmo
-from .spelling import Form
+from .spelling import END_FORM, START_FORM, Form
 from .stack import Cache
 
 
@@ -29,7 +29,8 @@ def continuation(
     stream, max_len = config.data.document == "stream", config.model.max_len
     device = next(model.parameters()).device
     given = list(words.split(prompt))
-    ids, forms = [END if stream else START, *words.number(given)], list[Form]([not stream, *given])
+    ids = [END if stream else START, *words.number(given)]
+    forms: list[Form] = [END_FORM if stream else START_FORM, *given]
     cache: Cache = {}
     fresh = held = min(len(ids), max_len - 1)  # tokens still to be read, and those in the context
     for draw in order.draws(config.generation.tokens, "sample", config.seed, ascii(prompt), repeat):

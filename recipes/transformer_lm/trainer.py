@@ -19,7 +19,7 @@ from ..text.sources import unless_empty
 from ..text.vocabulary import Vocabulary
 from .causal import CausalModel
 from .config import LanguageModelConfig
-from .corpus import Corpus
+from .corpus import extended_vocabulary, find
 from .data import Batch, Piece, Pieces, batch_of
 from .elmo import Elmo
 from .generation import continuation
@@ -37,8 +37,8 @@ class LanguageModel(Trainer):
             raise ReprotrainError("ELMo has only trainer.ewc_fisher=empirical.")
         asset = self.assets.get("vocabulary")
         for task in self.config.trainer.tasks:
-            if corpus := Corpus.find(self.config, "train", task):
-                asset = corpus.extend(asset)
+            if corpus := find(self.config.data, "train", task):
+                asset = extended_vocabulary(corpus, asset, self.config.vocabulary)
         return {"vocabulary": asset}
 
     @from_assets
@@ -53,8 +53,10 @@ class LanguageModel(Trainer):
         return self.eval_data("train")
 
     def eval_data(self, split: str) -> Pieces | None:
-        corpus = Corpus.find(self.config, split, self.task)
-        return unless_empty(lambda: Pieces(corpus, self._words)) if corpus else None
+        corpus = find(self.config.data, split, self.task)
+        return (
+            unless_empty(lambda: Pieces(corpus, self._words, self.config.model)) if corpus else None
+        )
 
     def batches(self, data: Pieces, epoch: int) -> Iterable[Sequence[int]]:
         size, tokens = self.config.trainer.batch_size, self.config.data.max_tokens

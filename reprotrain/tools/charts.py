@@ -71,7 +71,7 @@ def chart(title: str, curves: Sequence[Curve]) -> str:
 
 def _thinned(points: list[Point]) -> list[Point]:
     """Means over equal stretches, so that a million steps make a small page."""
-    size = -(-len(points) // _POINTS)
+    size = math.ceil(len(points) / _POINTS)
     stretches = (points[at : at + size] for at in range(0, len(points), size))
     return [(stretch[-1][0], statistics.fmean(y for _, y in stretch)) for stretch in stretches]
 

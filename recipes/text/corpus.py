@@ -1,0 +1,128 @@
+"""The files of one split, and all that is made from them and cached.
+
+A cache whose key is listed by hand serves stale tokens as soon as one setting is forgotten. Here
+nobody lists a key. What is cached comes from a function that is given the corpus and its arguments,
+and can reach nothing else. The key is made of just those.
+"""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+from reprotrain.log import log
+
+from . import overflow
+from .cache import Arrays, Notes, cached, file_digest
+from .config import DataConfig, read_by_readers
+from .rows import suffix_of
+from .sources import Source
+
+C = TypeVar("C", bound=DataConfig, covariant=True)
+P = ParamSpec("P")
+T = TypeVar("T")
+Rows = Iterable[Sequence[Any]]  # each has a sequence of numbers for each column
+
+
+@dataclass(frozen=True)
+class Corpus(Generic[C]):
+    source: Source
+    files: tuple[Path, ...]
+    settings: C  # those that readers may use; the others are at their defaults
+
+    @classmethod
+    def of(cls, source: Source, settings: C, files: Iterable[Path] | None = None) -> Self:  # type: ignore[misc]
+        """`files` are needed if the source's path is a folder or a prefix."""
+        fields = dataclasses.fields(settings)
+        hidden: dict[str, Any] = {f.name: f.default for f in fields if not read_by_readers(f)}
+        files = [source.path] if files is None else files
+        return cls(source, tuple(files), dataclasses.replace(settings, **hidden))
+
+    def arrays(
+        self,
+        columns: dict[str, str],
+        rows: Callable[Concatenate[Self, Notes, P], Rows],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Arrays:
+        """Return, as memory-mapped columns, what `rows(corpus, notes, ...)` yields.
+
+        `columns` gives each column's name, and its type code in the `array` module.
+        """
+        key = self._key(rows, columns, args, kwargs)
+        arrays = cached(key, columns.values(), lambda notes: rows(self, notes, *args, **kwargs))
+        for warning in arrays.notes.get("warnings", []):
+            log.warning(f"{self.files[0]}: {warning}")
+        return arrays
+
+    def value(
+        self, make: Callable[Concatenate[Self, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Return `make(corpus, ...)`, which must be of JSON's types, as a vocabulary is."""
+
+        def rows(notes: Notes) -> Rows:
+            notes["value"] = make(self, *args, **kwargs)
+            return []
+
+        value: T = cached(self._key(make, args, kwargs), [], rows).notes["value"]
+        return value
+
+    def _key(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+        if not inspect.isfunction(function) or function.__closure__:
+            raise TypeError(f"{function} could read what is not in the cache's key.")
+        part = self.source.part, self.source.share, self.source.path.is_dir()
+        name = function.__module__, function.__qualname__
+        return [self._contents, part, name, _plain(self.settings), _plain(arguments)]
+
+    @functools.cached_property
+    def _contents(self) -> list[tuple[str, str]]:
+        """A suffix picks the reader. Among several files, a name may be a document's id."""
+        several = len(self.files) > 1
+        return [(file_digest(f), f.name if several else suffix_of(f)) for f in self.files]
+
+
+class Tokenised:
+    """The base of the recipes' data sets: an example for each row of some cached columns."""
+
+    def __init__(self, corpus: Corpus[Any], arrays: Arrays, lack: str) -> None:
+        self.source, self.arrays = corpus.source, arrays
+        if not len(arrays.columns[0]):
+            raise corpus.source.empty(lack)
+
+    def __len__(self) -> int:
+        return len(self.arrays.columns[0])
+
+    def digest(self) -> Any:
+        return self.arrays.digest
+
+    def stats(self) -> dict[str, int]:
+        raise NotImplementedError
+
+    def report_cut(self, tokens: int, max_len: int, can_window: bool = False) -> None:
+        """Warn of what `stats` says was truncated, out of so many tokens."""
+        stats, where = self.stats(), self.source.describe()
+        overflow.report_cut(
+            where, stats["truncated"], stats["tokens_cut"], tokens, max_len, can_window
+        )
+
+
+def files_in(root: Path) -> list[Path]:
+    """A file, or all that a folder holds outside hidden files and folders."""
+    if not root.is_dir():
+        return [root]
+    files = (path for path in root.rglob("*") if path.is_file())
+    return sorted(f for f in files if not any(name[0] == "." for name in f.relative_to(root).parts))
+
+
+def _plain(value: Any) -> Any:
+    """An argument as JSON. An object stands for itself by its `digest`; any other is refused."""
+    if dataclasses.is_dataclass(value):
+        return _plain(vars(value))
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value if value is None or isinstance(value, str | int | float) else value.digest
