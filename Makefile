@@ -3,7 +3,7 @@ BIN := .venv/bin
 RELEASE := 04548ec
 ARGS ?= +recipe=nmt_brnn
 
-.PHONY: run test lint bench crash portable released gpu
+.PHONY: run test lint bench crash portable released gpu torch-floor
 
 run: .venv/installed  ## train; ARGS holds the overrides
 	$(BIN)/python -m reprotrain $(ARGS)
@@ -15,6 +15,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/installed .venv-peers/installed  ## ONLY names some of the benchmarks
 	$(BIN)/python -m benchmarks $(ONLY)
@@ -32,10 +33,18 @@ gpu: .venv/installed  ## needs a CUDA device
 	$(BIN)/python -m pytest -q -m gpu
 	$(BIN)/python tests/gpu_campaign.py
 
+torch-floor: .venv-floor/installed  ## the tests, on the oldest torch that we declare
+	.venv-floor/bin/python -m pytest -q -n 2
+
 .venv/installed: pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -r requirements-dev.txt
+	touch $@
+
+.venv-floor/installed: pyproject.toml requirements-dev.txt
+	$(PYTHON) -m venv .venv-floor
+	.venv-floor/bin/pip install -q "torch==2.9.*" -r requirements-dev.txt
 	touch $@
 
 .venv-peers/installed: benchmarks/peers.txt

@@ -63,7 +63,8 @@ class Child:
         for path in Path("/proc").glob("[0-9]*/stat"):
             with contextlib.suppress(OSError):
                 state, _, group = path.read_text().rpartition(")")[2].split()[:3]
-                found += [int(path.parent.name)] * (int(group) == self.pid and state != "Z")
+                if int(group) == self.pid and state != "Z":
+                    found.append(int(path.parent.name))
         return found
 
 

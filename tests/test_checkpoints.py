@@ -160,19 +160,24 @@ def test_a_signal_to_the_group_saves_and_leaves_no_orphan(number, procs):
     assert outcome("run") == outcome("reference")
 
 
+class Doubling(nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * 2
+
+
 class Awkward(nn.Module):
     def __init__(self):
         super().__init__()
         self.module, self.tied = nn.Linear(4, 4), nn.Linear(4, 4)
         self.tied.weight = self.module.weight
-        self.compiled = torch.compile(nn.Linear(4, 4), backend="eager")
+        self.compiled = torch.compile(Doubling(4, 4), backend="aot_eager")
         self.strided = nn.Parameter(torch.randn(3, 4).T)
         self.half_size = nn.Parameter(torch.randn(3, dtype=torch.bfloat16))
         self.register_buffer("calls", torch.zeros(()), persistent=False)
 
     def forward(self, x):
         self.calls += 1
-        x = self.compiled._orig_mod(self.tied(self.module(x)))
+        x = self.compiled(self.tied(self.module(x)))
         return (x @ self.strided * self.half_size).sum(1, keepdim=True) / self.calls.clone()
 
 
@@ -181,7 +186,9 @@ def test_awkward_tensors_keep_plain_keys_ties_and_values():
         def build_model(self):
             return Awkward()
 
+    compiled_before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     Mine(epochs=1).fit()
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > compiled_before
     last = list(Mine())[-1]
     Mine("reference").fit()
     assert outcome("run") == outcome("reference")

@@ -144,15 +144,18 @@ def test_the_spirals_example():
     assert run_example("spirals.py") == first.replace("\n", " (cached)\n")
 
 
-def test_the_permuted_mnist_example():
-    for prefix, count in (("train", 5100), ("t10k", 10)):
+def test_the_permuted_mnist_example_learns_both_tasks():
+    for prefix, count in (("train", 5200), ("t10k", 10)):
         labels = bytes(n % 2 for n in range(count))
-        images = b"".join(bytes([255 * label]) * 784 for label in labels)
+        halves = (b"\xff" * 392 + bytes(392), bytes(392) + b"\xff" * 392)
+        images = b"".join(halves[label] for label in labels)
         Path(f"{prefix}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images, 1))
         Path(f"{prefix}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels))
-    settings = ["--tasks=2", "--steps=3", "--width=8", "--fisher-examples=4"]
-    assert "average test accuracy" in run_example("permuted_mnist.py", ".", *settings)
-    assert result_of(next(Path("runs").iterdir()))["metrics"]["train"]["ewc"] > 0
+    settings = ["--tasks=2", "--steps=500", "--width=32", "--fisher-examples=4"]
+    assert "average test accuracy 100.00%" in run_example("permuted_mnist.py", ".", *settings)
+    result = result_of(next(Path("runs").iterdir()))
+    assert result["tasks"]["test"]["matrix"] == {"1": {"1": 1}, "2": {"1": 1, "2": 1}}
+    assert result["metrics"]["train"]["ewc"] > 0
 
 
 def test_a_wheel_runs_from_any_folder_and_from_the_checkout():
@@ -179,10 +182,3 @@ def test_a_wheel_runs_from_any_folder_and_from_the_checkout():
             command, cwd=folder, env={"PYTHONPATH": paths}, capture_output=True, text=True
         )
         assert "pooling: min" in done.stdout, done.stderr
-
-
-def test_the_tutorials_code_runs():
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.S)
-    Path("tutorial.py").write_text("\n".join(blocks[1:]))
-    lines = Child(lambda: runpy.run_path("tutorial.py")).ok().out.splitlines()
-    assert lines[4].startswith("5 0.9") and "accuracy" in lines[5]

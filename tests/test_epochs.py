@@ -1,4 +1,6 @@
+import collections
 import dataclasses
+import enum
 from pathlib import Path
 
 import pytest
@@ -6,7 +8,7 @@ import torch
 from torch import nn
 from toys import Noisy, Toy, contents, journal_of, outcome, result_of
 
-from reprotrain import Config, ReprotrainError, Trainer
+from reprotrain import Config, ReprotrainError, Trainer, load, to_device
 from reprotrain.config import ScheduleConfig
 from reprotrain.optim.schedules import rate_factor
 
@@ -164,3 +166,65 @@ def test_the_users_exception_keeps_its_type_and_gains_the_step():
     with pytest.raises(ZeroDivisionError, match="step 6, shard 0"):
         Failing().fit()
     assert (result_of("run")["status"], result_of("run")["step"]) == ("failed", 4)
+
+
+@pytest.mark.parametrize(("min_delta", "epochs"), [(0.0, 9), (0.05, 3)])
+def test_a_gain_below_min_delta_counts_against_the_patience(min_delta, epochs):
+    class Creeping(Toy):
+        def score(self, outputs):
+            return {"loss": 1 - 0.01 * self.epoch}
+
+    result = Creeping(epochs=9, validation={"patience": 2, "min_delta": min_delta}).fit()
+    assert (result["epoch"], result["best"]["epoch"]) == (epochs, epochs)
+
+
+def test_on_epoch_end_gets_the_epochs_metrics_and_its_changes_are_in_the_checkpoint():
+    heard = []
+
+    class Zeroing(Toy):
+        def on_epoch_end(self, model, metrics):
+            heard.append(dict(metrics))
+            nn.init.zeros_(model[0].bias)
+
+    epochs = list(Zeroing(max_steps=10))  # which cuts the third epoch short, before its hook
+    assert heard == [epoch.metrics for epoch in epochs[:2]] and "valid/loss" in heard[0]
+    assert [bool(epoch.model()[0].bias.any()) for epoch in epochs] == [False, False, True]
+
+
+class Activation(enum.Enum):
+    tanh = nn.Tanh
+    relu = nn.ReLU
+
+
+@dataclasses.dataclass(frozen=True)
+class WithActivation(Config):
+    activation: Activation = Activation.tanh
+
+
+class Activated(Toy):
+    config: WithActivation
+
+    def build_model(self):
+        return nn.Sequential(nn.Linear(4, 1), self.config.activation.value())
+
+
+def test_an_enum_setting_is_given_and_stored_by_its_name():
+    assert Activated(activation="relu").config == Activated(activation=Activation.relu).config
+    Activated(activation="relu", epochs=1).fit()
+    assert isinstance(load("run").model[1], nn.ReLU)
+    with pytest.raises(ReprotrainError, match="activation: relu -> tanh"):
+        Activated().fit()
+    with pytest.raises(ReprotrainError, match="activation must be"):
+        Activated(activation="gelu")
+
+
+def test_to_device_moves_the_tensors_in_any_container_and_keeps_its_type():
+    pair = collections.namedtuple("Pair", "x name")
+    record = dataclasses.make_dataclass("Record", ["x"], frozen=True)
+    x = torch.ones(1)
+    batch = collections.OrderedDict(a=[x, (x, 1)], b=pair(x, "text"), c=record({"x": x}))
+    moved = to_device(batch, torch.device("meta"))
+    tensors = [moved["a"][0], moved["a"][1][0], moved["b"].x, moved["c"].x["x"]]
+    assert all(tensor.is_meta for tensor in tensors) and batch["a"][0].is_cpu
+    types = [type(value) for value in (moved, moved["a"][1], moved["b"], moved["c"])]
+    assert types == [collections.OrderedDict, tuple, pair, record] and moved["b"].name == "text"

@@ -139,3 +139,32 @@ def test_a_tensor_data_set_is_indexed_at_once_to_the_same_batches():
     type("Whole", (Toy,), {"train_data": tensors})().fit()
     type("Listed", (Toy,), {"train_data": lambda self: list(tensors(self))})("listed").fit()
     assert journal_of("run") == journal_of("listed")
+
+
+def test_clip_value_bounds_each_entry_of_the_update():
+    moves = []
+    for limit in (None, 0.01):
+        start, end = Tokens(run_dir=str(limit), clip_value=limit, shards=3).iter_train(initial=True)
+        before, after = (
+            nn.utils.parameters_to_vector(e.model().parameters()) for e in (start, end)
+        )
+        moves.append((before - after).detach() / 0.02)
+    assert moves[0].abs().max() > 0.1
+    torch.testing.assert_close(moves[1], moves[0].clamp(-0.01, 0.01), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"amsgrad": True}, {"maximize": True}, {"foreach": True}, {}])
+def test_our_adam_takes_a_closure_and_torchs_options(options):
+    results = []
+    for kind in (Adam, torch.optim.Adam):
+        weight = nn.Parameter(torch.tensor([1.0, -2.0]))
+        optimizer = kind([weight], 0.5, weight_decay=0.1, **options)
+
+        def closure(weight=weight):
+            weight.grad = None
+            (loss := weight.square().sum()).backward()
+            return loss
+
+        losses = [optimizer.step(closure).item() for _ in range(4)]
+        results.append((losses, weight.detach(), optimizer.state_dict()["state"]))
+    torch.testing.assert_close(results[0], results[1], rtol=0, atol=0)

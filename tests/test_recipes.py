@@ -9,8 +9,9 @@ from pathlib import Path
 import pytest
 from crash_campaign import campaign
 from processes import Child, cli
+from safetensors.torch import load_file
 from tiny_recipes import RECIPES, tiny
-from toys import fit_until, outcome, result_of
+from toys import fit_until, journal_of, outcome, result_of
 
 import reprotrain
 from reprotrain.cli.compose import compose
@@ -82,18 +83,28 @@ def test_a_run_and_its_export_predict_without_the_data(recipe):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_ewc_and_bf16_work(recipe):
-    settings = [
-        "trainer.tasks=[a,b]",
-        "trainer.ewc_lambda=10",
-        "trainer.ewc_examples=3",
-        "trainer.precision=bf16",
-    ]
-    result = (
-        compose([*tiny(recipe), *settings, "trainer.epochs=1", "trainer.shards=1"]).trainer().fit()
-    )
+def test_the_second_tasks_penalty_is_the_formulas_on_the_stored_tensors(recipe):
+    settings = "trainer.tasks=[a,b] trainer.ewc_lambda=10 trainer.ewc_examples=3 trainer.epochs=1"
+    command = [*tiny(recipe), *settings.split(), "trainer.precision=bf16", "trainer.shards=1"]
+    result = compose([*command, "run.dir=run"]).trainer().fit()
     assert list(result["tasks"]["valid"]["matrix"]["b"]) == ["a", "b"]
-    assert 0 < result["metrics"]["train"]["ewc"] < math.inf
+    stored = load_file(Path("run", result["checkpoint"], "ewc.safetensors"))
+    penalty = 0.0
+    for name, weight in reprotrain.replay("run", 5).model.named_parameters():
+        distance = weight.detach().double() - stored[f"optimal/a/{name}"]
+        penalty += 10 / 2 * (stored[f"fisher/a/{name}"] * distance.square()).sum().item()
+    assert penalty > 0 and journal_of("run")[5]["metrics"]["ewc"] == pytest.approx(
+        penalty, rel=1e-3
+    )
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_bf16_gives_other_bits_and_nearly_the_same_loss(recipe):
+    for precision in ("fp32", "bf16"):
+        settings = [f"trainer.precision={precision}", f"run.dir={precision}", "trainer.max_steps=2"]
+        compose([*tiny(recipe), *settings]).trainer().fit()
+    full, half = ([record["loss"] for record in journal_of(run)] for run in ("fp32", "bf16"))
+    assert half != full and half == pytest.approx(full, rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -109,10 +120,10 @@ def test_ewc_and_bf16_work(recipe):
         ("textcat", "model.width=16 trainer.max_steps=40 optimizer.lr=0.02", "accuracy", 0.7),
         (
             "tagger",
-            "model.width=16 model.character_width=16 trainer.max_steps=40 optimizer.lr=0.05 "
+            "model.width=16 model.character_width=16 trainer.max_steps=160 optimizer.lr=0.05 "
             "schedule.warmup_steps=2 model.dropout=0",
             "f1",
-            0.35,
+            0.6,
         ),
     ],
 )

@@ -2,6 +2,8 @@ import html.parser
 import json
 import shutil
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -167,3 +169,15 @@ def test_a_released_run_opens_whole_and_goes_on(version):
     assert digest(first.model().state_dict()) == digest(
         load_file(first.checkpoint / "model.safetensors")
     )
+
+
+def test_loading_a_script_that_trains_at_its_top_level_trains_nothing():
+    script = (
+        "from toys import Toy\nclass Mine(Toy): pass\nMine(epochs={}).fit()\nprint('trained')\n"
+    )
+    Path("script.py").write_text(script.format(1))
+    subprocess.run([sys.executable, "script.py"], check=True)
+    Path("script.py").write_text(script.format(2))
+    before = contents("run")
+    scores = json.loads(cli("evaluate", "run").ok().out)
+    assert scores == result_of("run")["metrics"]["test"] and contents("run") == before

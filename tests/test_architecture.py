@@ -1,0 +1,155 @@
+"""Rules on the source itself, besides those that `lint-imports` holds."""
+
+import ast
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import reprotrain
+from reprotrain import torch_private
+
+ROOT = Path(__file__).parents[1]
+PUBLIC = {
+    "reprotrain": {*reprotrain.__all__, "order"},
+    "reprotrain.config": {
+        f"{name}Config"
+        for name in ("", "Trainer", "Optimizer", "Schedule", "Validation", "Run", "Checkpoint")
+    },
+    "reprotrain.errors": {"suggestion"},
+    "reprotrain.kernels": {"product"},
+    "reprotrain.lines": {"read_lines", "MAX_RECORD", "too_long"},
+    "reprotrain.log": {"log"},
+    "reprotrain.settings": {"Count", "Positive", "NonNegative", "Fraction", "Bounds"},
+    "reprotrain.tables": {"format_table"},
+}
+
+
+def nodes_in(*folders):
+    for folder in folders:
+        for path in sorted((ROOT / folder).rglob("*.py")):
+            yield from ((path, node) for node in ast.walk(ast.parse(path.read_text())))
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__")
+
+
+def test_recipes_and_examples_use_only_documented_names():
+    used = set()
+    for _, node in nodes_in("recipes", "examples"):
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("reprotrain"):
+            used |= {(node.module, alias.name) for alias in node.names}
+        elif isinstance(node, ast.Import):
+            used |= {(alias.name, "*") for alias in node.names if "reprotrain" in alias.name}
+        elif isinstance(node, ast.Attribute):
+            assert not node.attr.startswith("_reprotrain")
+    assert {(module, name) for module, name in used if name not in PUBLIC.get(module, ())} == set()
+    reference = (ROOT / "docs/api.md").read_text()
+    assert {n for _, n in used if n not in reference and not n.endswith("Config")} == set()
+
+
+def foreign_private_names(node):
+    """Private names of other objects than `self`, and private modules, less namedtuple's."""
+    if isinstance(node, ast.ImportFrom) and not node.level:
+        names = [*node.module.split("."), *(alias.name for alias in node.names)]
+    elif isinstance(node, ast.Import):
+        names = [part for alias in node.names for part in alias.name.split(".")]
+    elif isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "os", "sys"):
+        names = [node.attr]
+    else:
+        return []
+    harmless = ("_make", "_asdict", "_replace", "_reprotrain_scope")
+    return [name for name in names if is_private(name) and name not in harmless]
+
+
+def test_torchs_private_names_are_in_one_module():
+    nodes = nodes_in("reprotrain", "recipes", "examples")
+    assert {path.name for path, node in nodes if foreign_private_names(node)} == {
+        "torch_private.py"
+    }
+
+
+def test_each_of_those_names_still_does_its_job():
+    tensors = [torch.tensor([3.0, 4.0]), torch.ones(1)]
+    torch_private.multiply_all(tensors, 2)
+    assert [float(norm) for norm in torch_private.norms(tensors)] == [10, 2]
+
+    norm = nn.BatchNorm1d(2, track_running_stats=False)
+    assert torch_private.buffer_table(norm)["running_mean"] is None
+    assert torch_private.parameter_table(norm)["weight"] is norm.weight
+    assert getattr(torch.compile(norm), torch_private.COMPILED_CHILD) is norm
+    assert importlib.import_module(torch_private.COMPILER_MODULE)
+
+    seen, doubled = [], norm.weight * 2
+    node = torch_private.newest_autograd_node()
+    doubled.grad_fn.register_hook(lambda *_: seen.append(torch_private.running_autograd_node()))
+    doubled.sum().backward()
+    assert seen == [node] and torch_private.running_autograd_node() is None
+
+    assert torch_private.has_avx2() == ("AVX" in torch.backends.cpu.get_cpu_capability())
+    assert (torch_private.mkl_mode() is not None) == torch.backends.mkl.is_available()
+    a, b = torch.randn(3, 4), torch.randn(5, 4)
+    torch.testing.assert_close(torch_private.onednn_linear(a, b), a @ b.T)
+    with pytest.raises(RuntimeError) as caught:
+        torch.empty(1 << 60, dtype=torch.uint8)
+    assert torch_private.is_out_of_memory(caught.value)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_schedule_does_not_warn_after_a_step_that_is_marked():
+    optimizer = torch.optim.SGD([torch.ones(1)], 1.0)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    torch_private.mark_stepped(optimizer)
+    schedule.step()
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.1)
+
+
+def python(code):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_importing_changes_nothing_for_the_rest_of_the_program():
+    python("""
+import csv, importlib, logging, os, pkgutil, random, signal, sys, threading, torch, tqdm
+
+def settings():
+    return [
+        list(sys.meta_path), list(sys.path), dict(os.environ), tqdm.tqdm.monitor_interval,
+        list(logging.root.handlers), logging.root.level, signal.getsignal(signal.SIGTERM),
+        csv.field_size_limit(), random.getstate(), torch.get_rng_state().tolist(),
+        torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(),
+        threading.active_count(), sys.excepthook,
+    ]
+
+import hydra  # which has a finder of its own
+before = settings()
+import reprotrain
+names = [module.name for module in pkgutil.walk_packages(reprotrain.__path__, "reprotrain.")]
+for name in [*names, "reprotrain.recipes.textcat.trainer", "reprotrain.recipes.ranker.trainer"]:
+    importlib.import_module(name)
+assert settings() == before
+""")
+
+
+@pytest.mark.parametrize(
+    ("setup", "printed", "filed"),
+    [
+        ("", "warning: a\\x1b\n", ""),
+        ("logging.basicConfig(format='app %(message)s')", "app a\\x1b\n", ""),
+        ("logging.basicConfig(format='%(message)s', stream=file)", "warning: a\\x1b\n", "a\\x1b\n"),
+    ],
+    ids=["no logging", "to stderr", "to a file"],
+)
+def test_an_applications_logging_hears_us_and_a_line_is_printed_once(setup, printed, filed):
+    done = python(
+        f"import io, logging; file = io.StringIO(); {setup}\n"
+        "from reprotrain.log import log; log.warning('a\\x1b'); print(file.getvalue(), end='')"
+    )
+    assert (done.stderr, done.stdout) == (printed, filed)

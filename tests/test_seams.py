@@ -1,0 +1,234 @@
+"""The seams of the core, each used as a later feature would use it."""
+
+import itertools
+import os
+import random
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from processes import Child, steps_made, wait_for
+from test_checkpoints import Held
+from torch import nn
+from toys import Noisy, Toy, fit_until, journal_of, outcome, result_of
+
+import reprotrain
+from reprotrain.run import driver as driver_module
+from reprotrain.run.session import driving
+from reprotrain.state.snapshot import Encoded
+from reprotrain.training import events, parts
+from reprotrain.training.loader import Loader
+from reprotrain.training.state import Extension
+from reprotrain.training.step import Step
+
+
+class Normed(Toy):
+    def build_model(self):
+        return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 1))
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_gradients_may_be_called_again_and_the_step_is_then_the_usual_one(shards):
+    usual = Normed("usual", shards=shards, max_steps=1).fit()
+    with driving(Normed(shards=shards)) as driver:
+        state = driver.state
+        indices = next(e for e in driver.events() if isinstance(e, events.StepBegins)).indices
+        data = driver.run.data.get(0, "train")
+        loaded = Loader(state.trainer, state.progress.counters(), data, range(shards)).load(
+            0, indices
+        )
+        step, before = Step(state, driver.group, repeatable=True), state.capture().fingerprint()
+        found = []
+        for _ in range(2):
+            step.gradients(step.share(loaded))
+            found.append([parameter.grad.tolist() for parameter in state.model.parameters()])
+        assert found[0] == found[1] and state.capture().fingerprint() == before
+        step(loaded)
+        assert state.capture().fingerprint() == usual["fingerprint"]
+
+
+class Recording:
+    def __init__(self):
+        self.heard = []
+
+    def hear(self, event):
+        self.heard.append(type(event).__name__)
+
+    def close(self):
+        self.heard.append("closed")
+
+
+def test_a_listener_hears_each_event_once_on_one_process_and_no_replay():
+    def train():
+        listener = Recording()
+
+        def chosen(run):
+            print("chosen")
+            return [listener]
+
+        driver_module.chosen_listeners = chosen
+        for epoch in Toy(shards=2, procs=2, epochs=1, batch_size=11, ewc_lambda=1):
+            epoch.model()
+            reprotrain.replay("run", 2)
+        print(*listener.heard)
+
+    step = "BetweenSteps StepBegins Stepped"
+    wanted = f"chosen EpochBegan {step} {step} Validated TaskEnding EpochClosed closed"
+    assert Child(train).ok().out.split() == wanted.split()
+
+
+class Tally(Extension):
+    """A part of its own, with a penalty that counts the steps."""
+
+    name = "tally"
+
+    def __init__(self):
+        self.count = torch.zeros(())
+
+    def read(self, state):
+        return Encoded.of({"count": self.count}, self.name)
+
+    def load(self, state, checkpoint):
+        self.count = checkpoint.part(self.name)["count"]
+
+    def penalty(self, state):
+        return lambda: self.count.add_(1).item()
+
+
+def test_a_new_part_needs_only_its_row_in_the_table():
+    def with_tally(train):
+        parts.PARTS.append(Tally)
+        train()
+
+    Child(with_tally, lambda: Toy("reference").fit()).ok()
+    killed = Child(with_tally, lambda: fit_until(Toy(checkpoint_every=1), 7)).wait()
+    assert killed.code == -signal.SIGKILL
+    Child(with_tally, lambda: Toy().fit()).ok()
+    assert outcome("run") == outcome("reference")
+    assert [record["metrics"]["tally"] for record in journal_of("run")] == list(range(1, 13))
+    assert result_of("run")["fingerprint"] != Toy("plain").fit()["fingerprint"]
+
+
+class Jittery(torch.optim.lr_scheduler.LRScheduler):
+    def get_lr(self):
+        return [rate * (1 + random.random()) for rate in self.base_lrs]
+
+
+class DrawsEverywhere(Toy):
+    """In a merge, an optimizer's hook, a schedule and the derived metrics."""
+
+    interval = "step"
+
+    def build_model(self):
+        def merge(start, states):
+            return {"level": sum(state["level"] for state in states) * torch.rand(()).item() / 3}
+
+        self.held = self.register("held", {"level": 1.0}, merge=merge)
+        return super().build_model()
+
+    def loss(self, model, batch):
+        self.held["level"] += 1
+        return super().loss(model, batch) * self.held["level"]
+
+    def build_optimizer(self, model):
+        def add_noise(*_):
+            model[0].bias.grad.add_(torch.randn(8))
+
+        optimizer = super().build_optimizer(model)
+        optimizer.register_step_pre_hook(add_noise)
+        return optimizer
+
+    def build_scheduler(self, optimizer, steps):
+        return Jittery(optimizer), self.interval
+
+    def derived_metrics(self, metrics):
+        return {"draw": random.random()}
+
+
+@pytest.mark.parametrize("interval", ["step", "epoch", "validation"])
+def test_no_call_draws_from_what_its_process_happened_to_leave(interval):
+    def train(run, **settings):
+        trainer = DrawsEverywhere(run, shards=3, batch_size=7, eval_batch_size=2, **settings)
+        trainer.interval = interval
+        trainer.fit()
+
+    Child(train, "one").ok()
+    Child(lambda: train("three", procs=3, workers=1, checkpoint_every=1, log_every=1)).ok()
+    assert outcome("three") == outcome("one")
+
+
+def test_each_method_sees_the_counters_of_its_own_call():
+    seen = {}
+
+    def noting(name):
+        def method(self, *arguments):
+            seen.setdefault(name, []).append((self.step, self.epoch, self.task))
+            return getattr(Toy, name)(self, *arguments)
+
+        return method
+
+    names = "train_data build_model batches update on_epoch_start on_step_end on_epoch_end score"
+    cls = type("Noting", (Toy,), {name: noting(name) for name in names.split()})
+    trainer = cls(tasks=["a", "b"], epochs=1, batch_size=11)
+    assert [(trainer.step, trainer.epoch, trainer.task) for _ in trainer] == [
+        (2, 1, "a"),
+        (4, 2, "b"),
+    ]
+    assert seen["train_data"] == [(0, 0, "a"), (0, 0, "b")]
+    assert seen["build_model"] == [(0, 0, "a"), (2, 1, "b")]
+    assert seen["on_epoch_start"] == [(0, 1, "a"), (2, 2, "b")]
+    assert seen["update"] == [(0, 1, "a"), (1, 1, "a"), (2, 2, "b"), (3, 2, "b")]
+    assert seen["on_step_end"] == [(1, 1, "a"), (2, 1, "a"), (3, 2, "b"), (4, 2, "b")]
+    assert seen["on_epoch_end"] == [(2, 1, "a"), (4, 2, "b")]
+    assert set(seen["score"]) == {(2, 1, "a"), (4, 2, "a"), (4, 2, "b")}
+
+
+class OwnOrder(Toy):
+    def batches(self, data, epoch):
+        sizes = itertools.accumulate(itertools.cycle([2, 2 + epoch]), initial=0)
+        borders = list(itertools.takewhile(lambda border: border <= len(data), sizes))
+        order = torch.randperm(len(data))
+        return (order[a:b] for a, b in itertools.pairwise(borders))
+
+
+def test_a_trainers_own_batches_resume_at_the_one_after_the_last_trained_on():
+    settings = {"steps_per_epoch": 7, "schedule": {"name": "linear"}}
+    OwnOrder("reference", **settings).fit()
+    Child(lambda: fit_until(OwnOrder(checkpoint_every=1, workers=2, **settings), 11)).wait()
+    OwnOrder(**settings).fit()
+    assert outcome("run") == outcome("reference")
+    assert [len(reprotrain.replay("run", step).indices) for step in (1, 2, 10, 11)] == [2, 3, 2, 4]
+
+
+class AsksItsWorker(Noisy):
+    def __getitem__(self, index):
+        if info := torch.utils.data.get_worker_info():
+            torch.manual_seed(info.seed)
+        return super().__getitem__(index)
+
+
+def test_a_data_set_that_seeds_itself_in_workers_gives_the_same_bits():
+    cls = type("Asking", (Toy,), {"train_data": lambda self: AsksItsWorker(22)})
+    for workers in (0, 2):
+        Child(lambda n: cls(f"run{n}", workers=n).fit(), workers).ok()
+    assert outcome("run2") == outcome("run0")
+
+
+def test_a_dead_worker_ends_the_run_and_leaves_no_other():
+    Path("hold").touch()
+    child = Child(lambda: Held(workers=2, steps_per_epoch=40).fit())
+    wait_for(lambda: steps_made("run") == 5)
+    os.kill(max(set(child.group()) - {child.pid}), signal.SIGKILL)
+    Path("hold").unlink()
+    assert child.wait().code != 0 and "A loader worker died" in child.err
+    wait_for(lambda: not child.group())
+
+
+def test_the_store_that_nccl_would_meet_through_lasts_as_long_as_the_run():
+    class Meeting(Toy):
+        def on_step_end(self, model, metrics):
+            store = torch.distributed.distributed_c10d._get_default_store()
+            store.set(f"step {self.step}", "made")
+
+    Child(lambda: Meeting(shards=2, procs=2, epochs=1).fit()).ok()
