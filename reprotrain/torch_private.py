@@ -6,12 +6,17 @@ can be read in a minute, and a test calls each. `make torch-floor` runs it on th
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import (
+    Optimizer,
+    _global_optimizer_post_hooks,
+    _global_optimizer_pre_hooks,
+)
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -29,8 +34,10 @@ def multiply_all(tensors: Sequence[Tensor], factor: float) -> None:
     torch._foreach_mul_(list(tensors), factor)
 
 
-def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    return torch._foreach_norm(list(tensors))
+def norms(tensors: Sequence[Tensor]) -> list[float]:
+    each = torch._foreach_norm(list(tensors))
+    # A GPU is waited for once. On a CPU, stacking costs more than it saves.
+    return [norm.item() for norm in each] if each[0].is_cpu else torch.stack(each).tolist()
 
 
 # Modules and optimizers
@@ -46,7 +53,24 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
+def wrapped_only_for_hooks(step: Callable[..., Any]) -> Any:
+    """Decorate an optimizer's `step`, to spare it torch's wrapper while there is no hook to run.
+
+    That wrapper also opens a record for the profiler, which costs a small model 7% of its time.
+    """
+    wrapped = Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def choose(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        has_hooks = own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
+        return (wrapped if has_hooks else step)(self, *args, **kwargs)
+
+    choose.hooked = True  # type: ignore[attr-defined]
+    return choose
+
+
+def mark_stepped(optimizer: Optimizer) -> None:
     """Keep a schedule from warning that it has moved before the optimizer's first step."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import default_collate
 
 from . import order
 from .config import Config
@@ -29,7 +28,7 @@ from .run.session import Session
 from .run.users_loop import UsersLoop, epochs_of
 from .settings import with_changes, with_keywords
 from .state.registry import Merge
-from .training import evaluation, selection
+from .training import evaluation, loader, selection
 from .training.protocol import holds_the_defaults
 from .training.scope import Scope
 
@@ -102,7 +101,7 @@ class Trainer:
         return order.shuffled(len(data), self.config.trainer.batch_size, self.config.seed, epoch)
 
     def collate(self, examples: list[Any]) -> Any:
-        return default_collate(examples)
+        return loader.default_batch(examples)
 
     def counts(self, batch: Any) -> float | Tensor | Mapping[str, float | Tensor]:
         """Return what the loss is a mean over in this shard, or that for each named loss."""

@@ -77,7 +77,7 @@ def test_torchs_private_names_are_in_one_module():
 def test_each_of_those_names_still_does_its_job():
     tensors = [torch.tensor([3.0, 4.0]), torch.ones(1)]
     torch_private.multiply_all(tensors, 2)
-    assert [float(norm) for norm in torch_private.norms(tensors)] == [10, 2]
+    assert torch_private.norms(tensors) == [10, 2]
 
     norm = nn.BatchNorm1d(2, track_running_stats=False)
     assert torch_private.buffer_table(norm)["running_mean"] is None

@@ -168,3 +168,19 @@ def test_our_adam_takes_a_closure_and_torchs_options(options):
         losses = [optimizer.step(closure).item() for _ in range(4)]
         results.append((losses, weight.detach(), optimizer.state_dict()["state"]))
     torch.testing.assert_close(results[0], results[1], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        (torch.ones(2), torch.tensor(1)),
+        (torch.ones(2), 1),
+        [torch.ones(1)],
+        {"x": torch.ones(1)},
+        (),
+    ],
+)
+def test_the_default_batch_is_torchs(example):
+    ours, torchs = Toy().collate([example] * 3), torch.utils.data.default_collate([example] * 3)
+    assert type(ours) is type(torchs)
+    torch.testing.assert_close(ours, torchs, rtol=0, atol=0)

@@ -6,6 +6,7 @@ differ from one process to the next.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -15,13 +16,17 @@ import xxhash
 from torch import Tensor
 
 _WHOLE = 1 << 16  # elements up to which `WeightsDigest` reads all of a tensor
+_SCALARS = (str, bytes, int, float, complex)
+_ARRAYS = (np.ndarray, np.generic)
+_SEQUENCES = (list, tuple, range)
 
 
 def raw_bytes(tensor: Tensor) -> Any:
     """Return a dense tensor's bytes in row-major order, without a copy where possible."""
     if tensor.dtype is torch.bfloat16:  # NumPy has no such type
         tensor = tensor.detach().view(torch.int16)
-    array = tensor.numpy(force=True)
+    is_plain = tensor.is_cpu and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
+    array = tensor.numpy(force=not is_plain)  # forcing takes four more operations
     return array if array.flags.c_contiguous else np.ascontiguousarray(array)
 
 
@@ -68,11 +73,11 @@ def _feed(hasher: xxhash.xxh3_64, value: Any, within: tuple[int, ...]) -> None:
     if isinstance(value, Tensor):
         if value.layout is not torch.strided:
             value = value.to_dense()
-        hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())
+        hasher.update(_header(value.dtype, value.shape))
         hasher.update(raw_bytes(value))
-    elif value is None or isinstance(value, str | bytes | int | float | complex):
+    elif value is None or isinstance(value, _SCALARS):
         hasher.update(f"{value!a},".encode())
-    elif isinstance(value, np.ndarray | np.generic) and not value.dtype.hasobject:
+    elif isinstance(value, _ARRAYS) and not value.dtype.hasobject:
         hasher.update(f"{value.dtype}{value.shape}".encode())
         hasher.update(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
     elif id(value) not in within:
@@ -83,8 +88,13 @@ def _feed(hasher: xxhash.xxh3_64, value: Any, within: tuple[int, ...]) -> None:
         hasher.update(b")")
 
 
+@functools.lru_cache(maxsize=1024)
+def _header(dtype: torch.dtype, shape: torch.Size) -> bytes:
+    return f"{dtype}{tuple(shape)}".encode()
+
+
 def _contents(value: Any) -> Iterable[Any]:
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, _SEQUENCES):
         return value
     if isinstance(value, Mapping):
         return sorted(value.items(), key=lambda item: repr(item[0]))

@@ -25,7 +25,7 @@ def key_generators(seed: int, purpose: str, counter: int, device: torch.device |
     random.seed(python_seed)
     np.random.seed(numpy_seed)
     torch.default_generator.manual_seed(torch_seed)  # torch.manual_seed takes 100 times as long
-    if device is not None and device.type == "cuda":
+    if device is not None and device.index is not None:  # a CPU has no index
         torch.cuda.default_generators[device.index].manual_seed(torch_seed)
 
 

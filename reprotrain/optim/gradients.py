@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from ..torch_private import multiply_all, norms
@@ -15,15 +14,21 @@ _SMALLEST_SCALE = 2**-14
 
 def gradient_values(parameters: Sequence[Tensor]) -> list[Tensor]:
     """The gradients as dense tensors that can be changed in place. Sparse ones are coalesced."""
-    gradients = (parameter.grad for parameter in parameters)
-    return [g.values() if g.is_sparse else g for g in gradients if g is not None]
+    values = []
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None and gradient.is_sparse:
+            parameter.grad = gradient = gradient.coalesce()
+            values.append(gradient.values())
+        elif gradient is not None:
+            values.append(gradient)
+    return values
 
 
 def clip(gradients: list[Tensor], max_norm: float | None, max_value: float | None) -> float:
     """Clip in place, by norm and then by value. Return the norm from before."""
     if not gradients:
         return 0.0
-    norm = math.hypot(*torch.stack(list(norms(gradients))).tolist())
+    norm = math.hypot(*norms(gradients))
     if max_norm is not None and max_norm < norm < math.inf:
         multiply_all(gradients, max_norm / (norm + 1e-6))
     if max_value is not None:

@@ -9,11 +9,9 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from ..config import OptimizerConfig
+from ..torch_private import wrapped_only_for_hooks
 
 _ADAMW_DECAY = 0.01  # torch's default
-_OPTIONS = (
-    "lr eps weight_decay decoupled_weight_decay amsgrad maximize fused foreach capturable".split()
-)
 
 
 def sparse_parameters(model: nn.Module) -> set[Tensor]:
@@ -45,22 +43,29 @@ class Adam(torch.optim.Adam):
     `SparseAdam` has no weight decay, and takes no dense gradient. The name is in each fingerprint.
     """
 
-    @torch.no_grad()
+    @wrapped_only_for_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None if closure is None else torch.enable_grad()(closure)()
-        # Sparse ones first: the order in which states are created is in the fingerprint too.
-        for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is not None and parameter.grad.is_sparse:
-                    self._step_rows(parameter, parameter.grad.coalesce(), group)
-        for group in self.param_groups:
-            self._step_dense(group)
+        with torch.set_grad_enabled(False):
+            # Sparse ones first: the order in which states are created is in the fingerprint too.
+            dense = [self._step_sparse(group) for group in self.param_groups]
+            for group, parameters in zip(self.param_groups, dense, strict=True):
+                self._step_dense(parameters, group)
         return loss
 
-    def _step_dense(self, group: dict[str, Any]) -> None:
+    def _step_sparse(self, group: dict[str, Any]) -> list[Tensor]:
+        """Return the other parameters that have a gradient."""
+        dense = []
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is not None and gradient.is_sparse:
+                self._step_rows(parameter, gradient.coalesce(), group)
+            elif gradient is not None:
+                dense.append(parameter)
+        return dense
+
+    def _step_dense(self, used: list[Any], group: dict[str, Any]) -> None:
         """By torch's function. The base class's `step` would run the optimizer's hooks again."""
-        used = [p for p in group["params"] if p.grad is not None and not p.grad.is_sparse]
-        states = [self._state_of(parameter, group) for parameter in used]
+        states = [self.state.get(p) or self._new_state(p, group) for p in used]
         adam(
             used,
             [parameter.grad for parameter in used],
@@ -71,22 +76,27 @@ class Adam(torch.optim.Adam):
             has_complex=not group["fused"] and any(map(torch.is_complex, used)),
             beta1=group["betas"][0],
             beta2=group["betas"][1],
-            **{option: group[option] for option in _OPTIONS},
+            lr=group["lr"],
+            eps=group["eps"],
+            weight_decay=group["weight_decay"],
+            decoupled_weight_decay=group["decoupled_weight_decay"],
+            amsgrad=group["amsgrad"],
+            maximize=group["maximize"],
+            fused=group["fused"],
+            foreach=group["foreach"],
+            capturable=group["capturable"],
         )
 
-    def _state_of(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
-        state: dict[str, Tensor] = self.state[parameter]
-        if not state:
-            on_device = group["fused"] or group["capturable"]
-            state["step"] = torch.zeros((), device=parameter.device if on_device else "cpu")
-            state["exp_avg"] = torch.zeros_like(parameter)
-            state["exp_avg_sq"] = torch.zeros_like(parameter)
-            if group["amsgrad"]:
-                state["max_exp_avg_sq"] = torch.zeros_like(parameter)
+    def _new_state(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+        on_device = group["fused"] or group["capturable"]
+        state = {"step": torch.zeros((), device=parameter.device if on_device else "cpu")}
+        for moment in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]:
+            state[moment] = torch.zeros_like(parameter)
+        self.state[parameter] = state
         return state
 
     def _step_rows(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state = self._state_of(parameter, group)
+        state = self.state.get(parameter) or self._new_state(parameter, group)
         step = float(state["step"].add_(1))
         (beta1, beta2), rate, decay = group["betas"], group["lr"], group["weight_decay"]
         rows, values = gradient.indices()[0], gradient.values()

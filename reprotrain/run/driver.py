@@ -46,13 +46,14 @@ class Driver:
         """Train to the end of an epoch. Each event is yielded once it has been dealt with."""
         with contextlib.closing(run_epoch(self.stages)) as events:
             for event in events:
+                kind = type(event)
                 if isinstance(event, EpochClosed):
                     check_same_state(self.group, event.snapshot)
                 for listener in self.listeners:
                     listener.hear(event)
-                if isinstance(event, TaskEnding | EpochClosed):
+                if kind is TaskEnding or kind is EpochClosed:
                     self.group.wait_for_all()  # the others may now read the best checkpoint
-                if isinstance(event, BetweenSteps | EpochClosed):
+                if kind is BetweenSteps or kind is EpochClosed:
                     self.group.check_signal()
                 yield event
 

@@ -6,8 +6,7 @@ goes wrong in the same way. So each call of a trainer's method stands in a `with
 which keys the generators, sets the counters, and collects what is logged.
 """
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
 from ..determinism.keys import key_generators
@@ -16,35 +15,41 @@ from .protocol import TrainerProtocol, scope_of
 from .scope import Call, Counters, Counts
 
 
-@contextlib.contextmanager
-def calling(
-    trainer: TrainerProtocol,
-    counters: Counters,
-    purpose: str,
-    counter: int = 0,
-    *,
-    examples: int = 1,
-    batch_counts: Sequence[Counts] = (),
-    keys: Literal["all", "host", "none"] = "all",
-    logs: bool = True,
-) -> Iterator[list[Reading]]:
-    """Open the door under the key (seed, purpose, counter). Yields the list that `log` fills.
+class calling:
+    """Open the door under the key (seed, purpose, counter). `with` gives the list that `log` fills.
 
     `keys="host"` leaves a GPU's generator alone, which a loader worker must not touch.
     `keys="none"` is for a call that goes on from the draws of the keyed call just before it.
     """
-    scope = scope_of(trainer)
-    readings: list[Reading] = []
-    outer = scope.call
-    scope.counters = counters
-    scope.call = Call(purpose, counter, examples, batch_counts, readings if logs else None)
-    if keys != "none":
-        device = trainer.device if keys == "all" else None
-        key_generators(trainer.config.seed, purpose, counter, device)
-    try:
-        yield readings
-    finally:
-        scope.call = outer
+
+    def __init__(
+        self,
+        trainer: TrainerProtocol,
+        counters: Counters,
+        purpose: str,
+        counter: int = 0,
+        *,
+        examples: int = 1,
+        batch_counts: Sequence[Counts] = (),
+        keys: Literal["all", "host", "none"] = "all",
+        logs: bool = True,
+    ) -> None:
+        self.trainer, self.counters, self.keys = trainer, counters, keys
+        self.readings: list[Reading] = []
+        self.call = Call(purpose, counter, examples, batch_counts, self.readings if logs else None)
+        self.scope = scope_of(trainer)
+        self.outer = self.scope.call
+
+    def __enter__(self) -> list[Reading]:
+        trainer, call = self.trainer, self.call
+        self.scope.counters, self.scope.call = self.counters, call
+        if self.keys != "none":
+            device = trainer.device if self.keys == "all" else None
+            key_generators(trainer.config.seed, call.purpose, call.counter, device)
+        return self.readings
+
+    def __exit__(self, *error: object) -> None:
+        self.scope.call = self.outer
 
 
 def show(trainer: TrainerProtocol, counters: Counters) -> None:

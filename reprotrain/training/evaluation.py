@@ -99,7 +99,8 @@ def _score(
         raise ReprotrainError(
             f"score() must return a dict of numbers, not a {type(scores).__name__}."
         )
-    meter = Meter.of(reading for each in done for reading in each.logged)
+    meter = Meter()
+    meter.add(reading for each in done for reading in each.logged)
     meter.add(logged)
     return meter.means() | {name: as_number(value, name) for name, value in scores.items()}
 

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.utils.data import TensorDataset
+from torch import Tensor
+from torch.utils.data import TensorDataset, default_collate
 
 from ..determinism.digests import digest
 from ..parallel.workers import Workers
@@ -36,11 +37,16 @@ Upcoming = tuple[Batch, Callable[[], list[Shard]]]  # a batch, and the call that
 
 def shard_of(indices: Sequence[int], shards: int, number: int) -> Sequence[int]:
     """One of the fixed pieces of a batch. Some are empty if the batch is small."""
+    size, up = len(indices), shards - 1  # adding `up` makes the division round up
+    return indices[(number * size + up) // shards : ((number + 1) * size + up) // shards]
 
-    def border(number: int) -> int:
-        return (number * len(indices) + shards - 1) // shards  # rounded up
 
-    return indices[border(number) : border(number + 1)]
+def default_batch(examples: list[Any]) -> Any:
+    """Torch's `default_collate`. The usual tuples of tensors skip its search for their types."""
+    first = examples[0]
+    if type(first) is tuple and all(type(x) is Tensor and x.layout is torch.strided for x in first):
+        return [torch.stack(column) for column in zip(*examples, strict=True)]
+    return default_collate(examples)
 
 
 def collate(trainer: TrainerProtocol, data: Any, indices: Sequence[int]) -> tuple[Any, Counts]:
@@ -109,8 +115,8 @@ class Loader:
         return shards
 
     def _pieces(self, indices: Sequence[int]) -> list[tuple[int, Sequence[int]]]:
-        pieces = [(n, shard_of(indices, self.config.shards, n)) for n in self.numbers]
-        return [(number, piece) for number, piece in pieces if piece]
+        shards = self.config.shards
+        return [(n, piece) for n in self.numbers if (piece := shard_of(indices, shards, n))]
 
     def _calling(
         self, step: int, number: int, piece: Sequence[int]

@@ -33,7 +33,8 @@ def _steps(stages: Stages) -> Iterator[Event]:
     length = stages.source.epoch_length(progress.data_pass)
     steps = progress.steps_left(length, state.config)
     yield EpochBegan(progress.epoch_steps + steps)
-    yield from stages.validate_if_due()  # a kill may have come between a step and its validation
+    if stages.validation_is_due():  # a kill may have come between a step and its validation
+        yield from stages.validate()
 
     data, numbers = (
         stages.data.get(progress.task, "train"),
@@ -51,5 +52,6 @@ def _steps(stages: Stages) -> Iterator[Event]:
             progress.count_step(batch.after, line, result.meter)
             stages.end_step(result)
             yield Stepped(result, line)
-            yield from stages.validate_if_due()
+            if stages.validation_is_due():
+                yield from stages.validate()
     progress.cut = progress.epoch_steps < length and not stages.stopped_early

@@ -64,12 +64,14 @@ def work_in(shards: list[Counts], unit: str) -> float:
 
 def with_total(means: Mapping[str, float], config: TrainerConfig) -> dict[str, float]:
     """Return the terms' means, and their weighted sum as "loss"."""
-    total = sum(config.loss_weights.get(name, 1.0) * mean for name, mean in means.items())
-    return {"loss": float(total), **{name: mean for name, mean in means.items() if name != "loss"}}
+    weights = config.loss_weights
+    total = float(sum([weights.get(name, 1.0) * mean for name, mean in means.items()]))
+    values = {"loss": total, **means}
+    values["loss"] = total  # first, and in place of a term of that name
+    return values
 
 
 def as_readings(values: Mapping[str, float], terms: Meter) -> list[Reading]:
     """Weight a step's losses for the epoch's means. Totals and penalties go by the first term."""
-    counts = {name: count for name, (_, count) in terms.items()}
-    first = next(iter(counts.values()), 0.0)
-    return [(name, value, counts.get(name, first)) for name, value in values.items()]
+    first = next(iter(terms.values()), (0.0, 0.0))
+    return [(name, value, terms.get(name, first)[1]) for name, value in values.items()]

@@ -8,12 +8,6 @@ Reading = tuple[str, float, float]  # name, mean, what it is a mean over
 class Meter(dict[str, tuple[float, float]]):
     """For each name, a weighted sum and the sum of the weights."""
 
-    @classmethod
-    def of(cls, readings: Iterable[Reading]) -> "Meter":
-        meter = cls()
-        meter.add(readings)
-        return meter
-
     def add(self, readings: Iterable[Reading]) -> None:
         for name, value, weight in readings:
             if weight:

@@ -7,7 +7,7 @@ state, the door (`door.py`) sets the window before each call, and training never
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -18,13 +18,15 @@ from .meter import Reading
 Counts = float | dict[str, float]  # what the loss is a mean over, or that for each named loss
 
 
-class Counters(NamedTuple):
+@dataclass(slots=True)
+class Counters:
     step: int = 0
     epoch: int = 0
     task: int = 0
 
 
-class Call(NamedTuple):
+@dataclass(slots=True)
+class Call:
     """The call into the user's code that is under way."""
 
     purpose: str = ""
@@ -34,13 +36,10 @@ class Call(NamedTuple):
     readings: list[Reading] | None = None  # where `log` writes; None drops what is logged
 
 
-NO_CALL = Call()
-
-
 @dataclass
 class Scope:
     counters: Counters = field(default_factory=Counters)
-    call: Call = NO_CALL
+    call: Call = field(default_factory=Call)
     registry: Registry = field(default_factory=Registry)
     assets: Mapping[str, Any] = field(default_factory=dict)
     device: torch.device | None = None  # chosen on first use

@@ -23,6 +23,8 @@ from .source import BatchSource
 from .state import State
 from .step import StepResult
 
+_HOOKS = ("on_epoch_start", "on_step_end", "on_epoch_end")
+
 
 class Stages:
     """`state_at` gives the state of an earlier step. The best one is needed at a task's end."""
@@ -34,6 +36,7 @@ class Stages:
         self.plan, self.state_at = plan, state_at
         self.progress, self.config = state.progress, state.config
         self.source = BatchSource(state.trainer, state.progress, data)
+        self.hooks = {name for name in _HOOKS if overrides(state.trainer, name)}
         # Kept, since reading it off the validations at each step would slow a long run.
         self.stopped_early = state.progress.stopped_early(state.config)
 
@@ -63,17 +66,44 @@ class Stages:
     def end_step(self, result: StepResult) -> None:
         self._call_hook("on_step_end", self.progress.step, result.meter.means)
 
-    def validate_if_due(self) -> Iterator[Event]:
+    def validation_is_due(self) -> bool:
         every = self.config.validation.every_steps
-        if every and self.progress.epoch_steps and self.progress.step % every == 0:
-            yield from self._validate(extra=False)
+        return bool(every and self.progress.epoch_steps and self.progress.step % every == 0)
+
+    def validate(self, extra: bool = False) -> Iterator[Event]:
+        """Unless this step has its validation. An `extra` one is made only as the task ends."""
+        progress, rule = self.progress, self.config.validation
+        done = progress.validations and progress.validations[-1]["step"] == progress.step
+        if done or self.data.get(progress.task, "valid") is None:
+            return
+        metrics = evaluate(self.state, self.data, "valid", self.group)
+        if rule.metric not in metrics and (rule.metric != "loss" or self._needs_scores):
+            raise ReprotrainError(
+                f"validation.metric is '{rule.metric}', which validation does not report. "
+                + suggestion(rule.metric, metrics)
+            )
+        if math.isnan(metrics.get(rule.metric, 0.0)):
+            log.warning(f"The validation {rule.metric} at step {progress.step} is NaN.")
+        validation = Validation(
+            step=progress.step,
+            epoch=progress.epoch,
+            task=self.state.task_name,
+            metrics=metrics,
+            warmup=progress.task_epochs <= rule.warmup_epochs,
+            extra=extra,
+        )
+        progress.validations.append(validation)
+        self.stopped_early = progress.stopped_early(self.config)
+        if self.state.optimization.interval == "validation" and not extra:
+            self._move_schedule({f"valid/{name}": value for name, value in metrics.items()})
+        yield Validated(validation)
 
     def end_epoch(self) -> Iterator[Event]:
         progress, rule = self.progress, self.config.validation
         if not progress.cut and rule.every_epochs and progress.task_epochs % rule.every_epochs == 0:
-            yield from self._validate(extra=False)
+            yield from self.validate()
         if (rule.every_epochs or rule.every_steps) and progress.task_over(self.config):
-            yield from self._validate(extra=True)
+            yield from self.validate(extra=True)
         if not progress.cut:  # else the epoch is not over, and an extended run will finish it
             self._call_hook("on_epoch_end", progress.epoch, self._epoch_metrics)
             if self.state.optimization.interval == "epoch":
@@ -117,33 +147,6 @@ class Stages:
         by_schedule = self.state.optimization.interval == "validation"
         return by_schedule or self.config.validation.patience is not None
 
-    def _validate(self, extra: bool) -> Iterator[Event]:
-        progress, rule = self.progress, self.config.validation
-        done = progress.validations and progress.validations[-1]["step"] == progress.step
-        if done or self.data.get(progress.task, "valid") is None:
-            return
-        metrics = evaluate(self.state, self.data, "valid", self.group)
-        if rule.metric not in metrics and (rule.metric != "loss" or self._needs_scores):
-            raise ReprotrainError(
-                f"validation.metric is '{rule.metric}', which validation does not report. "
-                + suggestion(rule.metric, metrics)
-            )
-        if math.isnan(metrics.get(rule.metric, 0.0)):
-            log.warning(f"The validation {rule.metric} at step {progress.step} is NaN.")
-        validation = Validation(
-            step=progress.step,
-            epoch=progress.epoch,
-            task=self.state.task_name,
-            metrics=metrics,
-            warmup=progress.task_epochs <= rule.warmup_epochs,
-            extra=extra,
-        )
-        progress.validations.append(validation)
-        self.stopped_early = progress.stopped_early(self.config)
-        if self.state.optimization.interval == "validation" and not extra:
-            self._move_schedule({f"valid/{name}": value for name, value in metrics.items()})
-        yield Validated(validation)
-
     def _score_tasks(self, best: State) -> Scores:
         scores: Scores = {}
         for split in ("valid", "test"):
@@ -171,7 +174,7 @@ class Stages:
     def _call_hook(self, name: str, counter: int, metrics: Callable[[], Any] | None = None) -> None:
         """A hook is keyed by its method's name."""
         state = self.state
-        if overrides(state.trainer, name):
+        if name in self.hooks:
             arguments = [] if metrics is None else [metrics()]
             with state.calling(name, counter) as logged:
                 getattr(state.trainer, name)(state.model, *arguments)

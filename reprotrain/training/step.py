@@ -10,7 +10,8 @@ A step is `gradients()`, then `update()`.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import xxhash
@@ -34,7 +35,8 @@ from .scope import Counts
 from .state import State
 
 
-class SharedBatch(NamedTuple):
+@dataclass(slots=True)
+class SharedBatch:
     """This process's shards of a batch, and what all processes know of the whole."""
 
     shards: list[Shard]
@@ -43,7 +45,8 @@ class SharedBatch(NamedTuple):
     digest: str
 
 
-class ShardReport(NamedTuple):
+@dataclass(slots=True)
+class ShardReport:
     """What the other processes learn of a shard, its gradient aside."""
 
     number: int
@@ -54,7 +57,8 @@ class ShardReport(NamedTuple):
     generators: dict[str, Any] | None  # as the last shard left them
 
 
-class StepResult(NamedTuple):
+@dataclass(slots=True)
+class StepResult:
     record: Record  # for the journal
     meter: Meter
     work: float  # in the trainer's unit
@@ -74,6 +78,7 @@ class Step:
         self.parameters = state.parameters()
         self.weights_digest = WeightsDigest(self.parameters)
         self.autocast = autocast(config, state.device)
+        self.on_gpu = state.device.type != "cpu"
         self.forward_state = state.forward_state()
         self.merges = config.shards > 1 or self.forward_state.has_merges
         self.rewinds = bool(self.forward_state.entries) and (self.merges or repeatable)
@@ -89,9 +94,13 @@ class Step:
     def __call__(self, shards: list[Shard]) -> StepResult:
         batch = self.share(shards)
         reports = self.gradients(batch)
-        terms, values = self._checked_losses(reports)
-        meter = Meter.of(reading for report in reports for reading in report.logged)
-        meter.add(self._merge(reports))
+        terms, meter = Meter(), Meter()
+        for report in reports:
+            terms.add(report.terms)
+            meter.add(report.logged)
+        values = self._checked_losses(terms, reports)
+        if self.rewinds or self.group.size > 1:
+            meter.add(self._merge(reports))
         rate = self.optimization.rate
         norm, penalties, logged = self.update(reports)
         meter.add(logged)
@@ -106,30 +115,33 @@ class Step:
         """Exchange the counts, since a shard's weight is its share of the whole batch."""
         outline = [(shard.number, shard.counts, shard.digest) for shard in shards]
         messages = self.group.gather((self.state.progress.journal_digest, outline))
-        self._check_agreement([journal for journal, _ in messages])
-        every = [entry for _, outline in messages for entry in outline]
-        computed = [number for number, counts, _ in every if not losses.has_nothing(counts)]
-        digest = xxhash.xxh3_64_hexdigest("".join([digest for _, _, digest in every]).encode())
-        return SharedBatch(shards, [n for _, n, _ in every], max(computed, default=None), digest)
+        if self.group.size > 1:
+            self._check_agreement([journal for journal, _ in messages])
+        every, last, digests = [], None, ""
+        for _, outline in messages:
+            for number, counts, digest in outline:
+                every.append(counts)
+                last = last if losses.has_nothing(counts) else number
+                digests += digest
+        return SharedBatch(shards, every, last, xxhash.xxh3_64_hexdigest(digests.encode()))
 
     def gradients(self, batch: SharedBatch) -> list[ShardReport]:
         """Leave the whole batch's gradient on the parameters. Return every shard's report."""
         mine = {s.number: s for s in batch.shards if not losses.has_nothing(s.counts)}
-        reports: list[ShardReport] = []
-        self._take_gradients()
+        self._clear_gradients()
         if self.rewinds:
             self.forward_state.begin()
+        if self.config.shards == 1:  # nothing to add, so the gradient may stay where it is
+            return [self._backward(shard, batch) for shard in mine.values()]
+        reports: list[ShardReport] = []
 
         def leaf(number: int) -> Gradients | None:
             if number not in mine:
                 return None
-            try:
-                reports.append(self._backward(mine[number], batch))
-            except Exception as error:
-                where = f"step {self.state.progress.step + 1}, shard {number}"
-                error.add_note(f"In {where}: examples {_some(mine[number].indices)}")
-                raise
-            return Gradients.of(self._take_gradients())
+            reports.append(self._backward(mine[number], batch))
+            gradients = Gradients.of([parameter.grad for parameter in self.parameters])
+            self._clear_gradients()
+            return gradients
 
         tree = TreeSum(self.group, self.config.shards, self.parameters)
         by_process = tree.compute(leaf, reports)
@@ -149,13 +161,14 @@ class Step:
             raise ReprotrainError(
                 "The loss does not depend on any trainable parameter. Is it detached?"
             )
+        penalties = {}
         keys = "all" if self.keys_update or not reports else "none"
         with state.calling("update", state.progress.step, keys=keys) as logged:
             if scale is not None:
                 scale.unscale(gradients)
-            penalties = {name: add() for name, add in self.penalties.items()}
-            if penalties:  # which may have given more parameters a gradient
-                gradients = gradient_values(self.parameters)
+            if self.penalties:
+                penalties = {name: add() for name, add in self.penalties.items()}
+                gradients = gradient_values(self.parameters)  # more may have one now
             norm = clip(gradients, self.config.clip_norm, self.config.clip_value)
             if math.isfinite(norm):
                 self.trainer.update(state.model, self.optimization.optimizer)
@@ -166,14 +179,19 @@ class Step:
 
     def _backward(self, shard: Shard, batch: SharedBatch) -> ShardReport:
         state = self.state
-        inputs = shard.batch if state.device.type == "cpu" else to_device(shard.batch, state.device)
         key = state.progress.step * self.config.shards + shard.number
-        with state.calling("compute", key, examples=len(shard.indices)) as logged:
-            with self.autocast():
-                terms = losses.terms_of(self.trainer.loss(state.model, inputs))
-            objective = self._objective(terms, shard.counts, batch.counts)
-            if objective is not None and objective.requires_grad:
-                objective.backward()
+        try:
+            inputs = to_device(shard.batch, state.device) if self.on_gpu else shard.batch
+            with state.calling("compute", key, examples=len(shard.indices)) as logged:
+                with self.autocast():
+                    terms = losses.terms_of(self.trainer.loss(state.model, inputs))
+                objective = self._objective(terms, shard.counts, batch.counts)
+                if objective is not None and objective.requires_grad:
+                    objective.backward()
+        except Exception as error:
+            where = f"step {state.progress.step + 1}, shard {shard.number}"
+            error.add_note(f"In {where}: examples {_some(shard.indices)}")
+            raise
         values = [(k, term.item(), losses.count_of(shard.counts, k)) for k, term in terms.items()]
         changes = self.forward_state.rewind() if self.rewinds else {}
         hands_over = self.group.size > 1 and shard.number == batch.last
@@ -216,22 +234,19 @@ class Step:
                 self.forward_state.apply(last.changes)
         return logged
 
-    def _take_gradients(self) -> list[Tensor | None]:
-        gradients = [parameter.grad for parameter in self.parameters]
+    def _clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
-        return gradients
 
-    def _checked_losses(self, reports: list[ShardReport]) -> tuple[Meter, dict[str, float]]:
-        """Return the terms' sums over the batch, and their means with the total."""
-        terms = Meter.of(reading for report in reports for reading in report.terms)
+    def _checked_losses(self, terms: Meter, reports: list[ShardReport]) -> dict[str, float]:
+        """Return the terms' means over the batch, with their total."""
         if reports and not self.state.progress.step:
             losses.check_weights(self.config, {n for report in reports for n, _, _ in report.terms})
         values = losses.with_total(terms.means(), self.config)
         if not math.isfinite(values["loss"]):
             bad = [r for r in reports if not all(math.isfinite(v) for _, v, n in r.terms if n)]
             raise self._not_finite(f"The loss is {values['loss']}", bad or reports)
-        return terms, values
+        return values
 
     def _record(
         self, batch: SharedBatch, values: dict[str, float], logged: Meter, norm: float, rate: float
