@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from .tools.report import report
     from .tools.verify.api import assert_reproducible, verify
     from .trainer import Trainer
-    from .training.moving import to_device
+    from .training.loader import to_device
 
 __version__ = VERSION
 __all__ = [
@@ -46,7 +46,7 @@ _HOMES = {
     "load": "tools.load",
     "replay": "tools.replay",
     "report": "tools.report",
-    "to_device": "training.moving",
+    "to_device": "training.loader",
     "verify": "tools.verify.api",
 }
 

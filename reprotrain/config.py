@@ -34,8 +34,9 @@ class TrainerConfig:
     ewc_examples: Count | None = 1024  # None: all
     ewc_fisher: Literal["auto", "empirical", "model"] = "auto"
     keep_optimizer: bool = False  # from one task to the next
-    # Later settings are keywords only, so that a subclass's own keep their places.
-    edition: Count | None = field(default=None, kw_only=True)  # None: the run's own, or the newest
+    # None is a stored run's own, or the newest. It came after the first release, so it shifts no
+    # subclass's arguments, and is not in a `repr` that a program may have put in its identity.
+    edition: Count | None = field(default=None, kw_only=True, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not self.tasks or len(set(self.tasks)) < len(self.tasks):

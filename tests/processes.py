@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import sys
 import tempfile
@@ -47,7 +48,8 @@ class Child:
 
     @property
     def out(self):
-        return (self.folder / "1").read_text()
+        """Less what the Gloo of torch 2.9 prints as it connects."""
+        return re.sub(r"\[Gloo\] Rank .*\n", "", (self.folder / "1").read_text())
 
     @property
     def err(self):

@@ -110,7 +110,9 @@ def test_a_schedule_does_not_warn_after_a_step_that_is_marked():
 
 
 def python(code):
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT)
+    done = subprocess.run(
+        [sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT, env={}
+    )
     assert done.returncode == 0, done.stderr
     return done
 

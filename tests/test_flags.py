@@ -80,3 +80,17 @@ def test_an_operation_that_is_not_deterministic_is_refused_with_the_usual_rewrit
     with pytest.raises(RuntimeError, match="put_") as caught:
         Putting().fit()
     assert sum("usual rewrites" in note for note in caught.value.__notes__) == 1
+
+
+def test_a_flag_that_build_model_sets_lasts_through_fit_and_no_longer():
+    class Setting(Toy):
+        def build_model(self):
+            torch.use_deterministic_algorithms(True, warn_only=True)
+            return super().build_model()
+
+        def loss(self, model, batch):
+            assert torch.is_deterministic_algorithms_warn_only_enabled()
+            return super().loss(model, batch)
+
+    assert Setting(max_steps=2).fit()["step"] == 2
+    assert not torch.is_deterministic_algorithms_warn_only_enabled()

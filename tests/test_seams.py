@@ -78,36 +78,51 @@ def test_a_listener_hears_each_event_once_on_one_process_and_no_replay():
     assert Child(train).ok().out.split() == wanted.split()
 
 
-class Tally(Extension):
-    """A part of its own, with a penalty that counts the steps."""
+class Averaged(Extension):
+    """A running mean of one bias, with a penalty. It is for runs with a seed of 5."""
 
-    name = "tally"
+    name = "averaged"
 
-    def __init__(self):
-        self.count = torch.zeros(())
+    @classmethod
+    def is_used(cls, config):
+        return config.seed == 5
 
-    def read(self, state):
-        return Encoded.of({"count": self.count}, self.name)
+    def begin_task(self, state):
+        self.mean = state.model[0].bias.detach().clone()
 
-    def load(self, state, checkpoint):
-        self.count = checkpoint.part(self.name)["count"]
+    def after_update(self, state):
+        self.mean.lerp_(state.model[0].bias.detach(), 0.5)
 
     def penalty(self, state):
-        return lambda: self.count.add_(1).item()
+        return lambda: self.mean.square().sum().item()
+
+    def read(self, state):
+        return Encoded.of({"mean": self.mean}, self.name)
+
+    def load(self, state, checkpoint):
+        self.mean = checkpoint.part(self.name)["mean"]
+
+
+def with_the_part(train):
+    parts.PARTS.append(Averaged)
+    train()
 
 
 def test_a_new_part_needs_only_its_row_in_the_table():
-    def with_tally(train):
-        parts.PARTS.append(Tally)
-        train()
-
-    Child(with_tally, lambda: Toy("reference").fit()).ok()
-    killed = Child(with_tally, lambda: fit_until(Toy(checkpoint_every=1), 7)).wait()
+    Child(with_the_part, lambda: Toy("reference", seed=5).fit()).ok()
+    killed = Child(with_the_part, lambda: fit_until(Toy(seed=5, checkpoint_every=1), 7)).wait()
     assert killed.code == -signal.SIGKILL
-    Child(with_tally, lambda: Toy().fit()).ok()
+    Child(with_the_part, lambda: Toy(seed=5).fit()).ok()
     assert outcome("run") == outcome("reference")
-    assert [record["metrics"]["tally"] for record in journal_of("run")] == list(range(1, 13))
-    assert result_of("run")["fingerprint"] != Toy("plain").fit()["fingerprint"]
+    assert len({record["metrics"]["averaged"] for record in journal_of("run")}) == 12
+    assert result_of("run")["fingerprint"] != Toy("plain", seed=5).fit()["fingerprint"]
+
+
+def test_a_run_that_does_not_use_a_new_part_keeps_its_bits():
+    Toy("reference").fit()
+    Toy(epochs=1).fit()
+    Child(with_the_part, lambda: Toy().fit()).ok()
+    assert outcome("run") == outcome("reference")
 
 
 class Jittery(torch.optim.lr_scheduler.LRScheduler):

@@ -88,7 +88,8 @@ class JudgedQueries:
             return
         names = _hashed(name for name in judged if name in self.texts)
         held = round(self.config.test_share * len(names))
-        held += round(self.config.valid_share * len(names)) * (split == "valid")
+        if split == "valid":
+            held += round(self.config.valid_share * len(names))
         if shared := [name for name in names[held:] if name in grades]:
             log.warning(
                 f"{path}: {len(shared):,} of {len(grades):,} queries have ids that {self.train} "

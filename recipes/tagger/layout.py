@@ -124,8 +124,9 @@ def _apply_settings(layout: Layout, where: str, config: ColumnsConfig, tagged: b
     elif config.tag:
         layout.tag = (_CONLLU[config.tag] if isinstance(config.tag, str) else config.tag) - 1
     if max(layout.word, layout.tag) >= width or (tagged and layout.word == layout.tag):
+        columns = f"{width} columns" if width > 1 else f"{width} column"
         raise ReprotrainError(
-            f"{where}: found {width} column{'s' * (width > 1)}, and need a word and a tag, with "
+            f"{where}: found {columns}, and need a word and a tag, with "
             "tabs or spaces between them. data.word and data.tag choose the columns, from 1."
         )
 

@@ -152,7 +152,8 @@ def _choose_delimiter(
         width = _usual_width([cells for _, cells in rows])
         even = widths.count(width) / len(widths) if width > 1 else 0.0
         named = _find_header(rows, fields) is not None
-        return named, even * (even > 0.5), delimiter == "\t" and even > 0.5, delimiter == usual
+        even = even if even > 0.5 else 0.0
+        return named, even, delimiter == "\t" and even > 0, delimiter == usual
 
     delimiter, _ = max(((d, sample(path, config.encoding, d, _SAMPLE)) for d in options), key=merit)
     # Read again, so that a fault which ended the sample is reported.

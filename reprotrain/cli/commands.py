@@ -55,7 +55,7 @@ def predict(options: Namespace) -> int:
 
     keep_freed_memory()
     trained = load(options.run, task=options.task, **_settings(options.settings))
-    for output in trained.predict(trained.trainer.read_inputs(Path(options.file))):
+    for output in trained.predict_file(Path(options.file)):
         if isinstance(output, str):  # one line each, whatever it holds
             breaks = "\n\r\v\f\x1b\x1c\x1d\x1e\x85\u2028\u2029"
             print(output.translate({ord(c): ascii(c)[1:-1] for c in breaks}))

@@ -9,7 +9,9 @@ record its bits beside tests/released/edition-1. The edition is known only once 
 is, so `prepare` and the data sets, which name that folder, cannot depend on it.
 """
 
+import copy
 import dataclasses
+from typing import Any
 
 from ..config import Config, TrainerConfig
 from ..errors import ReprotrainError
@@ -43,7 +45,23 @@ def pinned(config: Config, edition: int) -> Config:
     _check_known(edition)
     if not has_setting(config):
         return config
-    return dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, edition=edition))
+    # Not by `dataclasses.replace`, which would run the user's `__post_init__` once more.
+    config, trainer = copy.copy(config), copy.copy(config.trainer)
+    object.__setattr__(trainer, "edition", edition)
+    object.__setattr__(config, "trainer", trainer)
+    return config
+
+
+def without_setting(value: Any) -> Any:
+    """Take our setting out of any copy of the config that a program keeps, as `asdict` makes one.
+
+    Such a copy is in the run's identity, which must be what it was before there were editions.
+    """
+    if type(value) is not dict:
+        return value
+    is_a_copy = value.keys() >= {field.name for field in dataclasses.fields(TrainerConfig)}
+    is_ours = is_a_copy and value["edition"] in (None, *EDITIONS)
+    return {k: without_setting(v) for k, v in value.items() if not (is_ours and k == "edition")}
 
 
 def _check_known(edition: int) -> None:

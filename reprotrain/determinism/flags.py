@@ -13,12 +13,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from threadpoolctl import threadpool_limits
 
 from ..config import TrainerConfig
 from ..errors import ReprotrainError
 from ..torch_private import lacks_deterministic_kernel
-from .keys import generator_states, set_generator_states
+from .keys import generators_restored
 
 Setting = tuple[Callable[[], Any], Callable[[Any], Any], Any]  # read, write, the value we need
 _GPU_PRECISIONS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn")
@@ -51,11 +50,13 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
 @contextlib.contextmanager
 def deterministic_mode(config: TrainerConfig, device: torch.device) -> Iterator[None]:
     """Compute deterministically; on leaving, restore the caller's settings and generators."""
+    from threadpoolctl import threadpool_limits  # not sooner: importing it sets a variable
+
     with contextlib.ExitStack() as stack:
         if device.type == "cuda":
             torch.cuda.init()
             stack.enter_context(torch.cuda.device(device))
-        stack.callback(set_generator_states, generator_states(device), device)
+        stack.enter_context(generators_restored(device))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.enter_context(threadpool_limits(1, user_api="blas"))
         torch.set_num_threads(config.threads)

@@ -8,8 +8,10 @@ purpose such as "compute", and a counter such as the shard's number within the r
 The purposes are part of the bits. Renaming one would lock out every stored run.
 """
 
+import contextlib
 import functools
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -51,6 +53,15 @@ def _constants(seed: int, purpose: str) -> tuple[int, ...]:
     """
     names = ("counter", "python", "numpy", "torch")
     return tuple(xxhash.xxh32_intdigest(f"{seed}/{name}/{purpose}".encode()) for name in names)
+
+
+@contextlib.contextmanager
+def generators_restored(device: torch.device) -> Iterator[None]:
+    states = generator_states(device)
+    try:
+        yield
+    finally:
+        set_generator_states(states, device)
 
 
 def generator_states(device: torch.device) -> dict[str, Any]:

@@ -45,7 +45,10 @@ class Adam(torch.optim.Adam):
 
     @wrapped_only_for_hooks
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = None if closure is None else torch.enable_grad()(closure)()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         with torch.set_grad_enabled(False):
             # Sparse ones first: the order in which states are created is in the fingerprint too.
             dense = [self._step_sparse(group) for group in self.param_groups]
@@ -90,8 +93,10 @@ class Adam(torch.optim.Adam):
     def _new_state(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
         on_device = group["fused"] or group["capturable"]
         state = {"step": torch.zeros((), device=parameter.device if on_device else "cpu")}
-        for moment in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 3 if group["amsgrad"] else 2]:
-            state[moment] = torch.zeros_like(parameter)
+        state["exp_avg"] = torch.zeros_like(parameter)
+        state["exp_avg_sq"] = torch.zeros_like(parameter)
+        if group["amsgrad"]:
+            state["max_exp_avg_sq"] = torch.zeros_like(parameter)
         self.state[parameter] = state
         return state
 

@@ -21,7 +21,9 @@ def check_same_run(group: Group, config: Config, description: Description) -> No
     }
     if not config.run.allow_drift:
         environment = description.environment
-        mine |= {"hardware": environment.hardware, "packages": environment.packages}
+        # GPUs may sit in unlike hosts. If that changes the initial weights, the states show it.
+        hardware = {key: value for key, value in environment.hardware.items() if key != "host"}
+        mine |= {"hardware": hardware, "packages": environment.packages}
     _check(group, mine)
 
 

@@ -65,7 +65,9 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     described = describe_data(data)
     scope.registry.note_untrained()
 
-    attributes = _unregistered_attributes(trainer)
+    attributes, assets = _unregistered_attributes(trainer), scope.assets
+    if editions.has_setting(config):
+        attributes, assets = editions.without_setting(attributes), editions.without_setting(assets)
     # A path says where, not what, and a private attribute is often a cache or a test's probe.
     loose = {name for name, value in attributes.items() if name.startswith("_") or _has_path(value)}
     paths = {
@@ -77,7 +79,7 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
         settings={key: value for key, value in _settings_of(config).items() if key not in paths},
         attributes={name: _brief(v) for name, v in attributes.items() if name not in loose},
         data={name: f"{d['examples']} examples, {d['digest']}" for name, d in described.items()},
-        assets={name: digest(value) for name, value in scope.assets.items()},
+        assets={name: digest(value) for name, value in assets.items()},
         parent=parent.fingerprint if parent else None,
     )
     environment = Environment(

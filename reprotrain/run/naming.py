@@ -20,30 +20,34 @@ from .parent import late_parts_digest, late_parts_that_differ
 
 
 def choose_folder(trainer: TrainerProtocol, description: Description) -> RunFolder:
-    """`run.dir`, or the default. Where that holds a run which does not fit, its key grows."""
+    """`run.dir`, or the default. If that holds a run which does not fit, more is digested."""
     config = trainer.config
     if config.run.dir is not None:
         return RunFolder(config.run.dir)
     name = trainer.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(trainer).__name__).lower()
 
-    def folder_of(key: Any) -> RunFolder:
-        return RunFolder(Path("runs", f"{name}-{digest(key)[:8]}"))
+    def folder_of(basis: Any) -> RunFolder:
+        return RunFolder(Path("runs", f"{name}-{digest(basis)[:8]}"))
 
-    def grown(key: Any, more: Any, misfit: bool) -> Any:
-        """A run that once needed the longer key keeps it, whatever becomes of the other folder."""
-        return [key, more] if misfit or folder_of([key, more]).manifest.exists() else key
+    def extended_if(basis: Any, more: Any, needed: bool) -> Any:
+        """A run that once needed the longer name keeps it, whatever becomes of the other folder."""
+        return [basis, more] if needed or folder_of([basis, more]).manifest.exists() else basis
 
-    key: Any = _without_added_settings(description.identity)
+    basis: Any = _without_added_settings(description.identity)
     if (parent := description.parent) is not None:
-        differ = late_parts_that_differ(folder_of(key), parent)
-        key = grown(key, late_parts_digest(parent), bool(differ))
+        differ = late_parts_that_differ(folder_of(basis), parent)
+        basis = extended_if(basis, late_parts_digest(parent), bool(differ))
     if (edition := editions.requested(config)) is not None:
-        manifest = folder_of(key).read_manifest()
+        manifest = folder_of(basis).read_manifest()
         # With no run there yet, the folder is the newest edition's, which the plain command makes.
         usual = manifest.edition if manifest else editions.newest()
-        key = grown(key, {"edition": edition}, editions.has_setting(config) and edition != usual)
-    limits, manifest = limits_of(config.trainer), folder_of(key).read_manifest()
-    return folder_of(grown(key, limits, manifest is not None and lowered(manifest.limits, limits)))
+        basis = extended_if(
+            basis, {"edition": edition}, editions.has_setting(config) and edition != usual
+        )
+    limits, manifest = limits_of(config.trainer), folder_of(basis).read_manifest()
+    return folder_of(
+        extended_if(basis, limits, manifest is not None and lowered(manifest.limits, limits))
+    )
 
 
 def _without_added_settings(identity: Identity) -> dict[str, Any]:

@@ -19,7 +19,7 @@ from ..training.state import Extension
 # The parts that are newer than the best checkpoint, each with a noun for messages. They have files
 # of their own, which the parent's fingerprint does not cover.
 _LATE_PARTS = {
-    part.name: part.made_from_the_best
+    part.name: part.title
     for part in PARTS
     if issubclass(part, Extension) and part.made_from_the_best
 }

@@ -35,7 +35,7 @@ from .rebuild import Factory, factory_of
 
 
 class Session:
-    """Call `open`, then train inside `working()`, then `close`, whatever has happened."""
+    """Call `open` inside `own_flags()`, train inside `working()`, and `close` in any case."""
 
     def __init__(
         self,
@@ -56,6 +56,7 @@ class Session:
         self.driver: Driver | None = None  # once the run is open, unless it is read only
         # Under a launcher each process runs the user's loop, and must tell the others if it leaves.
         self.in_the_users_loop = False
+        self.has_own_flags = False
 
     def open(self) -> Run:
         """Find the run, and bring every process to its state."""
@@ -86,10 +87,7 @@ class Session:
 
         While there is a driver, there is something to save, so a signal waits for a safe point.
         """
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                deterministic_mode(self.trainer.config.trainer, self.trainer.device)
-            )
+        with self.own_flags(), contextlib.ExitStack() as stack:
             stack.enter_context(log_level(self._least_log_level()))
             if defer_signals or self.driver is not None:
                 stack.enter_context(self.group.request.listening())
@@ -106,9 +104,23 @@ class Session:
                 if self.driver is not None:
                     door.show(self.trainer, self.driver.state.progress.counters())
 
+    @contextlib.contextmanager
+    def own_flags(self) -> Iterator[None]:
+        """Only the outermost use sets them, so one that `build_model` sets lasts through `fit`."""
+        if self.has_own_flags:
+            yield
+            return
+        with deterministic_mode(self.trainer.config.trainer, self.trainer.device):
+            self.has_own_flags = True
+            try:
+                yield
+            finally:
+                self.has_own_flags = False
+
     def fit(self) -> dict[str, Any]:
-        self.open()
-        return self.train_to_the_end()
+        with self.own_flags():
+            self.open()
+            return self.train_to_the_end()
 
     def train_to_the_end(self) -> dict[str, Any]:
         assert self.driver is not None
@@ -182,7 +194,10 @@ class Session:
 @contextlib.contextmanager
 def driving(trainer: TrainerProtocol, most_eval_batches: int | None = None) -> Iterator[Driver]:
     """Open a run for a caller that wants to see each event, as `verify` does."""
-    with contextlib.closing(Session(trainer, most_eval_batches=most_eval_batches)) as session:
+    with (
+        contextlib.closing(Session(trainer, most_eval_batches=most_eval_batches)) as session,
+        session.own_flags(),
+    ):
         session.open()
         assert session.driver is not None
         with session.working():

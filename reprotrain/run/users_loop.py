@@ -28,7 +28,8 @@ def epochs_of(trainer: TrainerProtocol, initial: bool, only_cached: bool) -> Epo
 
 
 def _finished_then_new(session: Session, initial: bool) -> Iterator[Epoch]:
-    run = session.open()
+    with session.own_flags():
+        run = session.open()
     is_main, progress = session.group.is_main, run.state.progress
     finished = [epoch_of(run, record, is_main, cached=True) for record in progress.epochs]
     if initial:

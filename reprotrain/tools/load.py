@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, cast
 
 import torch
@@ -63,6 +64,16 @@ class Trained:
         self.trainer = cast(Trainer, self._state.trainer)
         self.model = self._state.model.eval()
         door.show(self.trainer, self._state.progress.counters(task))
+
+    def predict_file(self, path: Path) -> list[Any]:
+        """What the `predict` command does."""
+        state = self._state
+        with (
+            deterministic_mode(state.config.trainer, state.device),
+            state.calling("read_inputs", task=self._task),
+        ):
+            inputs = list(self.trainer.read_inputs(path))
+        return self.predict(inputs)
 
     def predict(self, inputs: Iterable[Any]) -> list[Any]:
         state, inputs = self._state, list(inputs)

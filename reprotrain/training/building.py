@@ -49,6 +49,7 @@ def initial_state(
         with state.calling("inherit"):
             for part in state.parts:
                 part.inherit(state, parent)
+    _begin_task(state)
     return state
 
 
@@ -100,10 +101,17 @@ def begin_next_task(state: State, best: State, data: Data, plan: Limits) -> None
         if state.config.trainer.keep_optimizer:
             _keep_moments(state, old_optimizer, weights.parameters(old_model))
         state.registry.inherit(registered)
+    _begin_task(state)
 
 
 def _with_model(trainer: TrainerProtocol, progress: Progress) -> State:
-    return State(trainer, progress, _build_model(trainer, progress), [part() for part in PARTS])
+    parts = [part() for part in PARTS if part.is_used(trainer.config)]
+    return State(trainer, progress, _build_model(trainer, progress), parts)
+
+
+def _begin_task(state: State) -> None:
+    for extension in state.extensions:
+        extension.begin_task(state)
 
 
 def _build_model(trainer: TrainerProtocol, progress: Progress) -> nn.Module:

@@ -30,8 +30,7 @@ from ..torch_private import is_out_of_memory
 from . import losses
 from .data import Data
 from .evaluation import eval_mode_then_restore
-from .loader import collate
-from .moving import to_device
+from .loader import collate, to_device
 from .protocol import overrides
 from .state import Extension, State
 
@@ -42,7 +41,8 @@ _ROUND = 16  # leaves between two looks for a signal
 class Consolidation(Extension):
     name = "ewc"
     layout = Layout(own_file=True, immutable=True)
-    made_from_the_best = "EWC terms"
+    title = "EWC terms"
+    made_from_the_best = True
 
     def __init__(self) -> None:
         self.anchors: dict[str, ewc.Anchor] = {}  # by task
@@ -164,17 +164,22 @@ def _squares(
     state: State, forward_state: ForwardState, parameters: list[Any], data: Any, indices: list[int]
 ) -> Gradients:
     """The sum of some examples' squared gradients: in one batch if possible, else in a loop."""
-    loaded = [collate(state.trainer, data, [index]) for index in indices]
-    loaded = [(to_device(b, state.device), n) for b, n in loaded if not losses.has_nothing(n)]
-    empty = [[k for k, n in c.items() if not n] if isinstance(c, dict) else [] for _, c in loaded]
+    loaded, empty = [], []  # for each example, its batch, and the losses that it has nothing for
+    for index in indices:
+        batch, counts = collate(state.trainer, data, [index])
+        if not losses.has_nothing(counts):
+            loaded.append(to_device(batch, state.device))
+            empty.append(
+                [k for k, n in counts.items() if not n] if isinstance(counts, dict) else []
+            )
     if loaded and not any(empty):
         scores = functools.partial(_scores, state, [])
-        total = fisher.batched_squares(state.model, scores, [batch for batch, _ in loaded])
+        total = fisher.batched_squares(state.model, scores, loaded)
         forward_state.rewind()
         if total is not None:
             return total
     total = Gradients()
-    for (batch, _), skipped in zip(loaded, empty, strict=True):
+    for batch, skipped in zip(loaded, empty, strict=True):
         fisher.squares(_scores(state, skipped, state.model, batch), parameters, total)
         forward_state.rewind()
     return total

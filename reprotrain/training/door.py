@@ -30,15 +30,17 @@ class calling:
         counter: int = 0,
         *,
         examples: int = 1,
-        batch_counts: Sequence[Counts] = (),
+        batch_counts: Sequence[Counts] | None = None,
         keys: Literal["all", "host", "none"] = "all",
         logs: bool = True,
     ) -> None:
         self.trainer, self.counters, self.keys = trainer, counters, keys
         self.readings: list[Reading] = []
-        self.call = Call(purpose, counter, examples, batch_counts, self.readings if logs else None)
+        self.call = Call(purpose, counter, examples, self.readings if logs else None)
         self.scope = scope_of(trainer)
         self.outer = self.scope.call
+        if batch_counts is not None:
+            self.scope.batch_counts = batch_counts
 
     def __enter__(self) -> list[Reading]:
         trainer, call = self.trainer, self.call

@@ -18,9 +18,8 @@ from ..state.forward_state import ForwardState
 from ..torch_private import tree_map_only
 from . import losses
 from .data import Data
-from .loader import collate
+from .loader import collate, to_device
 from .meter import Meter, Reading
-from .moving import to_device
 from .protocol import TrainerProtocol, overrides, scope_of
 from .scope import Counts, as_number
 from .state import State
@@ -56,7 +55,7 @@ def evaluate(
     examples = data.get(state.progress.task if task is None else task, split)
     done: list[_Evaluated] = []
     with eval_mode_then_restore(state) as forward_state, torch.no_grad():
-        with state.calling("eval/batches", task=task):
+        with state.calling("eval/batches", task=task) as logged:
             batches = list(state.trainer.eval_batches(examples))[: data.most_eval_batches]
         for first in range(0, len(batches), _ROUND * group.size):
             numbers = range(len(batches))[first : first + _ROUND * group.size]
@@ -67,7 +66,8 @@ def evaluate(
             done += [each for part in group.gather(mine) for each in part if each is not None]
             group.check_signal()
         done.sort(key=lambda each: each.number)
-        metrics = _score(state, done, len(batches[-1]) if batches else 1, task)
+        logged += [reading for each in done for reading in each.logged]
+        metrics = _score(state, done, logged, len(batches[-1]) if batches else 1, task)
     return with_derived(state, metrics, task)
 
 
@@ -90,7 +90,7 @@ def _evaluate_batch(
 
 
 def _score(
-    state: State, done: list[_Evaluated], examples: int, task: int | None
+    state: State, done: list[_Evaluated], earlier: list[Reading], examples: int, task: int | None
 ) -> dict[str, float]:
     counts = [each.counts for each in done]
     with state.calling("eval/score", task=task, examples=examples, batch_counts=counts) as logged:
@@ -100,8 +100,7 @@ def _score(
             f"score() must return a dict of numbers, not a {type(scores).__name__}."
         )
     meter = Meter()
-    meter.add(reading for each in done for reading in each.logged)
-    meter.add(logged)
+    meter.add([*earlier, *logged])
     return meter.means() | {name: as_number(value, name) for name, value in scores.items()}
 
 
@@ -109,7 +108,7 @@ def with_derived(
     state: State, metrics: dict[str, float], task: int | None = None
 ) -> dict[str, float]:
     """Add the trainer's derived metrics, and put the loss first."""
-    with state.calling("derived_metrics", state.progress.step, task=task):
+    with state.calling("derived_metrics", task=task, keys="none"):  # it follows what made them
         derived = state.trainer.derived_metrics(metrics)
     metrics = metrics | {name: as_number(value, name) for name, value in derived.items()}
     return dict(sorted(metrics.items(), key=lambda item: item[0] != "loss"))
@@ -118,7 +117,7 @@ def with_derived(
 def mean_of(trainer: TrainerProtocol, outputs: list[Any]) -> dict[str, float]:
     """The default score: the mean of each named output, weighted by the batches' counts."""
     meter = Meter()
-    for output, counts in zip(outputs, scope_of(trainer).call.batch_counts, strict=True):
+    for output, counts in zip(outputs, scope_of(trainer).batch_counts, strict=True):
         if isinstance(output, list | tuple):
             raise ReprotrainError(
                 "eval_step() returns more than means, so define score(outputs) too."

@@ -7,6 +7,8 @@ same in this process or in any worker.
 
 import collections
 import contextlib
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -63,6 +65,25 @@ def collate(trainer: TrainerProtocol, data: Any, indices: Sequence[int]) -> tupl
     if isinstance(counts, Mapping):
         return batch, {name: as_number(count, "counts") for name, count in counts.items()}
     return batch, as_number(counts, "counts")
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Return `value` with its tensors on `device`, through lists, tuples, dicts and dataclasses."""
+    if hasattr(value, "to"):
+        return value.to(device)
+    if isinstance(value, list | tuple):
+        items = [to_device(item, device) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, dict):
+        moved = copy.copy(value)
+        for key, item in value.items():
+            moved[key] = to_device(item, device)
+        return moved
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = (field.name for field in dataclasses.fields(value) if field.init)
+        fields = {name: to_device(getattr(value, name), device) for name in names}
+        return dataclasses.replace(value, **fields)
+    return value
 
 
 class Loader:

@@ -36,11 +36,10 @@ def _steps(stages: Stages) -> Iterator[Event]:
     if stages.validation_is_due():  # a kill may have come between a step and its validation
         yield from stages.validate()
 
-    data, numbers = (
-        stages.data.get(progress.task, "train"),
-        group.share(state.config.trainer.shards),
-    )
-    loader, step = Loader(state.trainer, progress.counters(), data, numbers), Step(state, group)
+    data = stages.data.get(progress.task, "train")
+    own_shards = group.share(state.config.trainer.shards)
+    loader = Loader(state.trainer, progress.counters(), data, own_shards)
+    step = Step(state, group)
     with loader.reading(stages.source.batches(progress.position, steps)) as upcoming:
         for batch, load_shards in upcoming:
             if stages.stopped_early:

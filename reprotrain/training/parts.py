@@ -1,8 +1,8 @@
 """The table of parts: all that a checkpoint holds.
 
-To save something new, write a `Part` and add it to `PARTS`, at the end of this file. Its name and
-the order of its keys are in the fingerprint, so for a run that does not use the new part,
-the fingerprint must stay what it was.
+To save something new, write a `Part` and add it to `PARTS`, at the end of this file. Every part
+that a run has is in its fingerprint, so give the new one an `is_used` that only its own setting
+turns on.
 """
 
 from typing import Any
@@ -51,7 +51,7 @@ class Registered(Part):
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
         for name, value in self._stored(state, checkpoint).items():
-            if name in state.registry:  # else it comes with an optimizer, and there is none
+            if name in state.registry:  # to predict, `build_optimizer` has not registered its own
                 state.registry[name].write(value)
 
     def inherit(self, state: State, parent: Checkpoint) -> None:
@@ -156,8 +156,8 @@ class Scaler(Part):
             state.optimization.loss_scale = LossScale(**checkpoint.part(self.name))
 
 
-class Counters(Part):
-    """The progress. It is read before the state is built, since the task decides the model."""
+class SavedProgress(Part):
+    """It is read before the state is built, since the task decides the model."""
 
     name = "progress"
     layout = Layout(fingerprinted=False)
@@ -196,6 +196,6 @@ PARTS: list[type[Part]] = [
     Schedule,
     Scaler,
     Consolidation,
-    Counters,
+    SavedProgress,
     Assets,
 ]

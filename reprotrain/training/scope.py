@@ -1,8 +1,10 @@
 """What a trainer's own methods can see of the run: `self.step`, `self.assets` and the rest.
 
 `loss(model, batch)` has no argument for the step, and `self.log` no return value, so both pass
-through the trainer. That is safe as long as the scope is only a window. The counters belong to the
-state, the door (`door.py`) sets the window before each call, and training never reads it back.
+through the trainer. If training kept its counters here too, it would be a function of the trainer
+and not of the state. So the counters here are a copy, which the door (`door.py`) sets before each
+call. The registry and the assets do live here, since the user's code fills them before there is a
+state.
 """
 
 from collections.abc import Mapping, Sequence
@@ -32,7 +34,6 @@ class Call:
     purpose: str = ""
     counter: int = 0
     examples: int = 1  # in the shard or batch at hand
-    batch_counts: Sequence[Counts] = ()  # for `score`: those of the batches that were evaluated
     readings: list[Reading] | None = None  # where `log` writes; None drops what is logged
 
 
@@ -40,6 +41,7 @@ class Call:
 class Scope:
     counters: Counters = field(default_factory=Counters)
     call: Call = field(default_factory=Call)
+    batch_counts: Sequence[Counts] = ()  # of the last evaluation, for the default `score`
     registry: Registry = field(default_factory=Registry)
     assets: Mapping[str, Any] = field(default_factory=dict)
     device: torch.device | None = None  # chosen on first use

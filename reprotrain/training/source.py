@@ -4,7 +4,7 @@ A resumed loader either starts its epoch again, or reads its way back to where i
 has a position that two numbers give, so it goes straight there. Each batch carries the position
 after it, and that is saved once the batch has been trained on, however far workers have read ahead.
 
-The loop asks for `epoch_length` and `batches`. Another kind of source would offer the same two.
+The loop asks only for `epoch_length` and `batches`, and never looks inside a position.
 """
 
 import math
@@ -31,7 +31,7 @@ class BatchSource:
 
     def __init__(self, trainer: TrainerProtocol, progress: Progress, data: Data) -> None:
         self.trainer, self.progress, self.data = trainer, progress, data
-        self._latest: dict[int, Order] = {}  # the order of the pass that was asked for last
+        self._latest: dict[tuple[int, int], Order] = {}  # the one asked for last, by task and pass
 
     def epoch_length(self, data_pass: int) -> int:
         """The steps of an epoch that begins with this pass."""
@@ -53,7 +53,8 @@ class BatchSource:
         )
 
     def _order(self, data_pass: int) -> Order:
-        if data_pass not in self._latest:
+        which = self.progress.task, data_pass
+        if which not in self._latest:
             data = self.data.get(self.progress.task, "train")
             with calling(self.trainer, self.progress.counters(), "batches", data_pass):
                 batches = self.trainer.batches(data, data_pass)
@@ -62,8 +63,8 @@ class BatchSource:
                 raise ReprotrainError(
                     f"batches() gave no batch for pass {data_pass} over the data."
                 )
-            self._latest = {data_pass: order}
-        return self._latest[data_pass]
+            self._latest = {which: order}
+        return self._latest[which]
 
 
 def planned_steps(trainer: TrainerProtocol, progress: Progress, data: Data, plan: Limits) -> int:

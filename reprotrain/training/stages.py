@@ -158,7 +158,7 @@ class Stages:
 
     def _move_schedule(self, metrics: Mapping[str, float]) -> None:
         optimization, watched = self.state.optimization, f"valid/{self.config.validation.metric}"
-        with self.state.calling("schedule", self.progress.step):
+        with self.state.calling("schedule", keys="none"):  # it follows a step, a hook or `score`
             if optimization.reads_scores:
                 optimization.scheduler.step(metrics[watched if watched in metrics else "loss"])
             else:

@@ -34,6 +34,11 @@ class Part:
     layout: ClassVar[Layout] = Layout()
     for_prediction: ClassVar[bool] = False  # `load` loads it, and `export` keeps it
 
+    @classmethod
+    def is_used(cls, config: Config) -> bool:
+        """A new part must be unused at the default settings, so that older runs keep their bits."""
+        return True
+
     def read(self, state: "State") -> Encoded:
         raise NotImplementedError
 
@@ -47,9 +52,13 @@ class Part:
 class Extension(Part):
     """A part that also has a say in training. The step and the loop call each one that there is."""
 
-    # Set, to a noun for messages, if the part is made from a task's best checkpoint. That is then
-    # older than the part, so a later run takes it from its parent's newest.
-    made_from_the_best: ClassVar[str | None] = None
+    title: ClassVar[str]  # for messages
+    # A part that is made from a task's best checkpoint is newer than that checkpoint. So a later
+    # run, which begins from its parent's best, takes this part from the parent's newest.
+    made_from_the_best: ClassVar[bool] = False
+
+    def begin_task(self, state: "State") -> None:
+        """The state has the weights that a task starts from. Not called when it is only loaded."""
 
     def check(self, state: "State") -> None:
         """Refuse, before the first step, what would fail later."""
@@ -60,6 +69,9 @@ class Extension(Part):
         That function returns the term's value, which joins the loss under the part's name.
         """
         return None
+
+    def after_update(self, state: "State") -> None:
+        """The weights have just changed. Change the part, alike on every process."""
 
     def work_at_task_end(self, config: Config) -> str | None:
         """What `end_task` is about to do, for the log; None if it need not be called."""

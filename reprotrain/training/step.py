@@ -27,9 +27,8 @@ from ..parallel.tree_sum import Gradients, TreeSum
 from ..state.forward_state import Changes
 from ..storage.journal import Record
 from . import losses
-from .loader import Shard
+from .loader import Shard, to_device
 from .meter import Meter, Reading
-from .moving import to_device
 from .protocol import overrides
 from .scope import Counts
 from .state import State
@@ -80,11 +79,12 @@ class Step:
         self.autocast = autocast(config, state.device)
         self.on_gpu = state.device.type != "cpu"
         self.forward_state = state.forward_state()
+        # Whether the shards' changes to the state need a rule, and whether they are put aside.
         self.merges = config.shards > 1 or self.forward_state.has_merges
         self.rewinds = bool(self.forward_state.entries) and (self.merges or repeatable)
         penalties = {part.name: part.penalty(state) for part in state.extensions}
         self.penalties = {name: add for name, add in penalties.items() if add is not None}
-        # Torch's optimizers and ours draw nothing, so their update needs no key of its own.
+        # An update of the user's own has a key. Torch's optimizers and ours draw nothing.
         package = type(self.optimization.optimizer).__module__.partition(".")[0]
         self.keys_update = overrides(self.trainer, "update") or package not in (
             "torch",
@@ -92,6 +92,7 @@ class Step:
         )
 
     def __call__(self, shards: list[Shard]) -> StepResult:
+        """Make the step on this process's shards. The counters are the loop's to move."""
         batch = self.share(shards)
         reports = self.gradients(batch)
         terms, meter = Meter(), Meter()
@@ -118,8 +119,8 @@ class Step:
         if self.group.size > 1:
             self._check_agreement([journal for journal, _ in messages])
         every, last, digests = [], None, ""
-        for _, outline in messages:
-            for number, counts, digest in outline:
+        for _, theirs in messages:
+            for number, counts, digest in theirs:
                 every.append(counts)
                 last = last if losses.has_nothing(counts) else number
                 digests += digest
@@ -172,6 +173,8 @@ class Step:
             norm = clip(gradients, self.config.clip_norm, self.config.clip_value)
             if math.isfinite(norm):
                 self.trainer.update(state.model, self.optimization.optimizer)
+                for extension in state.extensions:
+                    extension.after_update(state)
             elif scale is None or not scale.can_back_off:
                 raise self._not_finite(f"The gradient's norm is {norm}", reports)
             self.optimization.end_step(overflowed=not math.isfinite(norm))

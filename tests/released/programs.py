@@ -6,6 +6,7 @@ trains one in the working directory, which must hold `data/`. Do not edit a clas
 runs know its source, and would refuse it.
 """
 
+import dataclasses
 import os
 import random
 import signal
@@ -17,7 +18,7 @@ import torch
 from torch import nn
 from torch.distributions import Categorical
 
-from reprotrain import Trainer
+from reprotrain import Config, Trainer
 from reprotrain.cli.main import main
 
 
@@ -129,6 +130,55 @@ class TwoTasks(Classifier):
         return Categorical(logits=model(batch[0]))
 
 
+class StopsEarly(Classifier):
+    """The first task stops within a pass, when the next pass's order has been asked for."""
+
+    def train_data(self):
+        return Noisy(34 if self.task == "a" else 58, 3)
+
+    def score(self, outputs):
+        return {"loss": 1.0 if self.task == "a" else 1 / self.step}
+
+
+@dataclasses.dataclass(frozen=True)
+class Widths(Config):
+    widths: tuple[int, ...] = (8,)
+
+    def __post_init__(self):
+        object.__setattr__(self, "widths", (self.widths[0] + 1,))
+
+
+class Unusual(Classifier):
+    """It copies its config, draws in calls without a key, and scores in a hook."""
+
+    config: Widths
+
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.copy, self.text = dataclasses.asdict(self.config.trainer), repr(self.config.trainer)
+
+    def prepare(self):
+        return {"settings": dataclasses.asdict(self.config.trainer)}
+
+    def build_model(self):
+        (width,) = self.config.widths
+        return nn.Sequential(nn.Linear(4, width), nn.Dropout(0.2), nn.Linear(width, 3))
+
+    def build_scheduler(self, optimizer, steps):
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda _: random.uniform(0.5, 1))
+        return schedule, "epoch"
+
+    def eval_batches(self, data):
+        self.log("examples", len(data))
+        return super().eval_batches(data)
+
+    def derived_metrics(self, metrics):
+        return {"draw": random.random()}
+
+    def on_epoch_end(self, model, metrics):
+        self.log("again", self.score([torch.ones(())])["loss"])
+
+
 _USUAL = {"seed": 3, "epochs": 3, "batch_size": 12, "shards": 3, "lr": 0.02, "device": "cpu"}
 _TASKS = {"tasks": ["a", "b"], "epochs": 2, "ewc_lambda": 10.0, "ewc_examples": None}
 SUBCLASSES = {
@@ -143,6 +193,16 @@ SUBCLASSES = {
     ),
     "own_update": (OwnUpdate, {"shards": 5, "steps_per_epoch": 5, "batch_size": 17}),
     "hooked_optimizer": (HookedOptimizer, {"clip_value": 0.2}),
+    "stops_early": (
+        StopsEarly,
+        {
+            "tasks": ["a", "b"],
+            "epochs": 1,
+            "steps_per_epoch": 6,
+            "validation": {"every_steps": 1, "patience": 1},
+        },
+    ),
+    "unusual": (Unusual, {}),
     "two_tasks": (TwoTasks, _TASKS | {"schedule": {"name": "plateau", "patience": 0}}),
     "online_ewc": (
         TwoTasks,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from ...determinism.keys import generators_restored
 from ...log import log
 from ...parallel.launcher import launched_size
 from ...parallel.local import capacity
@@ -99,7 +100,8 @@ class Console:
                 self.window = _Window()
         elif line_is_due:
             left = (self.epoch_length - progress.epoch_steps) * seconds / window.steps
-            metrics = with_derived(self.state, window.meter.means())
+            with generators_restored(self.state.device):  # when we print must change nothing
+                metrics = with_derived(self.state, window.meter.means())
             log.info(
                 f"{self._title()}  step {progress.step}  {format_metrics(metrics)}  "
                 f"lr {result.record['lr']:.3g}  {self._speed(seconds)}  "

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...config import RunConfig
 from ...determinism.digests import digest
 from ...run.driver import Driver
 from ...run.rebuild import Factory, reconfigure
@@ -24,6 +25,7 @@ from .tracing import Operation, trace_step
 
 _EVAL_BATCHES = 2  # of each validation; enough to show what one does to the state
 _FISHER_EXAMPLES = 32
+_KEPT = ("device", "allow_drift")  # of the settings under `run`
 
 
 @dataclass(frozen=True)
@@ -39,14 +41,10 @@ class ShortRun:
     def opened(self) -> Iterator[Driver]:
         trainer = self.factory()
         rule = trainer.config.trainer
+        # One process, no workers and no logger, whatever settings for those there may be.
+        plain = {name: value for name, value in vars(RunConfig()).items() if name not in _KEPT}
         shortened = {
-            "run": {
-                "dir": self.folder,
-                "procs": 1,
-                "workers": 0,
-                "quiet": True,
-                "tensorboard": False,
-            },
+            "run": plain | {"dir": self.folder, "quiet": True},
             "trainer.max_steps": self.steps,
             # Enough of them for the steps, unless that would keep a later task from beginning.
             "trainer.epochs": max(rule.epochs or 1, self.steps if len(rule.tasks) == 1 else 1),
