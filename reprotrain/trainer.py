@@ -139,7 +139,8 @@ class Trainer:
 
     def eval_step(self, model: Any, batch: Any) -> Any:
         """Return what `score` needs of one batch."""
-        return self.loss(model, batch)
+        loss = self.loss(model, batch)
+        return evaluation.NamedLosses(loss) if type(loss) is dict else loss
 
     def score(self, outputs: list[Any]) -> Mapping[str, Any]:
         """Return metrics from the outputs of `eval_step`, which come in data order."""

@@ -98,6 +98,8 @@ def compose(arguments: Sequence[str], folders: Sequence[Path] = (), name: str | 
             outline.get("_target_"),
         )
         if target is None:
+            for override in values:
+                _refuse_a_mistyped_group(override.key_or_group)
             recipes = ", ".join(options("recipe", folders))
             raise ReprotrainError(
                 f"Name a recipe, as in +recipe=nmt_brnn. There are: {recipes}. See --help."
@@ -136,8 +138,6 @@ def _sorted_out(
                 )
             own = key in _OWN_GROUPS  # listed in config.yaml, where Hydra would refuse a "+"
             choices.append(f"{key}={value or 'null'}" if own else str(override.input_line))
-        elif "." not in key and key != "seed" and (group := nearest(key, _OWN_GROUPS, 0.8)):
-            raise ReprotrainError(f"There is no setting '{key}'. Did you mean '{group}'?")
         else:
             values.append(override)
     return choices, values
@@ -149,8 +149,14 @@ def _checked_line(override: Override, schema: dict[str, Any]) -> str:
         raise ReprotrainError(f"A setting cannot be removed. To unset it, write {key}=null.")
     inside_dict = any(key.startswith(f"{name}.") for name, value in known.items() if value == {})
     if not (key in known or inside_dict or any(name.startswith(f"{key}.") for name in known)):
+        _refuse_a_mistyped_group(key)
         raise unknown_key(key, list(known))
     return "++" + str(override.input_line).lstrip("+")
+
+
+def _refuse_a_mistyped_group(key: str) -> None:
+    if "." not in key and (group := nearest(key, _OWN_GROUPS, 0.8)):
+        raise ReprotrainError(f"There is no setting '{key}'. Did you mean '{group}'?")
 
 
 def _check_fit(outline: dict[str, Any], target: str) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import yaml
 
+from ..errors import ReprotrainError
 from ..log import log
 from ..settings import to_plain
 from .compose import Job, compose, sweep
@@ -29,9 +30,26 @@ def train(options: argparse.Namespace) -> int:
         flags += [f"--config-name={options.config_name}"] if options.config_name else []
         return _run_sweep(jobs, lines, flags)
     else:
-        keep_freed_memory()
-        jobs[0].trainer().fit()
+        _fit(jobs[0])
     return 0
+
+
+def _fit(job: Job) -> None:
+    from ..torch_private import is_out_of_memory
+
+    keep_freed_memory()
+    try:
+        job.trainer().fit()
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, MemoryError) or is_out_of_memory(error)):
+            raise
+        lines = [
+            "There is not enough memory. Check the model's sizes, or raise trainer.shards, which "
+            "makes each forward pass smaller.",
+            f"Torch says: {error}",
+            *getattr(error, "__notes__", []),
+        ]
+        raise ReprotrainError("\n".join(lines)) from None
 
 
 def _run_sweep(jobs: Sequence[Job], lines: list[list[str]], flags: list[str]) -> int:

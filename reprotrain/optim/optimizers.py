@@ -1,7 +1,7 @@
 """The optimizers that the config can name."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -121,3 +121,20 @@ class Adam(torch.optim.Adam):
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def regroup(
+    optimizer: torch.optim.Optimizer, groups: list[list[str | None]], named: Mapping[str, Tensor]
+) -> None:
+    """Give a newly built optimizer the groups that it had come to have, by their parameters' names.
+
+    The groups' rates and other options follow with `load_state_dict`.
+    """
+    if not all(name in named for group in groups for name in group):
+        return  # they are not this model's, and `load_state_dict` says so if it matters
+    wanted = [[named[name] for name in group if name is not None] for group in groups]
+    del optimizer.param_groups[len(wanted) :]
+    for group, parameters in zip(optimizer.param_groups, wanted, strict=False):
+        group["params"][:] = parameters
+    for parameters in wanted[len(optimizer.param_groups) :]:
+        optimizer.add_param_group({"params": parameters})

@@ -28,6 +28,7 @@ from ..errors import Interrupted, ProcessLost, ReprotrainError
 from ..installation import PACKAGE
 from . import signals
 from .group import Group
+from .open_files import reopen_files
 
 _WORTH_IT = 10  # steps below which starting processes costs more than it saves
 _BOOTSTRAP = """
@@ -121,6 +122,7 @@ class LocalProcesses:
             if pid := os.fork():
                 self._children[pid] = None
             else:
+                reopen_files()
                 _serve(serve, group, seat)
         self._meet(group, own, others)
 

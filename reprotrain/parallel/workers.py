@@ -18,6 +18,7 @@ import torch
 
 from ..errors import ProcessLost
 from . import signals
+from .open_files import reopen_files
 
 T = TypeVar("T")
 _function: Callable[..., Any]  # in a worker. It comes with the fork, so it need not be picklable
@@ -65,6 +66,7 @@ class Workers(Generic[T]):
 def _start(function: Callable[..., Any], parent: int) -> None:
     global _function
     _function = function
+    reopen_files()
     signals.die_with(parent)
     torch.set_num_threads(1)
 

@@ -4,7 +4,8 @@ A path says where the data lies, not what it is. The file may be edited, or move
 its data by a digest of the examples.
 """
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from torch.utils.data import TensorDataset
 
 from .. import order
 from ..determinism.digests import digest
-from ..training.data import SPLITS, Data
+from ..errors import ReprotrainError
+from ..training.data import SPLITS, Data, method_of
 from ..training.door import calling
 from ..training.scope import Counters
 
@@ -29,7 +31,7 @@ def describe_data(data: Data) -> Described:
     for task, name in enumerate(tasks):
         for split in SPLITS:
             if (examples := data.get(task, split)) is not None:
-                with calling(data.trainer, Counters(), "digest"):
+                with calling(data.trainer, Counters(), "digest"), _explaining(examples, split):
                     described[f"{name}/{split}" if len(tasks) > 1 else split] = _describe(examples)
     return described
 
@@ -43,6 +45,23 @@ def counts_by_split(described: Mapping[str, Mapping[str, Any]]) -> Described:
             if isinstance(value, int):
                 total[key] = total.get(key, 0) + value
     return totals
+
+
+@contextlib.contextmanager
+def _explaining(examples: Any, split: str) -> Iterator[None]:
+    """This is the first use of a data set, so the place where a wrong kind of object shows."""
+    try:
+        yield
+    except Exception as error:
+        source = f"the {type(examples).__name__} that {method_of(split)} returned"
+        is_table = isinstance(examples, Mapping) or hasattr(examples, "iloc")
+        if is_table and isinstance(error, KeyError):
+            raise ReprotrainError(
+                f"Examples are looked up by number, but {source} goes by column. Return its rows: "
+                "TensorDataset(*columns), a list of dicts, or frame.to_dict('records')."
+            ) from None
+        error.add_note(f"While reading {source}")
+        raise
 
 
 def _describe(examples: Any) -> dict[str, Any]:

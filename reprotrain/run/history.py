@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from ..determinism.flags import deterministic_mode
 from ..errors import ReprotrainError
 from ..log import log, log_level
+from ..optim.optimizers import regroup
 from ..parallel.group import Group
 from ..storage import journal
 from ..storage.checkpoint import Checkpoint, Damaged, list_checkpoints, step_of
@@ -24,6 +25,7 @@ from ..training import building
 from ..training.data import Data
 from ..training.events import BetweenSteps, EpochClosed, Event, Stepped
 from ..training.loop import run_epoch
+from ..training.parts import group_names, trainable
 from ..training.protocol import TrainerProtocol
 from ..training.stages import Stages
 from ..training.state import State
@@ -91,6 +93,7 @@ class History:
             past.registry.unseal(building=True)
             with past.calling("optimizer", past.progress.task):
                 optimizer = past.trainer.build_optimizer(model)
+            regroup(optimizer, group_names(past), trainable(past, model))
             optimizer.load_state_dict(past.optimization.optimizer.state_dict())
             return optimizer
 

@@ -5,6 +5,7 @@ of the run's identity, so the same command finds its run, and any other command 
 These names must be the same in every release.
 """
 
+import inspect
 import re
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from typing import Any
 from ..determinism import editions
 from ..determinism.digests import digest
 from ..storage.folder import RunFolder
-from ..storage.limits import limits_of, lowered
-from ..storage.manifest import ADDED_SETTINGS, Identity
+from ..storage.limits import Limits, limits_of, lowered
+from ..storage.manifest import ADDED_SETTINGS, Identity, Manifest
 from ..training.protocol import TrainerProtocol
+from ..training.source import schedule_reads_length
 from .identity import Description
 from .parent import late_parts_digest, late_parts_that_differ
 
@@ -41,13 +43,38 @@ def choose_folder(trainer: TrainerProtocol, description: Description) -> RunFold
         manifest = folder_of(basis).read_manifest()
         # With no run there yet, the folder is the newest edition's, which the plain command makes.
         usual = manifest.edition if manifest else editions.newest()
-        basis = extended_if(
-            basis, {"edition": edition}, editions.has_setting(config) and edition != usual
-        )
-    limits, manifest = limits_of(config.trainer), folder_of(basis).read_manifest()
-    return folder_of(
-        extended_if(basis, limits, manifest is not None and lowered(manifest.limits, limits))
-    )
+        needed = editions.has_setting(config) and edition != usual
+        basis = extended_if(basis, {"edition": edition}, needed)
+    manifest = folder_of(basis).read_manifest()
+    needed = manifest is not None and not _leads_on(manifest, trainer)
+    return folder_of(extended_if(basis, limits_of(config.trainer), needed))
+
+
+def _leads_on(manifest: Manifest, trainer: TrainerProtocol) -> bool:
+    """Whether going on with a stored run gives the bits of a fresh one, under the trainer's limits.
+
+    If it may not, a short trial run would change the result of the real one after it.
+    """
+    config = trainer.config.trainer
+    limits = limits_of(config)
+    if limits == manifest.limits:
+        return True
+    moves_a_border = len(config.tasks) > 1 and limits["epochs"] != manifest.limits["epochs"]
+    knows_its_length = schedule_reads_length(trainer) or _mentions_limits(type(trainer))
+    return not (lowered(manifest.limits, limits) or moves_a_border or knows_its_length)
+
+
+def _mentions_limits(cls: type) -> bool:
+    """Whether a method of the user's reads an attribute that is called as a limit is."""
+    own = (base for base in cls.__mro__ if not base.__module__.startswith("reprotrain."))
+    members = (getattr(member, "fget", member) for base in own for member in vars(base).values())
+    waiting = [code for m in members if (code := getattr(inspect.unwrap(m), "__code__", None))]
+    while waiting:
+        code = waiting.pop()
+        if Limits.__annotations__.keys() & code.co_names:
+            return True
+        waiting += [inner for inner in code.co_consts if inspect.iscode(inner)]
+    return False
 
 
 def _without_added_settings(identity: Identity) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from typing import Any
 from ..config import Config
 from ..storage.checkpoint import name_of
 from ..storage.files import finite, replace_json
+from ..storage.manifest import digest_of_scores
 from ..training.progress import Progress
 from ..training.selection import maximizes
 from .data_digests import counts_by_split
@@ -20,7 +21,7 @@ from .opening import Run
 
 class ResultFile:
     def __init__(self, run: Run) -> None:
-        self.state, self.folder = run.state, run.folder
+        self.state, self.folder, self.manifest = run.state, run.folder, run.manifest
         self.facts = {
             "exact": not run.manifest.drift,
             "data": counts_by_split(run.manifest.data),
@@ -55,15 +56,18 @@ class ResultFile:
             self.write("failed", error=f"{type(error).__name__}: {error}")
 
     def write_finished(self, test: dict[str, float]) -> dict[str, Any]:
+        self.manifest.test_digest = digest_of_scores(finite(test))
+        self.folder.write_manifest(self.manifest)
         result = self.write("finished", metrics=self.committed["metrics"] | {"test": test})
         self.is_final = True
         return result
 
     def read_if_finished(self) -> dict[str, Any] | None:
-        """The stored result, if it is this state's and has its test scores."""
+        """The stored result, if it is this state's and has the test scores as they were written."""
         stored = self.folder.read_result()
-        metrics = self.committed["metrics"] | {"test": stored.get("metrics", {}).get("test")}
-        self.is_final = stored == self._result("finished", metrics=metrics)
+        test = stored.get("metrics", {}).get("test")
+        expected = self._result("finished", metrics=self.committed["metrics"] | {"test": test})
+        self.is_final = stored == expected and digest_of_scores(test) == self.manifest.test_digest
         return stored if self.is_final else None
 
     def _result(self, status: str, **more: Any) -> dict[str, Any]:

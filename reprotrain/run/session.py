@@ -16,7 +16,7 @@ import torch
 from ..determinism import portable
 from ..determinism.flags import choose_device, deterministic_mode
 from ..errors import ReprotrainError
-from ..log import log_level
+from ..log import log, log_level
 from ..parallel.group import Group
 from ..parallel.launcher import join_launched, launched_size
 from ..parallel.local import LocalProcesses, can_fork, process_count
@@ -24,6 +24,7 @@ from ..training import door
 from ..training.data import Data
 from ..training.protocol import TrainerProtocol, scope_of
 from ..training.stages import Stages
+from .advice import advice
 from .agreement import check_same_run, check_same_state
 from .driver import Driver
 from .identity import Description, describe_run
@@ -51,6 +52,7 @@ class Session:
             )
         self.trainer, self.read_only, self.group = trainer, read_only, group or Group()
         self.data = Data(trainer, most_eval_batches)
+        self.callers_dtype = torch.get_default_dtype()
         self.local_processes = LocalProcesses()
         self.resources = contextlib.ExitStack()
         self.driver: Driver | None = None  # once the run is open, unless it is read only
@@ -77,6 +79,8 @@ class Session:
                 self._stages(run).check()
                 note_start(run, procs)
                 introduce(run, procs)
+                for warning in advice(run.state, run.data, self.callers_dtype):
+                    log.warning(warning)
                 if procs > group.size:
                     self._start_local_processes(run, description, procs)
             return self._join_in(run, description)  # 4. The others follow process 0.

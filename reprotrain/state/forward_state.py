@@ -69,6 +69,12 @@ class ForwardState:
         self.has_merges = any(entry.merge for entry in registry.values())
         self.start: dict[str, Any] = {}
 
+    def include_renormed_tables(self, model: nn.Module) -> None:
+        """An embedding with `max_norm` shortens, in place, each row that it looks up."""
+        for path, module in model.named_modules():
+            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+                self.entries[f"table '{path}'"] = Entry(module.weight)
+
     def begin(self) -> None:
         self.start = {name: _copied(entry.read()) for name, entry in self.entries.items()}
 

@@ -132,13 +132,7 @@ class Registry(dict[str, Entry]):
 
     def tensors(self) -> set[Tensor]:
         """The registered tensors, and the parameters of the registered modules."""
-        found: set[Tensor] = set()
-        for entry in self.values():
-            if isinstance(entry.target, Tensor):
-                found.add(entry.target)
-            elif isinstance(entry.target, nn.Module):
-                found.update(entry.target.parameters())
-        return found
+        return {tensor for entry in self.values() for tensor in tensors_of(entry.target)}
 
     def read(self) -> dict[str, Any]:
         return {name: self[name].read() for name in sorted(self)}
@@ -151,6 +145,13 @@ class Registry(dict[str, Entry]):
                 weights.inherit(target, states[name], _device_of(target))
             else:
                 self[name].write(states[name])
+
+
+def tensors_of(target: Any) -> list[Tensor]:
+    """Those of a registered object that an optimizer could train."""
+    if isinstance(target, nn.Module):
+        return list(target.parameters())
+    return [target] if isinstance(target, Tensor) else []
 
 
 def _device_of(module: nn.Module) -> torch.device:

@@ -83,15 +83,19 @@ def inherit(model: nn.Module, stored: Mapping[str, Any], device: torch.device) -
     state = weights | rest
     if not parameters(model).keys() & stored.keys():
         raise ReprotrainError("The model shares no parameter name with the one it starts from.")
-    learned = {plain(name) for name, _ in model.named_parameters(remove_duplicate=False)}
+    learned = {plain(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+    _check_ties(learned, stored)
     for name in state.keys() & stored.keys():
         old, new = stored[name], state[name]
         fits = isinstance(old, Tensor) and isinstance(new, Tensor) and fits_in(old, new)
         if name in learned and not fits:
             raise _misfit(name, old, new)
         state[name] = grown(old, new) if fits and not old.is_sparse else old
+    # A tied name that the earlier model lacks must not write its fresh values over the other's.
+    inherited = {learned[name]: state[name] for name in learned if name in stored}
+    state |= {name: inherited[p] for name, p in learned.items() if p in inherited}
     write(model, state, device)
-    return [name for name in parameters(model) if name not in stored]
+    return [name for name, p in parameters(model).items() if p not in inherited]
 
 
 def fits_in(old: Tensor, new: Tensor) -> bool:
@@ -103,6 +107,18 @@ def grown(old: Tensor, new: Tensor) -> Tensor:
     result = new.detach().clone()
     result[tuple(map(slice, old.shape))] = old.to(new.device)
     return result
+
+
+def _check_ties(parameters: Mapping[str, Tensor], stored: Mapping[str, Any]) -> None:
+    """One parameter under two names can take only one value."""
+    first_names: dict[Tensor, str] = {}
+    for name, parameter in parameters.items():
+        first = first_names.setdefault(parameter, name) if name in stored else name
+        if first != name and not torch.equal(stored[first], stored[name]):
+            raise ReprotrainError(
+                f"'{first}' and '{name}' are tied in this model, but differ in the one that it "
+                "starts from, so one of them would be lost. Untie them here, or tie them there."
+            )
 
 
 def _check_names(wanted: set[str], stored: set[str]) -> None:

@@ -5,8 +5,11 @@ served its result. This is the record alone. `run/identity.py` and `run/drift.py
 """
 
 import datetime
+import json
 from dataclasses import dataclass, field, fields
 from typing import Any, Self, TypedDict
+
+import xxhash
 
 from ..determinism.editions import FIRST
 from .limits import Limits
@@ -94,6 +97,7 @@ class Manifest:
     git_commit: str | None
     starts: list[Start] = field(default_factory=list)
     drift: list[Drift] = field(default_factory=list)
+    test_digest: str | None = None  # of the test scores, which no checkpoint holds
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Self:
@@ -109,6 +113,10 @@ class Manifest:
         plain = vars(self) | {"identity": vars(self.identity)}
         plain["surroundings"] = vars(plain.pop("environment"))  # its key in the file
         return plain
+
+
+def digest_of_scores(scores: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(scores, sort_keys=True).encode())
 
 
 def time_stamp() -> str:

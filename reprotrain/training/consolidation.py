@@ -69,6 +69,13 @@ class Consolidation(Extension):
 
     def check(self, state: State) -> None:
         config = state.config.trainer
+        named = weights.parameters(state.model).items()
+        complex_ones = [name for name, p in named if p.is_complex() and p.requires_grad]
+        if config.ewc_lambda and complex_ones:
+            raise ReprotrainError(
+                f"EWC needs real parameters, and '{complex_ones[0]}' is complex. Keep it as "
+                "torch.view_as_real of itself, and call torch.view_as_complex in the forward pass."
+            )
         wanted = config.ewc_lambda and config.ewc_fisher == "model"
         if wanted and not overrides(state.trainer, "distribution"):
             raise ReprotrainError(

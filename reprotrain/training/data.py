@@ -7,14 +7,18 @@ Keyed, it is the same in every process and after every resume.
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from ..determinism.digests import digest
+from ..determinism.keys import generator_states
 from ..errors import ReprotrainError
 from .door import calling
 from .protocol import TrainerProtocol, scope_of
 from .scope import Counters
 
 SPLITS = ("train", "valid", "test")
+_CPU = torch.device("cpu")
 
 
 class Data:
@@ -22,6 +26,7 @@ class Data:
         self.trainer = trainer
         self.most_eval_batches = most_eval_batches  # `verify` cuts its trials' validations short
         self._sets: dict[tuple[int, str], Any] = {}
+        self._drawn: set[tuple[int, str]] = set()
 
     def prepare(self, inherited: Mapping[str, Any]) -> None:
         """Make the assets. Meanwhile the trainer has its parent's."""
@@ -40,15 +45,26 @@ class Data:
         if (task, split) not in self._sets:
             trainer = self.trainer
             with calling(trainer, Counters(task=task), f"data/{split}", task):
+                before = digest(generator_states(_CPU))
                 data = trainer.train_data() if split == "train" else trainer.eval_data(split)
+                if digest(generator_states(_CPU)) != before:
+                    self._drawn.add((task, split))
             self._sets[task, split] = _checked(data, split)
         return self._sets[task, split]
+
+    def was_drawn(self, task: int, split: str) -> bool:
+        """Whether building a split took random numbers."""
+        return self.get(task, split) is not None and (task, split) in self._drawn
+
+
+def method_of(split: str) -> str:
+    return "train_data()" if split == "train" else f"eval_data('{split}')"
 
 
 def _checked(data: Any, split: str) -> Any:
     if data is None and split != "train":
         return None
-    method = "train_data()" if split == "train" else f"eval_data('{split}')"
+    method = method_of(split)
     indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
     if not indexed or isinstance(data, IterableDataset | DataLoader):
         raise ReprotrainError(

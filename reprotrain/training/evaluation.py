@@ -11,9 +11,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..determinism.digests import WeightsDigest
 from ..determinism.flags import autocast
 from ..errors import ReprotrainError
+from ..log import log
 from ..parallel.group import Group
+from ..state import weights
 from ..state.forward_state import ForwardState
 from ..torch_private import tree_map_only
 from . import losses
@@ -27,6 +30,14 @@ from .state import State
 _ROUND = 4  # batches that a process evaluates between two looks for a signal
 
 
+class NamedLosses(dict[str, Any]):
+    """What the default `eval_step` returns for a dict of losses. A subclass may add to it."""
+
+    def __init__(self, terms: Mapping[str, Any]) -> None:
+        super().__init__(terms)
+        self.names = list(terms)
+
+
 class _Evaluated(NamedTuple):
     number: int
     output: Any
@@ -38,6 +49,7 @@ class _Evaluated(NamedTuple):
 def eval_mode_then_restore(state: State) -> Iterator[ForwardState]:
     """Put the model in eval mode, and afterwards all declared state back as it was."""
     forward_state = state.forward_state()
+    forward_state.include_renormed_tables(state.model)
     forward_state.begin()
     training = state.model.training
     state.model.eval()
@@ -54,6 +66,7 @@ def evaluate(
     """Score a split of a task, by default of the state's own."""
     examples = data.get(state.progress.task if task is None else task, split)
     done: list[_Evaluated] = []
+    before = _weights_digests(state)
     with eval_mode_then_restore(state) as forward_state, torch.no_grad():
         with state.calling("eval/batches", task=task) as logged:
             batches = list(state.trainer.eval_batches(examples))[: data.most_eval_batches]
@@ -68,7 +81,17 @@ def evaluate(
         done.sort(key=lambda each: each.number)
         logged += [reading for each in done for reading in each.logged]
         metrics = _score(state, done, logged, len(batches[-1]) if batches else 1, task)
+    if changed := [name for name, now in _weights_digests(state).items() if now != before[name]]:
+        log.warning(
+            f"Evaluation has changed the parameter '{changed[0]}', so this run's bits depend on "
+            "how often it validates. Change weights only while the model is training, or in a hook."
+        )
     return with_derived(state, metrics, task)
+
+
+def _weights_digests(state: State) -> dict[str, str]:
+    """Keeping a copy, to put back, would take another model's worth of memory."""
+    return {name: WeightsDigest([p])() for name, p in weights.parameters(state.model).items()}
 
 
 def _evaluate_batch(
@@ -86,7 +109,14 @@ def _evaluate_batch(
         error.add_note(f"While evaluating batch {number} at step {state.progress.step}")
         raise
     # Copied, in case it is a view of state that is about to be put back.
-    return _Evaluated(number, tree_map_only(torch.Tensor, torch.clone, output), counts, logged)
+    return _Evaluated(number, _copied(output), counts, logged)
+
+
+def _copied(output: Any) -> Any:
+    if isinstance(output, NamedLosses):  # which torch would take for a leaf
+        output.update(_copied(dict(output)))
+        return output
+    return tree_map_only(torch.Tensor, torch.clone, output)
 
 
 def _score(
@@ -124,9 +154,15 @@ def mean_of(trainer: TrainerProtocol, outputs: list[Any]) -> dict[str, float]:
             )
         named = output if isinstance(output, Mapping) else {"loss": output}
         meter.add((name, as_number(v, name), _weight(counts, name)) for name, v in named.items())
-    if overrides(trainer, "eval_step"):  # whose outputs need not be losses
-        return meter.means()
-    return losses.with_total(meter.means(), trainer.config.trainer)
+    means = meter.means()
+    if not overrides(trainer, "eval_step"):
+        return losses.with_total(means, trainer.config.trainer)
+    # An `eval_step` of the user's may return anything. What came from the default is the losses.
+    names = {name for output in outputs if isinstance(output, NamedLosses) for name in output.names}
+    if names and "loss" not in means:
+        terms = {name: mean for name, mean in means.items() if name in names}
+        return losses.with_total(terms, trainer.config.trainer) | means
+    return means
 
 
 def _weight(counts: Counts, name: str) -> float:

@@ -8,14 +8,16 @@ turns on.
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from ..determinism.keys import generator_states
 from ..errors import ReprotrainError
 from ..optim.gradients import LossScale
 from ..optim.moments import take_moments
-from ..optim.optimizers import parameters_of
+from ..optim.optimizers import parameters_of, regroup
 from ..state import weights
 from ..state.encoding import decode
+from ..state.registry import tensors_of
 from ..state.snapshot import Encoded, Layout
 from ..storage.checkpoint import Checkpoint
 from .consolidation import Consolidation
@@ -110,10 +112,18 @@ class Moments(Part):
 
     def read(self, state: State) -> Encoded:
         optimizer = state.optimization.optimizer
-        return Encoded.of({"kind": type(optimizer).__name__, **optimizer.state_dict()}, self.name)
+        encoded = Encoded.of(
+            {"kind": type(optimizer).__name__, **optimizer.state_dict()}, self.name
+        )
+        # A `state_dict` only numbers the parameters, and training may have added some.
+        encoded.notes["parameter_groups"] = group_names(state)
+        return encoded
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
-        state.optimization.optimizer.load_state_dict(checkpoint.part(self.name))
+        optimizer, stored = state.optimization.optimizer, checkpoint.part(self.name)
+        if groups := checkpoint.state.get("parameter_groups"):
+            regroup(optimizer, groups, trainable(state, state.model))
+        optimizer.load_state_dict(stored)
 
     def inherit(self, state: State, parent: Checkpoint) -> None:
         """Take over the moments. The rate and other settings stay this run's."""
@@ -130,6 +140,23 @@ class Moments(Part):
                 f"and this run {ours[0]} over {ours[1]}. Set it to false."
             )
         take_moments(optimizer, stored["state"])
+
+
+def group_names(state: State) -> list[list[str | None]]:
+    """The parameters of each of the optimizer's groups, by name."""
+    names = {parameter: name for name, parameter in trainable(state, state.model).items()}
+    groups = state.optimization.optimizer.param_groups
+    return [[names.get(parameter) for parameter in group["params"]] for group in groups]
+
+
+def trainable(state: State, model: nn.Module) -> dict[str, Tensor]:
+    """The tensors that an optimizer may hold, each under a name that a later start knows too."""
+    registered = {
+        f"registered/{name}/{place}": tensor
+        for name, entry in state.registry.items()
+        for place, tensor in enumerate(tensors_of(entry.target))
+    }
+    return {**registered, **weights.parameters(model)}
 
 
 class Schedule(Part):

@@ -3,11 +3,23 @@
 A counter of bad validations is state that a resume can lose. A list that is saved anyway is not.
 """
 
+import functools
 import math
+import re
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 from ..config import ValidationConfig
+
+# Digits are not part of a word, so "f" stands for f1, and "r" for r2.
+_LOWER_IS_BETTER = frozenset(
+    "loss perplexity ppl nll crossentropy bpc bpb error err mse mae rmse mape wer cer ter eer fid "
+    "kl divergence brier ece".split()
+)
+_HIGHER_IS_BETTER = frozenset(
+    "accuracy acc f precision recall auc auroc ap map mrr ndcg bleu chrf rouge meteor iou miou "
+    "dice psnr ssim r mcc kappa pearson spearman correlation reward em".split()
+)
 
 
 class Validation(TypedDict):
@@ -20,10 +32,18 @@ class Validation(TypedDict):
 
 
 def maximizes(config: ValidationConfig) -> bool:
-    if config.mode != "auto":
-        return config.mode == "max"
-    words = config.metric.replace("/", "_").split("_")
-    return not {"loss", "perplexity", "ppl", "nll", "error", "mse", "mae", "rmse"} & set(words)
+    mode = usual_mode(config.metric) if config.mode == "auto" else config.mode
+    return mode != "min"
+
+
+@functools.cache
+def usual_mode(metric: str) -> Literal["min", "max"] | None:
+    """Which way a metric is better, by the words of its name. None if they do not tell."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", metric)  # valLoss
+    words = set(re.findall(r"[a-z]+", spaced.lower()))
+    if words & _LOWER_IS_BETTER or {"cross", "entropy"} <= words:
+        return "min"
+    return "max" if words & _HIGHER_IS_BETTER else None
 
 
 def _gain(config: ValidationConfig, validation: Validation) -> float:

@@ -74,8 +74,7 @@ def planned_steps(trainer: TrainerProtocol, progress: Progress, data: Data, plan
         return int(left)
     source, first = BatchSource(trainer, progress, data), progress.data_pass + 1
     # Passes may differ in length. Each one's is worth finding only if the schedule reads the sum.
-    decays = trainer.config.schedule.name in ("cosine", "linear")
-    if not decays and not overrides(trainer, "build_scheduler"):
+    if not schedule_reads_length(trainer):
         return int(min(left, source.epoch_length(first) * plan["epochs"]))
     steps = 0
     for data_pass in range(first, first + plan["epochs"]):
@@ -83,6 +82,11 @@ def planned_steps(trainer: TrainerProtocol, progress: Progress, data: Data, plan
         if steps >= left:
             break
     return int(min(left, steps))
+
+
+def schedule_reads_length(trainer: TrainerProtocol) -> bool:
+    decays = trainer.config.schedule.name in ("cosine", "linear")
+    return decays or overrides(trainer, "build_scheduler")
 
 
 def _as_list(indices: Any) -> list[int]:

@@ -82,6 +82,11 @@ class Stages:
                 f"validation.metric is '{rule.metric}', which validation does not report. "
                 + suggestion(rule.metric, metrics)
             )
+        if rule.metric not in metrics and not progress.validations:
+            log.warning(
+                "Validation reports no 'loss', so the last epoch counts as the best. "
+                f"validation.metric can name another: {', '.join(metrics) or 'there is none'}."
+            )
         if math.isnan(metrics.get(rule.metric, 0.0)):
             log.warning(f"The validation {rule.metric} at step {progress.step} is NaN.")
         validation = Validation(

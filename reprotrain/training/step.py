@@ -33,6 +33,11 @@ from .protocol import overrides
 from .scope import Counts
 from .state import State
 
+_LONE_EXAMPLE = (
+    "trainer.shards has left this shard with one example, on which a layer such as BatchNorm "
+    "cannot train. If that is the cause, use fewer shards, or drop the last batch in batches()."
+)
+
 
 @dataclass(slots=True)
 class SharedBatch:
@@ -194,6 +199,8 @@ class Step:
         except Exception as error:
             where = f"step {state.progress.step + 1}, shard {shard.number}"
             error.add_note(f"In {where}: examples {_some(shard.indices)}")
+            if len(shard.indices) == 1 and self.config.shards > 1:
+                error.add_note(_LONE_EXAMPLE)
             raise
         values = [(k, term.item(), losses.count_of(shard.counts, k)) for k, term in terms.items()]
         changes = self.forward_state.rewind() if self.rewinds else {}

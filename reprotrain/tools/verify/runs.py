@@ -15,7 +15,7 @@ from ...storage import journal
 from ...storage.changes import Change, changes_between
 from ...storage.checkpoint import Checkpoint, Damaged, step_of
 from ...storage.folder import RunFolder
-from ...storage.manifest import Environment
+from ...storage.manifest import Environment, digest_of_scores
 from ...training.events import EpochClosed, Stepped
 from ...training.state import State
 from ..diff import Divergence, divergence_of
@@ -60,10 +60,16 @@ def check_files(run: Overview) -> Iterator[Check]:
         return
     yield _check_journal(run)
     stated = {c.fingerprint for c in whole if f"checkpoints/{c.path.name}" == newest}
-    if run.result and stated <= {run.result.get("fingerprint")}:
-        yield Check("result.json", True)
-    else:
-        yield Check("result.json", False, "unreadable, or its fingerprint is not the checkpoint's")
+    yield _check_result(run, stated)
+
+
+def _check_result(run: Overview, fingerprints: set[str]) -> Check:
+    if not run.result or not fingerprints <= {run.result.get("fingerprint")}:
+        return Check("result.json", False, "unreadable, or its fingerprint is not the checkpoint's")
+    scores = digest_of_scores(run.result.get("metrics", {}).get("test"))
+    if run.result.get("status") == "finished" and run.manifest.test_digest not in (None, scores):
+        return Check("result.json", False, "its test scores are not those that were written")
+    return Check("result.json", True)
 
 
 def _check_journal(run: Overview) -> Check:

@@ -1,0 +1,81 @@
+"""Warnings, before the first step, of a setup that repeats exactly but is hardly what was meant.
+
+Our own rules can make an ordinary program go wrong in silence: keyed generators turn two calls of
+`random_split` into two different splits. Each function here looks for one such thing.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import Subset, TensorDataset
+
+from ..determinism.digests import digest
+from ..optim.optimizers import parameters_of
+from ..state.registry import tensors_of
+from ..training import selection
+from ..training.data import Data
+from ..training.protocol import overrides
+from ..training.state import State
+
+_COMPARED = 20_000  # examples of a split that are looked at, for an overlap
+
+
+def advice(state: State, data: Data, callers_dtype: torch.dtype) -> Iterator[str]:
+    if callers_dtype != torch.float32:
+        yield (
+            f"Torch's default dtype, {callers_dtype}, is set aside: in a run it is always float32. "
+            f"For that type, convert the model and the data yourself, with .to({callers_dtype})."
+        )
+    yield from _untrained_parameters(state)
+    yield from _unknown_direction(state, data)
+    for task in range(len(state.config.trainer.tasks)):
+        for split in ("valid", "test"):
+            yield from _leak(data, task, split)
+
+
+def _untrained_parameters(state: State) -> Iterator[str]:
+    if overrides(state.trainer, "build_optimizer"):
+        return  # leaving some out is then the user's own choice
+    trained = set(parameters_of(state.optimization.optimizer))
+    for name, entry in state.registry.items():
+        if any(t.requires_grad and t not in trained for t in tensors_of(entry.target)):
+            yield (
+                f"The registered '{name}' has parameters, but the default optimizer trains only "
+                "the model's. Put it in the model, add it in build_optimizer, or freeze it."
+            )
+
+
+def _unknown_direction(state: State, data: Data) -> Iterator[str]:
+    rule = state.config.validation
+    validates = data.get(state.progress.task, "valid") is not None
+    if validates and rule.mode == "auto" and selection.usual_mode(rule.metric) is None:
+        yield (
+            f"Taking a higher '{rule.metric}' for a better one. "
+            "Set validation.mode to max or min, to say which it is."
+        )
+
+
+def _leak(data: Data, task: int, split: str) -> Iterator[str]:
+    """Splits that were each drawn at random, under their own keys, and share examples."""
+    if not (data.was_drawn(task, "train") and data.was_drawn(task, split)):
+        return
+    train, held_out = (_members(data.get(task, name)) for name in ("train", split))
+    if shared := len(train & held_out):
+        yield (
+            f"At least {shared:,} examples of the {split} data are in the training data too. "
+            "train_data and eval_data have different keys, so a random split comes out differently "
+            "in each. Give it a generator with a fixed seed, or make it once, in prepare."
+        )
+
+
+def _members(examples: Any) -> set[Any]:
+    """What tells examples apart, where that can be had without running the user's code."""
+    if isinstance(examples, Subset):
+        whole = examples.dataset
+        source = digest(whole.tensors) if type(whole) is TensorDataset else len(whole)  # type: ignore[arg-type]
+        return {(source, int(index)) for index in examples.indices}
+    if type(examples) in (TensorDataset, Tensor, list):
+        return {digest(examples[index]) for index in range(min(len(examples), _COMPARED))}
+    return set()
