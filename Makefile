@@ -3,7 +3,7 @@ BIN := .venv/bin
 RELEASE := 04548ec
 ARGS ?= +recipe=nmt_brnn
 
-.PHONY: run test lint bench crash portable released gpu torch-floor
+.PHONY: run test lint bench crash generated portable released gpu torch-floor
 
 run: .venv/installed  ## train; ARGS holds the overrides
 	$(BIN)/python -m reprotrain $(ARGS)
@@ -22,6 +22,9 @@ bench: .venv/installed .venv-peers/installed  ## ONLY names some of the benchmar
 
 crash: .venv/installed  ## 200 SIGKILLs over all recipes
 	$(BIN)/python tests/crash_campaign.py 200
+
+generated: .venv/installed  ## 2,000 generated programs, each disturbed and compared
+	GENERATED_CASES=2000 $(BIN)/python -m pytest -q -n 2 -rP tests/test_generated.py
 
 portable: .venv/installed  ## needs qemu-x86_64, from Debian's qemu-user
 	$(BIN)/python tests/under_emulation.py

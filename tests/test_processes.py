@@ -3,6 +3,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 import weakref
 from pathlib import Path
 
@@ -268,3 +269,15 @@ def test_the_portable_functions_are_torchs_to_rounding_and_the_root_is_exact():
         assert x.sqrt().tolist() == (x**0.5).tolist() == np.sqrt(x.numpy()).tolist()
 
     Child(compare).ok()
+
+
+def test_a_second_ctrl_c_ends_a_run_that_waits_for_a_stopped_peer():
+    child = Child(lambda: Toy(shards=2, procs=2, steps_per_epoch=10**5).fit())
+    wait_for(lambda: steps_made("run") > 0)
+    os.kill(max(set(child.group()) - {child.pid}), signal.SIGSTOP)
+    for pause in (0.5, 2.5):  # until it waits; and until another signal is no echo of the first
+        time.sleep(pause)
+        assert child.code is None
+        os.kill(child.pid, signal.SIGINT)
+    assert child.wait(30).code != 0 and "KeyboardInterrupt" in child.err
+    wait_for(lambda: not child.group())

@@ -161,6 +161,8 @@ class Group:
             yield
         except RuntimeError as error:
             self._broken = True
+            if self.request.is_urgent:  # which is why the others are gone
+                raise KeyboardInterrupt from None
             raise ProcessLost(
                 "Another process of this run died or cannot be reached. "
                 f"The same command goes on from the newest checkpoint.\nTorch says: {error}"

@@ -139,10 +139,16 @@ class LocalProcesses:
             self._children[child.pid] = child
         self._meet(group, own, others)
 
-    def stop(self) -> None:
+    def __len__(self) -> int:
+        return len(self._children)
+
+    def kill(self) -> None:
         """They hold nothing that is not stored, so they need no grace."""
         for pid in self._children:
             os.kill(pid, signal.SIGKILL)
+
+    def stop(self) -> None:
+        self.kill()
         for pid, child in self._children.items():
             if child is None:
                 os.waitpid(pid, 0)

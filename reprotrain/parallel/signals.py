@@ -7,16 +7,19 @@ and a save made then would hold half a step. So the handler only takes note.
 import contextlib
 import os
 import signal
+import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_ECHO_SECONDS = 2  # within which another SIGINT is only a launcher passing the first one on
 
 
 class StopRequest:
     def __init__(self) -> None:
         self.signal = 0
+        self.is_urgent = False  # a second Ctrl-C has come
         self._since = 0.0
 
     @contextlib.contextmanager
@@ -34,8 +37,45 @@ class StopRequest:
     def _note(self, number: int, _: object) -> None:
         if not self.signal:
             self.signal, self._since = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._since > 2:
-            raise KeyboardInterrupt  # a second Ctrl-C; sooner, it is a launcher passing it on
+        elif _is_second_ctrl_c(number, self._since):
+            raise KeyboardInterrupt
+
+    @contextlib.contextmanager
+    def unblocking(self, unblock: Callable[[], None]) -> Iterator[None]:
+        """Call `unblock` at a second Ctrl-C, from another thread.
+
+        Python runs a handler only between two of its own instructions, so not while the main thread
+        waits for a peer that does not answer. But it writes each signal to a socket at once.
+        """
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        reader, writer = socket.socketpair()
+
+        def watch() -> None:
+            since = None
+            while number := reader.recv(1):
+                if since is None and number[0] in STOP_SIGNALS:
+                    since = time.monotonic()
+                elif since is not None and _is_second_ctrl_c(number[0], since):
+                    self.is_urgent = True
+                    unblock()
+
+        writer.setblocking(False)
+        before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
+        watcher = threading.Thread(target=watch, daemon=True)
+        watcher.start()
+        with reader, writer:
+            try:
+                yield
+            finally:
+                signal.set_wakeup_fd(before)
+                writer.shutdown(socket.SHUT_WR)
+                watcher.join()
+
+
+def _is_second_ctrl_c(number: int, first_signal_at: float) -> bool:
+    return number == signal.SIGINT and time.monotonic() - first_signal_at > _ECHO_SECONDS
 
 
 @contextlib.contextmanager

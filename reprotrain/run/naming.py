@@ -5,7 +5,6 @@ of the run's identity, so the same command finds its run, and any other command 
 These names must be the same in every release.
 """
 
-import inspect
 import re
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,13 @@ from typing import Any
 from ..determinism import editions
 from ..determinism.digests import digest
 from ..storage.folder import RunFolder
-from ..storage.limits import Limits, limits_of, lowered
+from ..storage.limits import limits_of, lowered
 from ..storage.manifest import ADDED_SETTINGS, Identity, Manifest
 from ..training.protocol import TrainerProtocol
 from ..training.source import schedule_reads_length
 from .identity import Description
 from .parent import late_parts_digest, late_parts_that_differ
+from .provenance import reads_limits
 
 
 def choose_folder(trainer: TrainerProtocol, description: Description) -> RunFolder:
@@ -60,21 +60,8 @@ def _leads_on(manifest: Manifest, trainer: TrainerProtocol) -> bool:
     if limits == manifest.limits:
         return True
     moves_a_border = len(config.tasks) > 1 and limits["epochs"] != manifest.limits["epochs"]
-    knows_its_length = schedule_reads_length(trainer) or _mentions_limits(type(trainer))
+    knows_its_length = schedule_reads_length(trainer) or reads_limits(type(trainer))
     return not (lowered(manifest.limits, limits) or moves_a_border or knows_its_length)
-
-
-def _mentions_limits(cls: type) -> bool:
-    """Whether a method of the user's reads an attribute that is called as a limit is."""
-    own = (base for base in cls.__mro__ if not base.__module__.startswith("reprotrain."))
-    members = (getattr(member, "fget", member) for base in own for member in vars(base).values())
-    waiting = [code for m in members if (code := getattr(inspect.unwrap(m), "__code__", None))]
-    while waiting:
-        code = waiting.pop()
-        if Limits.__annotations__.keys() & code.co_names:
-            return True
-        waiting += [inner for inner in code.co_consts if inspect.iscode(inner)]
-    return False
 
 
 def _without_added_settings(identity: Identity) -> dict[str, Any]:

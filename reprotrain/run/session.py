@@ -95,6 +95,8 @@ class Session:
             stack.enter_context(log_level(self._least_log_level()))
             if defer_signals or self.driver is not None:
                 stack.enter_context(self.group.request.listening())
+            if self.group.is_main and self.local_processes:
+                stack.enter_context(self.group.request.unblocking(self.local_processes.kill))
             try:
                 yield
             except BaseException as error:

@@ -23,6 +23,7 @@ from ..storage.checkpoint import Checkpoint
 from ..storage.limits import Limits
 from .data import Data
 from .door import calling
+from .modes import back_to_train_mode
 from .parts import PARTS, Registered, model_state
 from .progress import Progress
 from .protocol import TrainerProtocol, scope_of
@@ -134,7 +135,7 @@ def _build_model(trainer: TrainerProtocol, progress: Progress) -> nn.Module:
         )
     _in_use.update(trained)
     model = model.to(trainer.device)
-    model.train()
+    back_to_train_mode(model, "build_model", warns=not progress.step)
     model.zero_grad()
     return model
 

@@ -21,6 +21,7 @@ from ..state.registry import tensors_of
 from ..state.snapshot import Encoded, Layout
 from ..storage.checkpoint import Checkpoint
 from .consolidation import Consolidation
+from .orders import SavedOrders
 from .protocol import scope_of
 from .state import Part, State
 
@@ -224,5 +225,6 @@ PARTS: list[type[Part]] = [
     Scaler,
     Consolidation,
     SavedProgress,
+    SavedOrders,
     Assets,
 ]

@@ -17,8 +17,10 @@ from .data import Data
 from .door import calling
 from .progress import Position, Progress
 from .protocol import TrainerProtocol, overrides
+from .scope import Counters
 
 Order = Sequence[Sequence[int]]  # the batches of one pass over the data
+Orders = dict[tuple[int, int], Order]  # by task and pass
 
 
 class Batch(NamedTuple):
@@ -29,9 +31,11 @@ class Batch(NamedTuple):
 class BatchSource:
     """The training batches of the task that `progress` is in."""
 
-    def __init__(self, trainer: TrainerProtocol, progress: Progress, data: Data) -> None:
+    def __init__(
+        self, trainer: TrainerProtocol, progress: Progress, data: Data, orders: Orders | None = None
+    ) -> None:
         self.trainer, self.progress, self.data = trainer, progress, data
-        self._latest: dict[tuple[int, int], Order] = {}  # the one asked for last, by task and pass
+        self.orders = {} if orders is None else orders  # those that have been asked for
 
     def epoch_length(self, data_pass: int) -> int:
         """The steps of an epoch that begins with this pass."""
@@ -40,6 +44,8 @@ class BatchSource:
     def batches(self, start: Position, count: int) -> Iterator[Batch]:
         """The next batches, over as many passes as they take. Those before are never touched."""
         data_pass, cursor = start
+        for used_up in [which for which in self.orders if which < (self.progress.task, data_pass)]:
+            del self.orders[used_up]
         passes = []
         while count > 0:  # the orders are all asked for now, so that reading ahead cannot matter
             order = self._order(data_pass)
@@ -47,24 +53,29 @@ class BatchSource:
             passes.append((data_pass, order, places))
             data_pass, cursor, count = data_pass + 1, 0, count - len(places)
         return (
-            Batch(_as_list(order[place]), Position(data_pass, place + 1))
+            Batch(as_list(order[place]), Position(data_pass, place + 1))
             for data_pass, order, places in passes
             for place in places
         )
 
     def _order(self, data_pass: int) -> Order:
-        which = self.progress.task, data_pass
-        if which not in self._latest:
-            data = self.data.get(self.progress.task, "train")
-            with calling(self.trainer, self.progress.counters(), "batches", data_pass):
+        progress = self.progress
+        if (progress.task, data_pass) not in self.orders:
+            # As at the epoch's start, where an undisturbed run asks.
+            step = (
+                progress.step - progress.epoch_steps if progress.phase == "open" else progress.step
+            )
+            counters = Counters(step, progress.epoch, progress.task)
+            data = self.data.get(progress.task, "train")
+            with calling(self.trainer, counters, "batches", data_pass):
                 batches = self.trainer.batches(data, data_pass)
                 order = batches if isinstance(batches, Sequence) else list(batches)
             if not order:
                 raise ReprotrainError(
                     f"batches() gave no batch for pass {data_pass} over the data."
                 )
-            self._latest = {which: order}
-        return self._latest[which]
+            self.orders[progress.task, data_pass] = order
+        return self.orders[progress.task, data_pass]
 
 
 def planned_steps(trainer: TrainerProtocol, progress: Progress, data: Data, plan: Limits) -> int:
@@ -79,6 +90,7 @@ def planned_steps(trainer: TrainerProtocol, progress: Progress, data: Data, plan
     steps = 0
     for data_pass in range(first, first + plan["epochs"]):
         steps += source.epoch_length(data_pass)
+        source.orders.clear()
         if steps >= left:
             break
     return int(min(left, steps))
@@ -89,7 +101,7 @@ def schedule_reads_length(trainer: TrainerProtocol) -> bool:
     return decays or overrides(trainer, "build_scheduler")
 
 
-def _as_list(indices: Any) -> list[int]:
+def as_list(indices: Any) -> list[int]:
     if type(indices) is list:
         return indices
     return list(indices.tolist() if hasattr(indices, "tolist") else indices)

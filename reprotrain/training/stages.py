@@ -16,6 +16,8 @@ from .building import begin_next_task
 from .data import Data
 from .evaluation import evaluate, with_derived
 from .events import EpochClosed, Event, TaskEnding, Validated
+from .modes import back_to_train_mode
+from .orders import SavedOrders
 from .progress import EpochRecord, Scores
 from .protocol import overrides
 from .selection import Validation
@@ -35,7 +37,8 @@ class Stages:
         self.state, self.data, self.group = state, data, group
         self.plan, self.state_at = plan, state_at
         self.progress, self.config = state.progress, state.config
-        self.source = BatchSource(state.trainer, state.progress, data)
+        orders = state.part(SavedOrders).orders
+        self.source = BatchSource(state.trainer, state.progress, data, orders)
         self.hooks = {name for name in _HOOKS if overrides(state.trainer, name)}
         # Kept, since reading it off the validations at each step would slow a long run.
         self.stopped_early = state.progress.stopped_early(state.config)
@@ -183,5 +186,6 @@ class Stages:
             arguments = [] if metrics is None else [metrics()]
             with state.calling(name, counter) as logged:
                 getattr(state.trainer, name)(state.model, *arguments)
-                state.model.train()
+                warns = name != "on_step_end" or self.progress.epoch_steps == 1  # once an epoch
+                back_to_train_mode(state.model, name, warns)
             self.progress.meter.add(logged)

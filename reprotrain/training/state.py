@@ -8,7 +8,7 @@ table of them, in `parts.py`.
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from torch import Tensor, nn
 
@@ -25,6 +25,8 @@ from .data import Data
 from .meter import Reading
 from .progress import Progress
 from .protocol import TrainerProtocol, scope_of
+
+P = TypeVar("P", bound="Part")
 
 
 class Part:
@@ -115,6 +117,9 @@ class State:
     @property
     def task_name(self) -> str:
         return self.config.trainer.tasks[self.progress.task]
+
+    def part(self, kind: type[P]) -> P:
+        return next(part for part in self.parts if isinstance(part, kind))
 
     def calling(
         self, purpose: str, counter: int = 0, *, task: int | None = None, **options: Any
