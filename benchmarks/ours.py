@@ -66,29 +66,22 @@ def save() -> float:
 
 class Million(Small):
     def train_data(self) -> Any:
-        rows = torch.zeros(10**6, 1)
-        return torch.utils.data.TensorDataset(rows, rows)
-
-    def build_model(self) -> nn.Module:
-        return nn.Linear(1, 1)
+        return torch.utils.data.TensorDataset(torch.zeros(10**6, 1), torch.zeros(10**6))
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        if self.step:  # the first step is computed again at each resume
-            raise Enough
-        return nn.functional.mse_loss(model(batch[0]), batch[1])
+        raise Enough
 
 
 def resume() -> list[float]:
     """Seconds until the first step is computed, from step 10 and from step 999,990.
 
-    The counters and the journal are written for those steps, and only the first is trained.
+    The counters and the journal are written for those steps, not trained up to them.
     """
     times: dict[int, list[float]] = {10: [], 999_990: []}
     for last in times:
         with driving(Million(run_dir=str(last), batch_size=1)) as driver:
             progress, checkpointer = driver.state.progress, driver.checkpointer
             assert checkpointer is not None
-            next(event for event in driver.events() if isinstance(event, Stepped))
             record = {
                 "epoch": 1,
                 "batch": "0" * 16,
@@ -97,7 +90,7 @@ def resume() -> list[float]:
                 "lr": 0.001,
             }
             checkpointer.journal.append(
-                b"".join(line_of({"step": n + 1, **record}) for n in range(1, last))
+                b"".join(line_of({"step": n + 1, **record}) for n in range(last))
             )
             progress.step = progress.epoch_steps = progress.cursor = last
             progress.epoch = progress.task_epochs = progress.data_pass = 1

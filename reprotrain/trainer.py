@@ -116,7 +116,7 @@ class Trainer:
         self, optimizer: Optimizer, steps: int
     ) -> LRScheduler | tuple[LRScheduler, Interval] | None:
         """Return a schedule for a task of `steps` steps, and optionally when it moves."""
-        maximize = selection.maximizes(self.config.validation)
+        maximize = selection.maximizes(self.config)
         return schedules.build_scheduler(self.config.schedule, optimizer, steps, maximize)
 
     def update(self, model: Any, optimizer: Optimizer) -> None:

@@ -1,7 +1,5 @@
 """A trainer that is put together from a menu of what users' programs do."""
 
-import argparse
-import dataclasses
 import random
 
 import numpy as np
@@ -18,17 +16,9 @@ DRAWING = (
 )
 
 
-@dataclasses.dataclass
-class Options:
-    scale: float
-
-
 HOMES = {  # where the program keeps the one setting that may be edited
     "attribute": lambda scale: scale,
     "dict": lambda scale: {"scale": scale},
-    "namespace": lambda scale: argparse.Namespace(scale=scale),
-    "dataclass": Options,
-    "module": lambda scale: nn.HuberLoss(delta=scale),
 }
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.02, momentum=0.9),
@@ -102,9 +92,7 @@ class Generated(Trainer):
         self.seen = self.register("seen", {"rows": 0}, merge=add_counts)
 
     def scale(self):
-        if isinstance(self.kept, float | dict):
-            return self.kept if isinstance(self.kept, float) else self.kept["scale"]
-        return getattr(self.kept, "scale", None) or self.kept.delta
+        return self.kept["scale"] if isinstance(self.kept, dict) else self.kept
 
     def noise(self, method):
         if method not in self.menu["draws"]:

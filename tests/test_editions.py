@@ -1,4 +1,4 @@
-"""Editions, with a second one that only these tests have."""
+"""Editions. The fixture `upgrade` hides the second until it is called."""
 
 import dataclasses
 import json
@@ -24,7 +24,9 @@ class Evolving(Toy):
 
 @pytest.fixture
 def upgrade(monkeypatch):
-    return lambda: monkeypatch.setitem(editions.EDITIONS, 2, "another activation")
+    second = editions.EDITIONS[2]
+    monkeypatch.delitem(editions.EDITIONS, 2)
+    return lambda: monkeypatch.setitem(editions.EDITIONS, 2, second)
 
 
 def editions_by_folder():

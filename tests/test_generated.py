@@ -1,9 +1,8 @@
-"""Generated programs, disturbed. The right outcomes are a fresh run's bits, and a clear refusal.
+"""Generated programs, disturbed. Whatever came before, each must end with a fresh run's bits.
 
 `make generated` runs 2,000 of them.
 """
 
-import collections
 import contextlib
 import os
 import signal
@@ -17,10 +16,7 @@ from hypothesis import strategies as st
 from processes import Child
 from toys import fit_until, outcome
 
-from reprotrain import ReprotrainError
-
 CASES = int(os.environ.get("GENERATED_CASES", 20))
-REFUSED = 9
 PLACES = st.fixed_dictionaries(
     {
         "procs": st.integers(1, 3),
@@ -33,48 +29,33 @@ STARTS = st.tuples(st.sampled_from(["kill", "signal", "trial", "edit"]), st.inte
 
 
 def start(menu, own, how, step, place):
-    """One start of the program in its default folder. Returns an exit code."""
+    """One start of the program in its default folder."""
     own = own | place | {"procs": min(place["procs"], own["shards"])}
     if how == "trial":
         own["max_steps"] = step
     trainer = trainer_of(menu, 0.5 if how == "edit" else 1.0, **own)
-    try:
-        if how in ("kill", "signal", "edit"):
-            fit_until(trainer, step, signal.SIGTERM if how == "signal" else signal.SIGKILL)
-        else:
-            last = list(trainer)[-1]
-            Path("folder").write_text(str(last.checkpoint.parents[1]))
-    except ReprotrainError as error:
-        print(error)
-        return REFUSED
-    return 0
+    if how in ("kill", "signal", "edit"):
+        fit_until(trainer, step, signal.SIGTERM if how == "signal" else signal.SIGKILL)
+    else:
+        last = list(trainer)[-1]
+        Path("folder").write_text(str(last.checkpoint.parents[1]))
 
 
-def outcome_of(menu, own, starts, last_place):
+def check_case(menu, own, starts, last_place):
     Child(lambda: trainer_of(menu, 1.0, run_dir="fresh", **own).fit()).ok()
-    edited = any(how == "edit" for how, _, _ in starts)
     for each in [*starts, ("finish", None, last_place)]:
         child = Child(start, menu, own, *each).wait()
-        assert child.code in (0, REFUSED, -signal.SIGKILL, 128 + signal.SIGTERM), child.err
-        assert edited or child.code != REFUSED, child.out
-    if child.code == REFUSED:
-        assert "cannot go on to the same bits" in child.out
-        return "refused"
+        assert child.code in (0, -signal.SIGKILL, 128 + signal.SIGTERM), child.err
     assert outcome(Path("folder").read_text()) == outcome("fresh")
-    return "the fresh run's bits"
 
 
 @pytest.mark.parametrize("half", [0, 1])
-def test_a_generated_program_gives_a_fresh_runs_bits_or_is_refused(half):
-    outcomes = collections.Counter()
-
+def test_a_generated_program_gives_a_fresh_runs_bits(half):
     @seed(half)
     @settings(max_examples=CASES // 2, phases=[Phase.generate])
     @given(MENUS, SETTINGS, st.lists(STARTS, min_size=1, max_size=2), PLACES)
     def check(menu, own, starts, last_place):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            outcomes[outcome_of(menu, own, starts, last_place)] += 1
+            check_case(menu, own, starts, last_place)
 
     check()
-    print(dict(outcomes))
-    assert outcomes["the fresh run's bits"]

@@ -11,7 +11,7 @@ from processes import Child, cli
 from tiny_recipes import tiny
 from torch import nn
 from torch.utils.data import TensorDataset, random_split
-from toys import Toy, fit_until, outcome, result_of
+from toys import Noisy, Toy, fit_until, outcome, result_of
 
 import reprotrain
 from reprotrain import ReprotrainError
@@ -27,9 +27,13 @@ def warnings_in(capsys):
     return [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning")]
 
 
+def share_done(trainer):
+    return trainer.step / (trainer.config.trainer.max_steps or 12)
+
+
 class Annealing(Toy):
     def loss(self, model, batch):
-        return super().loss(model, batch) * (1 + self.step / (self.config.trainer.max_steps or 12))
+        return super().loss(model, batch) * (1 + share_done(self))
 
 
 @pytest.mark.parametrize(
@@ -73,12 +77,13 @@ class Thawing(Toy):
         return model
 
     def build_optimizer(self, model):
-        return torch.optim.Adam(model[3].parameters(), 0.01)
+        return torch.optim.Adam(model[3].named_parameters(), 0.01)
 
     def update(self, model, optimizer):
         optimizer.step()
         if self.step == 2:
-            optimizer.add_param_group({"params": [model[0].weight.requires_grad_()], "lr": 0.1})
+            thawed = [("body", model[0].weight.requires_grad_())]
+            optimizer.add_param_group({"params": thawed, "lr": 0.1})
         if self.step == 5:
             optimizer.param_groups[0]["params"].append(model[0].bias.requires_grad_())
 
@@ -159,6 +164,16 @@ def test_an_eval_step_that_builds_on_the_default_keeps_the_total_loss():
     assert added["best"] == usual["best"] is not None
 
 
+def test_a_total_that_would_lack_a_term_is_not_reported():
+    class Renaming(TwoLosses):
+        def eval_step(self, model, batch):
+            outputs = super().eval_step(model, batch)
+            outputs["mse"] = outputs.pop("fit")
+            return outputs
+
+    assert set(Renaming(epochs=1).fit()["metrics"]["valid"]) == {"mse", "size"}
+
+
 def test_a_validation_that_cannot_pick_a_best_epoch_says_so_once(capsys):
     toy_with(score=lambda self, outputs: {"accuracy": 0.5})().fit()
     (warning,) = warnings_in(capsys)
@@ -169,8 +184,8 @@ def test_a_validation_that_cannot_pick_a_best_epoch_says_so_once(capsys):
     ("names", "mode"),
     [
         ("loss val-loss valLoss valid/nll MSE wer cer cross_entropy top5_error", "min"),
-        ("accuracy top1_acc F1 macro_f1 ndcg@10 BLEU r2 map", "max"),
-        ("hit fitness", None),
+        ("accuracy top1_acc F1 macro_f1 ndcg@10 BLEU r2 map acc_kl", "max"),
+        ("hit fitness err@10", None),
     ],
 )
 def test_a_metrics_direction_is_read_from_its_name(names, mode):
@@ -308,3 +323,65 @@ def test_a_users_setting_may_be_called_like_one_of_our_groups(monkeypatch):
     for mistyped in (["+recipe=textcat", "mode=b"], ["+recip=textcat"]):
         with pytest.raises(ReprotrainError, match=r"Did you mean '(model|recipe)'"):
             compose(mistyped)
+
+
+class Backbone(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.BatchNorm1d(4).requires_grad_(False).eval(), nn.Linear(4, 1))
+
+
+class KeptInEval(Backbone):
+    def train(self, mode=True):
+        super().train(mode)
+        self[0].eval()
+        return self
+
+
+@pytest.mark.parametrize(("model", "updates"), [(Backbone, 4), (KeptInEval, 0)])
+def test_an_eval_mode_that_training_undoes_is_warned_of(model, updates, capsys):
+    class Frozen(Toy):
+        def build_model(self):
+            return model()
+
+        def on_epoch_start(self, model):
+            model[0].eval()
+
+    (epoch,) = Frozen(epochs=1)
+    said = capsys.readouterr().err
+    warned = [
+        f"{method} puts '0' in eval mode" in said for method in ("build_model", "on_epoch_start")
+    ]
+    assert epoch.model()[0].num_batches_tracked == updates and warned == [bool(updates)] * 2
+
+
+class AsksTheTrainer(Noisy):
+    def __init__(self, trainer):
+        super().__init__(22)
+        self.trainer = trainer
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x / max(1, self.trainer.epoch), y
+
+
+class Referring(Toy):
+    def __init__(self, *args, **settings):
+        super().__init__(*args, **settings)
+        self.criterion = self.annealed
+
+    def annealed(self, model, batch):
+        return super().loss(model, batch) * (1 + self.step)
+
+    def train_data(self):
+        return AsksTheTrainer(self)
+
+    def loss(self, model, batch):
+        return self.criterion(model, batch)
+
+
+def test_a_replay_is_seen_through_a_stored_reference_to_the_trainer():
+    trainer = Referring(keep_checkpoints=1, validation={"every_epochs": 0})
+    second = list(trainer)[1]
+    replayed, wanted = second.model(replay=True), list(Referring("all"))[1].model()
+    assert torch.equal(replayed[0].weight, wanted[0].weight)
+    assert (trainer.step, trainer.epoch) == (12, 3)

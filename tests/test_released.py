@@ -30,10 +30,10 @@ on_the_recorded_platform = pytest.mark.skipif(
 )
 
 
-def differences_after_training(name, plant=lambda: None):
+def differences_after_training(name, *settings, plant=lambda: None):
     def train():
         plant()
-        return programs.train(name, "trainer.portable=true")
+        return programs.train(name, "trainer.portable=true", *settings)
 
     shutil.copytree(RELEASED / "data", "data")
     said = Child(train).ok().err
@@ -42,9 +42,15 @@ def differences_after_training(name, plant=lambda: None):
 
 
 @on_the_recorded_platform
-@pytest.mark.parametrize("name", programs.NAMES)
+@pytest.mark.parametrize("name", [n for n in programs.NAMES if n not in programs.CORRECTED])
 def test_a_new_run_has_the_released_bits(name):
     assert differences_after_training(name)[0] == []
+
+
+@on_the_recorded_platform
+@pytest.mark.parametrize("name", programs.CORRECTED)
+def test_a_corrected_program_has_them_in_edition_1_and_a_folder_of_its_own(name):
+    assert differences_after_training(name, "trainer.edition=1")[0] == ["the default folder's name"]
 
 
 @on_the_recorded_platform
@@ -53,7 +59,7 @@ def test_a_run_that_the_release_was_killed_in_goes_on_to_its_bits(name):
     shutil.copytree(RECORDS / name / "runs", "runs")
     differences, said = differences_after_training(name)
     assert differences == [] and f"Resuming from step {programs.KILLED_AT[name]} " in said
-    assert "warning" not in said
+    assert ("warning" in said) == (name in programs.CORRECTED)
 
 
 def shift_the_keys():
@@ -78,7 +84,7 @@ def add_shards_from_the_left():
 @on_the_recorded_platform
 @pytest.mark.parametrize("plant", [shift_the_keys, add_shards_from_the_left])
 def test_the_lock_sees_a_planted_fault(plant):
-    differences, _ = differences_after_training("stateful", plant)
+    differences, _ = differences_after_training("stateful", plant=plant)
     assert {"result.json: fingerprint", "journal.jsonl"} <= set(differences)
 
 

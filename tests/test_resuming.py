@@ -46,7 +46,7 @@ def test_state_that_is_not_declared_is_seen_by_that_comparison():
     assert killed_at([6], Forgetful) != undisturbed(Forgetful)
 
 
-def test_a_resume_loads_no_batch_that_it_skips_but_the_first_for_its_recheck():
+def test_a_resume_loads_no_batch_that_it_skips():
     class Counting(Toy):
         def collate(self, examples):
             if len(examples) != 5:  # which is the validation's batch
@@ -54,7 +54,7 @@ def test_a_resume_loads_no_batch_that_it_skips_but_the_first_for_its_recheck():
             return super().collate(examples)
 
     Child(lambda: fit_until(Counting(checkpoint_every=1), 7)).wait()
-    assert Child(lambda: Counting().fit()).ok().out.split() == ["0", *map(str, range(6, 12))]
+    assert Child(lambda: Counting().fit()).ok().out.split() == [str(n) for n in range(6, 12)]
 
 
 class MultiStep(Toy):

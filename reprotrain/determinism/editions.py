@@ -1,12 +1,12 @@
-"""Editions: a faster kernel for new runs, while old ones keep their bits.
+"""Editions: other bits for new runs, while old ones keep theirs.
 
-Nearly any speed-up rounds differently, and a run that resumed under it would end elsewhere. So a
-run gets an edition when it is created, and keeps it. From then on `config.trainer.edition` holds
-that number, for whatever builds the model or the optimizer to pick its kernels by.
+A faster kernel rounds differently, and a corrected fault computes something else. A run that
+resumed under either would end at neither the old result nor the new. So a run gets an edition when
+it is created, and keeps it. From then on `config.trainer.edition` holds that number.
 
-To add one, give it a row below, make the choice in the one function that builds the thing, and
-record its bits beside tests/released/edition-1. The edition is known only once the run's folder
-is, so `prepare` and the data sets, which name that folder, cannot depend on it.
+To add one, give it a row below, name its difference in `Edition`, and read that in one place. The
+edition is known only once the run's folder is, so `prepare` and the data sets, which name that
+folder, cannot depend on it.
 """
 
 import copy
@@ -17,8 +17,27 @@ from ..config import Config, TrainerConfig
 from ..errors import ReprotrainError
 from ..settings import is_inherited
 
+
+@dataclasses.dataclass(frozen=True)
+class Edition:
+    """All that editions differ in."""
+
+    minimises_error_rates: bool = True  # `validation.mode=auto` knows "wer", "MSE" and the like
+    puts_renormed_rows_back: bool = True  # that a validation has shortened, by `max_norm`
+    totals_own_eval_step: bool = True  # one that builds on the default still reports "loss"
+
+
 FIRST = 1  # also that of a run which records none
-EDITIONS = {FIRST: "the first kernels"}
+EDITIONS = {
+    FIRST: Edition(
+        minimises_error_rates=False, puts_renormed_rows_back=False, totals_own_eval_step=False
+    ),
+    2: Edition(),
+}
+
+
+def edition_of(config: Config) -> Edition:
+    return EDITIONS[requested(config) or newest()]
 
 
 def newest() -> int:

@@ -136,5 +136,7 @@ def regroup(
     del optimizer.param_groups[len(wanted) :]
     for group, parameters in zip(optimizer.param_groups, wanted, strict=False):
         group["params"][:] = parameters
-    for parameters in wanted[len(optimizer.param_groups) :]:
-        optimizer.add_param_group({"params": parameters})
+    for names, parameters in list(zip(groups, wanted, strict=True))[len(optimizer.param_groups) :]:
+        has_names = "param_names" in optimizer.param_groups[0]  # then every group must
+        members = list(zip(names, parameters, strict=True)) if has_names else parameters
+        optimizer.add_param_group({"params": members})

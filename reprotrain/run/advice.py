@@ -50,7 +50,10 @@ def _untrained_parameters(state: State) -> Iterator[str]:
 def _unknown_direction(state: State, data: Data) -> Iterator[str]:
     rule = state.config.validation
     validates = data.get(state.progress.task, "valid") is not None
-    if validates and rule.mode == "auto" and selection.usual_mode(rule.metric) is None:
+    if not validates or rule.mode != "auto":
+        return
+    # An older edition maximises some names that are known to be error rates.
+    if selection.maximizes(state.config) and selection.usual_mode(rule.metric) != "max":
         yield (
             f"Taking a higher '{rule.metric}' for a better one. "
             "Set validation.mode to max or min, to say which it is."
@@ -64,17 +67,19 @@ def _leak(data: Data, task: int, split: str) -> Iterator[str]:
     train, held_out = (_members(data.get(task, name)) for name in ("train", split))
     if shared := len(train & held_out):
         yield (
-            f"At least {shared:,} examples of the {split} data are in the training data too. "
-            "train_data and eval_data have different keys, so a random split comes out differently "
-            "in each. Give it a generator with a fixed seed, or make it once, in prepare."
+            f"At least {shared:,} examples of the {split} data seem to be "
+            "in the training data too. train_data and eval_data have different keys, so a random "
+            "split comes out differently in each. "
+            "Give it a generator with a fixed seed, or make it once, in prepare."
         )
 
 
 def _members(examples: Any) -> set[Any]:
     """What tells examples apart, where that can be had without running the user's code."""
     if isinstance(examples, Subset):
-        whole = examples.dataset
-        source = digest(whole.tensors) if type(whole) is TensorDataset else len(whole)  # type: ignore[arg-type]
+        whole: Any = examples.dataset
+        is_tensors = type(whole) is TensorDataset
+        source = digest(whole.tensors) if is_tensors else (type(whole), len(whole))
         return {(source, int(index)) for index in examples.indices}
     if type(examples) in (TensorDataset, Tensor, list):
         return {digest(examples[index]) for index in range(min(len(examples), _COMPARED))}

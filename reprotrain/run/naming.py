@@ -18,7 +18,7 @@ from ..training.protocol import TrainerProtocol
 from ..training.source import schedule_reads_length
 from .identity import Description
 from .parent import late_parts_digest, late_parts_that_differ
-from .provenance import reads_limits
+from .reading_limits import reads_limits
 
 
 def choose_folder(trainer: TrainerProtocol, description: Description) -> RunFolder:

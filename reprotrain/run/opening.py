@@ -158,7 +158,6 @@ def _begin(
         classes=classes_of(state),
         environment=description.environment,
         git_commit=provenance.git_commit(source),
-        always_rechecked=True,
     )
     return Run(folder, manifest, None, state, data)
 

@@ -24,7 +24,6 @@ import xxhash
 
 from ..determinism.digests import digest
 from ..installation import PACKAGE, RECIPES, VERSION
-from ..storage.limits import Limits
 from ..torch_private import mkl_mode
 
 _PACKAGES = ("torch", "numpy", "sacrebleu", "sentencepiece", "regex", "bm25s", "PyStemmer")
@@ -74,19 +73,6 @@ def _source_digest(cls: type) -> str:
 def _bytecode(code: types.CodeType) -> list[Any]:
     constants = [_bytecode(c) if isinstance(c, types.CodeType) else c for c in code.co_consts]
     return [code.co_code, code.co_names, constants]
-
-
-def reads_limits(cls: type) -> bool:
-    """Whether a method of the user's reads an attribute that is called as a limit is."""
-    own = (base for base in cls.__mro__ if not base.__module__.startswith("reprotrain."))
-    members = (getattr(member, "fget", member) for base in own for member in vars(base).values())
-    waiting = [code for m in members if (code := getattr(inspect.unwrap(m), "__code__", None))]
-    while waiting:
-        code = waiting.pop()
-        if Limits.__annotations__.keys() & code.co_names:
-            return True
-        waiting += [inner for inner in code.co_consts if inspect.iscode(inner)]
-    return False
 
 
 def other_code() -> dict[str, str]:

@@ -6,6 +6,7 @@ repeat its creation instead: the same class, with the same arguments and attribu
 
 import copy
 import functools
+import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -40,11 +41,18 @@ def twin_of(trainer: TrainerProtocol) -> TrainerProtocol:
     registered = registry.target_ids()
     for name, value in vars(trainer).items():
         value = copies.get(id(value), value)
+        if isinstance(value, types.MethodType) and value.__self__ is trainer:
+            value = types.MethodType(value.__func__, twin)
         # Lists that hooks append to are the twin's own, so a replay adds nothing to the user's.
         is_collector = type(value) in (list, dict, set) and id(value) not in registered
         vars(twin)[name] = copy.copy(value) if is_collector else value
     vars(twin).update(
-        _reprotrain_scope=Scope(registry=registry, assets=scope.assets, device=scope.device),
+        _reprotrain_scope=Scope(
+            registry=registry,
+            assets=scope.assets,
+            device=scope.device,
+            original=scope.original or scope,
+        ),
         _reprotrain_origin=Origin(origin.args, origin.kwargs, origin.attributes),
     )
     return twin

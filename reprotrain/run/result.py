@@ -4,7 +4,6 @@ A result that told of the live state would, after a kill, name a step that no ch
 one moves only when a checkpoint has been committed.
 """
 
-import dataclasses
 import statistics
 from pathlib import Path
 from typing import Any
@@ -108,12 +107,10 @@ def task_summary(config: Config, progress: Progress) -> dict[str, Any]:
     lies below its best after any earlier task.
     """
     rows = progress.matrix
-    rule = config.validation
     by_task = (by_task for row in rows.values() for by_task in row.values())
     reported = [name for each in by_task for metrics in each.values() for name in metrics]
-    if reported and rule.metric not in reported:
-        rule = dataclasses.replace(rule, metric=reported[0], mode="auto")
-    metric, sign = rule.metric, 1 if maximizes(rule) else -1
+    stand_in = reported[0] if reported and config.validation.metric not in reported else None
+    metric, sign = stand_in or config.validation.metric, 1 if maximizes(config, stand_in) else -1
     summary: dict[str, Any] = {"metric": metric}
     for split in ("valid", "test"):
         matrix = {

@@ -43,12 +43,6 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: (step_of(path), not path.name.endswith("pending")))
 
 
-def spread_over(steps: list[int], count: int) -> list[int]:
-    """Pick the first, the last, and others evenly between them."""
-    places = {n * (len(steps) - 1) // (count - 1) for n in range(count)} if steps else set()
-    return [steps[place] for place in sorted(places)]
-
-
 class Checkpoint:
     """A stored snapshot. Each file is checked against its checksum before it is read."""
 

@@ -97,8 +97,6 @@ class Manifest:
     git_commit: str | None
     starts: list[Start] = field(default_factory=list)
     drift: list[Drift] = field(default_factory=list)
-    # A run of the first release is opened with that release's checks, so that none is locked out.
-    always_rechecked: bool = False
     test_digest: str | None = None  # of the test scores, which no checkpoint holds
 
     @classmethod

@@ -79,14 +79,18 @@ def _facts(manifest: Manifest) -> dict[str, dict[str, Any]]:
     identity, environment = manifest.identity, manifest.environment
     config = {
         "trainer": manifest.limits,
-        "edition": manifest.edition,
         "self": identity.attributes,
         "parent": identity.parent,
     }
     return {
         "config": identity.settings | config,
         "data": {**identity.data, "assets": identity.assets},
-        "code": {**manifest.classes, "module": environment.code, "commit": manifest.git_commit},
+        "code": {
+            **manifest.classes,
+            "module": environment.code,
+            "commit": manifest.git_commit,
+            "edition": manifest.edition,
+        },
         "environment": {**environment.packages, **environment.hardware},
     }
 

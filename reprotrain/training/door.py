@@ -38,13 +38,16 @@ class calling:
         self.readings: list[Reading] = []
         self.call = Call(purpose, counter, examples, self.readings if logs else None)
         self.scope = scope_of(trainer)
-        self.outer = self.scope.call
+        self.outer, self.originals_counters = self.scope.call, counters
         if batch_counts is not None:
             self.scope.batch_counts = batch_counts
 
     def __enter__(self) -> list[Reading]:
         trainer, call = self.trainer, self.call
         self.scope.counters, self.scope.call = self.counters, call
+        if (original := self.scope.original) is not None:
+            # A data set may hold the trainer that built it, and ask that one for the step.
+            self.originals_counters, original.counters = original.counters, self.counters
         if self.keys != "none":
             device = trainer.device if self.keys == "all" else None
             key_generators(trainer.config.seed, call.purpose, call.counter, device)
@@ -52,6 +55,8 @@ class calling:
 
     def __exit__(self, *error: object) -> None:
         self.scope.call = self.outer
+        if (original := self.scope.original) is not None:
+            original.counters = self.originals_counters
 
 
 def show(trainer: TrainerProtocol, counters: Counters) -> None:

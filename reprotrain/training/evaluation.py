@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..determinism.digests import WeightsDigest
+from ..determinism.editions import edition_of
 from ..determinism.flags import autocast
 from ..errors import ReprotrainError
 from ..log import log
@@ -49,7 +50,8 @@ class _Evaluated(NamedTuple):
 def eval_mode_then_restore(state: State) -> Iterator[ForwardState]:
     """Put the model in eval mode, and afterwards all declared state back as it was."""
     forward_state = state.forward_state()
-    forward_state.include_renormed_tables(state.model)
+    if edition_of(state.config).puts_renormed_rows_back:
+        forward_state.include_renormed_tables(state.model)
     forward_state.begin()
     training = state.model.training
     state.model.eval()
@@ -159,7 +161,8 @@ def mean_of(trainer: TrainerProtocol, outputs: list[Any]) -> dict[str, float]:
         return losses.with_total(means, trainer.config.trainer)
     # An `eval_step` of the user's may return anything. What came from the default is the losses.
     names = {name for output in outputs if isinstance(output, NamedLosses) for name in output.names}
-    if names and "loss" not in means:
+    is_whole = names and names <= means.keys() and "loss" not in means
+    if is_whole and edition_of(trainer.config).totals_own_eval_step:
         terms = {name: mean for name, mean in means.items() if name in names}
         return losses.with_total(terms, trainer.config.trainer) | means
     return means

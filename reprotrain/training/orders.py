@@ -5,9 +5,8 @@ again after a resume, with the later state, it would give another order. So a ch
 epoch holds the order itself.
 """
 
-import itertools
+import operator
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,10 +51,11 @@ class SavedOrders(Part):
 
 def _pack(order: Order, room: int) -> tuple[Tensor, Tensor] | None:
     """All indices end to end, and the batches' sizes. None if they are too many, or no numbers."""
-    if len(order) * len(order[0]) > room:
+    if len(order) * len(as_list(order[0])) > room:
         return None
     batches = [as_list(batch) for batch in order]
-    indices = list(itertools.chain.from_iterable(batches))
-    if not all(isinstance(index, int | np.integer) for index in indices):
+    try:
+        indices = [operator.index(index) for batch in batches for index in batch]
+    except TypeError:
         return None
     return torch.tensor(indices, dtype=torch.int64), torch.tensor([*map(len, batches)])

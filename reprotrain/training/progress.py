@@ -102,7 +102,7 @@ class Progress:
         return [validation for validation in self.validations if validation["task"] == name]
 
     def best(self, config: Config, task: int | None = None) -> Validation | None:
-        return selection.best(config.validation, self.task_validations(config, task))
+        return selection.best(config, self.task_validations(config, task))
 
     def best_step(self, config: Config, task: int | None = None) -> int:
         """The step of a task's best validation or, without one, its last step."""
@@ -117,12 +117,12 @@ class Progress:
         steps = [self.best_step(config, task) for task in range(self.task + 1)]
         # An extended run forgets its last, extra validation, and falls back on the best before it.
         regular = [v for v in self.task_validations(config) if not v["extra"]]
-        if best := selection.best(config.validation, regular):
+        if best := selection.best(config, regular):
             steps.append(best["step"])
         return steps
 
     def stopped_early(self, config: Config) -> bool:
-        return selection.out_of_patience(config.validation, self.task_validations(config))
+        return selection.out_of_patience(config, self.task_validations(config))
 
     def at_max_steps(self, config: Config) -> bool:
         return config.trainer.max_steps is not None and self.step >= config.trainer.max_steps

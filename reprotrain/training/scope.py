@@ -45,6 +45,7 @@ class Scope:
     registry: Registry = field(default_factory=Registry)
     assets: Mapping[str, Any] = field(default_factory=dict)
     device: torch.device | None = None  # chosen on first use
+    original: "Scope | None" = None  # in a twin: that of the trainer which it stands in for
     reserved_metrics: tuple[str, ...] = ("loss",)
 
     def log(self, name: str, value: Any, count: Any) -> None:

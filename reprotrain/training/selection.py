@@ -9,14 +9,15 @@ import re
 from collections.abc import Sequence
 from typing import Literal, TypedDict
 
-from ..config import ValidationConfig
+from ..config import Config
+from ..determinism.editions import edition_of
 
-# Digits are not part of a word, so "f" stands for f1, and "r" for r2.
-_LOWER_IS_BETTER = frozenset(
-    "loss perplexity ppl nll crossentropy bpc bpb error err mse mae rmse mape wer cer ter eer fid "
-    "kl divergence brier ece".split()
+_LOSSES = frozenset("loss perplexity ppl nll error mse mae rmse".split())
+_ERROR_RATES = frozenset(
+    "crossentropy bpc bpb mape wer cer ter eer fid kl divergence brier ece".split()
 )
-_HIGHER_IS_BETTER = frozenset(
+# Digits are not part of a word, so "f" stands for f1, and "r" for r2.
+_SCORES = frozenset(
     "accuracy acc f precision recall auc auroc ap map mrr ndcg bleu chrf rouge meteor iou miou "
     "dice psnr ssim r mcc kappa pearson spearman correlation reward em".split()
 )
@@ -31,9 +32,14 @@ class Validation(TypedDict):
     extra: bool  # made only because training ended here; an extended run forgets it
 
 
-def maximizes(config: ValidationConfig) -> bool:
-    mode = usual_mode(config.metric) if config.mode == "auto" else config.mode
-    return mode != "min"
+def maximizes(config: Config, metric: str | None = None) -> bool:
+    """Whether more is better: of `validation.metric`, or of another that stands in for it."""
+    if metric is None and config.validation.mode != "auto":
+        return config.validation.mode == "max"
+    metric = config.validation.metric if metric is None else metric
+    if edition_of(config).minimises_error_rates:
+        return usual_mode(metric) != "min"
+    return _LOSSES.isdisjoint(metric.replace("/", "_").split("_"))
 
 
 @functools.cache
@@ -41,28 +47,31 @@ def usual_mode(metric: str) -> Literal["min", "max"] | None:
     """Which way a metric is better, by the words of its name. None if they do not tell."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", metric)  # valLoss
     words = set(re.findall(r"[a-z]+", spaced.lower()))
-    if words & _LOWER_IS_BETTER or {"cross", "entropy"} <= words:
+    if words & _LOSSES:
         return "min"
-    return "max" if words & _HIGHER_IS_BETTER else None
+    if words & _SCORES:
+        return "max"
+    return "min" if words & _ERROR_RATES or {"cross", "entropy"} <= words else None
 
 
-def _gain(config: ValidationConfig, validation: Validation) -> float:
-    value = validation["metrics"].get(config.metric, math.nan)
-    return value if maximizes(config) else -value
+def _gains(config: Config, validations: Sequence[Validation]) -> list[float]:
+    """The scores, turned so that more is better."""
+    sign = 1 if maximizes(config) else -1
+    return [sign * v["metrics"].get(config.validation.metric, math.nan) for v in validations]
 
 
-def best(config: ValidationConfig, validations: Sequence[Validation]) -> Validation | None:
+def best(config: Config, validations: Sequence[Validation]) -> Validation | None:
     """The earliest validation with the best score. NaN is never the best."""
-    rated = [v for v in validations if not v["warmup"] and not math.isnan(_gain(config, v))]
-    return max(rated, key=lambda validation: _gain(config, validation), default=None)
+    pairs = zip(_gains(config, validations), validations, strict=True)
+    rated = [(gain, v) for gain, v in pairs if not v["warmup"] and not math.isnan(gain)]
+    return max(rated, key=lambda pair: pair[0])[1] if rated else None
 
 
-def out_of_patience(config: ValidationConfig, validations: Sequence[Validation]) -> bool:
-    if config.patience is None:
+def out_of_patience(config: Config, validations: Sequence[Validation]) -> bool:
+    rule = config.validation
+    if rule.patience is None:
         return False
     record, bad = -math.inf, 0
-    for validation in validations:
-        if not validation["warmup"] and not validation["extra"]:
-            gain = _gain(config, validation)
-            record, bad = (gain, 0) if gain > record + config.min_delta else (record, bad + 1)
-    return bad >= config.patience
+    for gain in _gains(config, [v for v in validations if not v["warmup"] and not v["extra"]]):
+        record, bad = (gain, 0) if gain > record + rule.min_delta else (record, bad + 1)
+    return bad >= rule.patience

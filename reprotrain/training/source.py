@@ -8,7 +8,7 @@ The loop asks only for `epoch_length` and `batches`, and never looks inside a po
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 from ..errors import ReprotrainError
@@ -69,7 +69,10 @@ class BatchSource:
             data = self.data.get(progress.task, "train")
             with calling(self.trainer, counters, "batches", data_pass):
                 batches = self.trainer.batches(data, data_pass)
-                order = batches if isinstance(batches, Sequence) else list(batches)
+                order = batches
+                if isinstance(order, list | tuple) or not isinstance(order, Sequence):
+                    # A batch that is an iterator could be read only once.
+                    order = [b if isinstance(b, Sized) else list(b) for b in batches]
             if not order:
                 raise ReprotrainError(
                     f"batches() gave no batch for pass {data_pass} over the data."

@@ -179,6 +179,23 @@ class Unusual(Classifier):
         self.log("again", self.score([torch.ones(())])["loss"])
 
 
+class Miscounted(Classifier):
+    """Edition 1 gets it wrong in three ways, and its runs must still go on as they began."""
+
+    def build_model(self):
+        return nn.EmbeddingBag(200, 3, max_norm=0.5)
+
+    def loss(self, model, batch):
+        logits = model((batch[0] * 50).long() % 200)
+        return {
+            "wer": nn.functional.cross_entropy(logits, batch[1]),
+            "size": logits.square().mean(),
+        }
+
+    def eval_step(self, model, batch):
+        return super().eval_step(model, batch)
+
+
 _USUAL = {"seed": 3, "epochs": 3, "batch_size": 12, "shards": 3, "lr": 0.02, "device": "cpu"}
 _TASKS = {"tasks": ["a", "b"], "epochs": 2, "ewc_lambda": 10.0, "ewc_examples": None}
 SUBCLASSES = {
@@ -203,6 +220,10 @@ SUBCLASSES = {
         },
     ),
     "unusual": (Unusual, {}),
+    "miscounted": (
+        Miscounted,
+        {"validation": {"metric": "wer"}, "schedule": {"name": "plateau", "patience": 0}},
+    ),
     "two_tasks": (TwoTasks, _TASKS | {"schedule": {"name": "plateau", "patience": 0}}),
     "online_ewc": (
         TwoTasks,
@@ -228,6 +249,7 @@ RECIPES = {
     "model.word_width=4",
 }
 NAMES = [*RECIPES, *SUBCLASSES]
+CORRECTED = ["miscounted"]  # a new run of these has other bits, unless it asks for edition 1
 KILLED_AT = dict.fromkeys(NAMES, 4) | {"two_tasks": 8}  # each within an epoch
 
 

@@ -19,7 +19,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from programs import NAMES
+from programs import CORRECTED, NAMES
 
 HERE = Path(__file__).absolute().parent
 ROOT = HERE.parents[1]
@@ -80,7 +80,7 @@ def check(source, name, settings):
         shutil.copytree(recorded / "runs", resumed / "runs")
         found = [
             f"{folder.name}, {difference}"
-            for folder in (fresh, resumed)
+            for folder in ([resumed] if name in CORRECTED else [fresh, resumed])
             for difference in differences(train(ROOT, folder, name, *settings), recorded)
         ]
     print(name, *settings, "; ".join(found) or "the same", flush=True)

@@ -13,7 +13,7 @@ from ...run.identity import AnotherRun, Description
 from ...run.rebuild import Factory
 from ...storage import journal
 from ...storage.changes import Change, changes_between
-from ...storage.checkpoint import Checkpoint, Damaged, spread_over, step_of
+from ...storage.checkpoint import Checkpoint, Damaged, step_of
 from ...storage.folder import RunFolder
 from ...storage.manifest import Environment, digest_of_scores
 from ...training.events import EpochClosed, Stepped
@@ -87,8 +87,10 @@ def spans_to_check(run: Overview, steps: int | None) -> list[Span]:
     last = run.progress.get("step", 0)
     if steps is None:
         return [Span(0, last)]
-    saved = sorted({step for step in map(step_of, run.checkpoints) if 0 < step < last})
-    return [Span(start, min(last, start + steps)) for start in [0, *spread_over(saved, _SAMPLED)]]
+    starts = {0}
+    if saved := sorted({step for step in map(step_of, run.checkpoints) if 0 < step < last}):
+        starts |= {saved[n * (len(saved) - 1) // (_SAMPLED - 1)] for n in range(_SAMPLED)}
+    return [Span(start, min(last, start + steps)) for start in sorted(starts)]
 
 
 def recompute(factory: Factory, folder: RunFolder, spans: list[Span]) -> Recomputed:

@@ -1,0 +1,54 @@
+"""An order of batches that reads the state is the same after a resume."""
+
+import pytest
+import torch
+from processes import Child
+from torch.utils.data import BatchSampler
+from toys import Toy, fit_until, outcome
+
+from reprotrain import order
+
+
+class ByTheStep(Toy):
+    def batches(self, data, epoch):
+        return order.shuffled(len(data), 3 + self.step // 4, 0, epoch)
+
+
+class HardestFirst(Toy):
+    def build_model(self):
+        self.hardness = self.register("hardness", torch.zeros(22))
+        return super().build_model()
+
+    def on_step_end(self, model, metrics):
+        self.hardness += torch.rand(22) * metrics["loss"]
+
+    def batches(self, data, epoch):
+        return self.hardness.argsort(stable=True).split(4)
+
+
+class BySampler(HardestFirst):
+    def batches(self, data, epoch):
+        return BatchSampler(self.hardness.argsort(stable=True), 4, drop_last=False)
+
+
+class AsIterators(HardestFirst):
+    def batches(self, data, epoch):
+        return [map(int, batch) for batch in super().batches(data, epoch)]
+
+
+@pytest.mark.parametrize("cls", [ByTheStep, HardestFirst, BySampler, AsIterators])
+@pytest.mark.parametrize("settings", [{}, {"steps_per_epoch": 4}, {"steps_per_epoch": 9}])
+def test_an_order_that_reads_the_state_resumes_as_it_was(cls, settings):
+    cls("reference", **settings).fit()
+    for step in (3, 5, 10):
+        Child(lambda n: fit_until(cls(checkpoint_every=1, **settings), n), step).wait()
+    cls(**settings).fit()
+    assert outcome("run") == outcome("reference")
+
+
+@pytest.mark.parametrize("cls", [ByTheStep, HardestFirst])
+def test_and_so_it_does_when_a_run_is_extended_within_an_epoch(cls):
+    cls("reference").fit()
+    cls(max_steps=9).fit()
+    cls().fit()
+    assert outcome("run") == outcome("reference")
