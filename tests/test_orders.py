@@ -52,3 +52,24 @@ def test_and_so_it_does_when_a_run_is_extended_within_an_epoch(cls):
     cls(max_steps=9).fit()
     cls().fit()
     assert outcome("run") == outcome("reference")
+
+
+def test_indices_that_are_no_plain_numbers_keep_their_shape_across_a_resume():
+    class ByRows(Toy):
+        def train_data(self):
+            return torch.randn(20, 4)
+
+        def eval_data(self, split):
+            return None
+
+        def batches(self, data, epoch):
+            return [list(rows) for rows in torch.arange(20)[:, None].split(4)]
+
+        def loss(self, model, batch):
+            assert batch.shape == (4, 1, 4)
+            return model(batch).square().mean()
+
+    ByRows("reference").fit()
+    ByRows(max_steps=3).fit()
+    ByRows().fit()
+    assert outcome("run") == outcome("reference")

@@ -1,5 +1,6 @@
 """Ordinary programs that could go wrong in silence. Each works, or is told what is wrong."""
 
+import functools
 import json
 import os
 import time
@@ -16,6 +17,7 @@ from toys import Noisy, Toy, fit_until, outcome, result_of
 import reprotrain
 from reprotrain import ReprotrainError
 from reprotrain.cli.compose import compose
+from reprotrain.config import TrainerConfig
 from reprotrain.training.selection import usual_mode
 
 
@@ -36,6 +38,21 @@ class Annealing(Toy):
         return super().loss(model, batch) * (1 + share_done(self))
 
 
+class Caching(Toy):
+    @functools.cache  # noqa: B019
+    def total(self):
+        return self.config.trainer.epochs
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) / self.total()
+
+
+class NamingTheConfig(Toy):
+    def loss(self, model, batch):
+        assert isinstance(self.config.trainer, TrainerConfig)
+        return super().loss(model, batch)
+
+
 @pytest.mark.parametrize(
     ("cls", "settings", "trial", "folders"),
     [
@@ -45,6 +62,8 @@ class Annealing(Toy):
         (Toy, {"schedule": {"name": "cosine"}}, {"epochs": 1}, 2),
         (Toy, {"tasks": ["a", "b"]}, {"epochs": 1}, 2),
         (Annealing, {}, {"max_steps": 3}, 2),
+        (Caching, {}, {"epochs": 1}, 2),
+        (NamingTheConfig, {}, {"epochs": 1}, 1),
     ],
 )
 def test_a_short_trial_does_not_change_the_run_after_it(cls, settings, trial, folders):

@@ -4,6 +4,8 @@ If it does, as an annealing weight would, a short run is not the beginning of a 
 for the settings' names in its code, and err on the side of finding them.
 """
 
+import dataclasses
+import functools
 import inspect
 import types
 from typing import Any
@@ -18,24 +20,40 @@ def reads_limits(cls: type) -> bool:
     The user's other functions and classes count too, as far as its code names them.
     """
     waiting: list[Any] = [cls]
-    seen = set()
+    seen: dict[int, Any] = {}  # which also keeps them alive, so that no id is used twice
     while waiting:
         item = waiting.pop()
         if id(item) in seen:
             continue
-        seen.add(id(item))
-        if isinstance(item, type):
-            waiting += [member for base in item.__mro__ for member in vars(base).values()]
-        elif isinstance(item, property | staticmethod | classmethod):
-            waiting.append(item.fget if isinstance(item, property) else item.__func__)
-        elif inspect.isfunction(item):
-            function = inspect.unwrap(item)
-            if inspect.isfunction(function) and not _is_library(function.__code__.co_filename):
-                names = _names_in(function.__code__)
-                if Limits.__annotations__.keys() & names:
-                    return True
-                waiting += _named_by(function, names)
+        seen[id(item)] = item
+        if inspect.isfunction(item) and not _is_library(item.__code__.co_filename):
+            names = _names_in(item.__code__)
+            if Limits.__annotations__.keys() & names:
+                return True
+            waiting += _named_by(item, names)
+        waiting += _within(item)
     return False
+
+
+def _within(item: Any) -> list[Any]:
+    """A class's members, or the function that a decorator wraps."""
+    if isinstance(item, type):
+        members = [member for base in item.__mro__ for member in vars(base).values()]
+        return [m for m in members if not (dataclasses.is_dataclass(item) and _is_generated(m))]
+    if isinstance(item, property):
+        return [item.fget]
+    if isinstance(item, functools.cached_property | functools.partial | functools.partialmethod):
+        return [item.func]
+    if isinstance(item, staticmethod | classmethod):
+        return [item.__func__]
+    return [inspect.getattr_static(item, "__wrapped__", None)]
+
+
+def _is_generated(member: Any) -> bool:
+    """A dataclass's own `__init__`, `__eq__` and `__repr__` name each field, and use none."""
+    function = inspect.unwrap(member) if inspect.isfunction(member) else None
+    code = getattr(function, "__code__", None)
+    return code is not None and code.co_filename == "<string>" and code.co_name.startswith("__")
 
 
 def _is_library(file: str) -> bool:

@@ -5,8 +5,7 @@ again after a resume, with the later state, it would give another order. So a ch
 epoch holds the order itself.
 """
 
-import operator
-
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -54,8 +53,14 @@ def _pack(order: Order, room: int) -> tuple[Tensor, Tensor] | None:
     if len(order) * len(as_list(order[0])) > room:
         return None
     batches = [as_list(batch) for batch in order]
-    try:
-        indices = [operator.index(index) for batch in batches for index in batch]
-    except TypeError:
+    indices = [index for batch in batches for index in batch]
+    if not all(map(_is_whole_number, indices)):
         return None
-    return torch.tensor(indices, dtype=torch.int64), torch.tensor([*map(len, batches)])
+    sizes = [len(batch) for batch in batches]
+    return torch.tensor([*map(int, indices)], dtype=torch.int64), torch.tensor(sizes)
+
+
+def _is_whole_number(index: object) -> bool:
+    if isinstance(index, Tensor):
+        return index.dim() == 0 and index.dtype in (torch.int32, torch.int64)
+    return type(index) is int or isinstance(index, np.integer)

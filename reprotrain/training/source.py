@@ -8,7 +8,7 @@ The loop asks only for `epoch_length` and `batches`, and never looks inside a po
 """
 
 import math
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 from ..errors import ReprotrainError
@@ -69,10 +69,7 @@ class BatchSource:
             data = self.data.get(progress.task, "train")
             with calling(self.trainer, counters, "batches", data_pass):
                 batches = self.trainer.batches(data, data_pass)
-                order = batches
-                if isinstance(order, list | tuple) or not isinstance(order, Sequence):
-                    # A batch that is an iterator could be read only once.
-                    order = [b if isinstance(b, Sized) else list(b) for b in batches]
+                order = _as_order(batches)
             if not order:
                 raise ReprotrainError(
                     f"batches() gave no batch for pass {data_pass} over the data."
@@ -102,6 +99,15 @@ def planned_steps(trainer: TrainerProtocol, progress: Progress, data: Data, plan
 def schedule_reads_length(trainer: TrainerProtocol) -> bool:
     decays = trainer.config.schedule.name in ("cosine", "linear")
     return decays or overrides(trainer, "build_scheduler")
+
+
+def _as_order(batches: Iterable[Any]) -> Order:
+    """An iterator, of batches or of a batch's indices, could be read only once."""
+    if isinstance(batches, Sequence):
+        is_lazy = not isinstance(batches, list | tuple)  # so it makes each batch anew
+        if is_lazy or all(isinstance(batch, Sized) for batch in batches):
+            return batches
+    return [batch if isinstance(batch, Sequence) else as_list(batch) for batch in batches]
 
 
 def as_list(indices: Any) -> list[int]:
