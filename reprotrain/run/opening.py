@@ -19,6 +19,7 @@ from ..storage.checkpoint import FORMAT, Checkpoint
 from ..storage.folder import RunFolder
 from ..storage.limits import limits_of
 from ..storage.manifest import Manifest, Parent, Start, time_stamp
+from ..storage.records import Records, read_records
 from ..training import building
 from ..training.data import Data
 from ..training.protocol import TrainerProtocol
@@ -57,6 +58,9 @@ class Run:
     @property
     def history(self) -> History:
         return History(self.state.trainer, self.data, self.folder, self.manifest.plan)
+
+    def records(self) -> Records:
+        return read_records(self.folder, vars(self.state.progress))
 
     @property
     def finished(self) -> bool:
@@ -115,6 +119,7 @@ def note_start(run: Run, procs: int) -> None:
     """Record that the run is about to train, and under which limits."""
     state, manifest = run.state, run.manifest
     manifest.limits, manifest.config = limits_of(state.config.trainer), to_plain(state.config)
+    manifest.format = FORMAT  # its new checkpoints will be
     if extensions := changes_between(manifest.plan, manifest.limits):
         log.info(
             f"This run is extended ({'; '.join(map(str, extensions))}). Its schedule keeps the "

@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from ..log import log
+from ..storage.records import lacks_epochs
 from ..training import door
 from ..training.protocol import TrainerProtocol
 from .epoch import Epoch, epoch_of, epoch_zero
@@ -31,7 +33,10 @@ def _finished_then_new(session: Session, initial: bool) -> Iterator[Epoch]:
     with session.own_flags():
         run = session.open()
     is_main, progress = session.group.is_main, run.state.progress
-    finished = [epoch_of(run, record, is_main, cached=True) for record in progress.epochs]
+    records = run.records()
+    if is_main and (lost := lacks_epochs(records)):
+        log.warning(f"{run.folder.records} lacks {lost} of the finished epochs, which are skipped.")
+    finished = [epoch_of(run, record, is_main, cached=True) for record in records.epochs]
     if initial:
         with session.working():
             finished.insert(0, epoch_zero(run, is_main, writes=is_main and not session.read_only))

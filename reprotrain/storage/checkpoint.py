@@ -5,7 +5,9 @@ before it has matched its checksum. Torch is imported only when tensors are aske
 """
 
 import json
+import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +17,7 @@ from .files import checksum
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 1
+FORMAT = 2
 SHARED_FILE = "state.safetensors"  # for all parts without their own; a name there begins "<part>/"
 _NAME = re.compile(r"step-(\d{8,})(-pending)?")
 
@@ -103,8 +105,8 @@ class Checkpoint:
         return decode(self.tree(part), self.tensors(part))
 
     def progress(self) -> dict[str, Any]:
-        """Where the run stood, with its epochs and validations so far."""
-        return _with_floats(self.tree("progress"))  # type: ignore[no-any-return]
+        """Where the run stood, with the epochs and validations that still decide something."""
+        return plain_floats(self.tree("progress"))  # type: ignore[no-any-return]
 
     def file(self, name: str) -> Path:
         """Return the path of one of the files, checked."""
@@ -121,12 +123,25 @@ class Checkpoint:
         return Damaged(f"The checkpoint {self.path} is damaged: {name} {fault}.")
 
 
-def _with_floats(tree: Any) -> Any:
+def plain_floats(tree: Any) -> Any:
     """Decode a tree that holds only JSON's types, NaN and the infinities."""
     if isinstance(tree, list):
-        return [_with_floats(item) for item in tree]
+        return [plain_floats(item) for item in tree]
     if not isinstance(tree, dict):
         return tree
     if "$float" in tree:
         return float(tree["$float"])
-    return {key: _with_floats(item) for key, item in dict(tree.get("$dict", tree)).items()}
+    return {key: plain_floats(item) for key, item in dict(tree.get("$dict", tree)).items()}
+
+
+def tagged_floats(value: Any) -> Any:
+    """What `plain_floats` undoes."""
+    if isinstance(value, Mapping):
+        tree = {key: tagged_floats(item) for key, item in value.items()}
+        return (
+            {"$dict": [*tree.items()]}
+            if any(type(k) is not str or k[:1] == "$" for k in tree)
+            else tree
+        )
+    is_special = isinstance(value, float) and not math.isfinite(value)
+    return {"$float": repr(value)} if is_special else value

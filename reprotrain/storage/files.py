@@ -63,6 +63,33 @@ def finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+class Appender:
+    """A file of lines that only grows. It is first cut back to `size` bytes."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        self.path, self.size = path, size
+        with writing(path):
+            self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+            if self._file.tell() != size:
+                self._file.truncate(size)
+
+    def append(self, line: bytes) -> None:
+        self.size += len(line)
+        try:
+            while line:
+                line = line[self._file.write(line) :]
+        except OSError:
+            with writing(self.path):
+                raise
+
+    def sync(self) -> None:
+        with writing(self.path):
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     try:

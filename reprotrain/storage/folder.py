@@ -26,6 +26,7 @@ class RunFolder:
         self.path = Path(os.path.abspath(path))
         self.manifest = self.path / "manifest.json"
         self.journal = self.path / "journal.jsonl"
+        self.records = self.path / "epoch-records.jsonl"
         self.result = self.path / "result.json"
         self.checkpoints = self.path / "checkpoints"
         self.parent = self.checkpoints / "parent"  # a copy of what init_from named
@@ -79,7 +80,8 @@ class RunFolder:
         """Be the folder's one writer. The lock dies with the process."""
         import filelock
 
-        taken = [p.name for p in (self.journal, self.result, self.checkpoints) if p.exists()]
+        ours = (self.journal, self.records, self.result, self.checkpoints)
+        taken = [path.name for path in ours if path.exists()]
         if self.read_manifest() is None and taken:
             raise ReprotrainError(
                 f"{self.path} holds {' and '.join(taken)}, but no manifest.json, "

@@ -5,7 +5,6 @@ runs have equal files, and a resume first cuts off the steps that it is about to
 """
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import xxhash
 
 from ..log import log
-from .files import finite, replace_text, writing
+from .files import Appender, finite, replace_text, writing
 
 Record = dict[str, Any]
 _encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
@@ -65,10 +64,9 @@ def first_difference(path: Path, lines: Mapping[int, bytes]) -> int | None:
     return None
 
 
-class Journal:
+class Journal(Appender):
     def __init__(self, path: Path, step: int, size: int) -> None:
         """Open the journal, cut back to the checkpoint at `step`, when it had `size` bytes."""
-        self.path = path
         with writing(path):
             if not _ends_with_step(path, step, size):
                 kept = [line for record, line in read_lines(path) if record["step"] <= step]
@@ -76,26 +74,7 @@ class Journal:
                     log.warning(f"{path} lacks {step - len(kept)} of the first {step} steps.")
                 replace_text(path, b"".join(kept).decode())
                 size = path.stat().st_size
-            self._file = open(path, "ab", buffering=0)  # noqa: SIM115
-            if self._file.tell() != size:
-                self._file.truncate(size)
-        self.size = size
-
-    def append(self, line: bytes) -> None:
-        self.size += len(line)
-        try:
-            while line:
-                line = line[self._file.write(line) :]
-        except OSError:
-            with writing(self.path):
-                raise
-
-    def sync(self) -> None:
-        with writing(self.path):
-            os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
+        super().__init__(path, size)
 
 
 def _ends_with_step(path: Path, step: int, size: int) -> bool:

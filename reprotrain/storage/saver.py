@@ -1,4 +1,4 @@
-"""Writing checkpoints, in the foreground or beside training, and deleting old ones.
+"""Writing checkpoints, in the foreground or beside training, and deleting one.
 
 A save that is killed half-way must not look like a checkpoint, nor harm the one before. So it is
 written under another name, synced, and renamed: that rename is the one commit point.
@@ -7,7 +7,7 @@ written under another name, synced, and renamed: that rename is the one commit p
 import json
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from torch import Tensor
 from ..determinism.digests import raw_bytes
 from ..state.encoding import DTYPES
 from ..state.snapshot import Snapshot
-from .checkpoint import FORMAT, SHARED_FILE, list_checkpoints, name_of, own_file_of, step_of
+from .checkpoint import FORMAT, SHARED_FILE, own_file_of
 from .files import sync_folder, write_synced, writing
 
 
@@ -85,27 +85,6 @@ def delete(path: Path) -> None:
     doomed = path.with_name(f".deleted-{path.name}")
     os.rename(path, doomed)
     shutil.rmtree(doomed)
-
-
-def prune(
-    folder: Path, keep: int | None, epoch_ends: Collection[int], best: Collection[int]
-) -> None:
-    """Keep the newest `keep` checkpoints, and those at the steps in `best`.
-
-    Of the saves within an epoch only the last two count, and only until the epoch ends.
-    """
-    present = list_checkpoints(folder)
-    ends = {name_of(step) for step in (0, *epoch_ends)}
-    last_end = max(epoch_ends, default=0)
-    kept = [path for path in present if path.name in ends]
-    kept += [path for path in present if step_of(path) > last_end][-2:]
-    if keep is not None:
-        kept = kept[-keep:]
-    spared = {path.name for path in [*kept, *present[-1:]]} | set(map(name_of, best))
-    with writing(folder):
-        for path in present:
-            if path.name not in spared:
-                delete(path)
 
 
 class Saver:

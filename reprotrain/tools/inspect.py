@@ -2,10 +2,10 @@
 
 import contextlib
 import shlex
-from typing import Any
 
 from ..storage.checkpoint import Checkpoint, Damaged, list_checkpoints, name_of
 from ..storage.folder import PathLike, RunFolder
+from ..storage.records import read_records
 from ..tables import format_matrix, format_metrics, format_table
 
 
@@ -21,8 +21,7 @@ class Overview:
                 self.newest = Checkpoint(path)
                 break
         self.progress = self.newest.progress() if self.newest else {}
-        self.epochs: list[dict[str, Any]] = self.progress.get("epochs", [])
-        self.validations: list[dict[str, Any]] = self.progress.get("validations", [])
+        self.epochs, self.validations = read_records(self.folder, self.progress)
 
     @property
     def metric(self) -> str:

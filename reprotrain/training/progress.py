@@ -54,6 +54,7 @@ class Progress:
     cut: bool = False  # max_steps stopped the run within this epoch
     journal_digest: str = ""  # of all its lines so far
     meter: Meter = field(default_factory=Meter)  # of this epoch
+    # Of these two lists only the decisive records are kept. `storage/records.py` has them all.
     epochs: list[EpochRecord] = field(default_factory=list)
     validations: list[Validation] = field(default_factory=list)
     matrix: dict[str, Scores] = field(default_factory=dict)  # after each task
@@ -91,6 +92,22 @@ class Progress:
         self.data_pass, self.cursor = after
         self.journal_digest = journal.chained(self.journal_digest, line)
         self.meter.absorb(meter)
+
+    def add_validation(self, validation: Validation, config: Config) -> None:
+        self.validations.append(validation)
+        self.keep_decisive(config)
+
+    def add_epoch(self, record: EpochRecord, config: Config) -> None:
+        self.epochs.append(record)
+        self.keep_decisive(config)
+
+    def keep_decisive(self, config: Config) -> None:
+        """Of each task's epochs, that is the last two: `reopen` may take one back."""
+        tasks = range(self.task + 1)
+        by_task = [[e for e in self.epochs if e["task"] == config.trainer.tasks[t]] for t in tasks]
+        self.epochs = [record for records in by_task for record in records[-2:]]
+        needed = (selection.decisive(config, self.task_validations(config, t)) for t in tasks)
+        self.validations = [validation for each in needed for validation in each]
 
     def steps_left(self, epoch_length: int, config: Config) -> int:
         """In this epoch."""

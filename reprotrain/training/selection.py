@@ -68,10 +68,28 @@ def best(config: Config, validations: Sequence[Validation]) -> Validation | None
 
 
 def out_of_patience(config: Config, validations: Sequence[Validation]) -> bool:
-    rule = config.validation
-    if rule.patience is None:
-        return False
-    record, bad = -math.inf, 0
-    for gain in _gains(config, [v for v in validations if not v["warmup"] and not v["extra"]]):
-        record, bad = (gain, 0) if gain > record + rule.min_delta else (record, bad + 1)
-    return bad >= rule.patience
+    patience = config.validation.patience
+    return patience is not None and len(_since_the_record(config, validations)[1]) >= patience
+
+
+def decisive(config: Config, validations: Sequence[Validation]) -> list[Validation]:
+    """Those of a task's validations that can still matter to any answer here."""
+    regular = [v for v in validations if not v["extra"]]
+    needed = [best(config, validations), best(config, regular), *validations[-2:]]
+    if config.validation.patience is not None:
+        holder, bad = _since_the_record(config, validations)
+        needed += [holder, *bad]
+    steps = {v["step"] for v in needed if v is not None}
+    return [v for v in validations if v["step"] in steps]
+
+
+def _since_the_record(
+    config: Config, validations: Sequence[Validation]
+) -> tuple[Validation | None, list[Validation]]:
+    """The last validation that improved by `min_delta`, and the bad ones after it."""
+    counted = [v for v in validations if not v["warmup"] and not v["extra"]]
+    record, place = -math.inf, -1
+    for number, gain in enumerate(_gains(config, counted)):
+        if gain > record + config.validation.min_delta:
+            record, place = gain, number
+    return counted[place] if place >= 0 else None, counted[place + 1 :]

@@ -100,7 +100,7 @@ class Stages:
             warmup=progress.task_epochs <= rule.warmup_epochs,
             extra=extra,
         )
-        progress.validations.append(validation)
+        progress.add_validation(validation, self.config)
         self.stopped_early = progress.stopped_early(self.config)
         if self.state.optimization.interval == "validation" and not extra:
             self._move_schedule({f"valid/{name}": value for name, value in metrics.items()})
@@ -147,7 +147,7 @@ class Stages:
             metrics=self._epoch_metrics(),
             fingerprint=snapshot.fingerprint(),
         )
-        progress.epochs.append(record)
+        progress.add_epoch(record, self.config)
         return EpochClosed(record, snapshot)
 
     @property

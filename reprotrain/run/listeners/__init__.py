@@ -26,4 +26,4 @@ def chosen_listeners(run: Run) -> Iterator[Listener]:
     if not config.quiet:
         yield Console(run.state)
     if config.tensorboard:
-        yield TensorBoard(run.folder, run.state.progress.validations)
+        yield TensorBoard(run.folder, run.records().validations)

@@ -10,7 +10,9 @@ from pathlib import Path
 
 from ...state.snapshot import Snapshot
 from ...storage.journal import Journal
-from ...storage.saver import Saver, prune, write_checkpoint
+from ...storage.records import RecordsFile
+from ...storage.retention import Retention
+from ...storage.saver import Saver, write_checkpoint
 from ...training.events import (
     BetweenSteps,
     EpochBegan,
@@ -31,6 +33,10 @@ class Checkpointer:
         self.header = header_of(run.state.trainer)
         size = run.newest.state.get("journal_bytes", 0) if run.newest else 0
         self.journal = Journal(run.folder.journal, run.state.progress.step, size)
+        records = run.records()
+        self.records = RecordsFile(run.folder.records, records, vars(run.state.progress))
+        epoch_ends = [record["step"] for record in records.epochs]
+        self.retention = Retention(run.folder.checkpoints, self.config.checkpoint.keep, epoch_ends)
         self.results = ResultFile(run)
         self.saver = Saver()
         self.newest: Path | None = run.newest.path if run.newest else None
@@ -56,11 +62,13 @@ class Checkpointer:
                 self.step_is_best = is_best and bool(progress.validations)
             case Validated():
                 self.step_is_best = progress.best(self.config) is event.validation
+                self.records.add("validations", event.validation, vars(progress))
             case TaskEnding():
                 if event.work:  # which can be long
                     self._save_this_step(background=False)
                 self.saver.wait()
             case EpochClosed():
+                self.records.add("epochs", event.record, vars(progress))
                 self._save(self.folder.checkpoint_path(progress.step), event.snapshot, False)
                 self.step_is_done = True
 
@@ -80,6 +88,7 @@ class Checkpointer:
     def close(self) -> None:
         self.saver.close()
         self.journal.close()
+        self.records.close()
 
     def _save_if_due(self) -> None:
         self.saver.poll()
@@ -104,14 +113,15 @@ class Checkpointer:
         progress = self.state.progress
         self.state.complete(snapshot)
         snapshot.notes |= self.header | {"journal_bytes": self.journal.size}
-        epoch_ends = [record["step"] for record in progress.epochs]
+        ends_epoch = progress.phase == "closed"
         kept, summary = progress.steps_to_keep(self.config), self.results.summarize()
 
         def commit() -> None:
             self.journal.sync()
+            self.records.sync()
             write_checkpoint(path, snapshot)
             self.results.advance(summary, path, snapshot.fingerprint())
-            prune(self.folder.checkpoints, self.config.checkpoint.keep, epoch_ends, kept)
+            self.retention.prune(path, ends_epoch, kept)
 
         if background:
             self.saver.start(snapshot, commit)

@@ -1,0 +1,42 @@
+"""Which checkpoints are kept.
+
+Listing the folder at each save would take ever longer in a run that keeps them all. So those that
+are kept for good are not looked at again.
+"""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from .checkpoint import list_checkpoints, name_of, step_of
+from .files import writing
+from .saver import delete
+
+
+class Retention:
+    """Keeps the newest `keep` checkpoints, or with None every epoch's.
+
+    Of the saves within an epoch only the last two count, and only until the epoch ends.
+    """
+
+    def __init__(self, folder: Path, keep: int | None, epoch_ends: Iterable[int]) -> None:
+        self.folder, self.keep = folder, keep
+        steps = [0, *epoch_ends]
+        self.ends, self.last_end = set(map(name_of, steps)), max(steps)
+        self.in_question = list_checkpoints(folder)
+
+    def prune(self, newest: Path, ends_epoch: bool, best: Collection[int]) -> None:
+        """After a save. The checkpoints at the steps in `best` are spared too."""
+        if ends_epoch:
+            self.ends.add(newest.name)
+            self.last_end = step_of(newest)
+        present = list_checkpoints(self.folder) if self.keep else [*self.in_question, newest]
+        kept = [path for path in present if path.name in self.ends]
+        kept += [path for path in present if step_of(path) > self.last_end][-2:]
+        if self.keep is not None:
+            kept = kept[-self.keep :]
+        spared = {path.name for path in [*kept, newest]} | set(map(name_of, best))
+        with writing(self.folder):
+            for path in present:
+                if path.name not in spared and path.exists():
+                    delete(path)
+        self.in_question = [p for p in present if p.name in spared and p.name not in self.ends]
