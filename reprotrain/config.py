@@ -98,6 +98,8 @@ class RunConfig:
     log_every: Count | None = None  # steps between plain lines; None is every 10 seconds
     quiet: bool = False
     tensorboard: bool = False
+    # It came after the first release, as `trainer.edition` did.
+    recheck: Literal["auto", "all"] = field(default="auto", kw_only=True, repr=False, compare=False)
 
 
 @dataclass(frozen=True)

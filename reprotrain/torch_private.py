@@ -24,6 +24,9 @@ __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map_only", 
 
 COMPILED_CHILD = "_orig_mod"  # what `torch.compile` calls the module that it wraps
 COMPILER_MODULE = "torch._dynamo"  # which every optimizer imports, slowly
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+MODULE_STRUCTURE = (*MODULE_TABLES, *MODULE_HOOKS)
 _MKL_BRANCH = 1  # asks MKL which family of kernels it uses
 
 
@@ -38,6 +41,11 @@ def norms(tensors: Sequence[Tensor]) -> list[float]:
     each = torch._foreach_norm(list(tensors))
     # A GPU is waited for once. On a CPU, stacking costs more than it saves.
     return [norm.item() for norm in each] if each[0].is_cpu else torch.stack(each).tolist()
+
+
+def times_written(tensor: Tensor) -> int:
+    """Autograd's count of the operations in place. It misses those through `.data`."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 # Modules and optimizers

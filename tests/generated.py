@@ -1,11 +1,20 @@
 """A trainer that is put together from a menu of what users' programs do."""
 
+import argparse
+import copy
+import importlib.util
+import itertools
+import os
 import random
+import sys
+from pathlib import Path
 
 import numpy as np
 import torch
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 from toys import Noisy
 
@@ -16,10 +25,39 @@ DRAWING = (
 )
 
 
-HOMES = {  # where the program keeps the one setting that may be edited
-    "attribute": lambda scale: scale,
-    "dict": lambda scale: {"scale": scale},
+UNSAMPLED = max({*range(40)} - {*(order.draws(32, "sample") % 40).tolist()})
+SCALE = 1.0
+CALLS = {"loss": 0}
+
+
+class Slotted:
+    __slots__ = ("scale",)
+
+    def __init__(self, scale):
+        self.scale = scale
+
+
+def in_a_global(scale):
+    global SCALE
+    SCALE = scale
+
+
+# Where the program keeps the one setting that may be edited, and how it reads it.
+HOMES = {
+    "attribute": (lambda scale: scale, lambda kept: kept),
+    "dict": (lambda scale: {"scale": scale}, lambda kept: kept["scale"]),
+    "namespace": (lambda scale: argparse.Namespace(scale=scale), lambda kept: kept.scale),
+    "dict_config": (lambda scale: OmegaConf.create({"scale": scale}), lambda kept: kept.scale),
+    "module": (lambda scale: nn.HuberLoss(delta=scale), lambda kept: kept.delta),
+    "slots": (Slotted, lambda kept: kept.scale),
+    "tensor": (torch.tensor, float),
+    "closure": (lambda scale: lambda: scale, lambda kept: kept()),
+    "global": (in_a_global, lambda kept: SCALE),
 }
+ACTS = "loss", "late", "collate", "on_epoch_end", "validation"  # where that setting is read
+DECLARED = "level", "buffer", "thaw", "count", "loaded_level"
+UNDECLARED = "dropout temperature history calls generator mode prune group data_noise".split()
+UNSAVABLE = "teacher", "iterator", "global"
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.02, momentum=0.9),
     "rmsprop": lambda parameters: torch.optim.RMSprop(parameters, 0.005),
@@ -42,7 +80,10 @@ MENUS = st.fixed_dictionaries(
         "home": st.sampled_from(list(HOMES)),
         "layers": some_of("dropout", "batch_norm", "tied", "frozen"),
         "draws": some_of(*DRAWING),
-        "changes": some_of("level", "buffer", "thaw", "count"),
+        "acts": st.sampled_from(ACTS),
+        "declared": some_of(*DECLARED),
+        "undeclared": some_of(*UNDECLARED),
+        "unsavable": st.sampled_from([None] * 9 + [*UNSAVABLE]),
         "optimizer": st.sampled_from([None, *OPTIMIZERS]),
         "scheduler": st.sampled_from([None, None, *SCHEDULES]),
         "batches": st.sampled_from([None, "by_step", "by_state", "drawn"]),
@@ -65,34 +106,61 @@ SETTINGS = st.fixed_dictionaries(
 
 
 class Model(nn.Module):
+    is_settled = False  # then the norm stays in eval mode
+
     def __init__(self, layers):
         super().__init__()
         self.first, self.second, self.out = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1)
         self.norm = nn.BatchNorm1d(2) if "batch_norm" in layers else nn.Identity()
         self.dropout = nn.Dropout(0.2 if "dropout" in layers else 0.0)
+        self.gain = nn.Parameter(torch.ones(()), requires_grad=False)
         self.register_buffer("offset", torch.zeros(()), persistent=False)
         if "tied" in layers:
             self.second.weight = self.first.weight
         self.first.bias.requires_grad_("frozen" not in layers)
 
+    def train(self, mode=True):
+        super().train(mode)
+        self.norm.train(mode and not self.is_settled)
+        return self
+
     def forward(self, x):
         x = self.norm(self.first(x).view(-1, 2, 2)).flatten(1).tanh()
-        return self.out(self.dropout(self.second(x))) + self.offset
+        return self.out(self.dropout(self.second(x))) * self.gain + self.offset
 
 
 def add_counts(start, states):
     return {"rows": start["rows"] + sum(state["rows"] - start["rows"] for state in states)}
 
 
+class Examples(Noisy):
+    """More than the identity samples. One of them may be edited."""
+
+    def __init__(self, edited):
+        super().__init__(40)
+        self.x[edited or 0] += bool(edited)
+        self.shift = 0.0
+
+    def __getitem__(self, index):
+        x, y = super().__getitem__(index)
+        return x + self.shift, y
+
+
 class Generated(Trainer):
     def __init__(self, menu, scale, **settings):
-        super().__init__(batch_size=6, lr=0.02, device="cpu", quiet=True, **settings)
-        self.menu, self.kept = menu, HOMES[menu["home"]](scale)
+        super().__init__(batch_size=12, lr=0.02, device="cpu", quiet=True, **settings)
+        self.menu, self.kept = menu, HOMES[menu["home"]][0](scale)
         self.level = self.register("level", torch.ones(()))
         self.seen = self.register("seen", {"rows": 0}, merge=add_counts)
+        self.temperature, self.history, self.calls = 1.0, [], 0
+        self.generator = np.random.default_rng(0)
+        self.tickets = itertools.count() if self.has("iterator") else None
 
-    def scale(self):
-        return self.kept["scale"] if isinstance(self.kept, dict) else self.kept
+    def has(self, feature):
+        return feature in (*self.menu["declared"], *self.menu["undeclared"], self.menu["unsavable"])
+
+    def scale(self, *places):
+        return HOMES[self.menu["home"]][1](self.kept) if self.menu["acts"] in places else 1.0
 
     def noise(self, method):
         if method not in self.menu["draws"]:
@@ -105,10 +173,12 @@ class Generated(Trainer):
     def build_optimizer(self, model):
         if self.menu["optimizer"] is None:
             return super().build_optimizer(model)
-        return OPTIMIZERS[self.menu["optimizer"]](model.parameters())
+        parameters = [p for name, p in model.named_parameters() if name != "gain"]
+        return OPTIMIZERS[self.menu["optimizer"]](parameters)
 
     def train_data(self):
-        return Noisy(20)
+        self.examples = Examples(int(os.environ.get("EDITED_EXAMPLE", 0)))
+        return self.examples
 
     def eval_data(self, split):
         return Noisy(7)
@@ -116,49 +186,88 @@ class Generated(Trainer):
     def batches(self, data, epoch):
         match self.menu["batches"]:
             case "by_step":
-                return order.shuffled(len(data), 5 + self.step % 3, 0, epoch)
+                return order.shuffled(len(data), 10 + self.step % 3, 0, epoch)
             case "by_state":
                 return (
-                    torch.arange(len(data)).roll(int(100 * self.level) + self.seen["rows"]).split(6)
+                    torch.arange(len(data))
+                    .roll(int(100 * self.level) + self.seen["rows"])
+                    .split(12)
                 )
             case "drawn":
-                return torch.randperm(len(data)).split(7)
+                return torch.randperm(len(data)).split(14)
         return super().batches(data, epoch)
 
     def collate(self, examples):
         x, y = super().collate(examples)
-        return x + self.noise("collate"), y
+        level = self.level if self.has("loaded_level") else 1
+        return x * level * self.scale("collate") + self.noise("collate"), y
 
     def loss(self, model, batch):
-        if "count" in self.menu["changes"]:
+        if self.has("count"):
             self.seen["rows"] += len(batch[0])
-        error = model(batch[0] * self.level + self.noise("loss")) - batch[1]
-        return self.scale() * error.square().mean() * (1 + self.seen["rows"] / 1000)
+        x = batch[0] * self.level + self.noise("loss") + (self.hidden() if model.training else 0)
+        error = model(x) / self.temperature - batch[1]
+        if self.has("teacher") and model.training:
+            error = error + 0.1 * self.teacher(x).detach()[:, :1]
+        scale = self.scale("loss", "late") if self.step >= 4 else self.scale("loss")
+        return scale * error.square().mean() * (1 + self.seen["rows"] / 1000)
+
+    def hidden(self):
+        """State that the loss both changes and reads."""
+        self.calls += self.has("calls")
+        if self.has("global"):
+            CALLS["loss"] += 1
+        drawn = self.generator.random() if self.has("generator") else 0
+        ticket = next(self.tickets) if self.has("iterator") else 0
+        return 0.01 * (self.calls + CALLS["loss"] + drawn + ticket)
 
     def update(self, model, optimizer):
         model.out.bias.grad += self.noise("update")
         optimizer.step()
+        is_own = self.menu["optimizer"] and not self.menu["scheduler"]
+        is_constant = self.config.schedule.name == "constant"
+        if self.has("group") and is_own and is_constant and self.step == 2:
+            optimizer.add_param_group({"params": [model.gain.requires_grad_()]})
 
     def score(self, outputs):
-        return {"loss": super().score(outputs)["loss"] + self.noise("score")}
+        loss = super().score(outputs)["loss"]
+        return {"loss": loss * self.scale("validation") + self.noise("score")}
 
     def derived_metrics(self, metrics):
         return {"noise": self.noise("derived_metrics")}
 
     def on_epoch_start(self, model):
         self.level += self.noise("on_epoch_start")
+        if self.has("teacher"):
+            self.teacher = copy.deepcopy(model.second)
 
     def on_step_end(self, model, metrics):
         self.level += self.noise("on_step_end")
-        if "level" in self.menu["changes"]:
+        if self.has("level") or self.has("loaded_level"):
             self.level *= 0.98
-        if "thaw" in self.menu["changes"] and self.step == 3:
+        if self.has("thaw") and self.step == 3:
             model.first.bias.requires_grad_(True)
+        if self.has("dropout"):
+            model.dropout.p = min(0.5, model.dropout.p + 0.05)
+        if self.has("history"):
+            self.history.append(metrics["loss"])
+        if self.has("data_noise"):
+            self.examples.shift += 0.01
+        if self.has("prune") and self.step in (2, 5):
+            prune.l1_unstructured(model.out, "weight", 1)
+        if self.has("mode") and self.step == 3:
+            model.is_settled = True
 
     def on_epoch_end(self, model, metrics):
         self.level += self.noise("on_epoch_end")
-        if "buffer" in self.menu["changes"]:
+        self.level *= self.scale("on_epoch_end")
+        if self.has("buffer"):
             model.offset += 0.1 * metrics["loss"]
+        if self.has("temperature"):
+            self.temperature *= 1.1
+        if self.history:
+            self.level *= 1 + min(self.history) / 100
+            self.history.clear()
 
 
 class WithSchedule(Generated):
@@ -166,5 +275,23 @@ class WithSchedule(Generated):
         return SCHEDULES[self.menu["scheduler"]](optimizer, steps)
 
 
-def trainer_of(menu, scale, **settings):
-    return (WithSchedule if menu["scheduler"] else Generated)(menu, scale, **settings)
+SOURCE = """
+from generated import {base}
+
+class Program({base}):
+    def loss(self, model, batch):
+        {line}
+        return super().loss(model, batch) * (1 + self.step / 50)
+"""
+LINES = {"print": "print('at', self.step)", "source": "batch[1] += self.step > 3"}
+
+
+def trainer_of(menu, edit=None, **settings):
+    """The program, from a file as a user's would be, with at most one thing edited."""
+    base = "WithSchedule" if menu["scheduler"] else "Generated"
+    Path("program.py").write_text(SOURCE.format(base=base, line=LINES.get(edit, "")))
+    os.environ["EDITED_EXAMPLE"] = str(UNSAMPLED if edit == "example" else 0)
+    spec = importlib.util.spec_from_file_location("program", Path("program.py").absolute())
+    sys.modules["program"] = module = importlib.util.module_from_spec(spec)
+    exec(compile(Path("program.py").read_text(), spec.origin, "exec"), vars(module))
+    return module.Program(menu, 0.5 if edit == "setting" else 1.0, **settings)

@@ -33,7 +33,7 @@ def test_a_kill_after_every_step_in_turn_changes_nothing():
     assert killed_at(range(1, 13), shards=2) == undisturbed(shards=2)
 
 
-def test_state_that_is_not_declared_is_seen_by_that_comparison():
+def test_a_counter_that_is_not_declared_resumes_too():
     class Forgetful(Toy):
         def build_model(self):
             self._calls = 0
@@ -43,7 +43,7 @@ def test_state_that_is_not_declared_is_seen_by_that_comparison():
             self._calls += 1
             return super().loss(model, batch) * self._calls
 
-    assert killed_at([6], Forgetful) != undisturbed(Forgetful)
+    assert killed_at([6], Forgetful) == undisturbed(Forgetful)
 
 
 def test_a_resume_loads_no_batch_that_it_skips():

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..determinism.sums import added
 from ..errors import ReprotrainError
 from ..state.weights import fits_in, grown
 
@@ -102,7 +103,7 @@ class Penalty:
             values.append(torch.dot(left.reshape(-1), right.reshape(-1)).double())
             if parameter.requires_grad:
                 _add_gradient(parameter, pull.to(parameter.dtype), rows)
-        return self.constant + (sum(torch.stack(values).tolist()) / 2 if values else 0.0)
+        return self.constant + (added(torch.stack(values).tolist()) / 2 if values else 0.0)
 
 
 def _collapsed(

@@ -13,7 +13,7 @@ import copy
 import dataclasses
 from typing import Any
 
-from ..config import Config, TrainerConfig
+from ..config import Config, RunConfig, TrainerConfig
 from ..errors import ReprotrainError
 from ..settings import is_inherited
 
@@ -25,15 +25,25 @@ class Edition:
     minimises_error_rates: bool = True  # `validation.mode=auto` knows "wer", "MSE" and the like
     puts_renormed_rows_back: bool = True  # that a validation has shortened, by `max_norm`
     totals_own_eval_step: bool = True  # one that builds on the default still reports "loss"
+    holds_own_schedule: bool = True  # at its last rate, when a run is extended past its length
+    follows_new_layers: bool = True  # at once, and not from the next epoch, if a hook adds some
 
 
 FIRST = 1  # also that of a run which records none
 EDITIONS = {
     FIRST: Edition(
-        minimises_error_rates=False, puts_renormed_rows_back=False, totals_own_eval_step=False
+        minimises_error_rates=False,
+        puts_renormed_rows_back=False,
+        totals_own_eval_step=False,
+        holds_own_schedule=False,
+        follows_new_layers=False,
     ),
     2: Edition(),
 }
+_LATER_SETTINGS: list[tuple[Any, str, tuple[Any, ...]]] = [
+    (TrainerConfig, "edition", (None, *EDITIONS)),
+    (RunConfig, "recheck", ("auto", "all")),
+]
 
 
 def edition_of(config: Config) -> Edition:
@@ -72,15 +82,19 @@ def pinned(config: Config, edition: int) -> Config:
 
 
 def without_setting(value: Any) -> Any:
-    """Take our setting out of any copy of the config that a program keeps, as `asdict` makes one.
+    """Take our later settings out of a copy of the config that a program keeps, as by `asdict`.
 
     Such a copy is in the run's identity, which must be what it was before there were editions.
     """
     if type(value) is not dict:
         return value
-    is_a_copy = value.keys() >= {field.name for field in dataclasses.fields(TrainerConfig)}
-    is_ours = is_a_copy and value["edition"] in (None, *EDITIONS)
-    return {k: without_setting(v) for k, v in value.items() if not (is_ours and k == "edition")}
+    ours = [
+        name
+        for section, name, values in _LATER_SETTINGS
+        if value.keys() >= {field.name for field in dataclasses.fields(section)}
+        and value[name] in values
+    ]
+    return {key: without_setting(item) for key, item in value.items() if key not in ours}
 
 
 def _check_known(edition: int) -> None:

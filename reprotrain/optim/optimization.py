@@ -23,6 +23,8 @@ class Optimization:
     scheduler: Any
     interval: Interval | None  # when the scheduler moves
     loss_scale: LossScale | None
+    last_rates: list[float] | None = None  # of the last step that the schedule was planned for
+    is_held: bool = False
 
     @classmethod
     def of(cls, optimizer: Optimizer, schedule: Any, scales_loss: bool) -> Self:
@@ -48,10 +50,20 @@ class Optimization:
     def reads_scores(self) -> bool:
         return isinstance(self.scheduler, ReduceLROnPlateau)
 
+    def note_last_rates(self) -> None:
+        self.last_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
+
+    def hold(self, resets: bool) -> None:
+        """Stop the schedule, and perhaps go back to its last rates. A cosine would rise again."""
+        self.is_held = True
+        rates = self.last_rates if resets and self.last_rates else ()
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+            group["lr"] = rate
+
     def end_step(self, overflowed: bool) -> None:
         """Move on, after a skipped update too: the rate follows the step's number."""
         if self.loss_scale is not None:
             self.loss_scale.update(overflowed)
-        if self.interval == "step":
+        if self.interval == "step" and not self.is_held:
             mark_stepped(self.optimizer)
             self.scheduler.step()

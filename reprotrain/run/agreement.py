@@ -34,7 +34,10 @@ def check_same_state(group: Group, snapshot: Snapshot) -> None:
 def _check(group: Group, mine: dict[str, Any]) -> None:
     first, *others = group.gather(mine)
     for rank, theirs in enumerate(others, 1):
-        if changes := changes_between(first, theirs):
+        # A process that was started afresh has imported fewer packages.
+        changes = changes_between(first, theirs)
+        shared = first.get("packages", {}).keys() & theirs.get("packages", {}).keys()
+        if changes := [c for c in changes if c.key[:9] != "packages." or c.key[9:] in shared]:
             raise ReprotrainError(
                 f"Process {rank} disagrees with process 0 (theirs on the right):\n"
                 f"{listed(changes)}\n"

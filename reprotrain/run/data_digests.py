@@ -1,7 +1,8 @@
 """Describing a run's data by its content.
 
 A path says where the data lies, not what it is. The file may be edited, or moved. So a run knows
-its data by a digest of the examples.
+its data by a digest of the examples. There are two. One is in the run's identity, and so in its
+folder's name: it must stay as it is, and samples most kinds of data set. The other reads them all.
 """
 
 import contextlib
@@ -13,13 +14,18 @@ import torch
 from torch.utils.data import TensorDataset
 
 from .. import order
+from ..determinism.contents import Contents
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
 from ..training.data import SPLITS, Data, method_of
 from ..training.door import calling
 from ..training.scope import Counters
+from ..training.surroundings import around_trainer, silenced, undone
 
 Described = dict[str, dict[str, Any]]  # by split, or by task and split
+SAMPLED = "sampled"  # the key of a split that was not read in full
+_MOST_EXAMPLES, _MOST_BYTES = 100_000, 256 << 20  # up to which one is
+_SPREAD = 1_000  # examples that are read of a longer one
 _SAMPLE = 32
 _WHOLE_LIST = 100_000  # examples up to which a list is digested in full
 
@@ -32,7 +38,10 @@ def describe_data(data: Data) -> Described:
         for split in SPLITS:
             if (examples := data.get(task, split)) is not None:
                 with calling(data.trainer, Counters(), "digest"), _explaining(examples, split):
-                    described[f"{name}/{split}" if len(tasks) > 1 else split] = _describe(examples)
+                    entry = _describe(examples)
+                    with undone(around_trainer(data.trainer, data)), silenced():
+                        entry |= _contents(examples, entry["digest"])
+                described[f"{name}/{split}" if len(tasks) > 1 else split] = entry
     return described
 
 
@@ -42,7 +51,9 @@ def counts_by_split(described: Mapping[str, Mapping[str, Any]]) -> Described:
     for name, entry in described.items():
         total = totals.setdefault(name.rpartition("/")[2], {})
         for key, value in entry.items():
-            if isinstance(value, int):
+            if key == SAMPLED:
+                total[key] = True
+            elif isinstance(value, int):
                 total[key] = total.get(key, 0) + value
     return totals
 
@@ -66,21 +77,44 @@ def _explaining(examples: Any, split: str) -> Iterator[None]:
 
 def _describe(examples: Any) -> dict[str, Any]:
     stats = examples.stats() if callable(getattr(examples, "stats", None)) else {}
-    content, how = _digest(examples)
-    return {"examples": len(examples), "truncated": 0, **stats, "digest": content, "digested": how}
+    return {"examples": len(examples), "truncated": 0, **stats, "digest": _digest(examples)}
 
 
-def _digest(examples: Any) -> tuple[str, str]:
-    """Return the digest, and how it was taken."""
+def _digest(examples: Any) -> str:
     if callable(getattr(examples, "digest", None)):
         own = examples.digest()
-        return own if isinstance(own, str) else digest(own), "by the data set"
+        return own if isinstance(own, str) else digest(own)
     if type(examples) is TensorDataset:
-        return digest(examples.tensors), "in full"
+        return digest(examples.tensors)
     size = len(examples)
     is_short_list = type(examples) in (list, tuple) and size <= _WHOLE_LIST
     if is_short_list or isinstance(examples, torch.Tensor | np.ndarray):
-        return digest(examples), "in full"
+        return digest(examples)
     sample = range(size) if size <= _SAMPLE else (order.draws(_SAMPLE, "sample") % size).tolist()
-    how = f"its length and a sample of {len(sample)} examples"
-    return digest([digest(examples[index]) for index in sample]), how
+    return digest([digest(examples[index]) for index in sample])
+
+
+def _contents(examples: Any, first_digest: str) -> dict[str, Any]:
+    """The second digest, and how it was taken."""
+    if callable(getattr(examples, "digest", None)):
+        return {"content": first_digest, "digested": "by the data set"}
+    is_array = isinstance(examples, np.ndarray) and not examples.dtype.hasobject
+    if is_array or type(examples) is TensorDataset or isinstance(examples, torch.Tensor):
+        return {"content": first_digest, "digested": "in full"}
+    size, contents, count = len(examples), Contents(_MOST_BYTES), 0
+    indices = range(0, size, 1 if size <= _MOST_EXAMPLES else size // _SPREAD)
+    for count, index in enumerate(indices, 1):
+        try:
+            example = examples[index]
+        except Exception as error:  # training reports it, if it ever asks for this one
+            example = type(error).__name__
+        contents.add(example)
+        expected = contents.size / count * len(indices) if count >= _SAMPLE else contents.size
+        if expected > _MOST_BYTES:
+            break
+    entry: dict[str, Any] = {"content": contents.hexdigest(), "digested": "in full"}
+    if count < size or contents.size > _MOST_BYTES:
+        entry |= {"digested": f"its length and a sample of {count:,} examples", SAMPLED: True}
+    elif contents.unread:
+        entry |= {"digested": f"all but its {', '.join(sorted(contents.unread))}", SAMPLED: True}
+    return entry

@@ -75,7 +75,7 @@ def epoch_zero(run: Run, is_main: bool, writes: bool) -> Epoch:
     """The untrained state. It has a checkpoint only once somebody has asked for it."""
     path = run.folder.checkpoint_path(0)
     if writes and not path.exists():
-        untrained = run.history.stored_state(0)
+        untrained = run.history.stored_state(None)
         snapshot = untrained.complete(untrained.capture())
         snapshot.notes |= header_of(run.state.trainer)
         write_checkpoint(path, snapshot)

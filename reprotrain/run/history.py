@@ -7,7 +7,7 @@ trained them, and each is compared with the journal, so that a replay cannot go 
 
 import contextlib
 import logging
-from collections.abc import Generator, Mapping
+from collections.abc import Collection, Generator, Iterator, Mapping
 
 from torch import nn
 from torch.optim import Optimizer
@@ -23,36 +23,66 @@ from ..storage.folder import RunFolder
 from ..storage.limits import Limits
 from ..training import building
 from ..training.data import Data
-from ..training.events import BetweenSteps, EpochClosed, Event, Stepped
+from ..training.events import BetweenSteps, EpochClosed, Event, StepBegins, Stepped
 from ..training.loop import run_epoch
 from ..training.parts import group_names, trainable
-from ..training.protocol import TrainerProtocol
+from ..training.protocol import TrainerProtocol, scope_of
 from ..training.stages import Stages
 from ..training.state import State
+from ..training.surroundings import around_trainer, undone
 from .rebuild import twin_of
 
 
 class History:
-    """Reads a run. It works on twins of the trainer, so live training is never touched."""
+    """Reads a run. Beside live training it works on twins of the trainer."""
 
     def __init__(
         self, trainer: TrainerProtocol, data: Data, folder: RunFolder, plan: Limits
     ) -> None:
         self.trainer, self.data, self.folder, self.plan = trainer, data, folder, plan
 
-    def stored_state(self, latest: int) -> State:
-        """The newest stored state at or before a step or, without one, the untrained state."""
+    def checkpoint_before(self, latest: int) -> Checkpoint | None:
+        """The newest whole checkpoint at or before a step, the untrained state's aside."""
         for path in reversed(list_checkpoints(self.folder.checkpoints)):
             if 0 < step_of(path) <= latest:
                 try:
-                    return building.restored_state(twin_of(self.trainer), Checkpoint(path))
+                    return Checkpoint(path).check()
                 except Damaged as error:
                     log.warning(f"{error} Computing its state again.")
-        parent = Checkpoint(self.folder.parent) if self.trainer.config.trainer.init_from else None
-        with log_level(logging.ERROR):  # its warnings were given when the run began
-            return building.initial_state(twin_of(self.trainer), self.data, self.plan, parent)
+        return None
 
-    def replay(self, state: State, last: int) -> Generator[Event, None, None]:
+    def stored_state(self, checkpoint: Checkpoint | None) -> State:
+        """A checkpoint's state or, without one, the untrained state. It belongs to a twin."""
+        return self._state(twin_of(self.trainer), checkpoint, None)
+
+    def own_state(self, checkpoint: Checkpoint | None) -> State:
+        """The same for the trainer itself, which must have no other state yet."""
+        return self._state(self.trainer, checkpoint, self.data)
+
+    @contextlib.contextmanager
+    def rehearsal(self, written: Collection[str] = ()) -> Iterator[None]:
+        """For an `own_state` that leaves the trainer as it was."""
+        try:
+            with undone(around_trainer(self.trainer, self.data), written):
+                yield
+        finally:
+            scope_of(self.trainer).registry.reset()
+
+    @contextlib.contextmanager
+    def attempt(self, written: Collection[str]) -> Iterator[None]:
+        """A rehearsal that counts, unless it raises."""
+        memory = around_trainer(self.trainer, self.data)
+        memory.copy_large(written)
+        try:
+            yield
+        except BaseException:
+            memory.put_back()
+            scope_of(self.trainer).registry.reset()
+            raise
+
+    def replay(
+        self, state: State, last: int, last_hook: bool = True
+    ) -> Generator[Event, None, None]:
         """Train a state on, in this process alone and storing nothing, until `last` is all done."""
         progress = state.progress
         if progress.step == last and progress.phase == "closed":
@@ -61,15 +91,38 @@ class History:
         while not progress.finished(state.config):
             with contextlib.closing(run_epoch(stages)) as events:
                 for event in events:
+                    if (
+                        not last_hook
+                        and isinstance(event, StepBegins)
+                        and progress.step == last - 1
+                    ):
+                        stages.hooks.discard("on_step_end")
                     yield event
                     if isinstance(event, BetweenSteps | EpochClosed) and progress.step >= last:
                         return
 
     def state_at(self, step: int) -> State:
-        state = self.stored_state(step)
+        checkpoint = self.checkpoint_before(step)
+        if (checkpoint.state["step"] if checkpoint else 0) == step:
+            return self._replayed(self.stored_state(checkpoint), step)
+        # A twin shares the user's undeclared objects, which must be as they were at that time.
+        with undone(around_trainer(self.trainer, self.data)):
+            scope_of(self.trainer).untrained.put_back()
+            return self._replayed(self._state(twin_of(self.trainer), checkpoint, self.data), step)
+
+    def _replayed(self, state: State, step: int) -> State:
         events = self.replay(state, step)
         self.check({e.result.record["step"]: e.line for e in events if isinstance(e, Stepped)})
         return state
+
+    def _state(
+        self, trainer: TrainerProtocol, stored: Checkpoint | None, data: Data | None
+    ) -> State:
+        if stored is not None:
+            return building.restored_state(trainer, stored, data)
+        parent = Checkpoint(self.folder.parent) if trainer.config.trainer.init_from else None
+        with log_level(logging.ERROR):  # its warnings were given when the run began
+            return building.initial_state(trainer, self.data, self.plan, parent)
 
     def check(self, lines: Mapping[int, bytes]) -> None:
         """Refuse if replayed lines, by their steps, are not the journal's."""

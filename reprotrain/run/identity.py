@@ -2,8 +2,8 @@
 
 A command with another rate or other data must not go on from an old run's checkpoints, nor be
 served its result. So all that is known to decide a result is written down as the run's identity,
-and is compared at each opening. What only may decide it is the environment, which `drift.py` looks
-into.
+and is compared at each opening. What only may decide it is the environment, which `changes.py`
+looks into.
 """
 
 import math
@@ -16,14 +16,18 @@ from ..config import Config
 from ..determinism import editions
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
+from ..program.memory import Memory
+from ..program.summary import values_of
 from ..settings import flatten, to_plain
 from ..storage.changes import changes_between, listed
 from ..storage.checkpoint import Checkpoint
 from ..storage.folder import RunFolder
 from ..storage.limits import limits_of, lowered
 from ..storage.manifest import Environment, Identity, Manifest
+from ..training.attributes import MOST_ITEMS
 from ..training.data import Data
 from ..training.protocol import TrainerProtocol, scope_of
+from ..training.surroundings import around_trainer
 from . import provenance
 from .data_digests import Described, describe_data
 from .origin import note_attributes, origin_of
@@ -41,6 +45,8 @@ class Description:
     environment: Environment
     data: Described
     parent: Checkpoint | None
+    memory: Memory  # all that the untrained trainer can reach
+    values: dict[str, str]  # those in it that may be settings
 
 
 class AnotherRun(ReprotrainError):
@@ -60,10 +66,12 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     """Prepare the assets and the data, and describe the run."""
     config, scope = trainer.config, scope_of(trainer)
     note_attributes(trainer)
+    scope.untrained.undo_training(MOST_ITEMS)
     parent = find_parent(config)
     data.prepare(parent.part("assets") if parent else {})
     described = describe_data(data)
     scope.registry.note_untrained()
+    scope.untrained.memory = memory = around_trainer(trainer, data)
 
     attributes, assets = _unregistered_attributes(trainer), scope.assets
     if editions.has_setting(config):
@@ -89,7 +97,9 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
         hardware=provenance.hardware(trainer.device, config.trainer.portable),
         code=provenance.other_code(),
     )
-    return Description(identity, environment, described, parent)
+    return Description(
+        identity, environment, described, parent, memory, values_of(memory, ["self", None])
+    )
 
 
 def check_identity(

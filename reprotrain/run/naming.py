@@ -21,7 +21,9 @@ from .parent import late_parts_digest, late_parts_that_differ
 from .reading_limits import reads_limits
 
 
-def choose_folder(trainer: TrainerProtocol, description: Description) -> RunFolder:
+def choose_folder(
+    trainer: TrainerProtocol, description: Description, is_variant: bool = False
+) -> RunFolder:
     """`run.dir`, or the default. If that holds a run which does not fit, more is digested."""
     config = trainer.config
     if config.run.dir is not None:
@@ -45,9 +47,19 @@ def choose_folder(trainer: TrainerProtocol, description: Description) -> RunFold
         usual = manifest.edition if manifest else editions.newest()
         needed = editions.has_setting(config) and edition != usual
         basis = extended_if(basis, {"edition": edition}, needed)
+    basis = extended_if(basis, variant_of(description), is_variant)
     manifest = folder_of(basis).read_manifest()
     needed = manifest is not None and not _leads_on(manifest, trainer)
     return folder_of(extended_if(basis, limits_of(config.trainer), needed))
+
+
+def variant_of(description: Description) -> str:
+    """A digest of what is not in the identity, and yet is often what tells two trials apart."""
+    held = {path: value for path, value in description.values.items() if path.startswith("self.")}
+    contents = {name: split["content"] for name, split in description.data.items()}
+    return digest(
+        [held, contents, description.environment.paths, description.environment.attributes]
+    )
 
 
 def _leads_on(manifest: Manifest, trainer: TrainerProtocol) -> bool:

@@ -25,12 +25,13 @@ from ..training.data import Data
 from ..training.protocol import TrainerProtocol
 from ..training.state import State
 from . import provenance
-from .drift import check_drift, classes_of
+from .changes import Present
 from .history import History
 from .identity import Description, check_identity
-from .naming import choose_folder
+from .naming import choose_folder, variant_of
 from .parent import keep_parent
 from .rebuild import blueprint_of, reconfigure
+from .resuming import NotThisRun, follow, resume
 
 
 class Stored(NamedTuple):
@@ -39,6 +40,7 @@ class Stored(NamedTuple):
     folder: RunFolder
     manifest: Manifest
     newest: Checkpoint | None
+    replayed_from: int | None
 
 
 @dataclass
@@ -50,10 +52,11 @@ class Run:
     newest: Checkpoint | None  # that the state was loaded from
     state: State
     data: Data
+    replayed_from: int | None = None  # the step, if the checkpoint alone was not enough
 
     @property
     def stored(self) -> Stored:
-        return Stored(self.folder, self.manifest, self.newest)
+        return Stored(self.folder, self.manifest, self.newest, self.replayed_from)
 
     @property
     def history(self) -> History:
@@ -74,41 +77,63 @@ def open_run(
     lock: contextlib.ExitStack | None,
 ) -> Run:
     """On process 0. The folder's lock is put on the stack `lock`; with None, nothing is written."""
-    folder = choose_folder(trainer, description)
-    if lock is not None:
-        lock.enter_context(folder.locked())
-    stored = folder.read_manifest()
-    newest, damaged = folder.newest() if stored else (None, [])
-    if stored is None or newest is None:  # nothing is stored that a change could spoil
-        run = _begin(trainer, data, description, folder)
-        run.manifest.starts = stored.starts if stored else []
-    else:
-        check_identity(folder, stored, trainer.config, description, newest.progress()["task"])
-        reconfigure(trainer, editions.pinned(trainer.config, stored.edition))
-        run = Run(folder, stored, newest, building.blank_state(trainer, newest), data)
-        check_drift(stored, run.state, description.environment, run.history)
-        if lock is not None:  # a reader needs only the counters
-            building.restore(run.state, newest)
-        run.state.reopen()
-    if lock is not None:
-        if run.manifest != folder.read_manifest():
-            folder.write_manifest(run.manifest)
-        folder.tidy(damaged)
-        if description.parent is not None:
-            keep_parent(description.parent, folder)
-    return run
+    config, folder = trainer.config, choose_folder(trainer, description)
+    try:
+        return _open(folder, trainer, data, description, lock)
+    except NotThisRun as refusal:
+        # A setting within an object is not in the folder's name. If one matters, this is a new run.
+        is_variant = folder.existing_manifest().variant not in (None, variant_of(description))
+        if config.run.dir is not None or refusal.is_edited or not is_variant:
+            raise
+        log.info(f"{refusal.finding}\nSo this is another run, in a folder of its own.")
+    reconfigure(trainer, config)
+    return _open(choose_folder(trainer, description, True), trainer, data, description, lock)
+
+
+def _open(
+    folder: RunFolder,
+    trainer: TrainerProtocol,
+    data: Data,
+    description: Description,
+    lock: contextlib.ExitStack | None,
+) -> Run:
+    with contextlib.ExitStack() as held:
+        if lock is not None:
+            held.enter_context(folder.locked())
+        stored = folder.read_manifest()
+        newest, damaged = folder.newest() if stored else (None, [])
+        if stored is None or newest is None:  # nothing is stored that a change could spoil
+            run = _begin(trainer, data, description, folder)
+            run.manifest.starts = stored.starts if stored else []
+        else:
+            check_identity(folder, stored, trainer.config, description, newest.progress()["task"])
+            reconfigure(trainer, editions.pinned(trainer.config, stored.edition))
+            history = History(trainer, data, folder, stored.plan)
+            state, replayed_from = resume(history, stored, newest, description)
+            state.reopen()
+            run = Run(folder, stored, newest, state, data, replayed_from)
+        run.manifest.variant = variant_of(description)
+        if lock is not None:
+            if run.manifest != folder.read_manifest():
+                folder.write_manifest(run.manifest)
+            folder.tidy(damaged)
+            if description.parent is not None:
+                keep_parent(description.parent, folder)
+            lock.push(held.pop_all())
+        return run
 
 
 def follow_run(
     trainer: TrainerProtocol, data: Data, description: Description, stored: Stored
 ) -> Run:
     """On another process: build the state that process 0 has."""
-    folder, manifest, newest = stored
+    folder, manifest, newest, replayed_from = stored
     reconfigure(trainer, editions.pinned(trainer.config, manifest.edition))
     if newest is None:
         state = building.initial_state(trainer, data, manifest.plan, description.parent)
     elif newest.path.exists():
-        state = building.restored_state(trainer, newest)
+        history = History(trainer, data, folder, manifest.plan)
+        state = follow(history, manifest, newest, replayed_from)
         state.reopen()
     else:
         raise ReprotrainError(f"A process cannot see {newest.path}. All hosts must share run.dir.")
@@ -132,6 +157,7 @@ def note_start(run: Run, procs: int) -> None:
         device=str(state.device),
         command=sys.orig_argv,
         directory=str(Path.cwd()),
+        limits=manifest.limits,
     )
     manifest.starts.append(start)
     run.folder.write_manifest(manifest)
@@ -148,6 +174,7 @@ def _begin(
     state.parameters()  # refuses what no checkpoint would hold, as does the next line
     untrained = state.complete(state.capture())
     source = getattr(sys.modules.get(type(trainer).__module__), "__file__", None)
+    present = Present(trainer, description, map(type, state.model.modules()))
     manifest = Manifest(
         format=FORMAT,
         edition=edition,
@@ -160,7 +187,8 @@ def _begin(
         parent=None if parent is None else _parent_entry(config.trainer.init_from, parent),
         initial_fingerprint=untrained.fingerprint(),
         initial_digests=untrained.digests(),
-        classes=classes_of(state),
+        classes=present.classes,
+        program=present.program,
         environment=description.environment,
         git_commit=provenance.git_commit(source),
     )

@@ -43,6 +43,7 @@ def note_attributes(trainer: TrainerProtocol) -> None:
 
 def note_end_of_training(trainer: TrainerProtocol) -> None:
     origin_of(trainer).after_training = plain_attributes(trainer)
+    scope_of(trainer).untrained.note_end_of_training()
 
 
 def changed_since(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:

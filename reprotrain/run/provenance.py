@@ -9,12 +9,9 @@ import contextlib
 import functools
 import importlib.metadata
 import inspect
-import os
 import platform
 import subprocess
 import sys
-import sysconfig
-import types
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,26 +21,16 @@ import xxhash
 
 from ..determinism.digests import digest
 from ..installation import PACKAGE, RECIPES, VERSION
+from ..program.code import is_users
+from ..program.summary import bytecode
 from ..torch_private import mkl_mode
 
 _PACKAGES = ("torch", "numpy", "sacrebleu", "sentencepiece", "regex", "bm25s", "PyStemmer")
 _OWN = (PACKAGE, RECIPES)
-_INSTALLED = tuple(
-    sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")
-)
-
-
-@functools.cache
-def is_users(file: str | None) -> bool:
-    """Whether a source file is neither ours, nor Python's, nor an installed package's."""
-    own = tuple(f"{folder}{os.sep}" for folder in _OWN)
-    if not file or "-packages" in file:
-        return False
-    return not file.startswith((*_INSTALLED, *own, "<"))
 
 
 def class_digests(classes: Iterable[type]) -> dict[str, str]:
-    """Digest the source of the user's classes and their bases, comments and layout aside."""
+    """Digest classes and their bases, comments and layout aside. Not ours or torch's."""
     bases = {base for cls in set(classes) for base in cls.__mro__}
     foreign = {"reprotrain", "torch", *sys.stdlib_module_names}
     found: dict[str, list[str]] = {}
@@ -63,16 +50,11 @@ def _source_digest(cls: type) -> str:
         tree = tree.body[0].body[0] if nested else tree
     except (OSError, TypeError, SyntaxError):  # defined in a notebook or by `python -c`
         methods = (getattr(member, "__code__", None) for member in vars(cls).values())
-        return digest([_bytecode(code) for code in methods if code is not None])
+        return digest([bytecode(code) for code in methods if code is not None])
     for node in ast.walk(tree):
         if isinstance(node, ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
             del node.body[0]
     return digest(ast.unparse(tree))
-
-
-def _bytecode(code: types.CodeType) -> list[Any]:
-    constants = [_bytecode(c) if isinstance(c, types.CodeType) else c for c in code.co_consts]
-    return [code.co_code, code.co_names, constants]
 
 
 def other_code() -> dict[str, str]:
@@ -93,13 +75,28 @@ def _own_digest() -> str:
     return digest(sorted(digest(file.read_bytes()) for file in files))
 
 
-@functools.cache
 def packages() -> dict[str, str]:
-    versions = {"reprotrain": VERSION, "python": platform.python_version()}
-    for name in _PACKAGES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions
+    """The version of each distribution that has been imported, or that a recipe may import."""
+    imported = {name.partition(".")[0] for name in list(sys.modules)}
+    names = {name for package in imported for name in _distributions().get(package, ()) if name}
+    return versions_of(["reprotrain", "python", *_PACKAGES, *sorted(names)])
+
+
+def versions_of(names: Iterable[str]) -> dict[str, str]:
+    return {name: version for name in names if (version := _version(name)) is not None}
+
+
+_distributions = functools.cache(importlib.metadata.packages_distributions)
+
+
+@functools.cache
+def _version(name: str) -> str | None:
+    if name in ("reprotrain", "python"):
+        return VERSION if name == "reprotrain" else platform.python_version()
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def hardware(device: torch.device, portable: bool) -> dict[str, Any]:

@@ -10,8 +10,8 @@ import inspect
 import types
 from typing import Any
 
+from ..program.code import is_users
 from ..storage.limits import Limits
-from .provenance import is_users
 
 
 def reads_limits(cls: type) -> bool:

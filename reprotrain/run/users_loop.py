@@ -12,6 +12,7 @@ from typing import Any
 from ..log import log
 from ..storage.records import lacks_epochs
 from ..training import door
+from ..training.attributes import Attributes
 from ..training.protocol import TrainerProtocol
 from .epoch import Epoch, epoch_of, epoch_zero
 from .session import Session
@@ -42,11 +43,14 @@ def _finished_then_new(session: Session, initial: bool) -> Iterator[Epoch]:
             finished.insert(0, epoch_zero(run, is_main, writes=is_main and not session.read_only))
         session.all_go_on()  # the others may now read its checkpoint
     door.show(session.trainer, progress.counters())
-    yield from finished
+    attributes = run.state.part(Attributes)
+    with attributes.in_the_users_loop(run.state):
+        yield from finished
     while session.driver is not None and not run.finished:
         with session.working():
             record = session.driver.train_epoch()
-        yield epoch_of(run, record, is_main, cached=False)
+        with attributes.in_the_users_loop(run.state):
+            yield epoch_of(run, record, is_main, cached=False)
 
 
 class UsersLoop:

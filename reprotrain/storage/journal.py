@@ -4,7 +4,9 @@ Without one, two runs that end differently cannot say where they parted. It has 
 runs have equal files, and a resume first cuts off the steps that it is about to make again.
 """
 
+import functools
 import json
+import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -30,10 +32,11 @@ def chained(digest: str, line: bytes) -> str:
     return xxhash.xxh3_64_hexdigest(digest.encode() + line)
 
 
-def read_lines(path: Path) -> Iterator[tuple[Record, bytes]]:
-    """Yield the readable records, with their lines."""
+def read_lines(path: Path, offset: int = 0) -> Iterator[tuple[Record, bytes]]:
+    """Yield the readable records, with their lines, from a place in the file."""
     if path.exists():
         with open(path, "rb") as file:
+            file.seek(offset)
             for line in file:
                 try:
                     record = json.loads(line)
@@ -43,8 +46,26 @@ def read_lines(path: Path) -> Iterator[tuple[Record, bytes]]:
                     yield record, line
 
 
-def read(path: Path) -> Iterator[Record]:
-    return (record for record, _ in read_lines(path))
+def read(path: Path, offset: int = 0) -> Iterator[Record]:
+    return (record for record, _ in read_lines(path, offset))
+
+
+def digest_up_to(path: Path, step: int) -> str:
+    lines = (line for record, line in read_lines(path) if record["step"] <= step)
+    return functools.reduce(chained, lines, "")
+
+
+def agree(a: Any, b: Any) -> bool:
+    """Whether two recorded values are the same.
+
+    The first release added a loss's terms by `sum`, whose last bit follows Python's version.
+    That is far below a float32's, and reaches no weight.
+    """
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(agree(a[name], b[name]) for name in a)
+    if isinstance(a, float) and isinstance(b, float):
+        return math.isclose(a, b, rel_tol=1e-14) or (math.isnan(a) and math.isnan(b))
+    return bool(a == b)
 
 
 def first_difference(path: Path, lines: Mapping[int, bytes]) -> int | None:
@@ -59,7 +80,7 @@ def first_difference(path: Path, lines: Mapping[int, bytes]) -> int | None:
         if stored["step"] > last:
             break
         computed = json.loads(lines.get(stored["step"], "{}"))
-        if any(computed[key] != stored[key] for key in computed.keys() & stored.keys()):
+        if not all(agree(computed[key], stored[key]) for key in computed.keys() & stored.keys()):
             return int(stored["step"])
     return None
 

@@ -1,13 +1,13 @@
 """`manifest.json`: which run a folder holds, and what has happened to it.
 
 Without it, a command with another rate or other data would go on from this run's checkpoints, or be
-served its result. This is the record alone. `run/identity.py` and `run/drift.py` make the checks.
+served its result. This is the record alone. `run/identity.py` and `run/resuming.py` check it.
 """
 
 import datetime
 import json
 from dataclasses import dataclass, field, fields
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 import xxhash
 
@@ -40,6 +40,15 @@ class Environment:
     code: dict[str, str]  # a digest of each of the user's modules, and one of ours
 
 
+@dataclass
+class Program:
+    """The user's code, and the values that it could read before training. Older runs lack it."""
+
+    sources: dict[str, list[str]]  # by label, as in "Mine.loss"
+    bytecode: dict[str, str]
+    values: dict[str, str]  # by path, as in "self.criterion.delta"
+
+
 class Address(TypedDict):
     """Where a class can be imported from."""
 
@@ -69,10 +78,11 @@ class Start(TypedDict):
     device: str
     command: list[str]
     directory: str
+    limits: NotRequired[Limits]
 
 
 class Drift(TypedDict):
-    """A change that was let through by `run.allow_drift`."""
+    """Changes that a run has gone on after."""
 
     step: int
     time: str
@@ -96,7 +106,10 @@ class Manifest:
     environment: Environment
     git_commit: str | None
     starts: list[Start] = field(default_factory=list)
-    drift: list[Drift] = field(default_factory=list)
+    drift: list[Drift] = field(default_factory=list)  # let through by `run.allow_drift`
+    accepted: list[Drift] = field(default_factory=list)  # that a recheck found harmless
+    program: Program | None = None
+    variant: str | None = None  # see `run/naming.py`
     test_digest: str | None = None  # of the test scores, which no checkpoint holds
 
     @classmethod
@@ -107,11 +120,13 @@ class Manifest:
         identity.settings = ADDED_SETTINGS | identity.settings
         known.setdefault("edition", FIRST)
         known.update(identity=identity, environment=Environment(**plain["surroundings"]))
+        known["program"] = plain.get("program") and Program(**plain["program"])
         return cls(**known)
 
     def to_plain(self) -> dict[str, Any]:
         plain = vars(self) | {"identity": vars(self.identity)}
         plain["surroundings"] = vars(plain.pop("environment"))  # its key in the file
+        plain["program"] = self.program and vars(self.program)
         return plain
 
 

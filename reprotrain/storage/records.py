@@ -9,7 +9,7 @@ import contextlib
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import xxhash
 
@@ -18,6 +18,7 @@ from .files import Appender, replace_text
 from .folder import RunFolder
 
 Kind = Literal["epochs", "validations"]
+_KINDS = get_args(Kind)
 
 
 class Records(NamedTuple):
@@ -27,7 +28,7 @@ class Records(NamedTuple):
 
 def read_records(folder: RunFolder, progress: Mapping[str, Any]) -> Records:
     """All that a run has recorded by the time of a progress."""
-    found: dict[str, dict[int, Any]] = {kind: {} for kind in Records._fields}
+    found: dict[str, dict[int, Any]] = {kind: {} for kind in _KINDS}
     for kind, record in _whole_lines(folder.records):
         found[kind][record["step"]] = record
     records = _up_to(progress, found)
@@ -35,7 +36,7 @@ def read_records(folder: RunFolder, progress: Mapping[str, Any]) -> Records:
         for path in list_checkpoints(folder.checkpoints):
             with contextlib.suppress(Damaged):
                 stored = Checkpoint(path).progress()
-                for kind in Records._fields:
+                for kind in _KINDS:
                     lasting = (r for r in stored[kind] if _is_lasting(r, stored))
                     found[kind] |= {record["step"]: record for record in lasting}
         records = _up_to(progress, found)
@@ -51,7 +52,7 @@ class RecordsFile(Appender):
         """Open the file, with just the records so far."""
         in_time = sorted(
             (record["step"], kind == "epochs", _line(kind, record))
-            for kind, each in records._asdict().items()
+            for kind, each in zip(_KINDS, records, strict=True)
             for record in each
             if _is_lasting(record, progress)
         )
@@ -73,7 +74,7 @@ def _is_lasting(record: Mapping[str, Any], progress: Mapping[str, Any]) -> bool:
 
 def _up_to(progress: Mapping[str, Any], found: Mapping[str, dict[int, Any]]) -> Records:
     lists = []
-    for kind in Records._fields:
+    for kind in _KINDS:
         held = {record["step"]: record for record in progress.get(kind, [])}
         last, every = max(held, default=0), found[kind] | held
         lists.append([every[step] for step in sorted(every) if step <= last])

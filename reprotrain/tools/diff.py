@@ -98,7 +98,7 @@ def _facts(manifest: Manifest) -> dict[str, dict[str, Any]]:
 def divergence_of(a: journal.Record, b: journal.Record) -> Divergence | None:
     """Compare two lines of one step."""
     for field, what in _STAGES.items():
-        if a.get(field) != b.get(field):
+        if not journal.agree(a.get(field), b.get(field)):
             return Divergence(a["step"], what, f"{a.get(field)} against {b.get(field)}", field)
     return None
 

@@ -47,7 +47,7 @@ class Replayed:
 
     def __init__(self, history: History, step: int) -> None:
         self._history = history
-        self._state = state = history.stored_state(step - 1)
+        self._state = state = history.own_state(history.checkpoint_before(step - 1))
         self.step = step
         self.fault: str | None = None
         self.indices: list[int] = []

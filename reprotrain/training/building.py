@@ -21,6 +21,7 @@ from ..state import weights
 from ..state.snapshot import Encoded
 from ..storage.checkpoint import Checkpoint
 from ..storage.limits import Limits
+from .attributes import Attributes
 from .data import Data
 from .door import calling
 from .modes import back_to_train_mode
@@ -50,14 +51,23 @@ def initial_state(
         with state.calling("inherit"):
             for part in state.parts:
                 part.inherit(state, parent)
-    _begin_task(state)
+    _begin_task(state, data)
     return state
 
 
-def restored_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
-    """The state that a checkpoint holds."""
+def restored_state(
+    trainer: TrainerProtocol, checkpoint: Checkpoint, data: Data | None = None
+) -> State:
+    """The state that a checkpoint holds. With `data`, the trainer gets its attributes back too."""
     state = blank_state(trainer, checkpoint)
-    restore(state, checkpoint)
+    stored = set(checkpoint.tree(Registered.name))
+    if stored != set(state.registry):
+        raise ReprotrainError(
+            f"{checkpoint.path} holds the registered state {sorted(stored)}, but the trainer "
+            f"registers {sorted(state.registry)}."
+        )
+    state.part(Attributes).watch(state, data)
+    state.load(checkpoint)
     return state
 
 
@@ -68,20 +78,10 @@ def blank_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
     return state
 
 
-def restore(state: State, checkpoint: Checkpoint) -> None:
-    """Fill a blank state."""
-    stored = set(checkpoint.tree(Registered.name))
-    if stored != set(state.registry):
-        raise ReprotrainError(
-            f"{checkpoint.path} holds the registered state {sorted(stored)}, but the trainer "
-            f"registers {sorted(state.registry)}."
-        )
-    state.load(checkpoint)
-
-
 def predicting_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
     """What a forward pass needs of a checkpoint or an export. It has no optimizer."""
     state = _with_model(trainer, Progress.from_plain(checkpoint.progress()))
+    state.part(Attributes).watch(state, None)
     state.load(checkpoint, only_for_prediction=True)
     return state
 
@@ -93,6 +93,7 @@ def begin_next_task(state: State, best: State, data: Data, plan: Limits) -> None
     learned, rest = weights.read(old_model)
     registered = Encoded.of(best.registry.read(), Registered.name).decoded_copy()
 
+    state.part(Attributes).leave_task()
     state.progress.begin_next_task()
     state.model = _build_model(state.trainer, state.progress)
     weights.inherit(state.model, learned | rest, state.device)
@@ -102,7 +103,7 @@ def begin_next_task(state: State, best: State, data: Data, plan: Limits) -> None
         if state.config.trainer.keep_optimizer:
             _keep_moments(state, old_optimizer, weights.parameters(old_model))
         state.registry.inherit(registered)
-    _begin_task(state)
+    _begin_task(state, data)
 
 
 def _with_model(trainer: TrainerProtocol, progress: Progress) -> State:
@@ -110,7 +111,8 @@ def _with_model(trainer: TrainerProtocol, progress: Progress) -> State:
     return State(trainer, progress, _build_model(trainer, progress), parts)
 
 
-def _begin_task(state: State) -> None:
+def _begin_task(state: State, data: Data) -> None:
+    state.part(Attributes).watch(state, data)
     for extension in state.extensions:
         extension.begin_task(state)
 

@@ -26,6 +26,7 @@ class Data:
         self.trainer = trainer
         self.most_eval_batches = most_eval_batches  # `verify` cuts its trials' validations short
         self._sets: dict[tuple[int, str], Any] = {}
+        self.has_told_of_workers = False
         self._drawn: set[tuple[int, str]] = set()
 
     def prepare(self, inherited: Mapping[str, Any]) -> None:
@@ -51,6 +52,13 @@ class Data:
                     self._drawn.add((task, split))
             self._sets[task, split] = _checked(data, split)
         return self._sets[task, split]
+
+    def by_name(self) -> dict[str, Any]:
+        """The data sets that have been built, each under the call that made it."""
+        return {
+            method_of(split) + (f" of task {task + 1}" if task else ""): examples
+            for (task, split), examples in sorted(self._sets.items())
+        }
 
     def was_drawn(self, task: int, split: str) -> bool:
         """Whether building a split took random numbers."""

@@ -6,7 +6,7 @@ own and sees the state as the evaluation began, and every output is scored once,
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -89,6 +89,21 @@ def evaluate(
             "how often it validates. Change weights only while the model is training, or in a hook."
         )
     return with_derived(state, metrics, task)
+
+
+@contextlib.contextmanager
+def first_batch(
+    state: State, examples: Any, loaded_from: Any
+) -> Iterator[tuple[Any, Callable[[], dict[str, float]]]]:
+    """The output for a split's first batch, and a function that scores it alone."""
+    with eval_mode_then_restore(state), torch.no_grad():
+        with state.calling("eval/batches"):
+            indices = next(iter(state.trainer.eval_batches(examples)))
+        first = _evaluate_batch(state, loaded_from, indices, 0, None)
+        done = [] if first is None else [first]
+        logged = [reading for each in done for reading in each.logged]
+        outputs = [each.output for each in done]
+        yield outputs, lambda: with_derived(state, _score(state, done, logged, len(indices), None))
 
 
 def _weights_digests(state: State) -> dict[str, str]:

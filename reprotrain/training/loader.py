@@ -10,6 +10,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -96,14 +97,20 @@ class Loader:
         self.config = trainer.config.trainer
 
     @contextlib.contextmanager
-    def reading(self, batches: Iterable[Batch]) -> Iterator[Iterator[Upcoming]]:
-        """Without workers, a batch is loaded only when its shards are asked for."""
+    def reading(
+        self, batches: Iterable[Batch], count: int, is_stale: Callable[[], bool]
+    ) -> Iterator[Iterator[Upcoming]]:
+        """Without workers, a batch is loaded only when its shards are asked for.
+
+        A worker has the state of the moment at which it was forked. Once `is_stale` says that
+        loading would see another, the rest is loaded here.
+        """
         numbered = enumerate(batches, self.counters.step)
-        if count := self.trainer.config.run.workers:
+        if count:
             with Workers(count, self._load) as workers:
-                yield _ahead(workers, numbered, 2 * count)
+                yield self._ahead(workers, numbered, 2 * count, is_stale)
         else:
-            yield ((b, functools.partial(self.load, step, b.indices)) for step, b in numbered)
+            yield self._here(numbered)
 
     def load(self, step: int, indices: Sequence[int]) -> list[Shard]:
         """Load for the step after `step`, on one thread, as a worker would."""
@@ -147,13 +154,21 @@ class Loader:
         key = step * self.config.shards + number
         return calling(self.trainer, counters, "load", key, examples=len(piece), keys="host")
 
+    def _here(self, numbered: Iterable[tuple[int, Batch]]) -> Iterator[Upcoming]:
+        return ((b, functools.partial(self.load, step, b.indices)) for step, b in numbered)
 
-def _ahead(
-    workers: Workers[list[Shard]], numbered: Iterable[tuple[int, Batch]], depth: int
-) -> Iterator[Upcoming]:
-    submitted: collections.deque[Upcoming] = collections.deque()
-    for step, batch in numbered:
-        submitted.append((batch, workers.submit(step, batch.indices)))
-        if len(submitted) > depth:
-            yield submitted.popleft()
-    yield from submitted
+    def _ahead(
+        self,
+        workers: Workers[list[Shard]],
+        numbered: Iterator[tuple[int, Batch]],
+        depth: int,
+        is_stale: Callable[[], bool],
+    ) -> Iterator[Upcoming]:
+        submitted = collections.deque[tuple[int, Batch, Callable[[], list[Shard]]]]()
+        while not is_stale():
+            for step, batch in itertools.islice(numbered, depth + 1 - len(submitted)):
+                submitted.append((step, batch, workers.submit(step, batch.indices)))
+            if not submitted:
+                return
+            yield submitted.popleft()[1:]
+        yield from self._here(itertools.chain((each[:2] for each in submitted), numbered))

@@ -12,6 +12,7 @@ from .events import BetweenSteps, EpochBegan, Event, StepBegins, Stepped
 from .loader import Loader
 from .stages import Stages
 from .step import Step
+from .surroundings import watch_loading
 
 
 def run_epoch(stages: Stages) -> Generator[Event, None, None]:
@@ -40,16 +41,21 @@ def _steps(stages: Stages) -> Iterator[Event]:
     own_shards = group.share(state.config.trainer.shards)
     loader = Loader(state.trainer, progress.counters(), data, own_shards)
     step = Step(state, group)
-    with loader.reading(stages.source.batches(progress.position, steps)) as upcoming:
+    batches = stages.source.batches(progress.position, steps)
+    is_stale = watch_loading(state.trainer, stages.data) if stages.workers else bool
+    with loader.reading(batches, stages.workers, is_stale) as upcoming:
         for batch, load_shards in upcoming:
             if stages.stopped_early:
                 break
             yield BetweenSteps()
             yield StepBegins(batch.indices)
+            stages.begin_step()
             result = step(load_shards())
             line = journal.line_of(result.record)
             progress.count_step(batch.after, line, result.meter)
             stages.end_step(result)
+            if stages.may_change_layers and step.is_outdated():
+                step = Step(state, group)
             yield Stepped(result, line)
             if stages.validation_is_due():
                 yield from stages.validate()

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..config import TrainerConfig
+from ..determinism.sums import added
 from ..errors import ReprotrainError, suggestion
 from .meter import Meter, Reading
 from .scope import Counts
@@ -65,7 +66,7 @@ def work_in(shards: list[Counts], unit: str) -> float:
 def with_total(means: Mapping[str, float], config: TrainerConfig) -> dict[str, float]:
     """Return the terms' means, and their weighted sum as "loss"."""
     weights = config.loss_weights
-    total = float(sum([weights.get(name, 1.0) * mean for name, mean in means.items()]))
+    total = added([weights.get(name, 1.0) * mean for name, mean in means.items()])
     values = {"loss": total, **means}
     values["loss"] = total  # first, and in place of a term of that name
     return values

@@ -28,7 +28,7 @@ class SavedOrders(Part):
 
     def read(self, state: State) -> Encoded:
         progress = state.progress
-        goes_on = progress.phase == "open" or progress.cut or state.config.trainer.steps_per_epoch
+        goes_on = progress.pass_goes_on(state.config)
         if not goes_on or not overrides(state.trainer, "batches"):  # the default reads no state
             return Encoded.of({}, self.name)
         packed, room = {}, _MOST_INDICES

@@ -15,11 +15,12 @@ from ..errors import ReprotrainError
 from ..optim.gradients import LossScale
 from ..optim.moments import take_moments
 from ..optim.optimizers import parameters_of, regroup
-from ..state import weights
+from ..state import pruning, weights
 from ..state.encoding import decode
 from ..state.registry import tensors_of
 from ..state.snapshot import Encoded, Layout
 from ..storage.checkpoint import Checkpoint
+from .attributes import Attributes
 from .consolidation import Consolidation
 from .orders import SavedOrders
 from .protocol import scope_of
@@ -75,9 +76,12 @@ class Weights(Part):
     for_prediction = True
 
     def read(self, state: State) -> Encoded:
-        return Encoded.named(weights.read(state.model)[0])
+        encoded = Encoded.named(weights.read(state.model)[0])
+        encoded.notes["masked"] = pruning.masked(state.model)
+        return encoded
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
+        pruning.add_masks(state.model, checkpoint.state.get("masked", []))
         weights.write(state.model, model_state(checkpoint), state.device)
 
 
@@ -165,9 +169,12 @@ class Schedule(Part):
 
     def read(self, state: State) -> Encoded:
         scheduler = state.optimization.scheduler
-        return Encoded.of(scheduler and scheduler.state_dict(), self.name)
+        encoded = Encoded.of(scheduler and scheduler.state_dict(), self.name)
+        encoded.notes["last_rates"] = state.optimization.last_rates
+        return encoded
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
+        state.optimization.last_rates = checkpoint.state.get("last_rates")
         if state.optimization.scheduler is not None:
             state.optimization.scheduler.load_state_dict(checkpoint.part(self.name))
 
@@ -226,5 +233,6 @@ PARTS: list[type[Part]] = [
     Consolidation,
     SavedProgress,
     SavedOrders,
+    Attributes,
     Assets,
 ]

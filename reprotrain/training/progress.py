@@ -74,6 +74,10 @@ class Progress:
     def position(self) -> Position:
         return Position(self.data_pass, self.cursor)
 
+    def pass_goes_on(self, config: Config) -> bool:
+        """Whether the next step may take its batch from the present pass."""
+        return self.phase == "open" or self.cut or config.trainer.steps_per_epoch is not None
+
     def begin_next_task(self) -> None:
         self.task += 1
         self.task_epochs = self.cursor = 0
@@ -108,6 +112,11 @@ class Progress:
         self.epochs = [record for records in by_task for record in records[-2:]]
         needed = (selection.decisive(config, self.task_validations(config, t)) for t in tasks)
         self.validations = [validation for each in needed for validation in each]
+
+    def first_step_of_task(self, config: Config) -> int:
+        """The steps that were finished when it began."""
+        name = config.trainer.tasks[self.task]
+        return max((record["step"] for record in self.epochs if record["task"] != name), default=0)
 
     def steps_left(self, epoch_length: int, config: Config) -> int:
         """In this epoch."""

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..errors import ReprotrainError
+from ..program.untrained import Untrained
 from ..state.registry import Registry
 from .meter import Reading
 
@@ -43,6 +44,7 @@ class Scope:
     call: Call = field(default_factory=Call)
     batch_counts: Sequence[Counts] = ()  # of the last evaluation, for the default `score`
     registry: Registry = field(default_factory=Registry)
+    untrained: Untrained = field(default_factory=Untrained)
     assets: Mapping[str, Any] = field(default_factory=dict)
     device: torch.device | None = None  # chosen on first use
     original: "Scope | None" = None  # in a twin: that of the trainer which it stands in for

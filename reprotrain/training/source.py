@@ -7,11 +7,13 @@ after it, and that is saved once the batch has been trained on, however far work
 The loop asks only for `epoch_length` and `batches`, and never looks inside a position.
 """
 
+import inspect
 import math
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, NamedTuple
 
 from ..errors import ReprotrainError
+from ..program import code
 from ..storage.limits import Limits
 from .data import Data
 from .door import calling
@@ -58,6 +60,14 @@ class BatchSource:
             for place in places
         )
 
+    def peek(self) -> list[int]:
+        """The next batch. After an epoch, that is before any hook of the next one has run."""
+        data_pass, cursor = self.progress.position
+        goes_on = data_pass and self.progress.pass_goes_on(self.trainer.config)
+        if not goes_on or cursor >= len(self._order(data_pass)):
+            data_pass, cursor = data_pass + 1, 0
+        return as_list(self._order(data_pass)[cursor])
+
     def _order(self, data_pass: int) -> Order:
         progress = self.progress
         if (progress.task, data_pass) not in self.orders:
@@ -99,6 +109,15 @@ def planned_steps(trainer: TrainerProtocol, progress: Progress, data: Data, plan
 def schedule_reads_length(trainer: TrainerProtocol) -> bool:
     decays = trainer.config.schedule.name in ("cosine", "linear")
     return decays or overrides(trainer, "build_scheduler")
+
+
+def own_schedule_ends(trainer: TrainerProtocol) -> bool:
+    """Whether the user's schedule was told the run's length. If not, it may as well go on."""
+    if not overrides(trainer, "build_scheduler"):
+        return False
+    function = inspect.unwrap(trainer.build_scheduler)
+    names = code.names_in(function.__code__) if hasattr(function, "__code__") else frozenset()
+    return code.reads_argument(function, 2) or not names.isdisjoint(Limits.__annotations__)
 
 
 def _as_order(batches: Iterable[Any]) -> Order:

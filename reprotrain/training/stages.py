@@ -8,10 +8,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ..determinism.editions import edition_of
 from ..errors import ReprotrainError, suggestion
 from ..log import log
 from ..parallel.group import Group
-from ..storage.limits import Limits
+from ..storage.limits import Limits, limits_of
 from .building import begin_next_task
 from .data import Data
 from .evaluation import evaluate, with_derived
@@ -21,7 +22,7 @@ from .orders import SavedOrders
 from .progress import EpochRecord, Scores
 from .protocol import overrides
 from .selection import Validation
-from .source import BatchSource
+from .source import BatchSource, own_schedule_ends
 from .state import State
 from .step import StepResult
 
@@ -32,14 +33,23 @@ class Stages:
     """`state_at` gives the state of an earlier step. The best one is needed at a task's end."""
 
     def __init__(
-        self, state: State, data: Data, group: Group, plan: Limits, state_at: Callable[[int], State]
+        self,
+        state: State,
+        data: Data,
+        group: Group,
+        plan: Limits,
+        state_at: Callable[[int], State],
+        workers: int = 0,
     ) -> None:
         self.state, self.data, self.group = state, data, group
-        self.plan, self.state_at = plan, state_at
+        self.plan, self.state_at, self.workers = plan, state_at, workers
         self.progress, self.config = state.progress, state.config
         orders = state.part(SavedOrders).orders
         self.source = BatchSource(state.trainer, state.progress, data, orders)
         self.hooks = {name for name in _HOOKS if overrides(state.trainer, name)}
+        edition = edition_of(state.config)
+        self.may_change_layers = "on_step_end" in self.hooks and edition.follows_new_layers
+        self.holds_schedule = edition.holds_own_schedule and own_schedule_ends(state.trainer)
         # Kept, since reading it off the validations at each step would slow a long run.
         self.stopped_early = state.progress.stopped_early(state.config)
 
@@ -65,6 +75,15 @@ class Stages:
             self.stopped_early = False
         self.progress.begin_epoch(self.config)
         self._call_hook("on_epoch_start", self.progress.epoch)
+
+    def begin_step(self) -> None:
+        if self.holds_schedule and self.state.optimization.interval in ("step", "epoch"):
+            progress, optimization = self.progress, self.state.optimization
+            left = progress.first_step_of_task(self.config) + progress.horizon - progress.step
+            if left == 1:
+                optimization.note_last_rates()
+            elif left < 1 and self.plan != limits_of(self.config.trainer):
+                optimization.hold(resets=left == 0)
 
     def end_step(self, result: StepResult) -> None:
         self._call_hook("on_step_end", self.progress.step, result.meter.means)
@@ -114,7 +133,7 @@ class Stages:
             yield from self.validate(extra=True)
         if not progress.cut:  # else the epoch is not over, and an extended run will finish it
             self._call_hook("on_epoch_end", progress.epoch, self._epoch_metrics)
-            if self.state.optimization.interval == "epoch":
+            if self.state.optimization.interval == "epoch" and not self.state.optimization.is_held:
                 self._move_schedule(self._epoch_metrics())
         progress.phase = "ended"
 

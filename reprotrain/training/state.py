@@ -114,6 +114,11 @@ class State:
     def optimization(self, optimization: Optimization) -> None:
         self._optimization = optimization
 
+    def optimizing(self) -> list[Any]:
+        """The optimizer and the schedule, if the state has them."""
+        optimization = self._optimization
+        return [] if optimization is None else [optimization.optimizer, optimization.scheduler]
+
     @property
     def task_name(self) -> str:
         return self.config.trainer.tasks[self.progress.task]

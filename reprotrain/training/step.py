@@ -20,6 +20,7 @@ from torch import Tensor
 from ..determinism.digests import WeightsDigest
 from ..determinism.flags import autocast
 from ..determinism.keys import generator_states, set_generator_states
+from ..determinism.sums import added
 from ..errors import ReprotrainError
 from ..optim.gradients import clip, gradient_values
 from ..parallel.group import Group
@@ -116,6 +117,10 @@ class Step:
         record = self._record(batch, values, meter, norm, rate)
         meter.add(losses.as_readings(values, terms))
         return StepResult(record, meter, losses.work_in(batch.counts, self.trainer.unit))
+
+    def is_outdated(self) -> bool:
+        """Whether a hook has added or replaced a parameter."""
+        return [*map(id, self.state.parameters())] != [*map(id, self.parameters)]
 
     def share(self, shards: list[Shard]) -> SharedBatch:
         """Exchange the counts, since a shard's weight is its share of the whole batch."""
@@ -216,7 +221,7 @@ class Step:
             count = losses.count_of(own, name)
             if not count:  # a mean over nothing is NaN
                 continue
-            share = count / sum([losses.count_of(counts, name) for counts in every])
+            share = count / added([losses.count_of(counts, name) for counts in every])
             factor = share * self.config.loss_weights.get(name, 1.0)
             factor *= scale.scale if scale else 1.0
             if factor != 1:

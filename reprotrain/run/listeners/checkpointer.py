@@ -5,6 +5,7 @@ of steps that a resume then lacks. So each save goes in one order: the journal i
 checkpoint is committed, the result is written, and only then are older checkpoints deleted.
 """
 
+import sys
 import time
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from ...training.events import (
     TaskEnding,
     Validated,
 )
+from ...training.witness import witness_of
+from .. import provenance
 from ..opening import Run
 from ..rebuild import header_of
 from ..result import ResultFile
@@ -30,6 +33,7 @@ from ..result import ResultFile
 class Checkpointer:
     def __init__(self, run: Run) -> None:
         self.state, self.folder, self.config = run.state, run.folder, run.state.config
+        self.data, self.manifest, self.modules = run.data, run.manifest, 0
         self.header = header_of(run.state.trainer)
         size = run.newest.state.get("journal_bytes", 0) if run.newest else 0
         self.journal = Journal(run.folder.journal, run.state.progress.step, size)
@@ -108,11 +112,21 @@ class Checkpointer:
         if step and self.newest not in (path, self.folder.checkpoint_path(step)):
             self._save(path, self.state.capture(), background)
 
+    def _note_late_imports(self) -> None:
+        """A package that is first imported within `loss` decides the bits as much as any."""
+        if self.modules != len(sys.modules):
+            self.modules, recorded = len(sys.modules), self.manifest.environment.packages
+            if (packages := provenance.packages()).keys() - recorded.keys():
+                recorded |= packages
+                self.folder.write_manifest(self.manifest)
+
     def _save(self, path: Path, snapshot: Snapshot, background: bool) -> None:
         # All that the commit needs of the live state is read now, since training may go on.
         progress = self.state.progress
         self.state.complete(snapshot)
-        snapshot.notes |= self.header | {"journal_bytes": self.journal.size}
+        witness = witness_of(self.state, self.data)
+        snapshot.notes |= self.header | {"journal_bytes": self.journal.size, "witness": witness}
+        self._note_late_imports()
         ends_epoch = progress.phase == "closed"
         kept, summary = progress.steps_to_keep(self.config), self.results.summarize()
 

@@ -22,7 +22,7 @@ from ...training.progress import EpochRecord
 from ...training.selection import Validation
 from ...training.state import State
 from ...training.step import StepResult
-from ..data_digests import counts_by_split
+from ..data_digests import SAMPLED, counts_by_split
 from ..opening import Run
 from ..result import task_summary
 
@@ -148,6 +148,7 @@ def introduce(run: Run, procs: int) -> None:
         f"{parameters:,} parameters; examples: {sizes}; "
         f"shards: {config.shards}; processes: {procs} on {state.device.type}"
     )
+    tell_of_sampling(run)
     if (room := capacity(state.config, state.device)) > procs and launched_size() == 1:
         if config.shards == procs:
             log.info(
@@ -159,10 +160,20 @@ def introduce(run: Run, procs: int) -> None:
         log.info("Found a GPU. +preset=gpu has settings that suit one.")
 
 
+def tell_of_sampling(run: Run) -> None:
+    for name, split in run.manifest.data.items():
+        if split.get(SAMPLED):
+            log.info(
+                f"The {name} data was sampled ({split['digested']}), so an edit to the rest would "
+                "go unseen. A digest() method of the data set can cover all of it."
+            )
+
+
 def conclude(run: Run, result: Mapping[str, Any], was_finished: bool) -> None:
     config, rule = run.state.config, run.state.config.validation
     if was_finished:
         log.info(f"{_short(run.folder.path)} is finished, so nothing was trained.")
+        tell_of_sampling(run)
     if result["stopped_early"]:
         log.info(
             f"Stopped early: the {rule.metric} did not improve in {rule.patience} validations."

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...determinism.flags import deterministic_mode
-from ...run.drift import classes_of
+from ...run.changes import Present
 from ...run.history import History
 from ...run.identity import AnotherRun, Description
 from ...run.rebuild import Factory
@@ -73,11 +73,8 @@ def _check_result(run: Overview, fingerprints: set[str]) -> Check:
 
 
 def _check_journal(run: Overview) -> Check:
-    chain, step = "", run.progress["step"]
-    for record, line in journal.read_lines(run.folder.journal):
-        if record["step"] <= step:
-            chain = journal.chained(chain, line)
-    if chain == run.progress["journal_digest"]:
+    step = run.progress["step"]
+    if journal.digest_up_to(run.folder.journal, step) == run.progress["journal_digest"]:
         return Check("journal.jsonl", True, f"{step} steps")
     return Check("journal.jsonl", False, "not what the checkpoint recorded")
 
@@ -100,18 +97,20 @@ def recompute(factory: Factory, folder: RunFolder, spans: list[Span]) -> Recompu
     try:
         with _reopened(factory, folder) as (history, description):
             for span in spans:
-                state = history.stored_state(span.start)
-                divergences[span] = _compare(history, state, span, run)
+                with history.rehearsal():
+                    state = history.own_state(history.checkpoint_before(span.start))
+                    divergences[span] = _compare(history, state, span, run)
+            present = Present(history.trainer, description, map(type, state.model.modules()))
     except AnotherRun as refusal:
         return Recomputed({}, [], refusal.finding)
     before = _comparable(run.manifest.environment, run.manifest.classes)
-    now = _comparable(description.environment, classes_of(state))
+    now = _comparable(description.environment, present.classes)
     return Recomputed(divergences, changes_between(before, now, shared_only=True))
 
 
 def trace(factory: Factory, folder: RunFolder, step: int) -> list[Operation]:
     with _reopened(factory, folder) as (history, _):
-        state = history.stored_state(step - 1)
+        state = history.own_state(history.checkpoint_before(step - 1))
         return trace_step(history.replay(state, step), state, step)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
 
-from ...run.provenance import is_users
+from ...program.code import is_users
 from .tracing import source_line
 
 _CLOCK = "reads the clock. Use self.step instead"

@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from ... import torch_private
 from ...determinism.digests import digest
-from ...run.provenance import is_users
+from ...program.code import is_users
 from ...torch_private import TorchDispatchMode, tree_leaves
 from ...training.events import Event, StepBegins, Stepped
 from ...training.protocol import scope_of

@@ -13,7 +13,7 @@ from ...determinism.digests import digest
 from ...run.driver import Driver
 from ...run.rebuild import Factory, reconfigure
 from ...run.session import driving
-from ...settings import with_changes
+from ...settings import is_inherited, with_changes
 from ...training.events import StepBegins
 from ...training.loader import Loader
 from ...training.progress import Position
@@ -43,6 +43,8 @@ class ShortRun:
         rule = trainer.config.trainer
         # One process, no workers and no logger, whatever settings for those there may be.
         plain = {name: value for name, value in vars(RunConfig()).items() if name not in _KEPT}
+        if not is_inherited(trainer.config.run, RunConfig, "recheck"):
+            del plain["recheck"]
         shortened = {
             "run": plain | {"dir": self.folder, "quiet": True},
             "trainer.max_steps": self.steps,

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from ...determinism.digests import digest
-from ...run.provenance import is_users
+from ...program.code import is_users
 from ...state.registry import GENERATORS, Entry
 from ...training.state import State
 

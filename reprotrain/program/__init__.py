@@ -1,0 +1,1 @@
+"""Looking into the user's program: its code, and the objects that it keeps."""

@@ -1,0 +1,40 @@
+"""Masks from `torch.nn.utils.prune`.
+
+Pruning replaces a layer's `weight` by `weight_orig`, `weight_mask` and a hook. A model that is
+built anew has none of them, so it is given them before the stored values are loaded.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+from torch.nn.utils import prune
+
+from ..torch_private import parameter_table
+from .weights import plain
+
+
+def masked(model: nn.Module) -> list[list[str]]:
+    """Each pruned parameter's layer and name, in the order in which the layer has them."""
+    return [
+        [plain(path), name.removesuffix("_orig")]
+        for path, layer in model.named_modules()
+        for name, _ in parameter_table(layer).items()
+        if name.endswith("_orig") and hasattr(layer, name.removesuffix("_orig") + "_mask")
+    ]
+
+
+def add_masks(model: nn.Module, wanted: Sequence[Sequence[str]]) -> None:
+    layers = {plain(path): layer for path, layer in model.named_modules()} if wanted else {}
+    for path, name in wanted:
+        if path in layers and name in parameter_table(layers[path]):
+            prune.identity(layers[path], name)
+
+
+def unpruned(table: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A layer's table of children, tensors or hooks, as far as loading cannot change it."""
+    return {
+        str(key).removesuffix("_orig"): id(item) if callable(item) else None
+        for key, item in table.items()
+        if not isinstance(item, prune.BasePruningMethod) and not str(key).endswith("_mask")
+    }

@@ -1,0 +1,126 @@
+"""The witness: what the program computes from a state, in a few digests.
+
+No list of settings, sources and packages is ever complete, and neither is the saved state. So each
+checkpoint also holds a little of what *follows* from it: a shard of the next batch, its loss and
+gradient, and a batch of validation. A program that finds the same from the loaded checkpoint has
+lost nothing, and changed nothing, that these depend on.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import TensorDataset
+
+from ..determinism.contents import content_digest
+from ..determinism.digests import WeightsDigest, digest
+from ..optim.gradients import gradient_values
+from ..parallel.group import Group
+from ..program import code
+from ..program.memory import Memory
+from ..torch_private import is_out_of_memory
+from . import evaluation
+from .attributes import Attributes
+from .data import Data
+from .loader import Loader
+from .orders import SavedOrders
+from .source import BatchSource
+from .state import State
+from .step import Step
+from .surroundings import around_state, iterators_in_use, without_trace
+
+Witness = dict[str, str]  # by what was digested, in words for a message
+OF_VALIDATION = "validation's "  # begins the names of those that may hold a time
+# A `score` that writes its predictions to a file must not overwrite them with one batch's.
+_WRITING = {
+    *"write writelines writerow writerows write_text write_bytes dump".split(),
+    *"save savez savetxt savefig save_image to_csv to_json".split(),
+}
+
+
+def witness_of(state: State, data: Data) -> Witness:
+    """Empty if it cannot be made without changing the run."""
+    memory, found = around_state(state, data), Witness()
+    if not iterators_in_use(memory):
+        with without_trace(state, memory, state.part(Attributes).written()):
+            with _noting_errors(found, "next step"):
+                found |= _next_shard(state, data, memory)
+            with _noting_errors(found, f"{OF_VALIDATION}outputs"):
+                found |= _validation_batch(state, data, memory)
+    return found
+
+
+def hidden_state(state: State, data: Data) -> tuple[list[str], bool]:
+    """Undeclared state that feeds back within a step, and whether it does so in the loading.
+
+    Each process or worker would have its own copy of that. It shows if one shard is computed twice.
+    """
+    memory, first, second = around_state(state, data), Witness(), Witness()
+    if iterators := iterators_in_use(memory):
+        return iterators, True
+    with without_trace(state, memory, state.part(Attributes).written()):
+        for found in first, second:
+            with _noting_errors(found, "next step"):
+                found |= _next_shard(state, data, memory)
+        paths = [p for h in memory.changed() for p in h.paths_changed()] if first != second else []
+    return paths, bool(paths) and first.get("next batch") != second.get("next batch")
+
+
+def _next_shard(state: State, data: Data, memory: Memory) -> Witness:
+    progress = state.progress
+    source = BatchSource(state.trainer, progress, data, dict(state.part(SavedOrders).orders))
+    indices = source.peek()
+    examples = _Guarded.of(data.get(progress.task, "train"), memory)
+    shards = Loader(state.trainer, progress.counters(), examples, range(1)).load(
+        progress.step, indices
+    )
+    step = Step(state, Group(), repeatable=True)
+    terms = [report.terms for report in step.gradients(step.share(shards))]
+    return {
+        "next batch": digest([indices, [shard.digest for shard in shards]]),
+        "next loss": digest(terms),
+        "next gradient": WeightsDigest(gradient_values(step.parameters))(),
+    }
+
+
+def _validation_batch(state: State, data: Data, memory: Memory) -> Witness:
+    sets = (data.get(state.progress.task, split) for split in ("valid", "test"))
+    examples = next((each for each in sets if each is not None), None)
+
+    def writes(*methods: str) -> bool:
+        return not _WRITING.isdisjoint(code.names_reached(memory.functions, methods))
+
+    if examples is None or writes("eval_step"):
+        return {}
+    with evaluation.first_batch(state, examples, _Guarded.of(examples, memory)) as (output, score):
+        found = {f"{OF_VALIDATION}outputs": content_digest(output)}
+        if not writes("score", "derived_metrics"):
+            with _noting_errors(found, f"{OF_VALIDATION}score"):
+                found |= {OF_VALIDATION + name: digest(value) for name, value in score().items()}
+    return found
+
+
+@contextlib.contextmanager
+def _noting_errors(found: Witness, name: str) -> Iterator[None]:
+    """A score may need more than one batch, and a table by epoch may have no next row."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):  # which says nothing of the program
+            found[name] = type(error).__name__
+
+
+class _Guarded:
+    """A data set whose examples join a memory, since `collate` may change them in place."""
+
+    def __init__(self, examples: Any, memory: Memory) -> None:
+        self.examples, self.memory = examples, memory
+
+    @classmethod
+    def of(cls, examples: Any, memory: Memory) -> Any:
+        return examples if type(examples) is TensorDataset else cls(examples, memory)
+
+    def __getitem__(self, index: Any) -> Any:
+        example = self.examples[index]
+        self.memory.add({"an example": example})
+        return example
