@@ -87,6 +87,24 @@ def resume() -> Rows:
     yield "late", f"{late * 1e3:.0f} ms", f"{late / early:.2f} x early"
 
 
+def witness() -> Rows:
+    """What the witnesses add to each default recipe, and the time to load and recheck its run."""
+    for name in ("nmt_brnn", "transformer_lm", "textcat", "ranker", "tagger"):
+        whole, witnesses, opening = measure("ours", "witness", name)
+        yield name, f"{whole:.0f} s, opened in {opening:.2f} s", f"{witnesses / whole:.1%} witness"
+
+
+def epochs() -> Rows:
+    """Epochs of one step, each with a validation and a checkpoint that is kept."""
+    for count in (1_000, 10_000):
+        seconds, size, opening = measure("ours", "epochs", count)
+        yield (
+            f"{count:,} epochs",
+            f"{seconds:.1f} s, {size / 1e6:.1f} MB, opened in {opening:.2f} s",
+            f"{seconds / count * 1e3:.1f} ms and {size / count / 1e3:.1f} kB an epoch",
+        )
+
+
 def lm() -> Rows:
     """transformer_lm at nanoGPT's CPU size."""
     plain = measure("ours", "plain_language_model", 10, 110)
@@ -157,7 +175,8 @@ def prepare() -> Rows:
 
 
 def main(names: list[str]) -> None:
-    known = {f.__name__: f for f in (nmt, step, save, resume, lm, search, start, portable, prepare)}
+    every = nmt, step, save, resume, witness, epochs, lm, search, start, portable, prepare
+    known = {benchmark.__name__: benchmark for benchmark in every}
     if unknown := set(names) - known.keys():
         sys.exit(f"There is no benchmark {unknown.pop()}. Choose from: {' '.join(known)}.")
     for name in names or known:

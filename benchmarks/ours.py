@@ -1,5 +1,6 @@
 """Reprotrain's side of each benchmark."""
 
+import collections
 import contextlib
 import itertools
 import resource
@@ -16,6 +17,8 @@ import reprotrain
 from reprotrain import Trainer
 from reprotrain.cli.compose import compose
 from reprotrain.cli.train import keep_freed_memory
+from reprotrain.run import opening
+from reprotrain.run.listeners import checkpointer as saving
 from reprotrain.run.session import driving
 from reprotrain.storage.journal import line_of
 from reprotrain.training.events import Stepped
@@ -69,19 +72,22 @@ class Million(Small):
         return torch.utils.data.TensorDataset(torch.zeros(10**6, 1), torch.zeros(10**6))
 
     def loss(self, model: nn.Module, batch: Any) -> Tensor:
-        raise Enough
+        if self.step:
+            raise Enough
+        return next(model.parameters()).sum()
 
 
 def resume() -> list[float]:
-    """Seconds until the first step is computed, from step 10 and from step 999,990.
+    """Seconds until the next step begins, from step 10 and from step 999,990.
 
-    The counters and the journal are written for those steps, not trained up to them.
+    After step 1 the counters and the journal are written, not trained.
     """
     times: dict[int, list[float]] = {10: [], 999_990: []}
     for last in times:
         with driving(Million(run_dir=str(last), batch_size=1)) as driver:
             progress, checkpointer = driver.state.progress, driver.checkpointer
             assert checkpointer is not None
+            next(event for event in driver.events() if isinstance(event, Stepped))
             record = {
                 "epoch": 1,
                 "batch": "0" * 16,
@@ -90,7 +96,7 @@ def resume() -> list[float]:
                 "lr": 0.001,
             }
             checkpointer.journal.append(
-                b"".join(line_of({"step": n + 1, **record}) for n in range(last))
+                b"".join(line_of({"step": n + 1, **record}) for n in range(1, last))
             )
             progress.step = progress.epoch_steps = progress.cursor = last
             progress.epoch = progress.task_epochs = progress.data_pass = 1
@@ -102,6 +108,57 @@ def resume() -> list[float]:
             Million(run_dir=str(last), batch_size=1).fit()
         times[last].append(time.perf_counter() - start)
     return [statistics.median(each) for each in times.values()]
+
+
+def witness(recipe: str) -> list[float]:
+    """Seconds: of a default run, of its witnesses, and of loading and rechecking it afterwards."""
+    spent = collections.defaultdict[str, float](float)
+
+    def timed(module: Any, name: str) -> None:
+        function = getattr(module, name)
+
+        def call(*arguments: Any) -> Any:
+            start = time.perf_counter()
+            result = function(*arguments)
+            spent[name] += time.perf_counter() - start
+            return result
+
+        setattr(module, name, call)
+
+    keep_freed_memory()
+    for module, name in (saving, "witness_of"), (saving, "check_spread"), (opening, "resume"):
+        timed(module, name)
+    start = time.perf_counter()
+    compose([f"+recipe={recipe}"]).trainer().fit()
+    whole = time.perf_counter() - start
+    compose([f"+recipe={recipe}"]).trainer().fit()
+    return [whole, spent["witness_of"] + spent["check_spread"], spent["resume"]]
+
+
+class Tiny(Trainer):
+    def build_model(self) -> nn.Module:
+        return nn.Linear(4, 1)
+
+    def train_data(self) -> Any:
+        return torch.utils.data.TensorDataset(torch.randn(32, 4), torch.randn(32, 1))
+
+    def eval_data(self, split: str) -> Any:
+        return self.train_data()
+
+    def loss(self, model: nn.Module, batch: Any) -> Tensor:
+        return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+
+def epochs(count: str) -> list[float]:
+    """Seconds to train, bytes stored, and seconds to open again, for epochs of one step."""
+    Tiny(run_dir="warm-up", quiet=True).fit()
+    times = []
+    for _ in range(2):
+        start = time.perf_counter()
+        Tiny(run_dir="run", epochs=int(count), quiet=True).fit()
+        times.append(time.perf_counter() - start)
+    size = sum(path.stat().st_size for path in Path("run").rglob("*") if path.is_file())
+    return [times[0], size, times[1]]
 
 
 def recipe(warm_up: str, steps: str, *overrides: str) -> float:

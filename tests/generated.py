@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from hypothesis import strategies as st
 from omegaconf import OmegaConf
 from torch import nn
 from torch.nn.utils import prune
@@ -71,38 +70,40 @@ SCHEDULES = {
 }
 
 
-def some_of(*options):
-    return st.lists(st.sampled_from(options), unique=True, max_size=3).map(sorted)
+def some_of(rng, *options):
+    return sorted(rng.sample(options, rng.randint(0, 3)))
 
 
-MENUS = st.fixed_dictionaries(
-    {
-        "home": st.sampled_from(list(HOMES)),
-        "layers": some_of("dropout", "batch_norm", "tied", "frozen"),
-        "draws": some_of(*DRAWING),
-        "acts": st.sampled_from(ACTS),
-        "declared": some_of(*DECLARED),
-        "undeclared": some_of(*UNDECLARED),
-        "unsavable": st.sampled_from([None] * 9 + [*UNSAVABLE]),
-        "optimizer": st.sampled_from([None, *OPTIMIZERS]),
-        "scheduler": st.sampled_from([None, None, *SCHEDULES]),
-        "batches": st.sampled_from([None, "by_step", "by_state", "drawn"]),
+def draw_menu(rng):
+    return {
+        "home": rng.choice(list(HOMES)),
+        "acts": rng.choice(ACTS),
+        "layers": some_of(rng, "dropout", "batch_norm", "tied", "frozen"),
+        "draws": some_of(rng, *DRAWING),
+        "declared": some_of(rng, *DECLARED),
+        "undeclared": some_of(rng, *UNDECLARED),
+        "unsavable": rng.choice([None] * 9 + [*UNSAVABLE]),
+        "optimizer": rng.choice([None, *OPTIMIZERS]),
+        "scheduler": rng.choice([None, None, *SCHEDULES]),
+        "batches": rng.choice([None, "by_step", "by_state", "drawn"]),
     }
-)
-SETTINGS = st.fixed_dictionaries(
-    {
-        "epochs": st.integers(2, 3),
-        "shards": st.integers(1, 3),
-        "steps_per_epoch": st.sampled_from([None, 2, 5]),
-        "tasks": st.sampled_from([["main"], ["main"], ["a", "b"]]),
-        "ewc_lambda": st.sampled_from([0.0, 0.0, 1.0]),
-        "clip_norm": st.sampled_from([None, 0.5]),
-        "schedule.name": st.sampled_from(["constant", "cosine", "plateau"]),
-        "validation.every_steps": st.sampled_from([None, 2]),
-        "validation.patience": st.sampled_from([None, None, 2]),
-        "keep_checkpoints": st.sampled_from([None, 1]),
+
+
+def draw_settings(rng):
+    options = {
+        "run_dir": [None, "run"],
+        "epochs": [2, 3],
+        "shards": [1, 2, 3],
+        "steps_per_epoch": [None, 2, 5],
+        "tasks": [["main"], ["main"], ["a", "b"]],
+        "ewc_lambda": [0.0, 0.0, 1.0],
+        "clip_norm": [None, 0.5],
+        "schedule.name": ["constant", "cosine", "plateau"],
+        "validation.every_steps": [None, 2],
+        "validation.patience": [None, None, 2],
+        "keep_checkpoints": [None, 1],
     }
-)
+    return {name: rng.choice(values) for name, values in options.items()}
 
 
 class Model(nn.Module):
@@ -283,7 +284,7 @@ class Program({base}):
         {line}
         return super().loss(model, batch) * (1 + self.step / 50)
 """
-LINES = {"print": "print('at', self.step)", "source": "batch[1] += self.step > 3"}
+LINES = {"print": "print('at', self.step)", "source": "batch[1][0] += self.step > 3"}
 
 
 def trainer_of(menu, edit=None, **settings):

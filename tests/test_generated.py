@@ -8,44 +8,53 @@ Only one whose folder holds the run of an edited program may be refused.
 import collections
 import contextlib
 import os
+import random
 import signal
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
-from generated import MENUS, SETTINGS, trainer_of
-from hypothesis import Phase, given, seed, settings
-from hypothesis import strategies as st
+from generated import draw_menu, draw_settings, trainer_of
 from processes import Child
 from toys import fit_until, outcome
 
 from reprotrain.run.identity import AnotherRun
 from reprotrain.run.resuming import NotThisRun
 
-CASES = int(os.environ.get("GENERATED_CASES", 20))
-PLACES = st.fixed_dictionaries(
-    {
-        "procs": st.integers(1, 3),
-        "workers": st.sampled_from([0, 0, 1]),
-        "checkpoint_every": st.sampled_from([None, 1, 2]),
-        "log_every": st.sampled_from([None, 1]),
-    }
-)
+CASES = int(os.environ.get("GENERATED_CASES", 30))
 EDITS = "setting", "setting", "source", "example", "print"
-STARTS = st.tuples(
-    st.sampled_from(["kill", "kill", "signal", "trial"]),
-    st.sampled_from([None] * len(EDITS) + [*EDITS]),
-    st.integers(1, 13),
-    PLACES,
-)
 REFUSED = 40  # an exit code
+
+
+def draw_place(rng):
+    return {
+        "procs": rng.randint(1, 3),
+        "workers": rng.choice([0, 0, 1]),
+        "checkpoint_every": rng.choice([None, 1, 2]),
+        "log_every": rng.choice([None, 1]),
+    }
+
+
+def draw_case(number):
+    """Each on its own. Hypothesis would vary the last case, and so cover less of the menu."""
+    rng = random.Random(number)
+    starts = [
+        (
+            rng.choice(["kill", "kill", "signal", "trial"]),
+            rng.choice(EDITS) if rng.random() < 0.4 else None,
+            rng.randint(1, 13),
+            draw_place(rng),
+        )
+        for _ in range(rng.randint(1, 2))
+    ]
+    return draw_menu(rng), draw_settings(rng), starts, draw_place(rng)
 
 
 def start(menu, own, how, edit, step, place):
     """One start of the program. One that is to be killed at a step that it never makes finishes."""
     own = own | place | {"procs": min(place["procs"], own["shards"])}
-    if how == "trial" and "run_dir" not in own:
+    if how == "trial" and own["run_dir"] is None:
         own["max_steps"] = step
     trainer = trainer_of(menu, edit, **own)
     try:
@@ -74,16 +83,12 @@ def ends_as_a_fresh_run(menu, own, starts, last_place):
 
 @pytest.mark.parametrize("half", [0, 1])
 def test_a_generated_program_gives_a_fresh_runs_bits_or_is_refused_after_an_edit(half):
-    outcomes = collections.Counter()
-
-    @seed(half)
-    @settings(max_examples=CASES // 2, phases=[Phase.generate])
-    @given(MENUS, SETTINGS, st.booleans(), st.lists(STARTS, min_size=1, max_size=2), PLACES)
-    def check(menu, own, names_its_folder, starts, last_place):
-        own = own | ({"run_dir": "run"} if names_its_folder else {})
+    outcomes, failures = collections.Counter(), []
+    for number in range(half, CASES, 2):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            is_fresh = ends_as_a_fresh_run(menu, own, starts, last_place)
-        outcomes["a fresh run's bits" if is_fresh else "refused"] += 1
-
-    check()
+            try:
+                outcomes["fresh" if ends_as_a_fresh_run(*draw_case(number)) else "refused"] += 1
+            except AssertionError as error:
+                failures.append(f"Case {number}: {draw_case(number)}\n{error}")
     print(dict(outcomes))
+    assert not failures, "\n\n".join(failures)

@@ -5,7 +5,7 @@ is still the same.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..program import code, edits, summary
 from ..program.edits import Edit
@@ -81,8 +81,8 @@ class Present:
         modules = changes_between(before.code, now.code, shared_only=True)
         changes.others += [f"the module {change.key}" for change in modules]
         packages = provenance.versions_of(before.packages)
-        stored, present = vars(before) | {"code": {}}, vars(now) | {"code": {}}
-        changes.others += map(str, changes_between(stored, present | {"packages": packages}))
+        present = replace(now, code=before.code, packages=packages)
+        changes.others += map(str, changes_between(vars(before), vars(present)))
         return changes
 
     def record_in(self, manifest: Manifest) -> None:

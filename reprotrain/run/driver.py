@@ -25,6 +25,7 @@ from .listeners import Listener, chosen_listeners
 from .listeners.checkpointer import Checkpointer
 from .listeners.console import conclude
 from .opening import Run
+from .spread import Spread
 
 
 class Driver:
@@ -37,7 +38,7 @@ class Driver:
         self.listeners: list[Listener] = []
         if self.group.is_main:
             # The checkpointer comes first: it cuts the journal back, which the others may read.
-            self.checkpointer = Checkpointer(run)
+            self.checkpointer = Checkpointer(run, Spread(self.group.size, stages.workers))
             self._add(self.checkpointer, resources)
             for listener in chosen_listeners(run):
                 self._add(listener, resources)

@@ -232,7 +232,7 @@ class Recheck:
     @functools.cached_property
     def _journal_is_damaged(self) -> bool:
         progress = self.newest.progress()
-        return (
+        return bool(
             journal.digest_up_to(self.folder.journal, progress["step"])
             != progress["journal_digest"]
         )

@@ -24,7 +24,6 @@ from ..training import door
 from ..training.data import Data
 from ..training.protocol import TrainerProtocol, scope_of
 from ..training.stages import Stages
-from ..training.witness import hidden_state
 from .advice import advice
 from .agreement import check_same_run, check_same_state
 from .driver import Driver
@@ -34,6 +33,7 @@ from .listeners.console import introduce
 from .opening import Run, Stored, follow_run, note_start, open_run
 from .origin import note_end_of_training
 from .rebuild import Factory, factory_of
+from .spread import Spread, safe_spread
 
 
 class Session:
@@ -60,7 +60,7 @@ class Session:
         # Under a launcher each process runs the user's loop, and must tell the others if it leaves.
         self.in_the_users_loop = False
         self.has_own_flags = False
-        self.workers = trainer.config.run.workers
+        self.spread = Spread(1, trainer.config.run.workers)
 
     def open(self) -> Run:
         """Find the run, and bring every process to its state."""
@@ -79,7 +79,9 @@ class Session:
         with self.working(defer_signals=not self.read_only):
             if run is not None and self._will_train(run):  # 3. Start the missing processes.
                 self._stages(run).check()
-                procs = self._as_spread_as_is_safe(run, procs)
+                wanted = Spread(procs, self.spread.workers)
+                self.spread = safe_spread(run.state, run.data, wanted, group.size > 1)
+                procs = self.spread.procs
                 note_start(run, procs)
                 introduce(run, procs)
                 for warning in advice(run.state, run.data, self.callers_dtype):
@@ -165,25 +167,14 @@ class Session:
     def _will_train(self, run: Run) -> bool:
         return not self.read_only and not run.finished
 
-    def _as_spread_as_is_safe(self, run: Run, procs: int) -> int:
-        """Each process and worker would count on its own copy of undeclared state."""
-        if procs == 1 and not self.workers:
-            return procs
-        paths, is_in_loading = hidden_state(run.state, run.data)
-        if not paths or (procs == 1 and not is_in_loading):
-            return procs
-        fault = f"Within a step, the program changes and reads {', '.join(paths)}."
-        cure = "Register that, with a merge, or draw from torch's global generator."
-        if self.group.size > 1:
-            raise ReprotrainError(f"{fault} Each process would have its own. {cure}")
-        self.workers = 0 if is_in_loading else self.workers
-        fewer = "one process, without workers" if is_in_loading else "one process"
-        log.warning(f"{fault} To keep the bits, it trains on {fewer}. {cure}")
-        return 1
-
     def _stages(self, run: Run) -> Stages:
         return Stages(
-            run.state, run.data, self.group, run.manifest.plan, run.history.state_at, self.workers
+            run.state,
+            run.data,
+            self.group,
+            run.manifest.plan,
+            run.history.state_at,
+            self.spread.workers,
         )
 
     def _start_local_processes(self, run: Run, description: Description, procs: int) -> None:

@@ -31,6 +31,7 @@ from .surroundings import around_state, iterators_in_use, without_trace
 
 Witness = dict[str, str]  # by what was digested, in words for a message
 OF_VALIDATION = "validation's "  # begins the names of those that may hold a time
+_FAILED = "next step"
 # A `score` that writes its predictions to a file must not overwrite them with one batch's.
 _WRITING = {
     *"write writelines writerow writerows write_text write_bytes dump".split(),
@@ -43,7 +44,7 @@ def witness_of(state: State, data: Data) -> Witness:
     memory, found = around_state(state, data), Witness()
     if not iterators_in_use(memory):
         with without_trace(state, memory, state.part(Attributes).written()):
-            with _noting_errors(found, "next step"):
+            with _noting_errors(found, _FAILED):
                 found |= _next_shard(state, data, memory)
             with _noting_errors(found, f"{OF_VALIDATION}outputs"):
                 found |= _validation_batch(state, data, memory)
@@ -59,11 +60,15 @@ def hidden_state(state: State, data: Data) -> tuple[list[str], bool]:
     if iterators := iterators_in_use(memory):
         return iterators, True
     with without_trace(state, memory, state.part(Attributes).written()):
-        for found in first, second:
-            with _noting_errors(found, "next step"):
-                found |= _next_shard(state, data, memory)
-        paths = [p for h in memory.changed() for p in h.paths_changed()] if first != second else []
-    return paths, bool(paths) and first.get("next batch") != second.get("next batch")
+        with _noting_errors(first, _FAILED):
+            first |= _next_shard(state, data, memory)
+        if not (paths := [path for holder in memory.changed() for path in holder.paths_changed()]):
+            return [], False
+        with _noting_errors(second, _FAILED):
+            second |= _next_shard(state, data, memory)
+    if _FAILED in first:  # perhaps as no hook has run yet, so we cannot tell
+        return paths, True
+    return paths if first != second else [], first.get("next batch") != second.get("next batch")
 
 
 def _next_shard(state: State, data: Data, memory: Memory) -> Witness:

@@ -28,10 +28,12 @@ from .. import provenance
 from ..opening import Run
 from ..rebuild import header_of
 from ..result import ResultFile
+from ..spread import Spread, check_spread
 
 
 class Checkpointer:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, spread: Spread) -> None:
+        self.spread = spread
         self.state, self.folder, self.config = run.state, run.folder, run.state.config
         self.data, self.manifest, self.modules = run.data, run.manifest, 0
         self.header = header_of(run.state.trainer)
@@ -123,6 +125,7 @@ class Checkpointer:
     def _save(self, path: Path, snapshot: Snapshot, background: bool) -> None:
         # All that the commit needs of the live state is read now, since training may go on.
         progress = self.state.progress
+        check_spread(self.state, self.data, self.spread)
         self.state.complete(snapshot)
         witness = witness_of(self.state, self.data)
         snapshot.notes |= self.header | {"journal_bytes": self.journal.size, "witness": witness}
