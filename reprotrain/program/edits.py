@@ -57,9 +57,10 @@ def difference(before: Sequence[str], now: Sequence[str]) -> list[str]:
 
 def parsed(source: str) -> ast.FunctionDef | None:
     """A method is indented. `dedent` would also change the text of its long strings."""
+    is_indented = source.startswith((" ", "\t"))
     try:
-        tree: Any = ast.parse(f"if 1:\n{source}" if source[:1].isspace() else source)
-        node = tree.body[0].body[0] if source[:1].isspace() else tree.body[0]
+        tree: Any = ast.parse(f"if 1:\n{source}" if is_indented else source)
+        node = tree.body[0].body[0] if is_indented else tree.body[0]
     except (SyntaxError, IndexError):
         return None
     return node if isinstance(node, ast.FunctionDef) else None

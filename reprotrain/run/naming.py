@@ -14,7 +14,7 @@ from ..determinism.digests import digest
 from ..storage.folder import RunFolder
 from ..storage.limits import limits_of, lowered
 from ..storage.manifest import ADDED_SETTINGS, Identity, Manifest
-from ..training.protocol import TrainerProtocol
+from ..training.protocol import TrainerProtocol, overrides
 from ..training.source import schedule_reads_length
 from .identity import Description
 from .parent import late_parts_digest, late_parts_that_differ
@@ -73,7 +73,11 @@ def _leads_on(manifest: Manifest, trainer: TrainerProtocol) -> bool:
         return True
     moves_a_border = len(config.tasks) > 1 and limits["epochs"] != manifest.limits["epochs"]
     knows_its_length = schedule_reads_length(trainer) or reads_limits(type(trainer))
-    return not (lowered(manifest.limits, limits) or moves_a_border or knows_its_length)
+    # A run's last epoch is validated in any case, and its hook is shown those scores.
+    rule = trainer.config.validation
+    validates_more = rule.every_epochs != 1 and bool(rule.every_epochs or rule.every_steps)
+    sees_its_end = knows_its_length or (validates_more and overrides(trainer, "on_epoch_end"))
+    return not (lowered(manifest.limits, limits) or moves_a_border or sees_its_end)
 
 
 def _without_added_settings(identity: Identity) -> dict[str, Any]:

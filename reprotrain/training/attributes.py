@@ -28,7 +28,7 @@ from ..torch_private import MODULE_STRUCTURE
 from .data import Data
 from .protocol import scope_of
 from .state import Part, State
-from .surroundings import MODEL, around_state, names_in_training
+from .surroundings import MODEL, around_state, iterators_in_use, names_in_training
 
 # A list that grows with the run would be in each checkpoint, so the cost would be quadratic.
 MOST_ITEMS = 1_000
@@ -81,7 +81,7 @@ class Attributes(Part):
 
     def read(self, state: State) -> Encoded:
         tensors: dict[str, Tensor] = {}
-        entries, unsaved, met = [], [], set(self.built.seen)
+        entries, unsaved, met = [], iterators_in_use(self.built), set(self.built.seen)
         for holder, name in self._changes():
             path, value = holder.path_of(name), holder.value_of(name)
             if _is_models(holder) and holder.name in MODULE_STRUCTURE:
