@@ -142,7 +142,7 @@ def killed(cls, step=7, **settings):
 
 def never_witnessed(cls, **settings):
     def train():
-        checkpointer.witness_of = lambda state, data: {}
+        checkpointer.witness_of = lambda state, data: ({}, False)
         cls("reference", **settings).fit()
 
     Child(train).ok()

@@ -160,7 +160,7 @@ class Recheck:
 
     def _witness(self, state: State, checkpoint: Checkpoint) -> None:
         if stored := checkpoint.state.get("witness"):
-            now = witness_of(state, self.data)
+            now = witness_of(state, self.data).witness
             for name, value in stored.items():
                 if now.get(name) != value and name not in self.unsteady:
                     where = f"from {checkpoint.path.name}, the {name} is not what it was"

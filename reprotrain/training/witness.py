@@ -8,7 +8,7 @@ lost nothing, and changed nothing, that these depend on.
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.utils.data import TensorDataset
 
@@ -39,16 +39,22 @@ _WRITING = {
 }
 
 
-def witness_of(state: State, data: Data) -> Witness:
-    """Empty if it cannot be made without changing the run."""
+class Witnessed(NamedTuple):
+    witness: Witness  # empty if it cannot be made without changing the run
+    may_have_hidden_state: bool  # computing the shard has changed something undeclared
+
+
+def witness_of(state: State, data: Data) -> Witnessed:
     memory, found = around_state(state, data), Witness()
-    if not iterators_in_use(memory):
-        with without_trace(state, memory, state.part(Attributes).written()):
-            with _noting_errors(found, _FAILED):
-                found |= _next_shard(state, data, memory)
-            with _noting_errors(found, f"{OF_VALIDATION}outputs"):
-                found |= _validation_batch(state, data, memory)
-    return found
+    if iterators_in_use(memory):
+        return Witnessed(found, True)
+    with without_trace(state, memory, state.part(Attributes).written()):
+        with _noting_errors(found, _FAILED):
+            found |= _next_shard(state, data, memory)
+        has_changed = any(memory.changed())
+        with _noting_errors(found, f"{OF_VALIDATION}outputs"):
+            found |= _validation_batch(state, data, memory)
+    return Witnessed(found, has_changed)
 
 
 def hidden_state(state: State, data: Data) -> tuple[list[str], bool]:
@@ -123,7 +129,8 @@ class _Guarded:
 
     @classmethod
     def of(cls, examples: Any, memory: Memory) -> Any:
-        return examples if type(examples) is TensorDataset else cls(examples, memory)
+        is_safe = type(examples) is TensorDataset or not memory.functions  # so it is a recipe
+        return examples if is_safe else cls(examples, memory)
 
     def __getitem__(self, index: Any) -> Any:
         example = self.examples[index]

@@ -125,9 +125,10 @@ class Checkpointer:
     def _save(self, path: Path, snapshot: Snapshot, background: bool) -> None:
         # All that the commit needs of the live state is read now, since training may go on.
         progress = self.state.progress
-        check_spread(self.state, self.data, self.spread)
         self.state.complete(snapshot)
-        witness = witness_of(self.state, self.data)
+        witness, may_have_hidden_state = witness_of(self.state, self.data)
+        if may_have_hidden_state:
+            check_spread(self.state, self.data, self.spread)
         snapshot.notes |= self.header | {"journal_bytes": self.journal.size, "witness": witness}
         self._note_late_imports()
         ends_epoch = progress.phase == "closed"
