@@ -79,9 +79,12 @@ def test_each_of_those_names_still_does_its_job():
     torch_private.multiply_all(tensors, 2)
     assert torch_private.norms(tensors) == [10, 2]
 
+    assert torch_private.times_written(torch.ones(1).add_(1)) == 1
+
     norm = nn.BatchNorm1d(2, track_running_stats=False)
     assert torch_private.buffer_table(norm)["running_mean"] is None
     assert torch_private.parameter_table(norm)["weight"] is norm.weight
+    assert vars(norm).keys() >= {*torch_private.MODULE_STRUCTURE}
     assert getattr(torch.compile(norm), torch_private.COMPILED_CHILD) is norm
     assert importlib.import_module(torch_private.COMPILER_MODULE)
 

@@ -76,7 +76,8 @@ class Present:
         changes.data += [
             f"the examples of the {name} data"
             for name, split in self.description.data.items()
-            if manifest.data[name].get("content", split["content"]) != split["content"]
+            if manifest.data[name].get("content_digest", split["content_digest"])
+            != split["content_digest"]
         ]
         modules = changes_between(before.code, now.code, shared_only=True)
         changes.others += [f"the module {change.key}" for change in modules]

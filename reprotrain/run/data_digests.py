@@ -51,7 +51,7 @@ def counts_by_split(described: Mapping[str, Mapping[str, Any]]) -> Described:
     for name, entry in described.items():
         total = totals.setdefault(name.rpartition("/")[2], {})
         for key, value in entry.items():
-            if key == SAMPLED:
+            if key == SAMPLED and value is True:
                 total[key] = True
             elif isinstance(value, int):
                 total[key] = total.get(key, 0) + value
@@ -97,10 +97,10 @@ def _digest(examples: Any) -> str:
 def _contents(examples: Any, first_digest: str) -> dict[str, Any]:
     """The second digest, and how it was taken."""
     if callable(getattr(examples, "digest", None)):
-        return {"content": first_digest, "digested": "by the data set"}
+        return {"content_digest": first_digest, "digested": "by the data set"}
     is_array = isinstance(examples, np.ndarray) and not examples.dtype.hasobject
     if is_array or type(examples) is TensorDataset or isinstance(examples, torch.Tensor):
-        return {"content": first_digest, "digested": "in full"}
+        return {"content_digest": first_digest, "digested": "in full"}
     size, contents, count = len(examples), Contents(_MOST_BYTES), 0
     indices = range(0, size, 1 if size <= _MOST_EXAMPLES else size // _SPREAD)
     for count, index in enumerate(indices, 1):
@@ -112,7 +112,7 @@ def _contents(examples: Any, first_digest: str) -> dict[str, Any]:
         expected = contents.size / count * len(indices) if count >= _SAMPLE else contents.size
         if expected > _MOST_BYTES:
             break
-    entry: dict[str, Any] = {"content": contents.hexdigest(), "digested": "in full"}
+    entry: dict[str, Any] = {"content_digest": contents.hexdigest(), "digested": "in full"}
     if count < size or contents.size > _MOST_BYTES:
         entry |= {"digested": f"its length and a sample of {count:,} examples", SAMPLED: True}
     elif contents.unread:

@@ -56,7 +56,7 @@ def choose_folder(
 def variant_of(description: Description) -> str:
     """A digest of what is not in the identity, and yet is often what tells two trials apart."""
     held = {path: value for path, value in description.values.items() if path.startswith("self.")}
-    contents = {name: split["content"] for name, split in description.data.items()}
+    contents = {name: split["content_digest"] for name, split in description.data.items()}
     return digest(
         [held, contents, description.environment.paths, description.environment.attributes]
     )

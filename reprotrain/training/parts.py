@@ -1,8 +1,8 @@
 """The table of parts: all that a checkpoint holds.
 
-To save something new, write a `Part` and add it to `PARTS`, at the end of this file. Every part
-that a run has is in its fingerprint, so give the new one an `is_used` that only its own setting
-turns on.
+To save something new, write a `Part` and add it to `PARTS`, at the end of this file. Unless its
+`Layout` says otherwise it is in the fingerprint, so give it an `is_used` that only its own setting
+turns on. All parts' notes share one namespace.
 """
 
 from typing import Any

@@ -56,7 +56,8 @@ class Extension(Part):
 
     title: ClassVar[str]  # for messages
     # A part that is made from a task's best checkpoint is newer than that checkpoint. So a later
-    # run, which begins from its parent's best, takes this part from the parent's newest.
+    # run, which begins from its parent's best, takes this part from the parent's newest. It
+    # needs a `Layout` with a file of its own.
     made_from_the_best: ClassVar[bool] = False
 
     def begin_task(self, state: "State") -> None:

@@ -162,7 +162,7 @@ def introduce(run: Run, procs: int) -> None:
 
 def tell_of_sampling(run: Run) -> None:
     for name, split in run.manifest.data.items():
-        if split.get(SAMPLED):
+        if split.get(SAMPLED) is True:
             log.info(
                 f"The {name} data was sampled ({split['digested']}), so an edit to the rest would "
                 "go unseen. A digest() method of the data set can cover all of it."
