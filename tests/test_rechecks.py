@@ -134,6 +134,61 @@ def test_a_change_that_nothing_records_is_found(method, monkeypatch):
         Reading().fit()
 
 
+FACTORS = {}
+
+
+class WithDecay(nn.Linear):
+    def __init__(self, decay):
+        super().__init__(4, 1)
+        self.decay = decay
+
+
+class AtTheEnd(Toy):
+    """Neither the first step nor a witness sees what this hook reads."""
+
+    def build_model(self):
+        return WithDecay(float(os.environ.get("DECAY", 1)))
+
+    def on_epoch_end(self, model, metrics):
+        model.weight.data *= model.decay * FACTORS.get("weight", 1)
+
+
+@pytest.mark.parametrize("place", ["a new key", "the model", "a number near the clock's"])
+def test_a_value_that_only_a_late_hook_reads_is_found(place, monkeypatch):
+    monkeypatch.setattr(time, "perf_counter", lambda: 100.0)
+    if place == "a number near the clock's":
+        monkeypatch.setitem(FACTORS, "weight", 2**0.5)
+    AtTheEnd().fit()
+    if place == "the model":
+        monkeypatch.setenv("DECAY", "0.5")
+    else:
+        monkeypatch.setitem(FACTORS, "weight", 3**0.5)
+    with pytest.raises(ReprotrainError, match=r"(?s)cannot go on.*(FACTORS|model\.decay)"):
+        AtTheEnd().fit()
+
+
+def test_a_model_that_keeps_the_config_is_no_alarm_on_other_workers(capsys):
+    class Keeping(AtTheEnd):
+        def build_model(self):
+            model = super().build_model()
+            model.config = self.config
+            return model
+
+    Keeping(epochs=1).fit()
+    Keeping(epochs=2, workers=1, checkpoint_every=2).fit()
+    assert "Changed" not in capsys.readouterr().err
+
+
+def test_opening_a_run_does_not_let_a_hook_write_its_files_again():
+    class Writing(Toy):
+        def on_epoch_start(self, model):
+            os.makedirs(f"samples/{self.epoch}")
+
+    Writing(epochs=1).fit()
+    Writing().fit()
+    assert sorted(os.listdir("samples")) == ["1", "2", "3"]
+
+
 def test_times_among_the_metrics_are_no_alarm(capsys):
     class Timed(Held):
         def prepare(self):
@@ -204,6 +259,17 @@ def test_a_killed_run_goes_on_after_a_harmless_edit(edit):
     assert outcome("run") == outcome("reference") and "warning" not in resumed.err
     assert "the source of Mine." in manifest()["accepted"][0]["changes"][0]
     assert resumed.out[:1] == ("6" if "line" in edit else "")
+
+
+@pytest.mark.parametrize(
+    "how", ["from helpers import factor", "factor = __import__('helpers').factor"]
+)
+def test_an_edit_to_a_module_that_is_imported_within_a_method_is_found(how):
+    line = f"{how}; loss = loss * factor(self.step)"
+    for value in 1, 2:
+        Path("helpers.py").write_text(f"def factor(step): return {value} if step == 2 else 1")
+        child = start_source(line)
+    assert "step 3, computed again, differs" in child.err and "the module helpers" in child.err
 
 
 def test_a_print_that_draws_is_not_harmless():

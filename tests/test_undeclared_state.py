@@ -1,6 +1,7 @@
 """State that nobody registered: it is saved, replayed or refused, and a witness leaves it alone."""
 
 import copy
+import datetime
 import itertools
 import json
 import signal
@@ -17,6 +18,7 @@ from toys import Noisy, Toy, fit_until, journal_of, outcome, result_of
 import reprotrain
 from reprotrain.run import recheck, resuming
 from reprotrain.run.listeners import checkpointer
+from reprotrain.training import surroundings
 
 
 class Annealed(Toy):
@@ -121,8 +123,98 @@ class GlobalCounter(Toy):
         return super().loss(model, batch) * (1 + CALLS / 10)
 
 
-SAVED = [Annealed, Counting, OwnGenerator, ByHistory, Pruned, Queue, SecondOptimizer, Clamping]
-REPLAYED = [Teacher, Cycling, GlobalCounter]
+class LateBank(Queue):
+    """The witness of the first epoch's checkpoint is the first to write it."""
+
+    def loss(self, model, batch):
+        return (Queue if self.step >= 4 and model.training else Toy).loss(self, model, batch)
+
+
+class LargeArray(Toy):
+    def prepare(self):
+        self.weights = np.ones(1 << 20)
+
+    def on_epoch_end(self, model, metrics):
+        model[2].p /= self.weights[1]
+        self.weights[1] += 1
+
+
+class Wrapper(torch.optim.Optimizer):
+    """It counts in a plain attribute, and shares its groups with another optimizer."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.02})
+        self.inner, self.count = torch.optim.Adam(self.param_groups), 0
+        self.param_groups = self.inner.param_groups
+
+    def step(self):
+        self.count += 1
+        self.param_groups[0]["lr"] = 0.02 / self.count
+        self.inner.step()
+
+
+class OwnOptimizer(Toy):
+    def build_optimizer(self, model):
+        return Wrapper(model.parameters())
+
+
+class OnTheParameter(Toy):
+    def update(self, model, optimizer):
+        for parameter in model.parameters():
+            parameter.mean_gradient = 0.9 * getattr(parameter, "mean_gradient", 0) + parameter.grad
+            parameter.grad += parameter.mean_gradient
+        optimizer.step()
+
+
+class ManyTensors(Toy):
+    def prepare(self):
+        self.slow = {f"copy {n}": torch.zeros(8) for n in range(300)}
+
+    def on_epoch_end(self, model, metrics):
+        model[0].bias.data += self.slow["copy 299"].lerp_(model[0].bias.data, 0.5)
+
+
+class Relabelled(Toy):
+    def prepare(self):
+        self.rows = [{"weight": 1.0} for _ in range(300)]
+
+    def on_epoch_end(self, model, metrics):
+        self.rows[299]["weight"] /= 2
+        model[2].p *= self.rows[299]["weight"]
+
+
+class LibrarysObject(Toy):
+    noise = None
+
+    def on_epoch_end(self, model, metrics):
+        if self.noise is not None:
+            model[0].bias.data += self.noise.sample([8])
+        self.noise = torch.distributions.Normal(0.0, 0.1)
+
+
+VELOCITY, SEEN = {}, []
+
+
+class GlobalInUpdate(Toy):
+    def update(self, model, optimizer):
+        for name, parameter in model.named_parameters():
+            VELOCITY[name] = 0.9 * VELOCITY.get(name, 0) + parameter.grad
+            parameter.data -= 0.01 * VELOCITY[name]
+
+
+class OnlyTelling(Toy):
+    def on_epoch_start(self, model):
+        self.began = datetime.datetime.now()
+
+    def on_step_end(self, model, metrics):
+        SEEN.append(datetime.datetime.now() - self.began)
+
+
+SAVED = [
+    *(Annealed, Counting, OwnGenerator, ByHistory, Pruned, Queue, SecondOptimizer, Clamping),
+    *(LateBank, LargeArray, OwnOptimizer, OnTheParameter, ManyTensors),
+]
+REPLAYED = [Teacher, Cycling, GlobalCounter, Relabelled, LibrarysObject, GlobalInUpdate]
 
 
 def fit(cls, run_dir="run", patience=resuming.QUICK, **settings):
@@ -155,6 +247,19 @@ def test_it_resumes_to_the_bits_of_a_run_that_was_never_saved_or_witnessed(cls):
     said = fit(cls).ok().err
     assert outcome("run") == never_witnessed(cls)
     assert ("were replayed" in said) == (cls in REPLAYED) and "warning" not in said
+
+
+def test_what_only_tells_is_no_alarm_and_is_there_again_within_its_epoch():
+    killed(OnlyTelling)
+    said = fit(OnlyTelling, patience=0).ok().err
+    assert "self.began. Steps 5 to 6 were replayed" in said and "warning" not in said
+    assert "replayed" not in fit(OnlyTelling).ok().err
+
+
+def test_a_tensor_too_large_to_be_guarded_is_refused_before_the_witness_spoils_it(monkeypatch):
+    monkeypatch.setattr(surroundings, "_MOST_COPIED", 0)
+    with pytest.raises(reprotrain.ReprotrainError, match=r"about to change self\.queue"):
+        LateBank().fit()
 
 
 def test_an_attribute_outlives_its_task():

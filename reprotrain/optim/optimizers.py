@@ -119,6 +119,11 @@ class Adam(torch.optim.Adam):
             table.index_copy_(0, rows, piece)
 
 
+def is_plain(optimizer: torch.optim.Optimizer) -> bool:
+    """Torch's optimizers and ours draw nothing, and keep all that they have in `state_dict`."""
+    return type(optimizer).__module__.partition(".")[0] in ("torch", "reprotrain")
+
+
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 

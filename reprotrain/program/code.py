@@ -7,7 +7,9 @@ has to name it. So we follow the names, and err on the side of finding too much.
 import dis
 import functools
 import inspect
+import itertools
 import os
+import re
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -20,6 +22,11 @@ _LIBRARIES = (
     *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")),
     *(f"{folder}{os.sep}" for folder in (PACKAGE, RECIPES)),
 )
+_WRITING = {
+    *"write writelines writerow writerows write_text write_bytes dump".split(),
+    *"save savez savetxt savefig save_image to_csv to_json".split(),
+    *"mkdir makedirs rmtree unlink touch".split(),
+}
 
 
 class Found(NamedTuple):
@@ -106,3 +113,29 @@ def reads_argument(function: Any, place: int) -> bool:
     loads = (op.argval for op in dis.get_instructions(code) if "LOAD_FAST" in op.opname)
     is_loaded = any(name in (load if isinstance(load, tuple) else (load,)) for load in loads)
     return is_loaded or name in code.co_cellvars
+
+
+def may_write_files(functions: Iterable[Found], roots: Iterable[str]) -> bool:
+    """Whether the functions called `roots` seem to. No check of ours could undo that."""
+    functions = list(functions)
+    names = names_reached(functions, roots)
+    constants = (c for f in functions if f.name in names for c in f.function.__code__.co_consts)
+    has_mode = any(isinstance(c, str) and re.fullmatch(r"[wax][bt+]*", c) for c in constants)
+    return not _WRITING.isdisjoint(names) or ("open" in names and has_mode)
+
+
+def only_collects(functions: Iterable[Found], name: str) -> bool:
+    """Whether all that they do with a variable or an attribute is to append to it."""
+    return all(_only_collects(found.function.__code__, name) for found in functions)
+
+
+def _only_collects(code: CodeType, name: str) -> bool:
+    steps = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
+    reads = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
+    uses = (
+        then for op, then in itertools.pairwise(steps) if op.opname in reads and op.argval == name
+    )
+    inner = (constant for constant in code.co_consts if inspect.iscode(constant))
+    return all(use.argval in ("append", "extend", "add") for use in uses) and all(
+        _only_collects(each, name) for each in inner
+    )

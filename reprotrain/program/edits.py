@@ -12,7 +12,7 @@ import difflib
 import enum
 import re
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 _TELLS = re.compile(
@@ -85,6 +85,7 @@ class _Essence:
 
     def _strip(self, function: ast.FunctionDef) -> None:
         self._sources = _assignments(function)
+        self._sums = _sums(function)
         self._told: set[str] = set()  # the variables that removed statements have read
         self._kept_alive = {
             name
@@ -94,7 +95,7 @@ class _Essence:
         }
         before = None
         while before != (before := ast.dump(function)):
-            self._needed = _variables_read(function) | self._kept_alive
+            self._needed = _variables_read(function, self._sums) | self._kept_alive
             function.body = self._without_telling(function.body, ())
 
     def _without_telling(self, body: list[ast.stmt], within: tuple[ast.AST, ...]) -> list[ast.stmt]:
@@ -120,7 +121,9 @@ class _Essence:
             case ast.If() | ast.For() | ast.With():
                 is_empty = not statement.body and not getattr(statement, "orelse", None)
                 return is_empty and not written & self._needed
-            case ast.Assign(targets) if all(isinstance(target, ast.Name) for target in targets):
+            case ast.Assign(targets) if all(map(_is_variables, targets)):
+                return not written.isdisjoint(self._told) and not written & self._needed
+            case ast.AugAssign(ast.Name(name)) if name in self._sums:
                 return written <= self._told and not written & self._needed
             case ast.Import(names) | ast.ImportFrom(_, names):
                 bound = {(alias.asname or alias.name).partition(".")[0] for alias in names}
@@ -180,7 +183,7 @@ def _assignments(function: ast.FunctionDef) -> dict[str, list[ast.AST]]:
     found = collections.defaultdict[str, list[ast.AST]](list)
     for node in ast.walk(function):
         if isinstance(node, ast.stmt) and node is not function:
-            parts = [node] if isinstance(node, ast.Assign) else [*_heads(node)]
+            parts = [node] if isinstance(node, ast.Assign | ast.AugAssign) else [*_heads(node)]
             for name in _variables_written(node):
                 found[name] += parts
     return found
@@ -194,13 +197,36 @@ def _only_delegates(function: ast.FunctionDef) -> bool:
     return is_plain and len(function.body) == 1 and ast.unparse(function.body[0]) in forms
 
 
-def _variables_read(tree: ast.AST) -> set[str]:
+def _is_variables(target: ast.expr) -> bool:
+    if isinstance(target, ast.Tuple | ast.List):
+        return all(map(_is_variables, target.elts))
+    return isinstance(target, ast.Name)
+
+
+def _sums(function: ast.FunctionDef) -> set[str]:
+    """Variables that only ever start as a number. So `+=` on them changes no other object."""
+    nodes = list(ast.walk(function))
+    starts = [n for n in nodes if isinstance(n, ast.Assign) and isinstance(n.value, ast.Constant)]
+    allowed = [target for node in starts for target in node.targets]
+    allowed += [node.target for node in nodes if isinstance(node, ast.AugAssign)]
+    stored = (n for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store)
+    others = {n.id for n in stored if n not in allowed}
+    others |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    return {name for node in starts for name in _variables_written(node)} - others
+
+
+def _variables_read(tree: ast.AST, sums: Collection[str] = ()) -> set[str]:
+    """To add to one of `sums` does not count as reading it."""
     read = {
         n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and type(n.ctx) is not ast.Store
     }
     updated = (node.target for node in ast.walk(tree) if isinstance(node, ast.AugAssign))
-    return read | {target.id for target in updated if isinstance(target, ast.Name)}
+    return read | {t.id for t in updated if isinstance(t, ast.Name) and t.id not in sums}
 
 
 def _variables_written(tree: ast.AST) -> set[str]:
-    return {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
+    """A comprehension's are its own."""
+    loops = (node.target for node in ast.walk(tree) if isinstance(node, ast.comprehension))
+    own = {node for target in loops for node in ast.walk(target)}
+    names = (n for n in ast.walk(tree) if isinstance(n, ast.Name) and n not in own)
+    return {name.id for name in names if type(name.ctx) is ast.Store}

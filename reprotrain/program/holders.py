@@ -10,7 +10,9 @@ from typing import Any, Final
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..determinism.digests import WeightsDigest
 from ..state.forward_state import same
@@ -21,8 +23,9 @@ ABSENT: Final = object()  # the value of a name that has none
 WHOLE: Final = None  # in place of a name: all that a holder holds
 _MOST_ITEMS = 100_000  # of a longer container only the length is kept
 _MOST_BYTES = 4 << 20  # a larger tensor or array is not copied
-_SAMPLED = 4096
 _MODULE_INTERNALS = vars(nn.Module()).keys() - {"training", *MODULE_STRUCTURE}
+# What its `state_dict` holds, and what a schedule adds.
+_OPTIMIZER_INTERNALS = {"state", "param_groups", "defaults", "step", "_opt_called"}
 _SCALARS = (int, float, str, bool, bytes)
 
 
@@ -107,11 +110,13 @@ class Names(Holder):
 
 class Instance(Names):
     def read(self) -> dict[str, Any]:
-        skipped = _MODULE_INTERNALS if isinstance(self.target, nn.Module) else ()
+        skipped: Collection[str] = _MODULE_INTERNALS if isinstance(self.target, nn.Module) else ()
+        if isinstance(self.target, Optimizer):
+            skipped = _OPTIMIZER_INTERNALS
         found = {
             name: value
             for name, value in self.table().items()
-            if name not in skipped and not name.startswith("_reprotrain_")
+            if name not in skipped and not name.startswith(("_reprotrain_", "_dynamo_"))
         }
         if "_reprotrain_scope" in self.table():
             found.pop("config", None)  # a trainer's, which is ours to replace
@@ -216,13 +221,17 @@ class Items(Holder):
 
 
 class Numbers(Holder):
-    """A tensor or an array. It is copied to the host if it is small, and else only sampled."""
+    """A tensor or an array. It is copied to the host if it is small, and else only digested."""
 
     def __init__(
         self, target: Any, path: str, name: str, root: str | None, always_copied: bool = False
     ) -> None:
         self.always_copied = always_copied
         super().__init__(target, path, name, root)
+
+    @property
+    def is_only_digested(self) -> bool:
+        return isinstance(self.kept, tuple | bytes)
 
     def keep_a_copy(self) -> None:
         self.always_copied = True
@@ -233,8 +242,9 @@ class Numbers(Holder):
         if isinstance(target, np.ndarray):
             if target.nbytes <= _MOST_BYTES or self.always_copied:
                 return np.array(target)
-            is_mapped = isinstance(target, np.memmap)  # so that each look would be a seek
-            return None if is_mapped else target.flat[:: target.size // _SAMPLED + 1].tobytes()
+            if isinstance(target, np.memmap) or not target.flags.writeable:
+                return None
+            return xxhash.xxh3_64_digest(np.ravel(target, "K").view(np.uint8).data)
         if target.layout is not torch.strided or target.is_meta or nn.parameter.is_lazy(target):
             return None
         if target.nbytes <= _MOST_BYTES or self.always_copied:

@@ -30,6 +30,7 @@ from . import code
 from .holders import Cell, Class, Global, Holder, Instance, Items, Keys, Names, Numbers, Stateful
 
 FEW = 256  # items up to which a container's are looked into
+_FEW_TENSORS = 1_000  # the same, if it holds nothing else. A model may have so many
 _MOST_HOLDERS = 2_000  # beneath the items of one attribute
 _DEEPEST = 40
 _LEAVES = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic)
@@ -61,6 +62,7 @@ class Memory:
         self.functions: list[code.Found] = []
         self.inherited: set[str] = set()  # the user's methods that a library's class has too
         self.iterators: list[tuple[str, str]] = []  # paths and names. Nothing can put one back
+        self.long: list[tuple[Any, str, str]] = []  # containers not looked into: paths and names
         self.seen: dict[Any, Any] = dict.fromkeys(skipped)  # by id; the objects are kept alive
         self._declared, self._only = declared, only
         self._shared: collections.deque[tuple[Any, _Place]] = collections.deque()
@@ -123,18 +125,25 @@ class Memory:
         return is_watched and not _is_entered(value)
 
     def _visit_container(self, value: Any, place: _Place) -> None:
-        has_names = isinstance(value, dict) and len(value) <= FEW
-        if has_names and all(type(key) in (str, int) for key in dict.keys(value)):
+        members = dict.values(value) if isinstance(value, dict) else value
+        is_short = len(value) <= FEW or (
+            len(value) <= _FEW_TENSORS and all(isinstance(item, Tensor) for item in members)
+        )
+        is_table = isinstance(value, dict) and is_short
+        if is_table and all(type(key) in (str, int) for key in dict.keys(value)):
             items = self._hold(Keys, value, place).kept.items()
         else:
             if not isinstance(value, tuple):
                 self._hold(Items, value, place)
-            is_short = isinstance(value, list | tuple | collections.deque) and len(value) <= FEW
-            items = enumerate(dict.values(value) if has_names else value if is_short else ())
+            if isinstance(value, set | bytearray):
+                return
+            items = enumerate(members if is_short else ())
         most = len(self.holders) + _MOST_HOLDERS
         for key, item in items:
             if not isinstance(item, _LEAVES) and len(self.holders) < most:
                 self._visit(item, dataclasses.replace(place, path=f"{place.path}[{key!r}]"))
+        if not is_short or len(self.holders) >= most:
+            self.long.append((value, place.path, place.name))
 
     def _enter(self, value: Any, place: _Place) -> None:
         is_filtered = code.is_users_class(type(value)) or place.path == "self"

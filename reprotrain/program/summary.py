@@ -19,11 +19,12 @@ from ..determinism.contents import content_digest
 from ..determinism.digests import digest
 from . import edits
 from .code import Found
-from .holders import Holder, Items, Names, Numbers
+from .holders import Holder, Instance, Items, Keys, Names, Numbers
 from .memory import Memory
 
 NO_SOURCE = "# no source: "  # begins what stands in for it, which follows Python's version
 _MOST_ITEMS = 2_000  # that are looked at, of a longer container
+_OF_A_TIME = re.compile(r"time|start|beg[aiu]n|clock|last|since|\b_?(t_?0|tic|t)\b", re.IGNORECASE)
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
 
 
@@ -78,8 +79,10 @@ def _by_label(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 def _described(holder: Holder, held: set[int]) -> Iterator[tuple[str, str]]:
     kept = holder.kept
     if isinstance(holder, Names):
+        if isinstance(holder, Keys | Instance) and holder.path != "self":  # one may be added
+            yield holder.path, f"{type(holder.target).__name__} {digest([*map(str, kept)])}"
         for name, value in kept.items():
-            if (text := _brief(value, held)) is not None:
+            if not _is_a_time(str(name), value) and (text := _brief(value, held)) is not None:
                 yield holder.path_of(name), text
     elif isinstance(holder, Items):
         items = () if isinstance(kept, int) else kept.items() if isinstance(kept, dict) else kept
@@ -89,13 +92,13 @@ def _described(holder: Holder, held: set[int]) -> Iterator[tuple[str, str]]:
             digest([len(holder.target), _brief((frozenset if is_set else tuple)(items), held)]),
         )
     else:
-        is_sampled = isinstance(holder, Numbers) and isinstance(kept, tuple)
-        yield holder.path, content_digest(kept[1] if is_sampled else kept)
+        is_counted = isinstance(holder, Numbers) and isinstance(kept, tuple)
+        yield holder.path, content_digest(kept[1] if is_counted else kept)
 
 
 def _brief(value: Any, held: set[int], depth: int = 0) -> str | None:
     """None for what says where or when, and not what."""
-    if isinstance(value, PurePath | ModuleType) or _is_a_time(value):
+    if isinstance(value, PurePath | ModuleType) or _is_a_time("", value):
         return None
     if value is None or isinstance(value, bool | int | float):
         return repr(value)
@@ -115,8 +118,9 @@ def _brief(value: Any, held: set[int], depth: int = 0) -> str | None:
     return None
 
 
-def _is_a_time(value: Any) -> bool:
-    """As in `self.began = time.time()`. Nobody types a setting with so many digits."""
+def _is_a_time(name: str, value: Any) -> bool:
+    """As in `self.began = time.time()`. The other clock may be near any number, hence the name."""
     if type(value) is not float or value < 1 or value == round(value, 3):
         return False
-    return any(0 <= clock() - value < 3600 for clock in (time.time, time.perf_counter))
+    clocks = [time.time, *([time.perf_counter] if _OF_A_TIME.search(name) else [])]
+    return any(0 <= clock() - value < 3600 for clock in clocks)

@@ -4,21 +4,24 @@ Each change falls into a class, by how much checking it takes to believe that th
 is still the same.
 """
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from ..program import code, edits, summary
+from ..program import code, edits, late_modules, summary
 from ..program.edits import Edit
 from ..program.memory import Memory
 from ..storage.changes import changes_between
 from ..storage.manifest import Environment, Manifest, Program
-from ..training.protocol import TrainerProtocol
+from ..training.state import State
 from . import provenance
 from .identity import Description
 
 _HOOKS = ("on_epoch_start", "on_step_end", "on_epoch_end")
 _NOT_FOR_TRAINING = {"predict", "read_inputs", "on_finish", "__repr__", "__str__", "extra_repr"}
 _MOST_DIFF_LINES = 20
+# In a config that a model keeps.
+_HOW_IT_RUNS = re.compile(r"\.(run|checkpoint)\.|\.trainer\.(epochs|max_steps|edition)$")
 
 
 @dataclass
@@ -34,13 +37,13 @@ class Changes:
 
 
 class Present:
-    """The program at hand. `layers` are the classes in its model."""
+    """The program at hand, with a state whose model is as it was built."""
 
-    def __init__(
-        self, trainer: TrainerProtocol, description: Description, layers: Iterable[type]
-    ) -> None:
-        self.trainer, self.description = trainer, description
-        layers = sorted(set(layers), key=lambda cls: (cls.__module__, cls.__qualname__))
+    def __init__(self, state: State, description: Description) -> None:
+        self.trainer = trainer = state.trainer
+        self.description = description
+        classes = {*map(type, state.model.modules())}
+        layers = sorted(classes, key=lambda cls: (cls.__module__, cls.__qualname__))
         self.classes = {
             "trainer": provenance.class_digests([type(trainer)]),
             "model": provenance.class_digests(layers),
@@ -54,7 +57,10 @@ class Present:
         self.program = Program(
             sources=summary.sources_of(self.functions),
             bytecode=summary.bytecode_of(self.functions),
-            values=summary.values_of(more, [None]) | description.values,
+            values=summary.values_of(more, [None])
+            | description.values
+            | _in_the_model(state, more),
+            modules=late_modules.digests_of(late_modules.imported_within(self.functions)),
         )
         inherited = description.memory.inherited | more.inherited
         self.implicit = inherited | {name for base in bases for name in _library_names(base)}
@@ -73,6 +79,9 @@ class Present:
                 for change in changes_between(*values)
                 if change.key in shared or change.key.startswith("self.")
             ]
+            stored = manifest.program.modules
+            late = changes_between(stored, late_modules.digests_of(stored))
+            changes.doubtful += [f"the module {change.key}" for change in late]
         changes.data += [
             f"the examples of the {name} data"
             for name, split in self.description.data.items()
@@ -96,6 +105,8 @@ class Present:
         manifest.classes = self.classes | {
             "model": manifest.classes["model"] | self.classes["model"]
         }
+        if manifest.program is not None:
+            self.program.modules |= late_modules.digests_of(manifest.program.modules)
         manifest.program, manifest.data = self.program, self.description.data
 
     def _compare_classes(self, manifest: Manifest, is_same_python: bool, changes: Changes) -> None:
@@ -156,6 +167,20 @@ class Present:
     def _is_only_hook(self, name: str) -> bool:
         """Whether a hook, if it were absent, would be `Trainer`'s, which does nothing."""
         return name in _HOOKS and sum(name in vars(cls) for cls in type(self.trainer).__mro__) <= 2
+
+
+def _in_the_model(state: State, known: Memory) -> dict[str, str]:
+    """The values that the user's own layers hold, which a file may have given them."""
+    model, task = state.model, state.progress.task
+    root = "model" + (f" of task {task + 1}" if task else "")
+    layers = {
+        f"{root}.{name}".rstrip("."): layer
+        for name, layer in model.named_modules()
+        if code.is_users_class(type(layer))
+    }
+    declared = map(id, [*model.modules(), *model.parameters(), *model.buffers()])
+    values = summary.values_of(Memory([*known.seen, *declared]).add(layers, enter=True), layers)
+    return {path: value for path, value in values.items() if not _HOW_IT_RUNS.search(path)}
 
 
 def _library_names(cls: type) -> set[str]:

@@ -174,7 +174,7 @@ def _begin(
     state.parameters()  # refuses what no checkpoint would hold, as does the next line
     untrained = state.complete(state.capture())
     source = getattr(sys.modules.get(type(trainer).__module__), "__file__", None)
-    present = Present(trainer, description, map(type, state.model.modules()))
+    present = Present(state, description)
     manifest = Manifest(
         format=FORMAT,
         edition=edition,

@@ -62,7 +62,8 @@ def other_code() -> dict[str, str]:
     found = {"reprotrain": _own_digest()}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and file.endswith(".py") and is_users(file):
+        is_source = isinstance(file, str) and file.endswith(".py") and name != "__mp_main__"
+        if file and is_source and is_users(file):
             with contextlib.suppress(OSError):
                 label = Path(file).stem if name == "__main__" else name
                 found[label] = xxhash.xxh3_64_hexdigest(Path(file).read_bytes())

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from ..config import Config, RunConfig
 from ..errors import ReprotrainError
 from ..log import log
+from ..program import code
 from ..settings import is_inherited
 from ..storage import journal
 from ..storage.changes import listed
@@ -58,8 +59,7 @@ def resume(
     """Refuse to go on to other bits, unless drift is allowed. Bring the manifest up to date."""
     trainer, path, step = history.trainer, history.folder.path, newest.state["step"]
     with history.rehearsal(), silenced():
-        layers = {*map(type, building.blank_state(trainer, newest).model.modules())}
-    present = Present(trainer, description, layers)
+        present = Present(building.blank_state(trainer, newest), description)
     changes = present.changes_since(manifest)
     try:
         resumed = _Checks(history, manifest, newest, description, changes).resumed()
@@ -75,6 +75,11 @@ def resume(
         manifest.drift.append(_entry(step, changes.every or [str(mismatch)]))
         resumed = Resumed(building.restored_state(trainer, newest, history.data))
         manifest.test_digest = None
+    except OSError as error:
+        error.add_note(
+            f"While steps of {path} were computed again, with their hooks, to check them"
+        )
+        raise
     else:
         if changes.every:
             manifest.accepted.append(_entry(step, changes.every))
@@ -112,6 +117,7 @@ class _Checks:
         )  # what is older has drifted
         self.iterators = iterators_in_use(description.memory)
         self.unsaved = sorted({*stored_list(newest, "unsaved"), *self.iterators})
+        self.first_steps = 1 if changes.every else _first_steps_unasked(description)
         # A program that reads its limits has computed each extension under other ones.
         limits = limits_of(history.trainer.config.trainer)
         is_extended = not manifest.plan == manifest.limits == limits
@@ -134,7 +140,7 @@ class _Checks:
         if not has_witness or self.step <= self.since:
             return self._without_witness()
         if not self.since and not self.iterators:
-            self.recheck.first_steps(1)
+            self.recheck.first_steps(self.first_steps)
         if self.unsaved and (recovered := self._from_the_seed()):
             return self._accept(recovered, "Every step gives")
         is_whole = bool(changes.doubtful) and not self.unsaved and self._whole_run_agrees()
@@ -189,6 +195,10 @@ class _Checks:
         return None
 
     def _from_the_newest(self) -> Resumed:
+        if stored_list(self.newest, "missing"):
+            with contextlib.suppress(Mismatch, Damaged):
+                if recovered := self._from_the_epochs_start():
+                    return recovered
         try:
             if not self.newest.state["witness"]:
                 raise Mismatch(f"{self.newest.path.name} could not be given a witness")
@@ -220,7 +230,10 @@ class _Checks:
     def _recovered(self, start: Checkpoint | None, seconds: float) -> Resumed:
         first = start.state["step"] if start else 0
         state = self.recheck.recovered(start, seconds)
-        lost = ", ".join(self.unsaved) or "some of the program's state"
+        lost = (
+            ", ".join(self.unsaved or stored_list(self.newest, "missing"))
+            or "some of the program's state"
+        )
         log.info(
             f"No checkpoint holds {lost}. Steps {first + 1} to {self.step} were replayed for it."
         )
@@ -231,6 +244,11 @@ class _Checks:
         if not outside:
             return "The program reads something that is not in the checkpoint, or is not as it was"
         return f"Training has changed {', '.join(outside)}, which no checkpoint holds"
+
+
+def _first_steps_unasked(description: Description) -> int:
+    """None, if the hook before the first would write its files again at each opening."""
+    return 0 if code.may_write_files(description.memory.functions, ["on_epoch_start"]) else 1
 
 
 def _wants_all(config: Config) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..errors import ReprotrainError
 from . import weights
@@ -56,6 +57,8 @@ class Entry:
         target = self.target
         if isinstance(target, nn.Module):
             weights.write(target, state, _device_of(target))
+        elif isinstance(target, Optimizer):
+            _load_in_place(target, state)
         elif hasattr(target, "state_dict"):
             target.load_state_dict(state)
         elif isinstance(target, torch.Generator):
@@ -152,6 +155,18 @@ def tensors_of(target: Any) -> list[Tensor]:
     if isinstance(target, nn.Module):
         return list(target.parameters())
     return [target] if isinstance(target, Tensor) else []
+
+
+def _load_in_place(optimizer: Optimizer, stored: dict[str, Any]) -> None:
+    """Torch makes new groups and states, and an optimizer that wraps another shares the old."""
+    groups, states = optimizer.param_groups, optimizer.state
+    optimizer.load_state_dict(stored)
+    if type(optimizer).load_state_dict is Optimizer.load_state_dict:
+        pairs: list[Any] = [*zip(groups, optimizer.param_groups, strict=True), (states, optimizer.state)]
+        for old, new in pairs:
+            old.clear()
+            old.update(new)
+        optimizer.param_groups, optimizer.state = groups, states
 
 
 def _device_of(module: nn.Module) -> torch.device:

@@ -47,6 +47,7 @@ class Program:
     sources: dict[str, list[str]]  # by label, as in "Mine.loss"
     bytecode: dict[str, str]
     values: dict[str, str]  # by path, as in "self.criterion.delta"
+    modules: dict[str, str] = field(default_factory=dict)  # digests of those imported late
 
 
 class Address(TypedDict):

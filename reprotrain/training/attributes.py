@@ -8,7 +8,8 @@ that have changed since. What it cannot hold it names, so that a resume knows to
 
 import collections
 import contextlib
-from collections.abc import Iterator
+import re
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,8 @@ from torch.optim import Optimizer
 
 from ..errors import ReprotrainError
 from ..program import code
-from ..program.holders import ABSENT, WHOLE, Holder, Names, Stateful, is_same_value
+from ..program.holders import ABSENT, WHOLE, Class, Holder, Names, Stateful, is_same_value
+from ..program.long_containers import digest_within
 from ..program.memory import Memory
 from ..state import pruning
 from ..state.encoding import decode, encode
@@ -28,11 +30,24 @@ from ..torch_private import MODULE_STRUCTURE
 from .data import Data
 from .protocol import scope_of
 from .state import Part, State
-from .surroundings import MODEL, around_state, iterators_in_use, names_in_training
+from .surroundings import (
+    COMPUTING,
+    MODEL,
+    OPTIMIZER,
+    UNWITNESSED,
+    around_state,
+    iterators_in_use,
+    names_in_training,
+)
 
 # A list that grows with the run would be in each checkpoint, so the cost would be quadratic.
 MOST_ITEMS = 1_000
 _MUTABLE = (list, dict, set, collections.deque, Tensor, np.ndarray)
+# The types of what only tells, or measures time. `_Built` is a recipe's cache.
+_NO_STATE = re.compile(
+    r"(_csv|datetime|logging|loguru|matplotlib|mlflow|rich|tqdm|wandb|reprotrain)\..*"
+    r"|.*(Logger|Writer|Executor|Thread|Timer)"
+)
 
 Change = tuple[Holder, Any]  # and the name within it
 
@@ -45,6 +60,7 @@ class Attributes(Part):
     def __init__(self) -> None:
         self.data: Data | None = None
         self.built = Memory()
+        self.within: dict[str, tuple[Any, str]] = {}  # long containers by path, with digests
         self.from_earlier_tasks: dict[tuple[str, Any], Any] = {}  # values, by path and name
         self.left_to_the_loop: set[str] = set()  # paths that the body of the user's loop changes
         self.steering: set[str] = set()  # those of them that training seems to read
@@ -52,6 +68,14 @@ class Attributes(Part):
     def watch(self, state: State, data: Data | None) -> None:
         """Note the attributes as built. Without `data`, the state has only its model to itself."""
         self.data, self.built = data, around_state(state, data)
+        # Those that only loading names are the examples, which would take long to read.
+        names = code.names_reached(self.built.functions, COMPUTING) if data else set()
+        declared = _declared(state)
+        self.within = {
+            path: (container, digest_within(container, self.built.seen))
+            for container, path, name in self.built.long
+            if name in names and id(container) not in declared
+        }
 
     def leave_task(self) -> None:
         """The trainer's attributes outlive the model, and so must the list of their changes."""
@@ -82,6 +106,7 @@ class Attributes(Part):
     def read(self, state: State) -> Encoded:
         tensors: dict[str, Tensor] = {}
         entries, unsaved, met = [], iterators_in_use(self.built), set(self.built.seen)
+        missing = []  # what a resume within this epoch would not find at all
         for holder, name in self._changes():
             path, value = holder.path_of(name), holder.value_of(name)
             if _is_models(holder) and holder.name in MODULE_STRUCTURE:
@@ -91,11 +116,15 @@ class Attributes(Part):
                 try:
                     entries.append(_entry(holder, name, value, met, tensors))
                 except ReprotrainError:
-                    unsaved += [path] if _may_be_state(value) else []
+                    is_read = name in names_in_training(self.built)
+                    unsaved += [path] if _may_be_state(value, is_read) else []
+                    missing += [path] if is_read and self._began_with_epoch(holder, name) else []
+        unsaved += self._changed_within(entries) + self._shared_and_unwitnessed(state)
         tree = {
             "changed": entries,
             "on_device": [name for name, tensor in tensors.items() if not tensor.is_cpu],
             "unsaved": sorted(set(unsaved)),
+            "missing": missing if state.progress.phase == "open" or state.progress.cut else [],
             "shared": self._shared_and_changed(),
             "steering": sorted(self.steering),
         }
@@ -120,12 +149,42 @@ class Attributes(Part):
             if is_mine or (holder.root is not None and self.data is not None):
                 yield holder
 
+    def _began_with_epoch(self, holder: Holder, name: Any) -> bool:
+        """As a progress bar or a timer may, which `on_epoch_start` makes."""
+        named = code.names_reached(self.built.functions, ["on_epoch_start"])
+        return name in named and holder.kept.get(name) is None
+
     def _shared_and_changed(self) -> list[str]:
         """Globals and closures. Other runs may use them too, so they are only named."""
         shared = (holder for holder in self.built.holders if holder.root is None)
         changed = (h for h in shared if not h.path.startswith("self") and not h.holds(h.kept))
         paths = {path for holder in changed for path in holder.paths_changed()}
         return sorted(paths - self.left_to_the_loop)
+
+    def _shared_and_unwitnessed(self, state: State) -> list[str]:
+        """Those that `update` or a hook seems to read. No witness would show their loss."""
+        shared = (holder for holder in self.built.holders if holder.root is None)
+        changed = [h for h in shared if not h.holds(h.kept)]
+        names = code.names_reached(self.built.functions, UNWITNESSED) if changed else set()
+        readers = [found for found in self.built.functions if found.name in names]
+        declared = _declared(state) if changed else ()
+        return [
+            holder.path_of(name)
+            for holder in changed
+            if id(holder.target) not in declared
+            for name in holder.names_changed()
+            for variable in [name if isinstance(holder, Class) else holder.name]
+            if variable in names and not code.only_collects(readers, variable)
+            if holder.path_of(name) not in self.left_to_the_loop
+        ]
+
+    def _changed_within(self, saved: list[dict[str, Any]]) -> list[str]:
+        whole = {entry["path"] for entry in saved if "name" not in entry} | self.left_to_the_loop
+        return [
+            path
+            for path, (container, digest) in self.within.items()
+            if path not in whole and digest_within(container, self.built.seen) != digest
+        ]
 
     def _changes(self) -> Iterator[Change]:
         earlier = collections.defaultdict[str, dict[Any, Any]](dict)
@@ -142,12 +201,18 @@ class Attributes(Part):
 
 
 def stored_list(checkpoint: Checkpoint, key: str) -> list[Any]:
-    """One of the part's lists: `changed`, `unsaved`, `shared` or `steering`."""
+    """One of the part's lists: `changed`, `unsaved`, `missing`, `shared` or `steering`."""
     return list(checkpoint.tree(Attributes.name)[key]) if checkpoint.has(Attributes.name) else []
 
 
 def _is_models(holder: Holder) -> bool:
-    return holder.root is not None and holder.root.partition(".")[0] == MODEL
+    """Or its optimizer's, which is built anew with it."""
+    return holder.root is not None and holder.root.partition(".")[0] in (MODEL, OPTIMIZER)
+
+
+def _declared(state: State) -> Collection[int]:
+    """The ids of the registered objects, and of all within them."""
+    return Memory().add({name: entry.target for name, entry in state.registry.items()}).seen
 
 
 def _entry(
@@ -192,12 +257,12 @@ def _count(value: Any, most: int, depth: int = 0) -> int:
     return count
 
 
-def _may_be_state(value: Any) -> bool:
+def _may_be_state(value: Any, is_read: bool) -> bool:
     """Not so a library's logger, open file or progress bar."""
     kinds = (*_MUTABLE, *GENERATORS, tuple, bytearray, nn.Module, Optimizer, Iterator)
-    is_file = hasattr(value, "fileno")
-    return (
-        (isinstance(value, kinds) and not is_file)
-        or callable(value)
-        or code.is_users_class(type(value))
+    if callable(value) or code.is_users_class(type(value)):
+        return True
+    only_tells = _NO_STATE.fullmatch(f"{type(value).__module__}.{type(value).__name__}")
+    return not hasattr(value, "fileno") and (
+        isinstance(value, kinds) or (is_read and not only_tells)
     )

@@ -17,7 +17,7 @@ from ..optim.moments import take_moments
 from ..optim.optimizers import parameters_of, regroup
 from ..state import pruning, weights
 from ..state.encoding import decode
-from ..state.registry import tensors_of
+from ..state.registry import Entry, tensors_of
 from ..state.snapshot import Encoded, Layout
 from ..storage.checkpoint import Checkpoint
 from .attributes import Attributes
@@ -128,7 +128,7 @@ class Moments(Part):
         optimizer, stored = state.optimization.optimizer, checkpoint.part(self.name)
         if groups := checkpoint.state.get("parameter_groups"):
             regroup(optimizer, groups, trainable(state, state.model))
-        optimizer.load_state_dict(stored)
+        Entry(optimizer).write(stored)
 
     def inherit(self, state: State, parent: Checkpoint) -> None:
         """Take over the moments. The rate and other settings stay this run's."""

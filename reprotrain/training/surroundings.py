@@ -12,9 +12,12 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..determinism.keys import generators_restored
+from ..errors import ReprotrainError
 from ..log import log, log_level
+from ..optim.optimizers import is_plain
 from ..program import code
 from ..program.holders import Numbers
 from ..program.memory import Memory
@@ -23,12 +26,14 @@ from .data import Data
 from .protocol import TrainerProtocol, scope_of
 from .state import State
 
-MODEL = "model"  # the beginning of a path
+MODEL, OPTIMIZER = "model", "optimizer"  # the beginnings of paths
+_MOST_COPIED = 256 << 20  # bytes of large tensors that a check copies, in case it writes them
 _LOADING = "collate counts __getitem__ __getattr__ __len__ __call__ forward".split()
-_TRAINING = (
-    "batches loss update distribution eval_batches eval_step score derived_metrics "
-    "on_epoch_start on_step_end on_epoch_end"
-).split()
+UNWITNESSED = "update step on_epoch_start on_step_end on_epoch_end".split()
+COMPUTING = [
+    *"batches loss distribution eval_batches eval_step score derived_metrics forward".split(),
+    *UNWITNESSED,
+]
 
 
 def around_trainer(
@@ -44,11 +49,14 @@ def around_trainer(
 
 
 def around_state(state: State, data: Data | None) -> Memory:
-    """The trainer's, and the plain attributes of the model's layers."""
-    model = state.model
-    layers = {weights.plain(f"{MODEL}.{name}".rstrip(".")): m for name, m in model.named_modules()}
-    declared = [*model.modules(), *model.parameters(), *model.buffers(), *state.optimizing()]
-    return around_trainer(state.trainer, data, {*map(id, declared)}).add(layers, enter=True)
+    """The trainer's, and the plain attributes of the model's parts and of the optimizer."""
+    model, optimizing = state.model, state.optimizing()
+    declared = [*model.modules(), *model.parameters(), *model.buffers(), *optimizing]
+    named = [*model.named_modules(), *model.named_parameters()]
+    roots: dict[str, Any] = {weights.plain(f"{MODEL}.{name}".rstrip(".")): x for name, x in named}
+    optimizers = [x for x in optimizing if isinstance(x, Optimizer)]
+    roots |= {f"{OPTIMIZER}.{n}": each for n, each in enumerate(optimizers) if not is_plain(each)}
+    return around_trainer(state.trainer, data, {*map(id, declared)}).add(roots, enter=True)
 
 
 def watch_loading(trainer: TrainerProtocol, data: Data) -> Callable[[], bool]:
@@ -71,7 +79,7 @@ def watch_loading(trainer: TrainerProtocol, data: Data) -> Callable[[], bool]:
 
 def names_in_training(memory: Memory) -> set[str]:
     """All that the methods which are called during an epoch may use."""
-    return code.names_reached(memory.functions, [*_LOADING, *_TRAINING])
+    return code.names_reached(memory.functions, [*_LOADING, *COMPUTING])
 
 
 def iterators_in_use(memory: Memory) -> list[str]:
@@ -109,6 +117,7 @@ def without_trace(state: State, memory: Memory, written: Collection[str]) -> Ite
     parameters, forward_state = state.parameters(), state.forward_state()
     values = [Numbers(parameter, "", "", None, always_copied=True) for parameter in parameters]
     forward_state.begin()
+    uncopied = _copy_large_ones(memory, written)
     with (
         silenced(),
         generators_restored(state.device),
@@ -121,6 +130,26 @@ def without_trace(state: State, memory: Memory, written: Collection[str]) -> Ite
             forward_state.rewind()
             for value in values:  # a forward pass may write them, as `max_norm` does
                 value.put_back()
+    if spoiled := [holder.path for holder in uncopied if not holder.holds(holder.kept)]:
+        raise ReprotrainError(
+            f"Training is about to change {spoiled[0]}, which is too large to be copied on the "
+            "chance. Declare it with self.register. The checkpoints so far are kept."
+        )
+
+
+def _copy_large_ones(memory: Memory, written: Collection[str]) -> list[Numbers]:
+    """The next step may be the first to write one. Return those that there is no room for."""
+    large = [h for h in memory.holders if isinstance(h, Numbers) and h.is_only_digested]
+    names = code.names_reached(memory.functions, COMPUTING) if large else set()
+    room, uncopied = _MOST_COPIED, []
+    for holder in sorted(large, key=lambda h: (h.name not in names, h.target.nbytes)):
+        if holder.path in written:
+            continue
+        if (room := room - holder.target.nbytes) >= 0:
+            holder.keep_a_copy()
+        else:
+            uncopied.append(holder)
+    return uncopied
 
 
 @contextlib.contextmanager

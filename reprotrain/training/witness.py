@@ -32,11 +32,6 @@ from .surroundings import around_state, iterators_in_use, without_trace
 Witness = dict[str, str]  # by what was digested, in words for a message
 OF_VALIDATION = "validation's "  # begins the names of those that may hold a time
 _FAILED = "next step"
-# A `score` that writes its predictions to a file must not overwrite them with one batch's.
-_WRITING = {
-    *"write writelines writerow writerows write_text write_bytes dump".split(),
-    *"save savez savetxt savefig save_image to_csv to_json".split(),
-}
 
 
 class Witnessed(NamedTuple):
@@ -97,15 +92,12 @@ def _next_shard(state: State, data: Data, memory: Memory) -> Witness:
 def _validation_batch(state: State, data: Data, memory: Memory) -> Witness:
     sets = (data.get(state.progress.task, split) for split in ("valid", "test"))
     examples = next((each for each in sets if each is not None), None)
-
-    def writes(*methods: str) -> bool:
-        return not _WRITING.isdisjoint(code.names_reached(memory.functions, methods))
-
-    if examples is None or writes("eval_step"):
+    # A method that writes its predictions to a file must not overwrite them with one batch's.
+    if examples is None or code.may_write_files(memory.functions, ["eval_step"]):
         return {}
     with evaluation.first_batch(state, examples, _Guarded.of(examples, memory)) as (output, score):
         found = {f"{OF_VALIDATION}outputs": content_digest(output)}
-        if not writes("score", "derived_metrics"):
+        if not code.may_write_files(memory.functions, ["score", "derived_metrics"]):
             with _noting_errors(found, f"{OF_VALIDATION}score"):
                 found |= {OF_VALIDATION + name: digest(value) for name, value in score().items()}
     return found

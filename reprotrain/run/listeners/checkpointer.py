@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+from ...program import late_modules
 from ...state.snapshot import Snapshot
 from ...storage.journal import Journal
 from ...storage.records import RecordsFile
@@ -35,7 +36,8 @@ class Checkpointer:
     def __init__(self, run: Run, spread: Spread) -> None:
         self.spread = spread
         self.state, self.folder, self.config = run.state, run.folder, run.state.config
-        self.data, self.manifest, self.modules = run.data, run.manifest, 0
+        self.data, self.manifest = run.data, run.manifest
+        self.modules, self.modules_at_the_start = set[str](), set(sys.modules)
         self.header = header_of(run.state.trainer)
         size = run.newest.state.get("journal_bytes", 0) if run.newest else 0
         self.journal = Journal(run.folder.journal, run.state.progress.step, size)
@@ -115,12 +117,18 @@ class Checkpointer:
             self._save(path, self.state.capture(), background)
 
     def _note_late_imports(self) -> None:
-        """A package that is first imported within `loss` decides the bits as much as any."""
-        if self.modules != len(sys.modules):
-            self.modules, recorded = len(sys.modules), self.manifest.environment.packages
-            if (packages := provenance.packages()).keys() - recorded.keys():
-                recorded |= packages
-                self.folder.write_manifest(self.manifest)
+        """What is first imported within `loss` decides the bits as much as anything."""
+        if len(self.modules) == len(sys.modules):
+            return
+        new, self.modules = sys.modules.keys() - self.modules, set(sys.modules)
+        manifest = self.manifest
+        packages = provenance.packages().items() - manifest.environment.packages.items()
+        own = late_modules.digests_of(new - self.modules_at_the_start)
+        if packages or own:
+            manifest.environment.packages |= packages
+            if manifest.program is not None:
+                manifest.program.modules |= own
+            self.folder.write_manifest(manifest)
 
     def _save(self, path: Path, snapshot: Snapshot, background: bool) -> None:
         # All that the commit needs of the live state is read now, since training may go on.

@@ -100,7 +100,7 @@ def recompute(factory: Factory, folder: RunFolder, spans: list[Span]) -> Recompu
                 with history.rehearsal():
                     state = history.own_state(history.checkpoint_before(span.start))
                     divergences[span] = _compare(history, state, span, run)
-            present = Present(history.trainer, description, map(type, state.model.modules()))
+            present = Present(state, description)
     except AnotherRun as refusal:
         return Recomputed({}, [], refusal.finding)
     before = _comparable(run.manifest.environment, run.manifest.classes)
