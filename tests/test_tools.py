@@ -169,6 +169,9 @@ def test_a_released_run_opens_whole_and_goes_on(version):
     assert digest(first.model().state_dict()) == digest(
         load_file(first.checkpoint / "model.safetensors")
     )
+    fresh = Released("fresh").fit()["fingerprint"]
+    if journal_of("fresh")[:2] == journal_of(RELEASED / version):  # so the CPU is alike
+        assert second.fingerprint == fresh and result_of("run")["exact"]
 
 
 def test_loading_a_script_that_trains_at_its_top_level_trains_nothing():

@@ -162,7 +162,10 @@ def _load_in_place(optimizer: Optimizer, stored: dict[str, Any]) -> None:
     groups, states = optimizer.param_groups, optimizer.state
     optimizer.load_state_dict(stored)
     if type(optimizer).load_state_dict is Optimizer.load_state_dict:
-        pairs: list[Any] = [*zip(groups, optimizer.param_groups, strict=True), (states, optimizer.state)]
+        pairs: list[Any] = [
+            *zip(groups, optimizer.param_groups, strict=True),
+            (states, optimizer.state),
+        ]
         for old, new in pairs:
             old.clear()
             old.update(new)
