@@ -23,6 +23,7 @@ from reprotrain.run.identity import AnotherRun
 from reprotrain.run.resuming import NotThisRun
 
 CASES = int(os.environ.get("GENERATED_CASES", 30))
+BLOCK = max(15, CASES // 40)  # the cases in one test
 EDITS = "setting", "setting", "source", "example", "print"
 REFUSED = 40  # an exit code
 
@@ -81,10 +82,10 @@ def ends_as_a_fresh_run(menu, own, starts, last_place):
     return True
 
 
-@pytest.mark.parametrize("half", [0, 1])
-def test_a_generated_program_gives_a_fresh_runs_bits_or_is_refused_after_an_edit(half):
+@pytest.mark.parametrize("first", range(0, CASES, BLOCK))
+def test_a_generated_program_gives_a_fresh_runs_bits_or_is_refused_after_an_edit(first):
     outcomes, failures = collections.Counter(), []
-    for number in range(half, CASES, 2):
+    for number in range(first, min(first + BLOCK, CASES)):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             try:
                 outcomes["fresh" if ends_as_a_fresh_run(*draw_case(number)) else "refused"] += 1
