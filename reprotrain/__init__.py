@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .tools.verify.api import assert_reproducible, verify
     from .trainer import Trainer
     from .training.loader import to_device
+    from .training.whole_batch import WholeBatch
 
 __version__ = VERSION
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Interrupted",
     "ReprotrainError",
     "Trainer",
+    "WholeBatch",
     "assert_reproducible",
     "diff",
     "export",
@@ -40,6 +42,7 @@ _HOMES = {
     "Config": "config",
     "Epoch": "run.epoch",
     "Trainer": "trainer",
+    "WholeBatch": "training.whole_batch",
     "assert_reproducible": "tools.verify.api",
     "diff": "tools.diff",
     "export": "tools.export",

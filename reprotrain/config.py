@@ -34,9 +34,11 @@ class TrainerConfig:
     ewc_examples: Count | None = 1024  # None: all
     ewc_fisher: Literal["auto", "empirical", "model"] = "auto"
     keep_optimizer: bool = False  # from one task to the next
-    # None is a stored run's own, or the newest. It came after the first release, so it shifts no
-    # subclass's arguments, and is not in a `repr` that a program may have put in its identity.
+    # None is a stored run's own, or the newest. These came after the first release, so they shift
+    # no subclass's arguments, and are not in a `repr` that a program may have put in its identity.
     edition: Count | None = field(default=None, kw_only=True, repr=False, compare=False)
+    ema_decay: Fraction | None = field(default=None, kw_only=True, repr=False)
+    compile: bool = field(default=False, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         if not self.tasks or len(set(self.tasks)) < len(self.tasks):
@@ -107,6 +109,8 @@ class CheckpointConfig:
     every_steps: Count | None = None
     every_minutes: Positive | None = 10.0
     keep: Count | None = None  # None: every epoch's
+    # It came after the first release, as `trainer.edition` did.
+    frozen: Literal["always", "once"] = field(default="always", kw_only=True, repr=False)
 
 
 @dataclass(frozen=True)

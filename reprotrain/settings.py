@@ -50,6 +50,7 @@ Count = Annotated[int, Bounds(1)]
 Positive = Annotated[float, Bounds(0, open_low=True)]
 NonNegative = Annotated[float, Bounds(0)]
 Fraction = Annotated[float, Bounds(0, 1, open_high=True)]
+Location = Annotated[str, Path]  # text that says where something is. As a path, it is no identity
 
 _SHORT_NAMES = {
     "run_dir": "run.dir",
@@ -57,7 +58,7 @@ _SHORT_NAMES = {
     "checkpoint_every": "checkpoint.every_steps",
     "keep_checkpoints": "checkpoint.keep",
 }
-_LATER_KEYWORDS = ("edition",)  # which a released subclass of RunConfig may have too
+_LATER_KEYWORDS = ("edition", "ema_decay", "compile")  # a subclass of RunConfig may have them too
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -233,7 +234,7 @@ def _describe(hint: Any) -> str:
     if origin in (typing.Union, types.UnionType):
         return " or ".join(map(_describe, args))
     if origin is Annotated:
-        return f"{_describe(args[0])} ({args[1]})"
+        return _describe(args[0]) + ("" if args[1] is Path else f" ({args[1]})")
     if origin is Literal:
         return " or ".join(map(repr, args))
     if origin in (tuple, list, Sequence) and args:

@@ -7,6 +7,7 @@ can be read in a minute, and a test calls each. `make torch-floor` runs it on th
 import ctypes
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,20 @@ MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MODULE_STRUCTURE = (*MODULE_TABLES, *MODULE_HOOKS)
 _MKL_BRANCH = 1  # asks MKL which family of kernels it uses
+_INDUCTOR_BY_RULE: dict[str, Any] = {
+    "fallback_random": True,  # torch's own generators, which are keyed
+    "compile_threads": 1,  # no pool of processes, since we fork
+    # Each of these would choose by timing.
+    "max_autotune": False,
+    "max_autotune_gemm": False,
+    "max_autotune_pointwise": False,
+    "coordinate_descent_tuning": False,
+    "benchmark_kernel": False,
+    "benchmark_fusion": False,
+    "shape_padding": False,
+    "triton.autotune_pointwise": False,
+    "dynamic_scale_rblock": False,
+}
 
 
 # Many tensors at once
@@ -81,6 +96,38 @@ def wrapped_only_for_hooks(step: Callable[..., Any]) -> Any:
 def mark_stepped(optimizer: Optimizer) -> None:
     """Keep a schedule from warning that it has moved before the optimizer's first step."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+# The compiler
+
+
+def compile_for_each_shape(module: nn.Module) -> Callable[..., Any]:
+    """A module's call, hooks included. Nothing is compiled until it is called."""
+    return torch.compile(module._call_impl, dynamic=False, options=_INDUCTOR_BY_RULE)
+
+
+def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    """What `module.compile` does, but undone by None. No name in the module changes."""
+    if call is None:
+        vars(module).pop("_compiled_call_impl", None)
+    else:
+        vars(module)["_compiled_call_impl"] = call
+
+
+def compiler_pinned() -> AbstractContextManager[Any]:
+    """It is never to go back to eager kernels, nor to general ones, for what it has seen."""
+    pinned: AbstractContextManager[Any] = torch._dynamo.config.patch(
+        recompile_limit=1 << 30,
+        accumulated_recompile_limit=1 << 30,
+        automatic_dynamic_shapes=False,
+        specialize_float=True,
+        suppress_errors=False,
+    )
+    return pinned
+
+
+def graphs_compiled() -> int:
+    return int(torch._dynamo.utils.counters["stats"]["unique_graphs"])
 
 
 # Autograd's numbers for its nodes, which tie a backward operation to its forward one

@@ -31,6 +31,7 @@ from .state.registry import Merge
 from .training import evaluation, loader, selection
 from .training.protocol import holds_the_defaults
 from .training.scope import Scope
+from .training.whole_batch import WholeBatch
 
 _READ_ONLY = ("config", "step", "epoch", "task", "device", "assets")
 
@@ -83,8 +84,11 @@ class Trainer:
         """Return anything with `__len__` and `__getitem__`, and optionally `digest()`."""
         raise _missing(self, "train_data(self)")
 
-    def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Tensor]:
-        """Return a mean, or a dict of named means, over one shard of a batch."""
+    def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Tensor] | WholeBatch:
+        """Return a mean, or a dict of named means, over one shard of a batch; or a `WholeBatch`.
+
+        With several optimizers, it is given the phase's name as a third argument.
+        """
         raise _missing(self, "loss(self, model, batch)")
 
     # Data
@@ -109,7 +113,8 @@ class Trainer:
 
     # Optimization
 
-    def build_optimizer(self, model: Any) -> Optimizer:
+    def build_optimizer(self, model: Any) -> Optimizer | Mapping[str, Optimizer]:
+        """Return an optimizer, or a dict of them: then each has a phase in every step."""
         return optimizers.build_optimizer(self.config.optimizer, model)
 
     def build_scheduler(
@@ -139,8 +144,7 @@ class Trainer:
 
     def eval_step(self, model: Any, batch: Any) -> Any:
         """Return what `score` needs of one batch."""
-        loss = self.loss(model, batch)
-        return evaluation.NamedLosses(loss) if type(loss) is dict else loss
+        return evaluation.losses_of(self, model, batch)
 
     def score(self, outputs: list[Any]) -> Mapping[str, Any]:
         """Return metrics from the outputs of `eval_step`, which come in data order."""

@@ -102,6 +102,8 @@ def draw_settings(rng):
         "validation.every_steps": [None, 2],
         "validation.patience": [None, None, 2],
         "keep_checkpoints": [None, 1],
+        "checkpoint.frozen": ["always", "once"],
+        "ema_decay": [None, None, None, 0.8],
     }
     return {name: rng.choice(values) for name, values in options.items()}
 

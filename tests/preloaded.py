@@ -13,6 +13,9 @@ for (
     importlib.import_module(name)
 for name in "nmt_brnn transformer_lm textcat ranker tagger".split():
     importlib.import_module(f"reprotrain.recipes.{name}.trainer")
+for name in "bert.modeling_bert gpt2.modeling_gpt2 auto.tokenization_auto".split():
+    importlib.import_module(f"transformers.models.{name}")
+importlib.import_module("peft")
 provenance.packages()
 provenance.other_code()
 cache._code_digest()

@@ -24,7 +24,7 @@ PUBLIC = {
     "reprotrain.kernels": {"product"},
     "reprotrain.lines": {"read_lines", "MAX_RECORD", "too_long"},
     "reprotrain.log": {"log"},
-    "reprotrain.settings": {"Count", "Positive", "NonNegative", "Fraction", "Bounds"},
+    "reprotrain.settings": {"Count", "Positive", "NonNegative", "Fraction", "Bounds", "Location"},
     "reprotrain.tables": {"format_table"},
 }
 
@@ -53,13 +53,16 @@ def test_recipes_and_examples_use_only_documented_names():
     assert {n for _, n in used if n not in reference and not n.endswith("Config")} == set()
 
 
+NOT_FOREIGN = "self", "super()", "os", "sys"
+
+
 def foreign_private_names(node):
     """Private names of other objects than `self`, and private modules, less namedtuple's."""
     if isinstance(node, ast.ImportFrom) and not node.level:
         names = [*node.module.split("."), *(alias.name for alias in node.names)]
     elif isinstance(node, ast.Import):
         names = [part for alias in node.names for part in alias.name.split(".")]
-    elif isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "os", "sys"):
+    elif isinstance(node, ast.Attribute) and ast.unparse(node.value) not in NOT_FOREIGN:
         names = [node.attr]
     else:
         return []

@@ -5,3 +5,7 @@ defaults:
 
 _target_: reprotrain.recipes.ranker.trainer.Ranker
 _schema_: reprotrain.recipes.ranker.config.RankerConfig
+_for_models_:
+  pretrained:
+    _target_: reprotrain.recipes.ranker.pretrained.PretrainedRanker
+    _schema_: reprotrain.recipes.ranker.config.PretrainedRankerConfig

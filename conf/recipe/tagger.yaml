@@ -5,3 +5,7 @@ defaults:
 
 _target_: reprotrain.recipes.tagger.trainer.Tagger
 _schema_: reprotrain.recipes.tagger.config.TaggerConfig
+_for_models_:
+  pretrained:
+    _target_: reprotrain.recipes.tagger.pretrained.PretrainedTagger
+    _schema_: reprotrain.recipes.tagger.config.PretrainedTaggerConfig

@@ -5,3 +5,7 @@ defaults:
 
 _target_: reprotrain.recipes.transformer_lm.trainer.LanguageModel
 _schema_: reprotrain.recipes.transformer_lm.config.LanguageModelConfig
+_for_models_:
+  pretrained:
+    _target_: reprotrain.recipes.transformer_lm.pretrained.PretrainedLanguageModel
+    _schema_: reprotrain.recipes.transformer_lm.config.PretrainedLanguageModelConfig

@@ -1,11 +1,13 @@
 """Queries and their candidates as tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..text import overflow
 from ..text.batching import padded
 from .collection import Collection, terms_of
 from .config import KnrmConfig
@@ -41,6 +43,18 @@ class IndexedCollection:
         rows = {word: row for row, word in enumerate(words, 1)}
         self.rows = torch.tensor([0, *(rows.get(term, 0) for term in collection.terms)])
 
+    @property
+    def digest(self) -> str:
+        return self.collection.digest
+
+    def report_cut(self, where: str, queries: Iterable[str]) -> tuple[int, int]:
+        """Warn of the documents that are too long. Return their number, and the tokens lost."""
+        sizes = np.array([len(row) for row in self.collection.rows()])
+        cuts = (sizes - (self.model.max_len - 2)).clip(min=0)
+        truncated, cut = int((cuts > 0).sum()), int(cuts.sum())
+        overflow.report_cut(where, truncated, cut, int(sizes.sum()), self.model.max_len)
+        return truncated, cut
+
     def terms(self, text: str) -> list[int]:
         return self.collection.number(terms_of(text, self.language))[: self.model.max_len - 2]
 
@@ -62,15 +76,14 @@ class IndexedCollection:
             torch.from_numpy(collection.rarity)[query] if self.model.idf else 1.0
         )
         weights = (weights / weights.sum(1, keepdim=True).clamp(min=1e-6)).float()
-        first_stage = torch.tensor([q.candidates[name] for q, _, name in pairs])
-        grades = torch.tensor([max(0.0, q.grades.get(name, 0.0)) for q, _, name in pairs])
-        return Batch(
-            self.rows[query],
-            self.rows[document],
-            query,
-            document,
-            weights,
-            first_stage,
-            grades,
-            queries,
-        )
+        rows = self.rows[query], self.rows[document]
+        return Batch(*rows, query, document, weights, *judged_pairs(queries), queries)
+
+
+def judged_pairs(queries: list[Query]) -> tuple[Tensor, Tensor]:
+    """The first stage's score and the grade of each candidate."""
+    pairs = [(query, name) for query in queries for name in query.candidates]
+    return (
+        torch.tensor([query.candidates[name] for query, name in pairs]),
+        torch.tensor([max(0.0, query.grades.get(name, 0.0)) for query, name in pairs]),
+    )

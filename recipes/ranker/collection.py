@@ -59,6 +59,7 @@ class Collection:
         self.places = {name: place for place, name in enumerate(names)}
         self.terms = {term: number for number, term in enumerate(terms, 1)}
         self.corpus: Corpus[CollectionConfig] | None = None  # if it was read from files
+        self.texts: Sequence[str] = ()  # if it was not
         self.digest = ""
 
     @classmethod
@@ -72,7 +73,9 @@ class Collection:
             for text in texts
         ]
         arrays = [np.array(row, np.int64) for row in rows]
-        return cls([*map(str, range(len(rows)))], arrays, terms | dict.fromkeys(further))
+        collection = cls([*map(str, range(len(rows)))], arrays, terms | dict.fromkeys(further))
+        collection.texts = texts
+        return collection
 
     @classmethod
     def read(cls, config: CollectionConfig, max_len: int) -> "Collection":

@@ -14,6 +14,7 @@ from reprotrain.config import (
 )
 from reprotrain.settings import Bounds, Count, NonNegative
 
+from ..pretrained.config import FineTuningConfig, PretrainedConfig
 from ..text.config import Column, MaxLen, TableConfig, not_for_readers
 
 
@@ -57,3 +58,19 @@ class RankerConfig(Config):
     validation: ValidationConfig = ValidationConfig(metric="map", patience=6)
     run: RunConfig = RunConfig(procs="auto")
     checkpoint: CheckpointConfig = CheckpointConfig(keep=2)
+
+
+@dataclass(frozen=True)
+class CrossEncoderConfig(PretrainedConfig):
+    loss: Literal["softmax", "cross_entropy", "hinge", "mse"] = "cross_entropy"
+    first_stage_weight: NonNegative = 0.0  # of its standardised score, added to the model's
+
+
+@dataclass(frozen=True)
+class PretrainedRankerConfig(FineTuningConfig):
+    data: CollectionConfig = CollectionConfig()
+    model: CrossEncoderConfig = CrossEncoderConfig()
+    trainer: TrainerConfig = TrainerConfig(
+        epochs=4, steps_per_epoch=32, batch_size=16, eval_batch_size=1, shards=2, clip_norm=1.0
+    )
+    validation: ValidationConfig = ValidationConfig(metric="map")

@@ -6,12 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from reprotrain import ReprotrainError, order
 from reprotrain.log import log
 
-from ..text import overflow
 from . import first_stage
 from .batches import IndexedCollection, Query
 from .config import CollectionConfig
@@ -30,16 +27,8 @@ class JudgedQueries:
         self.unmatched: dict[Path, int] = {}
         self._files: dict[Path, Scores] = {}
         self._splits: dict[str, list[Query]] = {}
-        sizes = np.array([len(row) for row in indexed.collection.rows()])
-        cuts = (sizes - (indexed.model.max_len - 2)).clip(min=0)
-        self.truncated, self.tokens_cut = int((cuts > 0).sum()), int(cuts.sum())
-        overflow.report_cut(
-            str(config.documents),
-            self.truncated,
-            self.tokens_cut,
-            int(sizes.sum()),
-            indexed.model.max_len,
-        )
+        cut = indexed.report_cut(str(config.documents), self.texts.values())
+        self.truncated, self.tokens_cut = cut
 
     def queries(self, split: str) -> list[Query]:
         if split not in self._splits:
@@ -149,7 +138,7 @@ class Rankings:
         return f"query {query.name} ({query.text}): documents {', '.join(query.candidates)}"
 
     def digest(self) -> list[Any]:
-        return [self.judged.indexed.collection.digest, self.queries]
+        return [self.judged.indexed.digest, self.queries]
 
     def stats(self) -> dict[str, int]:
         return {"queries": len(self.queries)}

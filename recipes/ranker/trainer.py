@@ -21,7 +21,7 @@ from ..text.sources import generated
 from . import first_stage
 from .batches import Batch, IndexedCollection, Query
 from .collection import Collection, library, terms_of
-from .config import RankerConfig
+from .config import CollectionConfig, RankerConfig
 from .data import JudgedQueries, Pairs, Rankings
 from .lsa import start_new_words
 from .model import Knrm, ranking_loss
@@ -39,11 +39,7 @@ class Ranker(Trainer):
     unit = "pairs"
 
     def prepare(self) -> Mapping[str, Any]:
-        data = self.config.data
-        if data.name == "synthetic" and data.train is None and data.documents and data.queries:
-            raise ReprotrainError("The ranker needs data.train too: a file of judgements.")
-        note_synthetic(data, "cranfield")
-        library("ir_measures")  # a missing package is reported now, not at the first validation
+        check_settings(self.config.data)
         words = dict.fromkeys(self.assets.get("words", []))
         for task in self.config.trainer.tasks:
             words |= dict.fromkeys(sorted(self._collection(task).terms))
@@ -76,6 +72,7 @@ class Ranker(Trainer):
 
     def build_optimizer(self, model: Knrm) -> Optimizer:
         optimizer = super().build_optimizer(model.linear)
+        assert isinstance(optimizer, Optimizer)
         rate = self.config.optimizer.lr * self.config.model.embedding_rate
         optimizer.add_param_group({"params": [model.embedding.weight], "lr": rate})
         return optimizer
@@ -94,12 +91,15 @@ class Ranker(Trainer):
         return self._judged().indexed.batch(examples)
 
     def loss(self, model: Knrm, batch: Batch) -> Tensor:
-        return ranking_loss(
-            self.config.model.loss, model(batch).view(-1, 2), batch.grades.view(-1, 2)
-        )
+        scores = self._scores_of_pairs(model, batch).view(-1, 2)
+        return ranking_loss(self.config.model.loss, scores, batch.grades.view(-1, 2))
+
+    def _scores_of_pairs(self, model: Knrm, batch: Batch) -> Tensor:
+        scores: Tensor = model(batch)
+        return scores
 
     def eval_step(self, model: Knrm, batch: Batch) -> Ranked:
-        scores = iter(model(batch).tolist() if len(batch.grades) else [])
+        scores = iter(self._scores_of_pairs(model, batch).tolist() if len(batch.grades) else [])
         return [
             (query, {name: next(scores) for name in query.candidates}) for query in batch.queries
         ]
@@ -203,6 +203,13 @@ class Ranker(Trainer):
                 log.info(f"Wrote {split}.run and {split}.qrels in the run folder, for trec_eval.")
                 example = queries[0].text[:200]
         suggest_next(result, example)
+
+
+def check_settings(data: CollectionConfig) -> None:
+    if data.name == "synthetic" and data.train is None and data.documents and data.queries:
+        raise ReprotrainError("The ranker needs data.train too: a file of judgements.")
+    note_synthetic(data, "cranfield")
+    library("ir_measures")  # a missing package is reported now, not at the first validation
 
 
 def _own_documents(line: str, where: str) -> dict[str, Any]:

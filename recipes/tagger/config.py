@@ -14,6 +14,7 @@ from reprotrain.config import (
 )
 from reprotrain.settings import Count, Fraction
 
+from ..pretrained.config import FineTuningConfig
 from ..text.config import DataConfig, MaxLen
 
 Pooling = Literal["min", "max", "mean", "fade", "none"]
@@ -52,3 +53,10 @@ class TaggerConfig(Config):
     validation: ValidationConfig = ValidationConfig(metric="f1")
     run: RunConfig = RunConfig(procs="auto")
     checkpoint: CheckpointConfig = CheckpointConfig(keep=3)
+
+
+@dataclass(frozen=True)
+class PretrainedTaggerConfig(FineTuningConfig):
+    data: ColumnsConfig = ColumnsConfig()
+    trainer: TrainerConfig = TrainerConfig(epochs=5, batch_size=16, shards=2, clip_norm=1.0)
+    validation: ValidationConfig = ValidationConfig(metric="f1")

@@ -61,14 +61,14 @@ def find(config: ColumnsConfig, split: str, task: str) -> Corpus[ColumnsConfig] 
 def contents(corpus: Corpus[ColumnsConfig]) -> dict[str, list[str]]:
     """The different forms, words, characters and tags of a split."""
     forms, tags = set[str](), set[str]()
-    for sentence in _sentences(corpus):
+    for sentence in sentences_of(corpus):
         forms.update(sentence.words)
         tags.update(sentence.tags)
     found = forms, {form.lower() for form in forms}, set(" ".join([*forms, ""])), tags
     return dict(zip([*VOCABULARIES, "tags"], map(sorted, found), strict=True))
 
 
-def _sentences(corpus: Corpus[ColumnsConfig]) -> Iterator[Sentence]:
+def sentences_of(corpus: Corpus[ColumnsConfig]) -> Iterator[Sentence]:
     return corpus.source.select(read_sentences(corpus.source.path, corpus.settings))
 
 
@@ -78,7 +78,7 @@ def _cut_to_size(
     room, policy = max_len - 2, corpus.settings.overflow
     notes.update(tokens=0, truncated=0, tokens_cut=0)
     known, unseen = set(labels), dict[str, int]()
-    for line, words, tags in _sentences(corpus):
+    for line, words, tags in sentences_of(corpus):
         unseen = {tag: line for tag in tags if tag not in known} | unseen
         notes["tokens"] += len(words)
         if len(words) > room and policy == "error":
@@ -104,7 +104,7 @@ class Sentences(Tokenised):
         )
 
     def show(self, example: Example) -> str:
-        return " ".join(map("{}/{}".format, *example))
+        return " ".join(map("{}/{}".format, example.words, example.tags))
 
     def stats(self) -> dict[str, int]:
         return {key: self.arrays.notes[key] for key in ("tokens", "truncated", "tokens_cut")}

@@ -100,24 +100,16 @@ class Tagger(Trainer):
 
     def predict(self, model: BiLstmCrf, inputs: list[str | list[str]]) -> list[dict[str, Any]]:
         """Tag texts, or lists of words. Every word gets a tag: a long sentence goes in pieces."""
-        sentences = [
-            split_words(normalized(item)) if isinstance(item, str) else item for item in inputs
-        ]
+        sentences = words_in(inputs)
         if self.config.data.overflow == "error":
             overflow.check_inputs([*map(len, sentences)], self.config.model.max_len, "error")
         room, outputs = self.config.model.max_len - 2, []
-        scheme = scheme_of(self.assets["labels"])
         for words in sentences:
             tags = []
             for at in range(0, len(words), room):
                 batch = to_device(self.collate([Example(words[at : at + room], [])]), self.device)
                 tags += self._tags(model, model(batch), batch)[0]
-            spans = [
-                {"start": a, "end": b, "label": kind}
-                for a, b, kind in spans_of(tags, scheme)
-                if scheme[tags[a]][0]
-            ]
-            outputs.append({"tokens": words, "tags": tags, "spans": spans})
+            outputs.append(tagged(words, tags, self.assets["labels"]))
         return outputs
 
     def on_finish(self, model: BiLstmCrf, result: Mapping[str, Any]) -> None:
@@ -129,3 +121,18 @@ class Tagger(Trainer):
             [self.assets["labels"][tag] for tag in path]
             for path in model.crf.decode(emissions, batch.lengths)
         ]
+
+
+def words_in(inputs: list[str | list[str]]) -> list[list[str]]:
+    return [split_words(normalized(item)) if isinstance(item, str) else item for item in inputs]
+
+
+def tagged(words: list[str], tags: list[str], labels: list[str]) -> dict[str, Any]:
+    """What `predict` gives for a sentence."""
+    scheme = scheme_of(labels)
+    spans = [
+        {"start": start, "end": end, "label": kind}
+        for start, end, kind in spans_of(tags, scheme)
+        if scheme[tags[start]][0]
+    ]
+    return {"tokens": words, "tags": tags, "spans": spans}

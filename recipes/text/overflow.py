@@ -6,11 +6,12 @@ from reprotrain import ReprotrainError
 from reprotrain.log import log
 
 
-def too_long(where: str, tokens: int, max_len: int) -> ReprotrainError:
+def too_long(where: str, tokens: int, max_len: int, marks: int = 2) -> ReprotrainError:
+    """`marks` are the special tokens around a text."""
+    beside = " beside the start and end tokens" if marks else ""
     return ReprotrainError(
-        f"{where} has {tokens:,} tokens, "
-        f"and model.max_len={max_len} leaves room for {max_len - 2:,} "
-        "beside the start and end tokens. Raise model.max_len, or change data.overflow."
+        f"{where} has {tokens:,} tokens, and model.max_len={max_len} leaves room for "
+        f"{max_len - marks:,}{beside}. Raise model.max_len, or change data.overflow."
     )
 
 
@@ -26,10 +27,10 @@ def report_cut(
         )
 
 
-def check_inputs(sizes: Sequence[int], max_len: int, policy: str) -> None:
+def check_inputs(sizes: Sequence[int], max_len: int, policy: str, marks: int = 2) -> None:
     """Refuse, or report, the inputs to a prediction that are too long."""
-    cuts = [max(0, size - (max_len - 2)) for size in sizes]
+    cuts = [max(0, size - (max_len - marks)) for size in sizes]
     if policy == "error" and any(cuts):
         index = next(index for index, cut in enumerate(cuts) if cut)
-        raise too_long(f"Line {index + 1} of the input", sizes[index], max_len)
+        raise too_long(f"Line {index + 1} of the input", sizes[index], max_len, marks)
     report_cut("input", sum(map(bool, cuts)), sum(cuts), sum(sizes), max_len)

@@ -14,6 +14,7 @@ from reprotrain.config import (
 )
 from reprotrain.settings import Bounds, Count, Fraction, Positive
 
+from ..pretrained.config import FineTuningConfig, PretrainedConfig
 from ..text.config import Column, MaxLen, TableConfig, not_for_readers
 
 
@@ -66,3 +67,17 @@ class ClassifierConfig(Config):
     validation: ValidationConfig = ValidationConfig(metric="f1")
     run: RunConfig = RunConfig(procs="auto")
     checkpoint: CheckpointConfig = CheckpointConfig(keep=2)
+
+
+@dataclass(frozen=True)
+class EncoderConfig(PretrainedConfig):
+    label_smoothing: Fraction = 0.1
+    threshold: Fraction = 0.3
+
+
+@dataclass(frozen=True)
+class PretrainedClassifierConfig(FineTuningConfig):
+    data: LabelledConfig = LabelledConfig()
+    model: EncoderConfig = EncoderConfig()
+    trainer: TrainerConfig = TrainerConfig(epochs=5, eval_batch_size=64, shards=2, clip_norm=1.0)
+    validation: ValidationConfig = ValidationConfig(metric="f1")

@@ -1,6 +1,6 @@
 """A split as features, and batches of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,7 +33,7 @@ class Example(NamedTuple):
     text: str
     labels: Any  # ids; -1 for a label that training has not seen
     scores: Any
-    features: Features
+    features: Any
 
 
 class Batch(NamedTuple):
@@ -55,9 +55,6 @@ def batch_of(examples: Sequence[Example], labels: int) -> Batch:
         np.concatenate(c).astype(np.int64) for c in columns[:4]
     )
     ngram_counts = np.array([len(row) for row in columns[3]])
-    targets = np.zeros((len(examples), labels + 1), np.float32)
-    for row, example in zip(targets, examples, strict=True):
-        row[example.labels] = example.scores
     arrays = (
         attributes.reshape(-1, ATTRIBUTES),
         pieces,
@@ -66,9 +63,15 @@ def batch_of(examples: Sequence[Example], labels: int) -> Batch:
         ngrams,
         np.concatenate(columns[4]).astype(np.float32),
         ngram_counts.cumsum() - ngram_counts,
-        targets,
     )
-    return Batch._make(map(torch.from_numpy, arrays))
+    return Batch._make([*map(torch.from_numpy, arrays), targets_of(examples, labels)])
+
+
+def targets_of(examples: Sequence[Example], labels: int) -> Tensor:
+    targets = np.zeros((len(examples), labels + 1), np.float32)
+    for row, example in zip(targets, examples, strict=True):
+        row[example.labels] = example.scores
+    return torch.from_numpy(targets)
 
 
 class Examples(Tokenised):
@@ -108,25 +111,39 @@ def _featurized(
     labels: list[str],
     max_len: int,
 ) -> Rows:
+    for _, tokens, numbers, scores in labelled_tokens(corpus, notes, labels, tokens_of, max_len):
+        yield *featurize(tokens), " ".join(tokens).encode(), numbers, scores
+
+
+def labelled_tokens(
+    corpus: Corpus[LabelledConfig],
+    notes: Notes,
+    labels: list[str],
+    split: Callable[[str], list[Any]],
+    max_len: int,
+    marks: int = 2,
+) -> Iterator[tuple[str, list[Any], list[int], list[float]]]:
+    """Each text, its tokens cut to size, and its labels' numbers and scores."""
     ids = {label: index for index, label in enumerate(labels)}
     unseen: dict[str, int] = {}
-    blank: list[int] = []
+    blank, texts = list[int](), 0
     notes.update(tokens=0, truncated=0, tokens_cut=0)
     for line, text, scores in records(corpus, notes):
-        tokens = tokens_of(text)
+        tokens = split(text)
         if not text.strip():
             blank.append(line)
-        if (cut := len(tokens) - (max_len - 2)) > 0:
+        if (cut := len(tokens) - (max_len - marks)) > 0:
             if corpus.settings.overflow == "error":
-                raise overflow.too_long(f"{corpus.source.path}, line {line},", len(tokens), max_len)
+                where = f"{corpus.source.path}, line {line},"
+                raise overflow.too_long(where, len(tokens), max_len, marks)
             notes["truncated"] += 1
             notes["tokens_cut"] += cut
         notes["tokens"] += len(tokens)
         unseen = {label: line for label in scores if label not in ids} | unseen
-        tokens = tokens[: max_len - 2]
         numbers = [ids.get(label, -1) for label in scores]
-        yield *featurize(tokens), " ".join(tokens).encode(), numbers, scores.values()
-    if blank and len(blank) == notes["tokens"]:
+        yield text, tokens[: max_len - marks], numbers, [*scores.values()]
+        texts += 1
+    if blank and len(blank) == texts:
         raise ReprotrainError(
             f"{corpus.source.describe()}: every text is empty. Is data.text right?"
         )

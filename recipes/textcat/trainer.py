@@ -38,22 +38,24 @@ class Classifier(Trainer):
         note_synthetic(self.config.data, "banking77")
         model, known = self.config.model, self.assets.get("bag", {})
         bag = {key: list(map(int, known.get(key, []))) for key in ("hashes", "counts", "totals")}
+        labels = self._labels_of_tasks()
+        for task in self.config.trainer.tasks:
+            if corpus := find(self.config.data, "train", task):
+                bag = corpus.value(extended_ngrams, bag, model.max_len, model.ngrams)
+        return labels | {"bag": {k: np.array(v, np.uint32) for k, v in bag.items()}}
+
+    def _labels_of_tasks(self) -> dict[str, Any]:
         labels, multilabel = {}, self.config.data.multilabel or self.assets.get("multilabel", False)
         for task in self.config.trainer.tasks:
             if corpus := find(self.config.data, "train", task):
                 labels[task], several = checked_labels(corpus)
                 multilabel = multilabel or several
-                bag = corpus.value(extended_ngrams, bag, model.max_len, model.ngrams)
         grown = grown_labels(self.assets, labels)
         if len(grown["labels"]) < (1 if multilabel else 2):
             raise ReprotrainError(
                 f"The training data has only the labels {grown['labels']}. Is data.label right?"
             )
-        return {
-            **grown,
-            "multilabel": multilabel,
-            "bag": {k: np.array(v, np.uint32) for k, v in bag.items()},
-        }
+        return {**grown, "multilabel": multilabel}
 
     @from_assets
     def _featurize(self) -> Featurizer:
@@ -98,6 +100,9 @@ class Classifier(Trainer):
         logits: Tensor = model(batch)
         return logits[:, :, self._choices(model)] if self.config.data.task_known else logits
 
+    def _deciding_logits(self, model: Ensemble, batch: Batch) -> Tensor:
+        return model.combined(self._logits(model, batch))
+
     def _loss(self, logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Tensor:
         if self.assets["multilabel"]:
             return F.binary_cross_entropy_with_logits(logits, targets, reduction="sum") / len(
@@ -122,7 +127,7 @@ class Classifier(Trainer):
         return logits.softmax(1), F.one_hot(logits.argmax(1), logits.shape[1]).bool()
 
     def eval_step(self, model: Ensemble, batch: Batch) -> tuple[float, Tensor, Tensor]:
-        logits, targets = model.combined(self._logits(model, batch)), batch.targets
+        logits, targets = self._deciding_logits(model, batch), batch.targets
         chosen = torch.zeros_like(targets, dtype=torch.bool)
         chosen[:, self._choices(model)] = self._decide(logits)[1]
         likeliest = F.one_hot(targets.argmax(1), targets.shape[1]).bool()
@@ -148,19 +153,19 @@ class Classifier(Trainer):
     def predict(self, model: Ensemble, inputs: list[str]) -> list[dict[str, Any]]:
         texts, max_len = [*map(tokens_of, inputs)], self.config.model.max_len
         overflow.check_inputs([*map(len, texts)], max_len, self.config.data.overflow)
-        names, outputs = [self.assets["labels"][label] for label in self._choices(model)], []
-        for tokens in texts:  # one at a time, so that a text's scores owe nothing to its neighbours
-            batch = self.collate([Example("", [], [], self._featurize(tokens[: max_len - 2]))])
-            batch = to_device(batch, self.device)
-            values, given = (
-                row[0].tolist() for row in self._decide(model.combined(self._logits(model, batch)))
-            )
-            labels = [name for name, is_given in zip(names, given, strict=True) if is_given]
-            scored = {name: round(value, 7) for name, value in zip(names, values, strict=True)}
-            outputs.append(
-                {"label": labels if self.assets["multilabel"] else labels[0], "scores": scored}
-            )
-        return outputs
+        examples = (Example("", [], [], self._featurize(each[: max_len - 2])) for each in texts)
+        batches = (to_device(self.collate([example]), self.device) for example in examples)
+        return [self._prediction_for(model, batch) for batch in batches]
+
+    def _prediction_for(self, model: Ensemble, batch: Batch) -> dict[str, Any]:
+        """For one text at a time, so that its scores owe nothing to its neighbours."""
+        names = [self.assets["labels"][label] for label in self._choices(model)]
+        values, given = (
+            row[0].tolist() for row in self._decide(self._deciding_logits(model, batch))
+        )
+        labels = [name for name, is_given in zip(names, given, strict=True) if is_given]
+        scored = {name: round(value, 7) for name, value in zip(names, values, strict=True)}
+        return {"label": labels if self.assets["multilabel"] else labels[0], "scores": scored}
 
     def on_finish(self, model: Ensemble, result: Mapping[str, Any]) -> None:
         if metrics := result["metrics"]["test"] or result["metrics"]["valid"]:

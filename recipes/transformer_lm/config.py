@@ -14,6 +14,7 @@ from reprotrain.config import (
 )
 from reprotrain.settings import Count, Fraction, NonNegative
 
+from ..pretrained.config import FineTuningConfig
 from ..text.config import Column, MaxLen, TableConfig, VocabularyConfig, not_for_readers
 
 
@@ -71,3 +72,10 @@ class LanguageModelConfig(Config):
     schedule: ScheduleConfig = ScheduleConfig("linear", warmup_steps=100)
     run: RunConfig = RunConfig(procs="auto")
     checkpoint: CheckpointConfig = CheckpointConfig(keep=3)
+
+
+@dataclass(frozen=True)
+class PretrainedLanguageModelConfig(FineTuningConfig):
+    data: TextConfig = TextConfig(max_tokens=2048)
+    generation: GenerationConfig = GenerationConfig()
+    trainer: TrainerConfig = TrainerConfig(epochs=1, shards=2, clip_norm=1.0)

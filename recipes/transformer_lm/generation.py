@@ -36,7 +36,8 @@ def continuation(
     for draw in order.draws(config.generation.tokens, "sample", config.seed, ascii(prompt), repeat):
         batch = batch_of([Piece(ids[-fresh:], forms[-fresh:] if isinstance(model, Elmo) else ())])
         logits = model.next_logits(to_device(batch, device), cache)
-        token = _choose(logits, int(draw) / 2**64, config.generation)
+        logits[[PAD, UNKNOWN, START]] = -torch.inf
+        token = choose(logits, int(draw) / 2**64, config.generation)
         if token == END and not stream:
             break
         ids.append(token)
@@ -51,9 +52,9 @@ def continuation(
     return "\n".join(map(words.join, lines))
 
 
-def _choose(logits: Tensor, draw: float, config: GenerationConfig) -> int:
+def choose(logits: Tensor, draw: float, config: GenerationConfig) -> int:
+    """The token at `draw`, from 0 to 1, of the cumulative distribution."""
     logits = logits.double().cpu()
-    logits[[PAD, UNKNOWN, START]] = -torch.inf
     if not config.temperature:
         return int(logits.argmax())
     if config.top_k is not None and config.top_k < len(logits):

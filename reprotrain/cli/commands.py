@@ -118,13 +118,19 @@ def _declare_export(parser: ArgumentParser) -> None:
     parser.add_argument("run", help=_MODEL)
     parser.add_argument("folder", nargs="?", help="a new folder; by default <run's name>-export")
     parser.add_argument("--out", "-o", help="the same as FOLDER")
+    parser.add_argument(
+        "--format",
+        choices=["reprotrain", "huggingface"],
+        default="reprotrain",
+        help="huggingface is for from_pretrained and pipeline",
+    )
 
 
 def export(options: Namespace) -> int:
     """Write the best weights, config and vocabulary as a small folder."""
     from ..tools.export import export
 
-    print(export(options.run, options.out or options.folder))
+    print(export(options.run, options.out or options.folder, format=options.format))
     return 0
 
 

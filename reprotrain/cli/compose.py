@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..config import Config
 from ..errors import ReprotrainError, nearest, suggestion
-from ..installation import CONFIGS
+from ..installation import CONFIGS, LATER_CONFIGS
 from ..log import log
 from ..settings import flatten, to_plain, unknown_key, with_changes
 
@@ -44,7 +44,7 @@ class Job:
 
 
 def options(group: str, folders: Sequence[Path] = ()) -> dict[str, Path]:
-    roots = [CONFIGS, *folders]
+    roots = [CONFIGS, LATER_CONFIGS, *folders]
     return {file.stem: file for root in roots for file in sorted((root / group).glob("*.yaml"))}
 
 
@@ -105,6 +105,7 @@ def compose(arguments: Sequence[str], folders: Sequence[Path] = (), name: str | 
                 f"Name a recipe, as in +recipe=nmt_brnn. There are: {recipes}. See --help."
             )
         _check_fit(outline, target)
+        target = _for_the_model(outline, target)
         data = outline.get("data", {})
         own_files = data.get("train") or any(o.key_or_group == "data.train" for o in values)
         if own_files and "_recipe_of_data_" in outline and "name" not in data:
@@ -115,9 +116,9 @@ def compose(arguments: Sequence[str], folders: Sequence[Path] = (), name: str | 
         schema = to_plain(defaults)
         lines = [_checked_line(o, schema) for o in values if o.key_or_group != "_target_"]
         tree = _compose(schema, [*choices, *lines], folders, resolve=True)
-    return Job(
-        target, with_changes(defaults, {k: v for k, v in tree.items() if not k.startswith("_")})
-    )
+    is_cleared = "_kind_of_model_" in outline  # such a choice sets whole sections to null
+    settings = {k: v for k, v in tree.items() if k[0] != "_" and not (is_cleared and v is None)}
+    return Job(target, with_changes(defaults, settings))
 
 
 def _sorted_out(
@@ -168,6 +169,25 @@ def _check_fit(outline: dict[str, Any], target: str) -> None:
             )
 
 
+def _for_the_model(outline: dict[str, Any], target: str) -> str:
+    """A kind of model may have its own trainer and settings. Put the latter into the outline."""
+    if (kind := outline.get("_kind_of_model_")) is None:
+        return target
+    own, is_ours = (
+        outline.get("_for_models_", {}).get(kind),
+        target.startswith("reprotrain.recipes."),
+    )
+    if own is None and is_ours:
+        raise ReprotrainError(
+            f"model={kind} is for the recipes textcat, tagger, ranker and transformer_lm."
+        )
+    if own is None:
+        return target
+    if is_ours or outline.get("_schema_", "").startswith("reprotrain.recipes."):
+        outline["_schema_"] = own["_schema_"]
+    return str(own["_target_"]) if is_ours else target
+
+
 def _as_group(name: str, folders: Sequence[Path]) -> str:
     name = name.removesuffix(".yaml")
     file = next((f for folder in folders if (f := folder / f"{name}.yaml").exists()), None)
@@ -200,7 +220,8 @@ def _compose(
 ) -> dict[str, Any]:
     ConfigStore.instance().store("schema", schema)
     paths = ",".join(
-        QuotedString(f"file://{folder}", Quote.single).with_quotes() for folder in folders
+        QuotedString(f"file://{folder}", Quote.single).with_quotes()
+        for folder in (*folders, LATER_CONFIGS)
     )
     composed = hydra.compose("config", [*lines, f"hydra.searchpath=[{paths}]"])
     return OmegaConf.to_container(composed, resolve=resolve, throw_on_missing=resolve)  # type: ignore[return-value]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ..errors import Interrupted, ReprotrainError, suggestion
-from ..installation import CONFIGS, VERSION
+from ..installation import CONFIGS, LATER_CONFIGS, VERSION
 from ..log import printable
 from ..parallel.signals import STOP_SIGNALS, die_with
 from . import commands
@@ -134,7 +134,9 @@ def _help() -> str:
         ("preset", "+"),
     ):
         groups += f"{sign}{group}=\n"
-        for file in sorted((CONFIGS / group).glob("*.yaml")):
+        for file in [
+            f for root in (CONFIGS, LATER_CONFIGS) for f in sorted(root.glob(f"{group}/*.yaml"))
+        ]:
             if not file.stem.startswith("synthetic"):
                 groups += f"  {file.stem:<18} {file.read_text().splitlines()[1][2:]}\n"
     listed = (

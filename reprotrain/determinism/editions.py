@@ -11,9 +11,8 @@ folder, cannot depend on it.
 
 import copy
 import dataclasses
-from typing import Any
 
-from ..config import Config, RunConfig, TrainerConfig
+from ..config import Config, TrainerConfig
 from ..errors import ReprotrainError
 from ..settings import is_inherited
 
@@ -40,10 +39,6 @@ EDITIONS = {
     ),
     2: Edition(),
 }
-_LATER_SETTINGS: list[tuple[Any, str, tuple[Any, ...]]] = [
-    (TrainerConfig, "edition", (None, *EDITIONS)),
-    (RunConfig, "recheck", ("auto", "all")),
-]
 
 
 def edition_of(config: Config) -> Edition:
@@ -79,22 +74,6 @@ def pinned(config: Config, edition: int) -> Config:
     object.__setattr__(trainer, "edition", edition)
     object.__setattr__(config, "trainer", trainer)
     return config
-
-
-def without_setting(value: Any) -> Any:
-    """Take our later settings out of a copy of the config that a program keeps, as by `asdict`.
-
-    Such a copy is in the run's identity, which must be what it was before there were editions.
-    """
-    if type(value) is not dict:
-        return value
-    ours = [
-        name
-        for section, name, values in _LATER_SETTINGS
-        if value.keys() >= {field.name for field in dataclasses.fields(section)}
-        and value[name] in values
-    ]
-    return {key: without_setting(item) for key, item in value.items() if key not in ours}
 
 
 def _check_known(edition: int) -> None:

@@ -4,6 +4,7 @@ A schedule or a loss scale that is saved apart from its optimizer is easily save
 or not at all, and the resumed run then has another rate. Here they are one value.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self, get_args
 
@@ -14,6 +15,7 @@ from ..errors import ReprotrainError
 from ..torch_private import mark_stepped
 from .gradients import LossScale
 
+ONLY = ""  # the name of the optimizer in a run that has one
 Interval = Literal["step", "epoch", "validation"]
 
 
@@ -60,10 +62,18 @@ class Optimization:
         for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
             group["lr"] = rate
 
-    def end_step(self, overflowed: bool) -> None:
+    def end_step(self) -> None:
         """Move on, after a skipped update too: the rate follows the step's number."""
-        if self.loss_scale is not None:
-            self.loss_scale.update(overflowed)
         if self.interval == "step" and not self.is_held:
             mark_stepped(self.optimizer)
             self.scheduler.step()
+
+
+def one_or_all(each: Mapping[str, Any]) -> Any:
+    """The form in which something of each optimizer is stored and shown."""
+    return each[ONLY] if ONLY in each else dict(each)
+
+
+def by_name(value: Any, is_one: bool) -> dict[str, Any]:
+    """What `one_or_all` undoes."""
+    return {ONLY: value} if is_one else dict(value)

@@ -1,7 +1,9 @@
 """The optimizers that the config can name."""
 
+import contextlib
+import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -122,6 +124,24 @@ class Adam(torch.optim.Adam):
 def is_plain(optimizer: torch.optim.Optimizer) -> bool:
     """Torch's optimizers and ours draw nothing, and keep all that they have in `state_dict`."""
     return type(optimizer).__module__.partition(".")[0] in ("torch", "reprotrain")
+
+
+def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is inspect.Parameter.empty
+
+
+@contextlib.contextmanager
+def giving_closure(optimizer: torch.optim.Optimizer, closure: Callable[[], Any]) -> Iterator[None]:
+    """Let a plain `optimizer.step()` have the closure, so that `update` is the same for all."""
+    own, step = vars(optimizer).get("step"), optimizer.step  # a schedule puts a wrapper there
+    vars(optimizer)["step"] = lambda closure=closure: step(closure)
+    try:
+        yield
+    finally:
+        del vars(optimizer)["step"]
+        if own is not None:
+            vars(optimizer)["step"] = own
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils.data import Subset, TensorDataset
 
 from ..determinism.digests import digest
-from ..optim.optimizers import parameters_of
 from ..state.registry import tensors_of
 from ..training import selection
 from ..training.data import Data
@@ -38,7 +37,7 @@ def advice(state: State, data: Data, callers_dtype: torch.dtype) -> Iterator[str
 def _untrained_parameters(state: State) -> Iterator[str]:
     if overrides(state.trainer, "build_optimizer"):
         return  # leaving some out is then the user's own choice
-    trained = set(parameters_of(state.optimization.optimizer))
+    trained = set(state.optimized())
     for name, entry in state.registry.items():
         if any(t.requires_grad and t not in trained for t in tensors_of(entry.target)):
             yield (

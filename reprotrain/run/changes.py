@@ -13,6 +13,7 @@ from ..program.edits import Edit
 from ..program.memory import Memory
 from ..storage.changes import changes_between
 from ..storage.manifest import Environment, Manifest, Program
+from ..training.protocol import scope_of
 from ..training.state import State
 from . import provenance
 from .identity import Description
@@ -162,6 +163,8 @@ class Present:
         """Libraries call the methods that their classes have, and Python the special ones."""
         special = {label.rpartition(".")[2] for label in labels if label.endswith("__")}
         roots = ((self.implicit | special) - _NOT_FOR_TRAINING) | {"forward"}
+        if scope_of(self.trainer).optimizer_names:
+            roots.add("phases")
         return code.names_reached(self.functions, roots)
 
     def _is_only_hook(self, name: str) -> bool:

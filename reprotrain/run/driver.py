@@ -83,7 +83,12 @@ class Driver:
         assert result is not None
         conclude(self.run, result, was_finished)
         if calls_hook:
-            with eval_mode_then_restore(best), torch.no_grad(), best.calling("on_finish"):
+            with (
+                best.evaluating(),
+                eval_mode_then_restore(best),
+                torch.no_grad(),
+                best.calling("on_finish"),
+            ):
                 best.trainer.on_finish(best.model, {**result, "run_dir": self.run.folder.path})
         return result
 

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from torch import nn
-from torch.optim import Optimizer
 
 from ..storage.saver import write_checkpoint
 from ..training.progress import EpochRecord
@@ -52,8 +51,8 @@ class Epoch:
         """
         return self._history.model_at(self.step, replay)
 
-    def optimizer(self, model: nn.Module, *, replay: bool = False) -> Optimizer:
-        """Build an optimizer with this epoch's state, for a model from `model()`."""
+    def optimizer(self, model: nn.Module, *, replay: bool = False) -> Any:
+        """Build the optimizer, or the dict of them, with this epoch's state, for `model()`'s."""
         return self._history.optimizer_at(self.step, model, replay)
 
 

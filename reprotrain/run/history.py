@@ -8,13 +8,14 @@ trained them, and each is compared with the journal, so that a replay cannot go 
 import contextlib
 import logging
 from collections.abc import Collection, Generator, Iterator, Mapping
+from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from ..determinism.flags import deterministic_mode
 from ..errors import ReprotrainError
 from ..log import log, log_level
+from ..optim.optimization import one_or_all
 from ..optim.optimizers import regroup
 from ..parallel.group import Group
 from ..storage import journal
@@ -136,19 +137,26 @@ class History:
         with deterministic_mode(self.trainer.config.trainer, self.trainer.device):
             checkpoint = self._checkpoint(step, replay)
             if checkpoint is None:
-                return self.state_at(step).model.eval()
+                past = self.state_at(step)
+                with past.evaluating():
+                    final = [p.detach().clone() for p in past.model.parameters()]
+                for parameter, value in zip(past.model.parameters(), final, strict=True):
+                    parameter.detach().copy_(value)
+                return past.model.eval()
             return building.predicting_state(twin_of(self.trainer), checkpoint).model.eval()
 
-    def optimizer_at(self, step: int, model: nn.Module, replay: bool) -> Optimizer:
+    def optimizer_at(self, step: int, model: nn.Module, replay: bool) -> Any:
         with deterministic_mode(self.trainer.config.trainer, self.trainer.device):
             self._checkpoint(step, replay)
             past = self.state_at(step)
             past.registry.unseal(building=True)
             with past.calling("optimizer", past.progress.task):
-                optimizer = past.trainer.build_optimizer(model)
-            regroup(optimizer, group_names(past), trainable(past, model))
-            optimizer.load_state_dict(past.optimization.optimizer.state_dict())
-            return optimizer
+                optimizers = building.optimizers_for(past.trainer, model)
+            for name, optimizer in optimizers.items():
+                stored = past.optimizations[name].optimizer
+                regroup(optimizer, group_names(past, stored), trainable(past, model))
+                optimizer.load_state_dict(stored.state_dict())
+            return one_or_all(optimizers)
 
     def _checkpoint(self, step: int, replay: bool) -> Checkpoint | None:
         """Return a step's checkpoint; or None if there is no whole one, and it may be replayed."""

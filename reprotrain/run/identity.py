@@ -30,11 +30,13 @@ from ..training.protocol import TrainerProtocol, scope_of
 from ..training.surroundings import around_trainer
 from . import provenance
 from .data_digests import Described, describe_data
+from .later_settings import without_later_settings
 from .origin import note_attributes, origin_of
 from .parent import find_parent, late_parts_that_differ
 
 WAYS_ON = "To go on, undo the change. For a new run, choose another run.dir or delete this one."
 _LONGEST_SHOWN = 80
+_SOURCE = "_provenance_"  # the asset that says where the others came from, and not what they are
 
 
 @dataclass
@@ -47,6 +49,7 @@ class Description:
     parent: Checkpoint | None
     memory: Memory  # all that the untrained trainer can reach
     values: dict[str, str]  # those in it that may be settings
+    provenance: dict[str, str]  # of the assets
 
 
 class AnotherRun(ReprotrainError):
@@ -73,9 +76,9 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     scope.registry.note_untrained()
     scope.untrained.memory = memory = around_trainer(trainer, data)
 
-    attributes, assets = _unregistered_attributes(trainer), scope.assets
-    if editions.has_setting(config):
-        attributes, assets = editions.without_setting(attributes), editions.without_setting(assets)
+    attributes = without_later_settings(_unregistered_attributes(trainer), config)
+    assets = without_later_settings(dict(scope.assets), config)
+    source = {str(key): str(value) for key, value in assets.pop(_SOURCE, {}).items()}
     # A path says where, not what, and a private attribute is often a cache or a test's probe.
     loose = {name for name, value in attributes.items() if name.startswith("_") or _has_path(value)}
     paths = {
@@ -97,9 +100,8 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
         hardware=provenance.hardware(trainer.device, config.trainer.portable),
         code=provenance.other_code(),
     )
-    return Description(
-        identity, environment, described, parent, memory, values_of(memory, ["self", None])
-    )
+    values = values_of(memory, ["self", None])
+    return Description(identity, environment, described, parent, memory, values, source)
 
 
 def check_identity(
@@ -118,6 +120,7 @@ def check_identity(
         changes.append(f"parent: the same weights, with other {noun}")
     changes += _forbidden_limits(manifest, config, task)
     if changes:
+        changes += changes_between(manifest.provenance, description.provenance)
         raise AnotherRun(
             f"{folder.path} holds a run with other settings or data:\n{listed(changes)}"
         )
@@ -140,10 +143,8 @@ def _forbidden_limits(manifest: Manifest, config: Config, task: int) -> list[str
 
 def _settings_of(config: Config) -> dict[str, Any]:
     """The settings that decide the result, less the limits and the edition."""
-    plain = to_plain(config, paths=False)
+    plain = without_later_settings(to_plain(config, paths=False), config)
     del plain["run"], plain["checkpoint"], plain["trainer"]["epochs"], plain["trainer"]["max_steps"]
-    if editions.has_setting(config):
-        del plain["trainer"]["edition"]
     # As text, since JSON has no infinity.
     return {k: repr(v) if v in (math.inf, -math.inf) else v for k, v in flatten(plain).items()}
 

@@ -190,6 +190,7 @@ def _begin(
         classes=present.classes,
         program=present.program,
         environment=description.environment,
+        provenance=description.provenance,
         git_commit=provenance.git_commit(source),
     )
     return Run(folder, manifest, None, state, data)

@@ -81,8 +81,11 @@ def keep_parent(parent: Checkpoint, folder: RunFolder) -> None:
     if stale or late_parts_that_differ(folder, parent):
         delete(folder.parent)  # left by a start that stored nothing else
     if not folder.parent.exists():
-        files = {name: _blocks(parent.file(name)) for name in parent.state["files"]}
-        write_folder(folder.parent, files, parent.state)
+        # What it shares with its run's other checkpoints comes inside the copy.
+        files = {Path(name).name: _blocks(parent.file(name)) for name in parent.state["files"]}
+        frozen = {part: Path(name).name for part, name in parent.frozen_files.items()}
+        state = parent.state | {"files": sorted(files), "frozen_files": frozen}
+        write_folder(folder.parent, files, state)
 
 
 def _checksum(checkpoint: Checkpoint, part: str) -> str:

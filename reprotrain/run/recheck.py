@@ -19,11 +19,11 @@ from ..storage.limits import limits_of
 from ..storage.manifest import Manifest
 from ..storage.records import read_records
 from ..training import building
-from ..training.attributes import stored_list
+from ..training.attributes import Attributes, stored_list
 from ..training.events import Event, Stepped, Validated
 from ..training.progress import Progress
 from ..training.state import State
-from ..training.surroundings import silenced
+from ..training.surroundings import silenced, undone
 from ..training.witness import OF_VALIDATION, witness_of
 from .history import History
 from .rebuild import reconfigure
@@ -64,12 +64,18 @@ class Recheck:
     def first_steps(self, count: int) -> None:
         def check() -> None:
             with self._rehearsal(self.manifest.plan):
-                state = self.history.own_state(None)
-                if state.capture().fingerprint() != self.manifest.initial_fingerprint:
-                    raise Mismatch("its initial state, built again, is another")
-                self._steps(state, None, count)
+                self._from_untrained(self.history.own_state(None), count)
 
         self._settled(check)
+
+    def in_one_model(self, untrained: State, steps: int) -> State:
+        """`first_steps` and then `restored`, without building a model for either."""
+        with undone(untrained.part(Attributes).built, self.written):
+            self._from_untrained(untrained, steps)
+        untrained.model.zero_grad()
+        state = building.reloaded_state(untrained, self.newest, self.data)
+        self._witness(state, self.newest)
+        return state
 
     def kept_checkpoints(self, since: int, with_steps: bool) -> None:
         """The witnesses of some checkpoints after a step, and a step from each."""
@@ -138,6 +144,11 @@ class Recheck:
                 yield
         finally:
             reconfigure(self.trainer, config)
+
+    def _from_untrained(self, state: State, steps: int) -> None:
+        if state.capture().fingerprint() != self.manifest.initial_fingerprint:
+            raise Mismatch("its initial state, built again, is another")
+        self._steps(state, None, steps)
 
     def _from_checkpoint(self, checkpoint: Checkpoint, steps: int) -> None:
         def check() -> None:

@@ -58,6 +58,9 @@ def resume(
 ) -> Resumed:
     """Refuse to go on to other bits, unless drift is allowed. Bring the manifest up to date."""
     trainer, path, step = history.trainer, history.folder.path, newest.state["step"]
+    if _is_plain(history, manifest, newest, description):
+        with contextlib.suppress(Mismatch, ReprotrainError):  # the way below finds the cause
+            return Resumed(_with_one_model(history, manifest, newest, description))
     with history.rehearsal(), silenced():
         present = Present(building.blank_state(trainer, newest), description)
     changes = present.changes_since(manifest)
@@ -87,6 +90,35 @@ def resume(
             manifest.test_digest = None  # so that the final test is made again too
     present.record_in(manifest)
     return resumed
+
+
+def _is_plain(
+    history: History, manifest: Manifest, newest: Checkpoint, description: Description
+) -> bool:
+    """Whether the newest checkpoint is whole by itself, and fits the model of the first step."""
+    config = history.trainer.config
+    lost = any(stored_list(newest, key) for key in ("unsaved", "missing", "steering"))
+    return (
+        bool(newest.state.get("witness") and newest.state["step"])
+        and not (lost or iterators_in_use(description.memory) or newest.progress()["task"])
+        and manifest.plan == manifest.limits == limits_of(config.trainer)
+        and not (manifest.drift or _wants_all(config))
+    )
+
+
+def _with_one_model(
+    history: History, manifest: Manifest, newest: Checkpoint, description: Description
+) -> State:
+    """The usual resume, in which nothing has changed. A large model is slow to build."""
+    recheck = Recheck(history, manifest, newest)
+    with history.attempt(recheck.written), silenced():
+        untrained = history.own_state(None)
+        present = Present(untrained, description)
+        if present.changes_since(manifest).every:
+            raise Mismatch("something has changed")
+        state = recheck.in_one_model(untrained, _first_steps_unasked(description))
+    present.record_in(manifest)
+    return state
 
 
 def follow(history: History, manifest: Manifest, newest: Checkpoint, start: int | None) -> State:

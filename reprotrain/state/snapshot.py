@@ -5,7 +5,7 @@ come from one snapshot, so equal fingerprints mean equal checkpoints.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -33,6 +33,7 @@ class Encoded:
     tree: Any
     tensors: dict[str, Tensor]
     notes: dict[str, Any] = field(default_factory=dict)  # for state.json, outside the fingerprint
+    frozen: Collection[str] = ()  # the tensors that training is not expected to change
 
     @classmethod
     def of(cls, value: Any, part: str) -> Self:
@@ -67,6 +68,7 @@ class Snapshot:
         self.parts: dict[str, Encoded] = {}
         self.layouts: dict[str, Layout] = {}
         self.notes: dict[str, Any] = {}  # further entries of state.json
+        self.frozen_files: dict[str, tuple[str, str]] = {}  # by part, a name and its checksum
         self._digests: dict[str, str] = {}
 
     def add(self, name: str, layout: Layout, part: Encoded) -> None:
@@ -82,6 +84,16 @@ class Snapshot:
 
     def fingerprint(self) -> str:
         return digest(self.digests())
+
+    def remove_frozen(self) -> dict[str, dict[str, Tensor]]:
+        """Return the frozen tensors by part, to be stored apart. The fingerprint stays as it is."""
+        self.digests()
+        removed = {}
+        for name, part in self.parts.items():
+            if frozen := {key: t for key, t in part.tensors.items() if key in part.frozen}:
+                rest = {key: t for key, t in part.tensors.items() if key not in frozen}
+                removed[name], self.parts[name] = frozen, Encoded(part.tree, rest)
+        return removed
 
     def detach(self, buffers: dict[tuple[str, str], Tensor]) -> None:
         """Copy the tensors, so that training may go on while they are written.

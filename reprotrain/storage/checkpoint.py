@@ -68,6 +68,11 @@ class Checkpoint:
     def fingerprint(self) -> str:
         return str(self.state["fingerprint"])
 
+    @property
+    def frozen_files(self) -> dict[str, str]:
+        """By part, a further file of its tensors. See `frozen.py`."""
+        return dict(self.state.get("frozen_files", {}))
+
     def check(self) -> "Checkpoint":
         """Check every file now."""
         for name in self.state["files"]:
@@ -89,12 +94,12 @@ class Checkpoint:
         """Read a part's tensors, to the CPU."""
         from safetensors.torch import load_file
 
-        file = self.file_of(part)
-        if file not in self.state["files"]:
-            return {}
+        files = self.frozen_files.get(part), self.file_of(part)
         # Cloned: in the file's mapping a tensor is unaligned, which can change a kernel's bits.
         return {
             name: tensor.clone()
+            for file in files
+            if file is not None and file in self.state["files"]
             for name, tensor in load_file(self.file(file)).items()
             if file != SHARED_FILE or name.partition("/")[0] == part
         }

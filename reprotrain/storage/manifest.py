@@ -110,6 +110,7 @@ class Manifest:
     drift: list[Drift] = field(default_factory=list)  # let through by `run.allow_drift`
     accepted: list[Drift] = field(default_factory=list)  # that a recheck found harmless
     program: Program | None = None
+    provenance: dict[str, str] = field(default_factory=dict)  # of the assets, as first opened
     variant: str | None = None  # see `run/naming.py`
     test_digest: str | None = None  # of the test scores, which no checkpoint holds
 

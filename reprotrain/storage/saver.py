@@ -27,24 +27,34 @@ def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
         if part.tensors:
             file = own_file_of(name) if snapshot.layouts[name].own_file else SHARED_FILE
             files.setdefault(file, {}).update(part.tensors)
+    elsewhere = dict(snapshot.frozen_files.values())
     state = {
         "format": FORMAT,
         "fingerprint": snapshot.fingerprint(),
         "digests": snapshot.digests(),
-        "files": sorted(files),
+        "files": sorted([*files, *elsewhere]),
+        "frozen_files": {part: name for part, (name, _) in snapshot.frozen_files.items()},
         **snapshot.notes,
         "parts": {name: part.tree for name, part in snapshot.parts.items()},
     }
-    write_folder(path, {name: safetensors(tensors) for name, tensors in files.items()}, state)
+    contents = {name: safetensors(tensors) for name, tensors in files.items()}
+    write_folder(path, contents, state, elsewhere)
 
 
-def write_folder(path: Path, files: Mapping[str, Iterable[Any]], state: dict[str, Any]) -> None:
+def write_folder(
+    path: Path,
+    files: Mapping[str, Iterable[Any]],
+    state: dict[str, Any],
+    elsewhere: Mapping[str, str] | None = None,
+) -> None:
+    """`elsewhere` has the checksums of its files that lie outside it, and are written already."""
     partial = path.with_name(f".partial-{path.name}")
     with writing(path):
         try:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
             sums = {name: write_synced(partial / name, files[name]) for name in files}
+            sums |= elsewhere or {}
             sums["state.json"] = write_synced(partial / "state.json", [_readable(state)])
             write_synced(partial / "checksums.json", [_readable(sums)])
             sync_folder(partial)

@@ -70,6 +70,7 @@ class Overview:
             "seed": str(manifest.config["seed"]),
             "edition": str(manifest.edition),
             **data,
+            **manifest.provenance,
             "parent": f"{parent['run']} at step {parent['step']}" if parent else None,
             "git commit": manifest.git_commit,
             "packages": ", ".join(packages),

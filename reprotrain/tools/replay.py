@@ -67,7 +67,7 @@ class Replayed:
         history.check(lines)
         self.record: dict[str, Any] = json.loads(lines.get(step, "{}"))
         self.fingerprint = state.capture().fingerprint()
-        self.model, self.optimizer = state.model.eval(), state.optimization.optimizer
+        self.model, self.optimizer = state.model.eval(), state.optimizers()
 
     def examples(self) -> list[Any]:
         """The step's examples, with the random draws that they had in training."""

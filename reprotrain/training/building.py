@@ -8,14 +8,13 @@ CPU, whatever the device. Stored values are then loaded strictly into what they 
 import weakref
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..errors import ReprotrainError
 from ..log import log
 from ..optim.moments import kind_of, take_moments
-from ..optim.optimization import Optimization
+from ..optim.optimization import ONLY, Optimization
 from ..optim.optimizers import parameters_of
 from ..state import weights
 from ..state.snapshot import Encoded
@@ -29,7 +28,7 @@ from .parts import PARTS, Registered, model_state
 from .progress import Progress
 from .protocol import TrainerProtocol, scope_of
 from .source import planned_steps
-from .state import State
+from .state import Part, State
 
 # Parameters that some state trains. Loading another state into one would overwrite it. A global,
 # since two trainers can share a model as well as two states of one trainer.
@@ -46,7 +45,7 @@ def initial_state(
     ):
         log.warning(f"Not in the parent run, so newly initialised: {', '.join(new)}.")
     state.progress.horizon = planned_steps(trainer, state.progress, data, plan)
-    state.optimization = _build_optimization(state)
+    state.optimizations = _build_optimizations(state)
     if parent is not None:
         with state.calling("inherit"):
             for part in state.parts:
@@ -59,7 +58,18 @@ def restored_state(
     trainer: TrainerProtocol, checkpoint: Checkpoint, data: Data | None = None
 ) -> State:
     """The state that a checkpoint holds. With `data`, the trainer gets its attributes back too."""
-    state = blank_state(trainer, checkpoint)
+    return _loaded(blank_state(trainer, checkpoint), checkpoint, data)
+
+
+def reloaded_state(untrained: State, checkpoint: Checkpoint, data: Data) -> State:
+    """The same in the model and the optimizers of a state of that task, which is then spent."""
+    trainer, progress = untrained.trainer, Progress.from_plain(checkpoint.progress())
+    state = State(trainer, progress, untrained.model, _new_parts(trainer))
+    state.optimizations = untrained.optimizations
+    return _loaded(state, checkpoint, data)
+
+
+def _loaded(state: State, checkpoint: Checkpoint, data: Data | None) -> State:
     stored = set(checkpoint.tree(Registered.name))
     if stored != set(state.registry):
         raise ReprotrainError(
@@ -74,13 +84,14 @@ def restored_state(
 def blank_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
     """A state with a checkpoint's counters, and a model and an optimizer as newly built."""
     state = _with_model(trainer, Progress.from_plain(checkpoint.progress()))
-    state.optimization = _build_optimization(state)
+    state.optimizations = _build_optimizations(state)
     return state
 
 
 def predicting_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
     """What a forward pass needs of a checkpoint or an export. It has no optimizer."""
     state = _with_model(trainer, Progress.from_plain(checkpoint.progress()))
+    scope_of(trainer).optimizer_names = tuple(checkpoint.state.get("optimizers", ()))
     state.part(Attributes).watch(state, None)
     state.load(checkpoint, only_for_prediction=True)
     return state
@@ -89,7 +100,7 @@ def predicting_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
 def begin_next_task(state: State, best: State, data: Data, plan: Limits) -> None:
     """Go on from the last task's best state, with a new model, optimizer and schedule."""
     # Read first: `best` may be `state` itself.
-    old_model, old_optimizer = best.model, best.optimization.optimizer
+    old_model, old = best.model, best.optimizations
     learned, rest = weights.read(old_model)
     registered = Encoded.of(best.registry.read(), Registered.name).decoded_copy()
 
@@ -98,17 +109,21 @@ def begin_next_task(state: State, best: State, data: Data, plan: Limits) -> None
     state.model = _build_model(state.trainer, state.progress)
     weights.inherit(state.model, learned | rest, state.device)
     state.progress.horizon = planned_steps(state.trainer, state.progress, data, plan)
-    state.optimization = _build_optimization(state)
+    state.optimizations = _build_optimizations(state)
     with state.calling("inherit", state.progress.task):
         if state.config.trainer.keep_optimizer:
-            _keep_moments(state, old_optimizer, weights.parameters(old_model))
+            for name in (name for name in old if name in state.optimizations):
+                _keep_moments(state, name, old[name].optimizer, weights.parameters(old_model))
         state.registry.inherit(registered)
     _begin_task(state, data)
 
 
 def _with_model(trainer: TrainerProtocol, progress: Progress) -> State:
-    parts = [part() for part in PARTS if part.is_used(trainer.config)]
-    return State(trainer, progress, _build_model(trainer, progress), parts)
+    return State(trainer, progress, _build_model(trainer, progress), _new_parts(trainer))
+
+
+def _new_parts(trainer: TrainerProtocol) -> list[Part]:
+    return [part() for part in PARTS if part.is_used(trainer.config)]
 
 
 def _begin_task(state: State, data: Data) -> None:
@@ -142,24 +157,37 @@ def _build_model(trainer: TrainerProtocol, progress: Progress) -> nn.Module:
     return model
 
 
-def _build_optimization(state: State) -> Optimization:
+def _build_optimizations(state: State) -> dict[str, Optimization]:
     trainer, progress = state.trainer, state.progress
     with state.calling("optimizer", progress.task):
-        optimizer = trainer.build_optimizer(state.model)
-        if not isinstance(optimizer, Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
-            raise ReprotrainError(
-                f"build_optimizer() returned a {type(optimizer).__name__}. "
-                "Several optimizers and closures are not supported: "
-                "return one optimizer, with parameter groups if need be."
-            )
-        schedule = trainer.build_scheduler(optimizer, progress.horizon)
+        optimizers = optimizers_for(trainer, state.model)
+        schedules = {k: trainer.build_scheduler(v, progress.horizon) for k, v in optimizers.items()}
     state.registry.sealed = True
-    return Optimization.of(optimizer, schedule, state.config.trainer.precision == "fp16")
+    scope_of(trainer).optimizer_names = tuple(name for name in optimizers if name != ONLY)
+    is_scaled = state.config.trainer.precision == "fp16"
+    return {k: Optimization.of(v, schedules[k], is_scaled) for k, v in optimizers.items()}
 
 
-def _keep_moments(state: State, before: Optimizer, named: Mapping[str, Tensor]) -> None:
+def optimizers_for(trainer: TrainerProtocol, model: nn.Module) -> dict[str, Optimizer]:
+    """Call it inside the door."""
+    built = trainer.build_optimizer(model)
+    if isinstance(built, Optimizer):
+        return {ONLY: built}
+    is_named = isinstance(built, Mapping) and all(
+        isinstance(name, str) and name not in (ONLY, "loss") and isinstance(each, Optimizer)
+        for name, each in built.items()
+    )
+    if not is_named or not built:
+        raise ReprotrainError(
+            f"build_optimizer() returned a {type(built).__name__}. Several optimizers need names: "
+            'return one optimizer, or a dict of them, as in {"critic": ..., "generator": ...}.'
+        )
+    return dict(built)
+
+
+def _keep_moments(state: State, name: str, before: Optimizer, named: Mapping[str, Tensor]) -> None:
     """Take over the moments by name, since a task's model may have other layers."""
-    optimizer = state.optimization.optimizer
+    optimizer = state.optimizations[name].optimizer
     if kind_of(before) != kind_of(optimizer):
         log.warning(f"Task {state.task_name} has another kind of optimizer, which starts anew.")
         return

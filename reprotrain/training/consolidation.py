@@ -19,6 +19,7 @@ from ..continual import ewc, fisher
 from ..determinism.flags import autocast
 from ..errors import ReprotrainError
 from ..log import log
+from ..optim.optimization import ONLY
 from ..optim.optimizers import sparse_parameters
 from ..parallel.group import Group
 from ..parallel.tree_sum import Gradients, TreeSum
@@ -33,6 +34,7 @@ from .evaluation import eval_mode_then_restore
 from .loader import collate, to_device
 from .protocol import overrides
 from .state import Extension, State
+from .whole_batch import resolved
 
 _CHUNK = 32  # examples in one leaf of the sum; fixed, so that no setting changes its bits
 _ROUND = 16  # leaves between two looks for a signal
@@ -75,6 +77,11 @@ class Consolidation(Extension):
             raise ReprotrainError(
                 f"EWC needs real parameters, and '{complex_ones[0]}' is complex. Keep it as "
                 "torch.view_as_real of itself, and call torch.view_as_complex in the forward pass."
+            )
+        if config.ewc_lambda and ONLY not in state.optimizations:
+            raise ReprotrainError(
+                "EWC needs one loss to take its Fisher information from, and several optimizers "
+                "have one each. Set trainer.ewc_lambda=0, or use one optimizer."
             )
         wanted = config.ewc_lambda and config.ewc_fisher == "model"
         if wanted and not overrides(state.trainer, "distribution"):
@@ -202,7 +209,7 @@ def _scores(state: State, empty: list[str], model: nn.Module, batch: Any) -> lis
         )
         if distribution is not None:
             return fisher.true_scores(distribution)
-        terms = losses.terms_of(trainer.loss(model, batch))
+        terms = losses.terms_of(resolved(trainer.loss(model, batch)))
         weighted = [config.loss_weights.get(k, 1.0) * v for k, v in terms.items() if k not in empty]
         return [torch.stack([term.reshape(()) for term in weighted]).sum()]
 

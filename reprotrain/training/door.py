@@ -20,6 +20,7 @@ class calling:
 
     `keys="host"` leaves a GPU's generator alone, which a loader worker must not touch.
     `keys="none"` is for a call that goes on from the draws of the keyed call just before it.
+    `variant` tells apart the calls of one purpose within a step, as its phases make them.
     """
 
     def __init__(
@@ -33,8 +34,10 @@ class calling:
         batch_counts: Sequence[Counts] | None = None,
         keys: Literal["all", "host", "none"] = "all",
         logs: bool = True,
+        variant: str = "",
     ) -> None:
         self.trainer, self.counters, self.keys = trainer, counters, keys
+        self.variant = variant
         self.readings: list[Reading] = []
         self.call = Call(purpose, counter, examples, self.readings if logs else None)
         self.scope = scope_of(trainer)
@@ -50,7 +53,7 @@ class calling:
             self.originals_counters, original.counters = original.counters, self.counters
         if self.keys != "none":
             device = trainer.device if self.keys == "all" else None
-            key_generators(trainer.config.seed, call.purpose, call.counter, device)
+            key_generators(trainer.config.seed, call.purpose + self.variant, call.counter, device)
         return self.readings
 
     def __exit__(self, *error: object) -> None:

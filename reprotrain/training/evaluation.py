@@ -27,6 +27,7 @@ from .meter import Meter, Reading
 from .protocol import TrainerProtocol, overrides, scope_of
 from .scope import Counts, as_number
 from .state import State
+from .whole_batch import resolved
 
 _ROUND = 4  # batches that a process evaluates between two looks for a signal
 
@@ -69,7 +70,7 @@ def evaluate(
     examples = data.get(state.progress.task if task is None else task, split)
     done: list[_Evaluated] = []
     before = _weights_digests(state)
-    with eval_mode_then_restore(state) as forward_state, torch.no_grad():
+    with state.evaluating(), eval_mode_then_restore(state) as forward_state, torch.no_grad():
         with state.calling("eval/batches", task=task) as logged:
             batches = list(state.trainer.eval_batches(examples))[: data.most_eval_batches]
         for first in range(0, len(batches), _ROUND * group.size):
@@ -96,7 +97,7 @@ def first_batch(
     state: State, examples: Any, loaded_from: Any
 ) -> Iterator[tuple[Any, Callable[[], dict[str, float]]]]:
     """The output for a split's first batch, and a function that scores it alone."""
-    with eval_mode_then_restore(state), torch.no_grad():
+    with state.evaluating(), eval_mode_then_restore(state), torch.no_grad():
         with state.calling("eval/batches"):
             indices = next(iter(state.trainer.eval_batches(examples)))
         first = _evaluate_batch(state, loaded_from, indices, 0, None)
@@ -121,7 +122,7 @@ def _evaluate_batch(
             if losses.has_nothing(counts) and not overrides(trainer, "eval_step"):
                 return None  # its loss would be a mean over nothing
             with autocast(state.config.trainer, state.device)():
-                output = trainer.eval_step(state.model, to_device(batch, state.device))
+                output = resolved(trainer.eval_step(state.model, to_device(batch, state.device)))
     except Exception as error:
         error.add_note(f"While evaluating batch {number} at step {state.progress.step}")
         raise
@@ -161,6 +162,18 @@ def with_derived(
     return dict(sorted(metrics.items(), key=lambda item: item[0] != "loss"))
 
 
+def losses_of(trainer: TrainerProtocol, model: Any, batch: Any) -> Any:
+    """The default `eval_step`: the loss or, with several optimizers, each one's."""
+    if not (names := scope_of(trainer).optimizer_names):
+        loss = resolved(trainer.loss(model, batch))
+        return NamedLosses(loss) if type(loss) is dict else loss
+    weights, totals = trainer.config.trainer.loss_weights, {}
+    for name in names:
+        terms = losses.terms_of(resolved(trainer.loss(model, batch, name)))
+        totals[name] = sum(weights.get(key, 1.0) * term for key, term in terms.items())
+    return {"loss": sum(totals.values())} | totals
+
+
 def mean_of(trainer: TrainerProtocol, outputs: list[Any]) -> dict[str, float]:
     """The default score: the mean of each named output, weighted by the batches' counts."""
     meter = Meter()
@@ -172,6 +185,8 @@ def mean_of(trainer: TrainerProtocol, outputs: list[Any]) -> dict[str, float]:
         named = output if isinstance(output, Mapping) else {"loss": output}
         meter.add((name, as_number(v, name), _weight(counts, name)) for name, v in named.items())
     means = meter.means()
+    if scope_of(trainer).optimizer_names:
+        return means
     if not overrides(trainer, "eval_step"):
         return losses.with_total(means, trainer.config.trainer)
     # An `eval_step` of the user's may return anything. What came from the default is the losses.

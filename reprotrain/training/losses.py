@@ -54,6 +54,12 @@ def count_of(counts: Counts, name: str) -> float:
     return counts[name]
 
 
+def total_counts(shards: list[Counts]) -> Counts:
+    if isinstance(first := shards[0], dict):
+        return {name: added([count_of(counts, name) for counts in shards]) for name in first}
+    return added([count_of(counts, "") for counts in shards])
+
+
 def has_nothing(counts: Counts) -> bool:
     return not any(counts.values()) if isinstance(counts, dict) else not counts
 

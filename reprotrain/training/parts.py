@@ -5,15 +5,18 @@ To save something new, write a `Part` and add it to `PARTS`, at the end of this 
 turns on. All parts' notes share one namespace.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..determinism.keys import generator_states
 from ..errors import ReprotrainError
 from ..optim.gradients import LossScale
 from ..optim.moments import take_moments
+from ..optim.optimization import ONLY, Optimization, by_name, one_or_all
 from ..optim.optimizers import parameters_of, regroup
 from ..state import pruning, weights
 from ..state.encoding import decode
@@ -21,6 +24,7 @@ from ..state.registry import Entry, tensors_of
 from ..state.snapshot import Encoded, Layout
 from ..storage.checkpoint import Checkpoint
 from .attributes import Attributes
+from .averaging import Average, final_weights
 from .consolidation import Consolidation
 from .orders import SavedOrders
 from .protocol import scope_of
@@ -78,11 +82,14 @@ class Weights(Part):
     def read(self, state: State) -> Encoded:
         encoded = Encoded.named(weights.read(state.model)[0])
         encoded.notes["masked"] = pruning.masked(state.model)
+        named = state.model.named_parameters(remove_duplicate=False)
+        encoded.frozen = {weights.plain(name) for name, p in named if not p.requires_grad}
         return encoded
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
         pruning.add_masks(state.model, checkpoint.state.get("masked", []))
-        weights.write(state.model, model_state(checkpoint), state.device)
+        is_final = not state.optimizations  # such a state only predicts
+        weights.write(state.model, model_state(checkpoint, is_final), state.device)
 
 
 class Buffers(Part):
@@ -95,7 +102,9 @@ class Buffers(Part):
         frozen = [
             name for name, p in weights.parameters(state.model).items() if not p.requires_grad
         ]
-        return Encoded.of({"values": weights.read(state.model)[1], "frozen": frozen}, self.name)
+        encoded = Encoded.of({"values": weights.read(state.model)[1], "frozen": frozen}, self.name)
+        encoded.frozen = set(encoded.tensors)  # masks and tables of positions, as a rule
+        return encoded
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
         frozen = checkpoint.tree(self.name)["frozen"]  # the values came with the weights
@@ -103,55 +112,77 @@ class Buffers(Part):
             parameter.requires_grad_(name not in frozen)
 
 
-def model_state(checkpoint: Checkpoint) -> dict[str, Any]:
+def model_state(checkpoint: Checkpoint, is_final: bool = False) -> dict[str, Any]:
     """Both parts of the model as one, since a strict load needs all its names at once."""
     values: dict[str, Any] = checkpoint.part(Buffers.name)["values"]
-    return checkpoint.tensors(Weights.name) | values
+    return (final_weights(checkpoint) if is_final else checkpoint.tensors(Weights.name)) | values
 
 
 class Moments(Part):
-    """The optimizer's `state_dict`."""
+    """The optimizer's `state_dict`, or each one's under its name."""
 
     name = "optimizer"
     layout = Layout(own_file=True)
 
     def read(self, state: State) -> Encoded:
-        optimizer = state.optimization.optimizer
-        encoded = Encoded.of(
-            {"kind": type(optimizer).__name__, **optimizer.state_dict()}, self.name
-        )
+        def moments(optimizer: Optimizer) -> dict[str, Any]:
+            return {"kind": type(optimizer).__name__, **optimizer.state_dict()}
+
+        encoded = Encoded.of(_of_each(state, lambda each: moments(each.optimizer)), self.name)
         # A `state_dict` only numbers the parameters, and training may have added some.
-        encoded.notes["parameter_groups"] = group_names(state)
+        groups = _of_each(state, lambda each: group_names(state, each.optimizer))
+        encoded.notes = {"parameter_groups": groups, "optimizers": optimizer_names(state)}
         return encoded
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
-        optimizer, stored = state.optimization.optimizer, checkpoint.part(self.name)
-        if groups := checkpoint.state.get("parameter_groups"):
-            regroup(optimizer, groups, trainable(state, state.model))
-        Entry(optimizer).write(stored)
+        if (stored := checkpoint.state.get("optimizers", [])) != optimizer_names(state):
+            raise ReprotrainError(
+                f"{checkpoint.path} holds {stored or 'one optimizer'}, but build_optimizer() "
+                f"returns {optimizer_names(state) or 'one optimizer'}."
+            )
+        for each, groups in _paired(state, checkpoint.state.get("parameter_groups")):
+            if groups:
+                regroup(each.optimizer, groups, trainable(state, state.model))
+        for each, moments in _paired(state, checkpoint.part(self.name)):
+            Entry(each.optimizer).write(moments)
 
     def inherit(self, state: State, parent: Checkpoint) -> None:
         """Take over the moments. The rate and other settings stay this run's."""
         if not state.config.trainer.init_optimizer:
             return
-        optimizer = state.optimization.optimizer
-        absent: dict[str, Any] = {"kind": "no optimizer", "param_groups": []}
-        stored = parent.part(self.name) if parent.has(self.name) else absent
-        theirs = stored["kind"], sum(len(group["params"]) for group in stored["param_groups"])
-        ours = type(optimizer).__name__, len(parameters_of(optimizer))
-        if theirs != ours:
-            raise ReprotrainError(
-                f"trainer.init_optimizer: the parent has {theirs[0]} over {theirs[1]} tensors, "
-                f"and this run {ours[0]} over {ours[1]}. Set it to false."
-            )
-        take_moments(optimizer, stored["state"])
+        is_one = not parent.state.get("optimizers")
+        theirs = by_name(parent.part(self.name), is_one) if parent.has(self.name) else {}
+        for name, each in state.optimizations.items():
+            stored = theirs.get(name, {"kind": "no optimizer", "param_groups": []})
+            old = stored["kind"], sum(len(group["params"]) for group in stored["param_groups"])
+            new = type(each.optimizer).__name__, len(parameters_of(each.optimizer))
+            if old != new:
+                raise ReprotrainError(
+                    f"trainer.init_optimizer: {name and name + ': '}the parent has {old[0]} over "
+                    f"{old[1]} tensors, and this run {new[0]} over {new[1]}. Set it to false."
+                )
+            take_moments(each.optimizer, stored["state"])
 
 
-def group_names(state: State) -> list[list[str | None]]:
-    """The parameters of each of the optimizer's groups, by name."""
+def optimizer_names(state: State) -> list[str]:
+    """Empty if there is one."""
+    return [name for name in state.optimizations if name != ONLY]
+
+
+def _of_each(state: State, read: Callable[[Optimization], Any]) -> Any:
+    return one_or_all({name: read(each) for name, each in state.optimizations.items()})
+
+
+def _paired(state: State, stored: Any) -> list[tuple[Optimization, Any]]:
+    """Each optimization with its share of what `_of_each` gave."""
+    shares = by_name(stored, ONLY in state.optimizations)
+    return [(each, shares[name]) for name, each in state.optimizations.items()]
+
+
+def group_names(state: State, optimizer: Optimizer) -> list[list[str | None]]:
+    """The parameters of each of an optimizer's groups, by name."""
     names = {parameter: name for name, parameter in trainable(state, state.model).items()}
-    groups = state.optimization.optimizer.param_groups
-    return [[names.get(parameter) for parameter in group["params"]] for group in groups]
+    return [[names.get(p) for p in group["params"]] for group in optimizer.param_groups]
 
 
 def trainable(state: State, model: nn.Module) -> dict[str, Tensor]:
@@ -168,27 +199,30 @@ class Schedule(Part):
     name = "schedule"
 
     def read(self, state: State) -> Encoded:
-        scheduler = state.optimization.scheduler
-        encoded = Encoded.of(scheduler and scheduler.state_dict(), self.name)
-        encoded.notes["last_rates"] = state.optimization.last_rates
+        states = _of_each(state, lambda each: each.scheduler and each.scheduler.state_dict())
+        encoded = Encoded.of(states, self.name)
+        encoded.notes["last_rates"] = _of_each(state, lambda each: each.last_rates)
         return encoded
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
-        state.optimization.last_rates = checkpoint.state.get("last_rates")
-        if state.optimization.scheduler is not None:
-            state.optimization.scheduler.load_state_dict(checkpoint.part(self.name))
+        for each, rates in _paired(state, checkpoint.state.get("last_rates")):
+            each.last_rates = rates
+        for each, stored in _paired(state, checkpoint.part(self.name)):
+            if each.scheduler is not None:
+                each.scheduler.load_state_dict(stored)
 
 
 class Scaler(Part):
     name = "scaler"
 
     def read(self, state: State) -> Encoded:
-        scale = state.optimization.loss_scale
-        return Encoded.of(scale and vars(scale), self.name)
+        scales = _of_each(state, lambda each: each.loss_scale and vars(each.loss_scale))
+        return Encoded.of(scales, self.name)
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
-        if state.optimization.loss_scale is not None:
-            state.optimization.loss_scale = LossScale(**checkpoint.part(self.name))
+        for each, stored in _paired(state, checkpoint.part(self.name)):
+            if each.loss_scale is not None:
+                each.loss_scale = LossScale(**stored)
 
 
 class SavedProgress(Part):
@@ -218,6 +252,7 @@ class Assets(Part):
     def read(self, state: State) -> Encoded:
         if self._encoded is None:
             self._encoded = Encoded.of(scope_of(state.trainer).assets, self.name)
+            self._encoded.frozen = set(self._encoded.tensors)
         return self._encoded
 
 
@@ -231,6 +266,7 @@ PARTS: list[type[Part]] = [
     Schedule,
     Scaler,
     Consolidation,
+    Average,
     SavedProgress,
     SavedOrders,
     Attributes,

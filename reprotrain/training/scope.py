@@ -48,6 +48,7 @@ class Scope:
     assets: Mapping[str, Any] = field(default_factory=dict)
     device: torch.device | None = None  # chosen on first use
     original: "Scope | None" = None  # in a twin: that of the trainer which it stands in for
+    optimizer_names: tuple[str, ...] = ()  # if there are several, for the default `eval_step`
     reserved_metrics: tuple[str, ...] = ("loss",)
 
     def log(self, name: str, value: Any, count: Any) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from ..determinism.editions import edition_of
 from ..errors import ReprotrainError, suggestion
 from ..log import log
+from ..optim.optimization import Optimization
 from ..parallel.group import Group
 from ..storage.limits import Limits, limits_of
 from .building import begin_next_task
@@ -77,8 +78,8 @@ class Stages:
         self._call_hook("on_epoch_start", self.progress.epoch)
 
     def begin_step(self) -> None:
-        if self.holds_schedule and self.state.optimization.interval in ("step", "epoch"):
-            progress, optimization = self.progress, self.state.optimization
+        for optimization in self._moving_by("step", "epoch") if self.holds_schedule else ():
+            progress = self.progress
             left = progress.first_step_of_task(self.config) + progress.horizon - progress.step
             if left == 1:
                 optimization.note_last_rates()
@@ -121,8 +122,8 @@ class Stages:
         )
         progress.add_validation(validation, self.config)
         self.stopped_early = progress.stopped_early(self.config)
-        if self.state.optimization.interval == "validation" and not extra:
-            self._move_schedule({f"valid/{name}": value for name, value in metrics.items()})
+        for optimization in () if extra else self._moving_by("validation"):
+            self._move_schedule(optimization, {f"valid/{k}": v for k, v in metrics.items()})
         yield Validated(validation)
 
     def end_epoch(self) -> Iterator[Event]:
@@ -133,8 +134,9 @@ class Stages:
             yield from self.validate(extra=True)
         if not progress.cut:  # else the epoch is not over, and an extended run will finish it
             self._call_hook("on_epoch_end", progress.epoch, self._epoch_metrics)
-            if self.state.optimization.interval == "epoch" and not self.state.optimization.is_held:
-                self._move_schedule(self._epoch_metrics())
+            for optimization in self._moving_by("epoch"):
+                if not optimization.is_held:
+                    self._move_schedule(optimization, self._epoch_metrics())
         progress.phase = "ended"
 
     def end_task(self) -> Iterator[Event]:
@@ -171,7 +173,7 @@ class Stages:
 
     @property
     def _needs_scores(self) -> bool:
-        by_schedule = self.state.optimization.interval == "validation"
+        by_schedule = bool(self._moving_by("validation"))
         return by_schedule or self.config.validation.patience is not None
 
     def _score_tasks(self, best: State) -> Scores:
@@ -183,8 +185,11 @@ class Stages:
                     scores.setdefault(split, {})[name] = metrics
         return scores
 
-    def _move_schedule(self, metrics: Mapping[str, float]) -> None:
-        optimization, watched = self.state.optimization, f"valid/{self.config.validation.metric}"
+    def _moving_by(self, *intervals: str) -> list[Optimization]:
+        return [each for each in self.state.optimizations.values() if each.interval in intervals]
+
+    def _move_schedule(self, optimization: Optimization, metrics: Mapping[str, float]) -> None:
+        watched = f"valid/{self.config.validation.metric}"
         with self.state.calling("schedule", keys="none"):  # it follows a step, a hook or `score`
             if optimization.reads_scores:
                 optimization.scheduler.step(metrics[watched if watched in metrics else "loss"])

@@ -6,7 +6,8 @@ which says how it is read and loaded. Saving, loading, the fingerprint and `expo
 table of them, in `parts.py`.
 """
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, TypeVar
 
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from ..config import Config
 from ..errors import ReprotrainError
-from ..optim.optimization import Optimization
+from ..optim.optimization import Optimization, one_or_all
 from ..optim.optimizers import parameters_of
 from ..parallel.group import Group
 from ..state.forward_state import ForwardState
@@ -76,6 +77,10 @@ class Extension(Part):
     def after_update(self, state: "State") -> None:
         """The weights have just changed. Change the part, alike on every process."""
 
+    def evaluating(self, state: "State") -> AbstractContextManager[None]:
+        """Put other weights into the model while it is scored, and then the trained ones back."""
+        return contextlib.nullcontext()
+
     def work_at_task_end(self, config: Config) -> str | None:
         """What `end_task` is about to do, for the log; None if it need not be called."""
         return None
@@ -100,25 +105,40 @@ class State:
         self.trainer, self.config, self.device = trainer, trainer.config, trainer.device
         self.progress = progress
         self.model = model
-        self._optimization: Optimization | None = None  # it is built for the model, so later
+        self.optimizations: dict[str, Optimization] = {}  # they are built for the model, so later
         self.registry = scope_of(trainer).registry
         self.parts = list(parts)
         self.extensions = [part for part in self.parts if isinstance(part, Extension)]
-        scope_of(trainer).reserved_metrics = ("loss", *(part.name for part in self.extensions))
+        scope_of(trainer).reserved_metrics = (
+            "loss",
+            *(part.name for part in self.extensions if type(part).penalty is not Extension.penalty),
+        )
 
     @property
     def optimization(self) -> Optimization:
-        assert self._optimization is not None, "this state was loaded only to predict"
-        return self._optimization
+        """The only one, or the first."""
+        assert self.optimizations, "this state was loaded only to predict"
+        return next(iter(self.optimizations.values()))
 
-    @optimization.setter
-    def optimization(self, optimization: Optimization) -> None:
-        self._optimization = optimization
+    def optimizers(self) -> Any:
+        """As `build_optimizer` returned them: one, or a dict."""
+        return one_or_all({name: each.optimizer for name, each in self.optimizations.items()})
 
     def optimizing(self) -> list[Any]:
-        """The optimizer and the schedule, if the state has them."""
-        optimization = self._optimization
-        return [] if optimization is None else [optimization.optimizer, optimization.scheduler]
+        """The optimizers and their schedules."""
+        return [x for each in self.optimizations.values() for x in (each.optimizer, each.scheduler)]
+
+    def optimized(self) -> list[Tensor]:
+        optimizers = (each.optimizer for each in self.optimizations.values())
+        return [*dict.fromkeys(p for optimizer in optimizers for p in parameters_of(optimizer))]
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """With the weights that are to be scored, which an extension may choose."""
+        with contextlib.ExitStack() as stack:
+            for extension in self.extensions:
+                stack.enter_context(extension.evaluating(self))
+            yield
 
     @property
     def task_name(self) -> str:
@@ -139,7 +159,7 @@ class State:
     def parameters(self) -> list[Tensor]:
         """The model's parameters, then any others that the optimizer has."""
         own = dict.fromkeys(self.model.parameters())
-        others = [p for p in parameters_of(self.optimization.optimizer) if p not in own]
+        others = [p for p in self.optimized() if p not in own]
         registered = self.registry.tensors() if others else set()
         if lost := [list(p.shape) for p in others if p not in registered]:
             raise ReprotrainError(

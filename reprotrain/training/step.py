@@ -1,65 +1,32 @@
 """One training step: a pure function of the state, the batch and the step's number.
 
-Data-parallel training gives other bits on each number of processes: each has its own dropout
-masks, takes its own mean, and the gradients are added in another order. Here a batch is always cut
-into the same shards. Each has its own key and its share of the whole batch's count, and their
-gradients are added in one fixed tree. A process is only a place where some of them are computed.
-
-A step is `gradients()`, then `update()`.
+A step is `gradients()`, then `update()`; with several optimizers, once for each of its phases. All
+that it reports, and each decision in it, comes from values that every process has alike.
 """
 
+import contextlib
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
 
 from ..determinism.digests import WeightsDigest
-from ..determinism.flags import autocast
-from ..determinism.keys import generator_states, set_generator_states
 from ..determinism.sums import added
 from ..errors import ReprotrainError
 from ..optim.gradients import clip, gradient_values
+from ..optim.optimization import ONLY
+from ..optim.optimizers import giving_closure, is_plain, needs_closure
 from ..parallel.group import Group
-from ..parallel.tree_sum import Gradients, TreeSum
-from ..state.forward_state import Changes
 from ..storage.journal import Record
 from . import losses
-from .loader import Shard, to_device
+from .backward import Backward, ShardReport, SharedBatch, some_of
+from .loader import Shard
 from .meter import Meter, Reading
+from .phases import Phase, Phases
 from .protocol import overrides
-from .scope import Counts
 from .state import State
-
-_LONE_EXAMPLE = (
-    "trainer.shards has left this shard with one example, on which a layer such as BatchNorm "
-    "cannot train. If that is the cause, use fewer shards, or drop the last batch in batches()."
-)
-
-
-@dataclass(slots=True)
-class SharedBatch:
-    """This process's shards of a batch, and what all processes know of the whole."""
-
-    shards: list[Shard]
-    counts: list[Counts]  # of every shard that has examples, in order
-    last: int | None  # the number of the last shard that has anything to compute
-    digest: str
-
-
-@dataclass(slots=True)
-class ShardReport:
-    """What the other processes learn of a shard, its gradient aside."""
-
-    number: int
-    indices: Sequence[int]
-    terms: list[Reading]
-    logged: list[Reading]
-    changes: Changes
-    generators: dict[str, Any] | None  # as the last shard left them
 
 
 @dataclass(slots=True)
@@ -69,53 +36,51 @@ class StepResult:
     work: float  # in the trainer's unit
 
 
+@dataclass(slots=True)
+class _Passed:
+    """What a phase has found."""
+
+    name: str
+    values: dict[str, float]  # "loss", its terms, and the penalties
+    terms: Meter  # with what each is a mean over
+    norm: float
+    names: set[str]  # of the terms, those that are means over nothing included
+
+
 class Step:
     """Built for each epoch, since a hook may have changed what is trained.
 
-    With `repeatable`, `gradients` never changes the state, so it may be called again, as a closure
-    would. Otherwise a step's only shard changes buffers in place, which spares a copy of them.
+    With `repeatable`, `gradients` never changes the state, so it may be called again.
     """
 
     def __init__(self, state: State, group: Group, repeatable: bool = False) -> None:
         self.state, self.group, self.trainer = state, group, state.trainer
-        self.config = config = state.config.trainer
-        self.optimization = state.optimization
-        self.parameters = state.parameters()
+        self.config = state.config.trainer
+        optimizers = {name: each.optimizer for name, each in state.optimizations.items()}
+        self.with_closure = {
+            name for name, each in optimizers.items() if _gets_closure(state, each)
+        }
+        self.backward = Backward(state, group, repeatable or bool(self.with_closure))
+        self.parameters = self.backward.parameters
+        self.phases = Phases(state, self.parameters)
         self.weights_digest = WeightsDigest(self.parameters)
-        self.autocast = autocast(config, state.device)
-        self.on_gpu = state.device.type != "cpu"
-        self.forward_state = state.forward_state()
-        # Whether the shards' changes to the state need a rule, and whether they are put aside.
-        self.merges = config.shards > 1 or self.forward_state.has_merges
-        self.rewinds = bool(self.forward_state.entries) and (self.merges or repeatable)
         penalties = {part.name: part.penalty(state) for part in state.extensions}
         self.penalties = {name: add for name, add in penalties.items() if add is not None}
-        # An update of the user's own has a key. Torch's optimizers and ours draw nothing.
-        package = type(self.optimization.optimizer).__module__.partition(".")[0]
-        self.keys_update = overrides(self.trainer, "update") or package not in (
-            "torch",
-            "reprotrain",
-        )
+        # An update of the user's own has a key.
+        are_plain = all(map(is_plain, optimizers.values()))
+        self.keys_update = overrides(self.trainer, "update") or not are_plain
+        self.has_updated = False  # in the step under way
 
     def __call__(self, shards: list[Shard]) -> StepResult:
         """Make the step on this process's shards. The counters are the loop's to move."""
-        batch = self.share(shards)
-        reports = self.gradients(batch)
-        terms, meter = Meter(), Meter()
-        for report in reports:
-            terms.add(report.terms)
-            meter.add(report.logged)
-        values = self._checked_losses(terms, reports)
-        if self.rewinds or self.group.size > 1:
-            meter.add(self._merge(reports))
-        rate = self.optimization.rate
-        norm, penalties, logged = self.update(reports)
-        meter.add(logged)
-        for name, penalty in penalties.items():
-            values[name] = penalty
-            values["loss"] += penalty
-        record = self._record(batch, values, meter, norm, rate)
-        meter.add(losses.as_readings(values, terms))
+        batch, meter, rate = self.share(shards), Meter(), self.state.optimization.rate
+        phases, self.has_updated = self.phases.of_this_step(), False
+        passed = [self._pass(batch, phase, meter, phase is phases[-1]) for phase in phases]
+        whole = passed[0] if passed[0].name == ONLY else _combined(passed)
+        if not self.state.progress.step and batch.last is not None:
+            self._check_weights(passed)
+        record = self._record(batch, whole.values, meter, whole.norm, rate)
+        meter.add(losses.as_readings(whole.values, whole.terms))
         return StepResult(record, meter, losses.work_in(batch.counts, self.trainer.unit))
 
     def is_outdated(self) -> bool:
@@ -136,127 +101,97 @@ class Step:
                 digests += digest
         return SharedBatch(shards, every, last, xxhash.xxh3_64_hexdigest(digests.encode()))
 
-    def gradients(self, batch: SharedBatch) -> list[ShardReport]:
-        """Leave the whole batch's gradient on the parameters. Return every shard's report."""
-        mine = {s.number: s for s in batch.shards if not losses.has_nothing(s.counts)}
-        self._clear_gradients()
-        if self.rewinds:
-            self.forward_state.begin()
-        if self.config.shards == 1:  # nothing to add, so the gradient may stay where it is
-            return [self._backward(shard, batch) for shard in mine.values()]
-        reports: list[ShardReport] = []
+    def gradients(self, batch: SharedBatch, phase: Phase | None = None) -> list[ShardReport]:
+        """Leave the whole batch's gradient on the parameters, by default the first phase's."""
+        return self.backward.gradients(batch, phase or self.phases.of_this_step()[0])
 
-        def leaf(number: int) -> Gradients | None:
-            if number not in mine:
-                return None
-            reports.append(self._backward(mine[number], batch))
-            gradients = Gradients.of([parameter.grad for parameter in self.parameters])
-            self._clear_gradients()
-            return gradients
-
-        tree = TreeSum(self.group, self.config.shards, self.parameters)
-        by_process = tree.compute(leaf, reports)
-        total = tree.finish()
-        for index, parameter in enumerate(self.parameters):
-            parameter.grad = total.get(index)
-        return [report for each in by_process for report in each]
-
-    def update(self, reports: list[ShardReport]) -> tuple[float, dict[str, float], list[Reading]]:
+    def update(
+        self, batch: SharedBatch, phase: Phase, reports: list[ShardReport], ends_step: bool
+    ) -> tuple[float, dict[str, float], list[Reading]]:
         """Unscale, add the penalties, clip, and change the weights.
 
         Return the gradient's norm, the penalties' values, and what was logged.
         """
-        state, scale = self.state, self.optimization.loss_scale
-        gradients = gradient_values(self.parameters)
-        if reports and not gradients and not state.progress.step:
-            raise ReprotrainError(
-                "The loss does not depend on any trainable parameter. Is it detached?"
-            )
-        penalties = {}
+        state, scale = self.state, phase.optimization.loss_scale
         keys = "all" if self.keys_update or not reports else "none"
-        with state.calling("update", state.progress.step, keys=keys) as logged:
-            if scale is not None:
-                scale.unscale(gradients)
-            if self.penalties:
-                penalties = {name: add() for name, add in self.penalties.items()}
-                gradients = gradient_values(self.parameters)  # more may have one now
-            norm = clip(gradients, self.config.clip_norm, self.config.clip_value)
+        with state.calling("update", state.progress.step, keys=keys, variant=phase.key) as logged:
+            norm, penalties = self._finish_gradients(phase, must_have_some=bool(reports))
             if math.isfinite(norm):
-                self.trainer.update(state.model, self.optimization.optimizer)
-                for extension in state.extensions:
-                    extension.after_update(state)
+                with self._closure_for(batch, phase):
+                    self.trainer.update(state.model, phase.optimization.optimizer)
+                self.has_updated = True
             elif scale is None or not scale.can_back_off:
                 raise self._not_finite(f"The gradient's norm is {norm}", reports)
-            self.optimization.end_step(overflowed=not math.isfinite(norm))
+            if scale is not None:
+                scale.update(overflowed=not math.isfinite(norm))
+            if ends_step:
+                for extension in state.extensions if self.has_updated else ():
+                    extension.after_update(state)
+                for optimization in state.optimizations.values():
+                    optimization.end_step()
         return norm, penalties, logged
 
-    def _backward(self, shard: Shard, batch: SharedBatch) -> ShardReport:
-        state = self.state
-        key = state.progress.step * self.config.shards + shard.number
-        try:
-            inputs = to_device(shard.batch, state.device) if self.on_gpu else shard.batch
-            with state.calling("compute", key, examples=len(shard.indices)) as logged:
-                with self.autocast():
-                    terms = losses.terms_of(self.trainer.loss(state.model, inputs))
-                objective = self._objective(terms, shard.counts, batch.counts)
-                if objective is not None and objective.requires_grad:
-                    objective.backward()
-        except Exception as error:
-            where = f"step {state.progress.step + 1}, shard {shard.number}"
-            error.add_note(f"In {where}: examples {_some(shard.indices)}")
-            if len(shard.indices) == 1 and self.config.shards > 1:
-                error.add_note(_LONE_EXAMPLE)
-            raise
-        values = [(k, term.item(), losses.count_of(shard.counts, k)) for k, term in terms.items()]
-        changes = self.forward_state.rewind() if self.rewinds else {}
-        hands_over = self.group.size > 1 and shard.number == batch.last
-        generators = generator_states(state.device) if hands_over else None
-        return ShardReport(shard.number, shard.indices, values, logged, changes, generators)
+    def _pass(self, batch: SharedBatch, phase: Phase, meter: Meter, ends_step: bool) -> _Passed:
+        """A closure's calls must all see the buffers alike, so they are changed afterwards."""
+        reports = self.backward.gradients(batch, phase)
+        terms = Meter()
+        for report in reports:
+            terms.add(report.terms)
+            meter.add(report.logged)
+        values = self._checked_losses(terms, reports)
+        has_closure = phase.name in self.with_closure
+        if self.backward.rewinds and not has_closure:
+            meter.add(self.backward.merge(reports))
+        norm, penalties, logged = self.update(batch, phase, reports, ends_step)
+        meter.add(logged)
+        if has_closure:
+            meter.add(self.backward.merge(reports))
+        for name, penalty in penalties.items():
+            values[name] = penalty
+            values["loss"] += penalty
+        return _Passed(phase.name, values, terms, norm, {n for r in reports for n, _, _ in r.terms})
 
-    def _objective(self, terms: losses.Terms, own: Counts, every: list[Counts]) -> Tensor | None:
-        """A shard's part of the batch's loss: each of its means, by its share of the count."""
-        scale = self.optimization.loss_scale
-        objective: Tensor | None = None
-        for name, term in terms.items():
-            count = losses.count_of(own, name)
-            if not count:  # a mean over nothing is NaN
-                continue
-            share = count / added([losses.count_of(counts, name) for counts in every])
-            factor = share * self.config.loss_weights.get(name, 1.0)
-            factor *= scale.scale if scale else 1.0
-            if factor != 1:
-                term = term.to(torch.promote_types(term.dtype, torch.float32)) * factor
-            objective = term if objective is None else objective + term
-        return objective
+    def _finish_gradients(
+        self, phase: Phase, must_have_some: bool
+    ) -> tuple[float, dict[str, float]]:
+        gradients, penalties = gradient_values(phase.parameters), {}
+        if must_have_some and not gradients and not self.state.progress.step:
+            whose = f" of '{phase.name}'" if phase.name else ""
+            raise ReprotrainError(
+                f"The loss does not depend on any trainable parameter{whose}. Is it detached?"
+            )
+        if phase.optimization.loss_scale is not None:
+            phase.optimization.loss_scale.unscale(gradients)
+        if self.penalties:
+            penalties = {name: add() for name, add in self.penalties.items()}
+            gradients = gradient_values(phase.parameters)  # more may have one now
+        return clip(gradients, self.config.clip_norm, self.config.clip_value), penalties
 
-    def _merge(self, reports: list[ShardReport]) -> list[Reading]:
-        """Take over what the shards left behind: the state that they changed, and the generators.
+    def _closure_for(
+        self, batch: SharedBatch, phase: Phase
+    ) -> contextlib.AbstractContextManager[None]:
+        """Each call has the same keys, so a line search sees one function, dropout and all."""
+        if phase.name not in self.with_closure:
+            return _NOTHING
 
-        A merge, an optimizer's hook or a schedule goes on from the last shard's draws, as it would
-        in a plain loop. So the process that computed that shard has sent its generators along.
-        """
-        if not reports:
-            return []
-        last = reports[-1]
-        if last.generators is not None:
-            set_generator_states(last.generators, self.state.device)
-        if not self.rewinds:
-            return []
-        with self.state.calling("merge", examples=len(last.indices), keys="none") as logged:
-            if self.merges:
-                self.forward_state.merge([(len(r.indices), r.changes) for r in reports])
-            else:
-                self.forward_state.apply(last.changes)
-        return logged
+        @torch.enable_grad()
+        def closure() -> Tensor:
+            reports, terms = self.backward.gradients(batch, phase), Meter()
+            for report in reports:
+                terms.add(report.terms)
+            _, penalties = self._finish_gradients(phase, must_have_some=False)
+            loss = losses.with_total(terms.means(), self.config)["loss"]
+            return torch.tensor(added([loss, *penalties.values()]), dtype=torch.float64)
 
-    def _clear_gradients(self) -> None:
-        for parameter in self.parameters:
-            parameter.grad = None
+        return giving_closure(phase.optimization.optimizer, closure)
+
+    def _check_weights(self, passed: list[_Passed]) -> None:
+        """A name may belong to a phase that the first step does not have."""
+        if {each.name for each in passed} == self.state.optimizations.keys():
+            losses.check_weights(self.config, {name for each in passed for name in each.names})
 
     def _checked_losses(self, terms: Meter, reports: list[ShardReport]) -> dict[str, float]:
         """Return the terms' means over the batch, with their total."""
-        if reports and not self.state.progress.step:
-            losses.check_weights(self.config, {n for report in reports for n, _, _ in report.terms})
         values = losses.with_total(terms.means(), self.config)
         if not math.isfinite(values["loss"]):
             bad = [r for r in reports if not all(math.isfinite(v) for _, v, n in r.terms if n)]
@@ -277,8 +212,8 @@ class Step:
         }
         if len(values) > 1 or logged:
             record["metrics"] = {k: v for k, v in values.items() if k != "loss"} | logged.means()
-        if self.optimization.loss_scale is not None:
-            record["loss_scale"] = self.optimization.loss_scale.scale
+        if (scale := self.state.optimization.loss_scale) is not None:
+            record["loss_scale"] = scale.scale
         return record
 
     def _check_agreement(self, journals: list[str]) -> None:
@@ -290,7 +225,7 @@ class Step:
 
     def _not_finite(self, fault: str, reports: list[ShardReport]) -> ReprotrainError:
         step = self.state.progress.step + 1
-        where = "; ".join(f"shard {r.number}, examples {_some(r.indices)}" for r in reports)
+        where = "; ".join(f"shard {r.number}, examples {some_of(r.indices)}" for r in reports)
         return ReprotrainError(
             f"{fault} at step {step} ({where}). The checkpoints from before it are kept. "
             f"`python -m reprotrain replay RUN --step {step} --examples` shows the examples; "
@@ -298,6 +233,37 @@ class Step:
         )
 
 
-def _some(indices: Sequence[int], most: int = 64) -> str:
-    shown = ", ".join(map(str, indices[:most]))
-    return f"{shown}, ..." if len(indices) > most else shown
+_NOTHING = contextlib.nullcontext()
+
+
+def _gets_closure(state: State, optimizer: torch.optim.Optimizer) -> bool:
+    """The first release refused only L-BFGS, so an `update` may drive another such one itself."""
+    is_ours_to_call = isinstance(optimizer, torch.optim.LBFGS) or not overrides(
+        state.trainer, "update"
+    )
+    if not (is_ours_to_call and needs_closure(optimizer)):
+        return False
+    if state.config.trainer.precision == "fp16":
+        raise ReprotrainError(
+            f"{type(optimizer).__name__} needs a closure, and fp16 skips the steps that overflow, "
+            "which it cannot do within one. Use trainer.precision=bf16 or fp32."
+        )
+    return True
+
+
+def _combined(passed: list[_Passed]) -> _Passed:
+    """Each optimizer's mean over its phases, as "critic" and "critic/term", and their sum."""
+    means = Meter()
+    for each in passed:
+        for name, value in each.values.items():
+            means.add([(each.name if name == "loss" else f"{each.name}/{name}", value, 1)])
+    values, norms = means.means(), {each.name: each.norm for each in passed}
+    total = added(values[name] for name in norms)
+    first = Meter({"": next(iter(passed[0].terms.values()), (0.0, 0.0))})
+    return _Passed(
+        ONLY,
+        {"loss": total} | values,
+        first,
+        math.sqrt(added(n * n for n in norms.values())),
+        set(),
+    )

@@ -31,7 +31,8 @@ _MOST_COPIED = 256 << 20  # bytes of large tensors that a check copies, in case 
 _LOADING = "collate counts __getitem__ __getattr__ __len__ __call__ forward".split()
 UNWITNESSED = "update step on_epoch_start on_step_end on_epoch_end".split()
 COMPUTING = [
-    *"batches loss distribution eval_batches eval_step score derived_metrics forward".split(),
+    *"batches phases loss distribution eval_batches eval_step score derived_metrics".split(),
+    "forward",
     *UNWITNESSED,
 ]
 

@@ -81,11 +81,14 @@ def _next_shard(state: State, data: Data, memory: Memory) -> Witness:
         progress.step, indices
     )
     step = Step(state, Group(), repeatable=True)
-    terms = [report.terms for report in step.gradients(step.share(shards))]
+    batch, terms, gradients = step.share(shards), [], ""
+    for phase in {phase.name: phase for phase in step.phases.of_this_step()}.values():
+        terms += [report.terms for report in step.gradients(batch, phase)]
+        gradients += WeightsDigest(gradient_values(step.parameters))()
     return {
         "next batch": digest([indices, [shard.digest for shard in shards]]),
         "next loss": digest(terms),
-        "next gradient": WeightsDigest(gradient_values(step.parameters))(),
+        "next gradient": gradients,
     }
 
 

@@ -9,8 +9,11 @@ import sys
 import time
 from pathlib import Path
 
+from ...config import CheckpointConfig
 from ...program import late_modules
+from ...settings import is_inherited
 from ...state.snapshot import Snapshot
+from ...storage.frozen import FrozenFiles
 from ...storage.journal import Journal
 from ...storage.records import RecordsFile
 from ...storage.retention import Retention
@@ -46,7 +49,11 @@ class Checkpointer:
         epoch_ends = [record["step"] for record in records.epochs]
         self.retention = Retention(run.folder.checkpoints, self.config.checkpoint.keep, epoch_ends)
         self.results = ResultFile(run)
-        self.saver = Saver()
+        self.saver, self.frozen_files = Saver(), FrozenFiles(run.folder.checkpoints)
+        rule = self.config.checkpoint
+        self.shares_frozen = (
+            is_inherited(rule, CheckpointConfig, "frozen") and rule.frozen == "once"
+        )
         self.newest: Path | None = run.newest.path if run.newest else None
         self.saved_at = time.monotonic()
         self.step_is_done = False  # else a save is "pending": a validation or a task's end is due
@@ -107,7 +114,10 @@ class Checkpointer:
             self._save_this_step(background=True)
         elif rule.every_steps and not self.has_reserved and self.state.optimization.optimizer.state:
             self.has_reserved = True  # now that the moments exist, the state has its full size
-            self.saver.reserve(self.state.capture())
+            snapshot = self.state.capture()
+            if self.shares_frozen:
+                snapshot.remove_frozen()
+            self.saver.reserve(snapshot)
 
     def _save_this_step(self, background: bool) -> None:
         """Save within an epoch, unless this step has its checkpoint."""
@@ -148,10 +158,13 @@ class Checkpointer:
             write_checkpoint(path, snapshot)
             self.results.advance(summary, path, snapshot.fingerprint())
             self.retention.prune(path, ends_epoch, kept)
+            self.frozen_files.delete_unused(path)
 
+        self.saver.wait()
+        if self.shares_frozen:  # now, so that they need no copy
+            self.frozen_files.take_from(snapshot)
         if background:
             self.saver.start(snapshot, commit)
         else:
-            self.saver.wait()
             commit()
         self.newest, self.saved_at = path, time.monotonic()

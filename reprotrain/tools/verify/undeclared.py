@@ -28,8 +28,7 @@ def attributes(state: State) -> dict[str, Attribute]:
     """The attributes of the trainer and its modules, less all that is declared."""
     declared = [
         state.model,
-        state.optimization.optimizer,
-        state.optimization.scheduler,
+        *state.optimizing(),
         *state.model.parameters(),
         *state.model.buffers(),
     ]

@@ -1,0 +1,173 @@
+"""The model that a run starts from, as its assets describe it.
+
+They hold the config and the tokenizer, and a checkpoint holds all weights. So `predict` and
+`export` need neither the hub nor its cache.
+"""
+
+import contextlib
+import copy
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from reprotrain import ReprotrainError
+from reprotrain.log import log
+
+from .config import PretrainedConfig
+from .hub import Found, find, library
+from .tokens import Tokens
+
+_USUAL_LENGTH = 512
+_HEADS = {
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "CAUSAL_LM": "AutoModelForCausalLM",
+}
+# These number their positions from 2, as RoBERTa does, and so have two fewer.
+_FROM_TWO = (
+    "roberta",
+    "camembert",
+    "mpnet",
+    "longformer",
+    "data2vec-text",
+    "xmod",
+    "luke",
+    "ibert",
+)
+
+
+class Base:
+    def __init__(self, asset: Mapping[str, Any], config: PretrainedConfig) -> None:
+        self.config, self.trust = config, {"trust_remote_code": config.trust_remote_code}
+        transformers = library("transformers")
+        with self._unpacked(asset) as folder, self._explaining():
+            self.architecture = transformers.AutoConfig.from_pretrained(folder, **self.trust)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **self.trust)
+        if len(tokenizer) <= len(tokenizer.all_special_ids) or not tokenizer.is_fast:
+            raise ReprotrainError(
+                f"{config.name} has no tokenizer that the `tokenizers` library can read. Save one "
+                "beside the model, with tokenizer.save_pretrained(folder)."
+            )
+        self.tokens = Tokens(tokenizer, self._max_len(tokenizer.model_max_length), asset["files"])
+
+    @property
+    def width(self) -> int:
+        return int(self.architecture.get_text_config().hidden_size)
+
+    def build(self, head: str, weights: Found | None, **options: Any) -> nn.Module:
+        """With one of `_HEADS`. Without `weights` it is blank, for a checkpoint to fill."""
+        architecture, auto = copy.deepcopy(self.architecture), library("transformers")
+        architecture.update(options | {"pad_token_id": self.tokens.padding})
+        maker, trust = getattr(auto, _HEADS[head]), self.trust
+        with self._explaining():
+            if weights is None:
+                model = maker.from_config(architecture, dtype=torch.float32, **trust)
+            else:
+                model = self._with_weights(maker, architecture, weights)
+        return self._with_adapters(model, head) if self.config.lora_rank else model
+
+    def _with_weights(self, maker: Any, architecture: Any, weights: Found) -> Any:
+        model, report = maker.from_pretrained(
+            weights.folder,
+            config=architecture,
+            dtype=torch.float32,
+            use_safetensors=not weights.is_pickled,
+            ignore_mismatched_sizes=True,  # as a head for other labels is
+            output_loading_info=True,
+            **self.trust,
+        )
+        new = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
+        body = f"{model.base_model_prefix}."
+        if lacking := sorted(
+            name for name in new if name.startswith(body) and "pooler" not in name
+        ):
+            log.warning(
+                f"{self.config.name} lacks {len(lacking)} of its model's tensors, such as "
+                f"{lacking[0]}. They start from random values."
+            )
+        for parameter in model.parameters():  # out of the file's mapping, where it is unaligned
+            parameter.data = parameter.data.clone()
+        return model
+
+    def _with_adapters(self, model: Any, head: str) -> nn.Module:
+        peft, config = library("peft"), self.config
+        usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
+        adapters = peft.LoraConfig(
+            task_type=head,
+            r=config.lora_rank,
+            lora_alpha=config.lora_alpha or 2 * (config.lora_rank or 0),
+            lora_dropout=config.lora_dropout,
+            target_modules=list(config.lora_targets or usual.get(model.config.model_type, ()))
+            or "all-linear",
+            fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in model.modules()),
+            # A head that stayed frozen would stay at its random values.
+            modules_to_save=None if head == "CAUSAL_LM" else _head_layers(model),
+        )
+        try:
+            wrapped: nn.Module = peft.get_peft_model(model, adapters)
+        except ValueError as error:
+            raise ReprotrainError(f"See model.lora_targets. peft says: {error}") from None
+        return wrapped
+
+    def _max_len(self, tokenizers_limit: int) -> int:
+        text = self.architecture.get_text_config()
+        positions = getattr(text, "max_position_embeddings", None) or tokenizers_limit
+        is_from_two = any(kind in text.model_type for kind in _FROM_TWO)
+        # The tokenizer's limit is only advice, so `model.max_len` may go above it.
+        limit = positions - 2 * is_from_two if positions > 0 else tokenizers_limit
+        wanted = self.config.max_len or min(limit, tokenizers_limit, _USUAL_LENGTH)
+        if wanted > limit:
+            raise ReprotrainError(
+                f"model.max_len={wanted} is more than the {limit} tokens that {self.config.name} "
+                "can read. Lower it. data.overflow says what becomes of longer texts."
+            )
+        return int(wanted)
+
+    @contextlib.contextmanager
+    def _unpacked(self, asset: Mapping[str, Any]) -> Iterator[Path]:
+        if self.config.trust_remote_code:  # no checkpoint holds code
+            yield find(self.config).folder
+            return
+        with tempfile.TemporaryDirectory() as folder:
+            for name, content in asset["files"].items():
+                content.tofile(Path(folder, Path(name).name))
+            yield Path(folder)
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """`transformers` would also print a bar and a table for each model that is built."""
+        logging = library("transformers").logging
+        level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        try:
+            yield
+        except (OSError, ValueError, library("safetensors").SafetensorError) as error:
+            needs_code = not self.config.trust_remote_code and "trust_remote_code" in str(error)
+            raise ReprotrainError(
+                f"{self.config.name} needs to run code of its own. If you trust it, set "
+                "model.trust_remote_code=true."
+                if needs_code
+                else f"Cannot use {self.config.name} for this recipe. transformers says: "
+                + str(error).strip().partition("\n")[0]
+            ) from None
+        finally:
+            logging.set_verbosity(level)
+            if has_bars:
+                logging.enable_progress_bar()
+
+
+def _head_layers(model: Any) -> list[str]:
+    children = ((name, layer) for name, layer in model.named_children())
+    return [
+        name for name, layer in children if layer is not model.base_model and [*layer.parameters()]
+    ]
+
+
+def head_parameters(model: Any) -> set[nn.Parameter]:
+    """Those outside the pretrained body."""
+    return set(model.parameters()) - set(model.base_model.parameters())

@@ -1,0 +1,107 @@
+"""What a recipe's trainer needs in order to fine-tune: the base model, rates and a schedule."""
+
+import dataclasses
+import math
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from reprotrain import Config, ReprotrainError, Trainer
+from reprotrain.config import OptimizerConfig, ScheduleConfig
+from reprotrain.log import log
+
+from ..text.derived import from_assets
+from .base import Base, head_parameters
+from .config import FineTuningConfig
+from .hub import Found, find, library
+from .products import logits_of
+from .tokens import Inputs
+
+_RATE_TIMES_WIDTH = 0.04  # which gives BERT its usual 5e-5, and a narrower model more
+_LORA_RATE = 1e-3
+_WARMUP_SHARE = 0.06
+
+
+class FineTuning(Trainer):
+    config: FineTuningConfig
+    _weights: Found | None = None  # a trainer that is only loaded has none, and needs none
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._base.tokens.tokenizer
+
+    @from_assets
+    def _base(self) -> Base:
+        return Base(self.assets["pretrained"], self.config.model)
+
+    def _base_assets(self) -> dict[str, Any]:
+        """For `prepare`."""
+        config = self.config.model
+        library("peft" if config.lora_rank else "transformers")
+        self._weights = found = find(config)
+        asset, parents = found.asset(config), self.assets.get("pretrained")
+        if self.assets and (parents is None or parents["weights"] != asset["weights"]):
+            raise ReprotrainError(
+                f"The run that trainer.init_from names did not start from {config.name}. Name the "
+                "same model, or give model.name that run's export with --format huggingface."
+            )
+        provenance = {"model": config.name}
+        if found.revision is not None:
+            provenance["model revision"] = found.revision
+            log.info(f"{config.name} is at the revision {found.revision}.")
+        return {"pretrained": asset, "_provenance_": provenance}
+
+    def _build(self, head: str, labels: list[str] | None = None, **options: Any) -> nn.Module:
+        if labels is not None:
+            options["id2label"] = dict(enumerate(labels))
+            options["label2id"] = {label: number for number, label in enumerate(labels)}
+        return self._base.build(head, self._weights, **options)
+
+    def _forward(self, model: nn.Module, inputs: Inputs) -> Tensor:
+        return logits_of(model, inputs, self.config.trainer.compile)
+
+    def build_optimizer(self, model: Any) -> Optimizer:
+        """As is usual, biases and norms have no weight decay."""
+        config, has_adapters = self.config.model, bool(self.config.model.lora_rank)
+        rate = self.config.optimizer.lr
+        if rate is None:
+            rate = _LORA_RATE if has_adapters else _RATE_TIMES_WIDTH / self._base.width
+        head = set() if has_adapters else head_parameters(model) - self._pretrained_head(model)
+        trained = [p for p in model.parameters() if p.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": members, "lr": rate * factor} | ({} if decays else {"weight_decay": 0.0})
+            for in_head, factor in ((False, 1.0), (True, config.head_rate))
+            for decays in (True, False)
+            if (members := [p for p in trained if (p in head, p.dim() > 1) == (in_head, decays)])
+        ]
+        given: dict[str, Any] = vars(self.config.optimizer) | {"lr": rate}
+        settings = OptimizerConfig(**given)
+        first = nn.ParameterList(groups[0]["params"])
+        optimizer = Trainer(Config(optimizer=settings)).build_optimizer(first)
+        assert isinstance(optimizer, Optimizer)
+        for group in groups[1:]:
+            optimizer.add_param_group(group)
+        self._make_sparse(model)
+        return optimizer
+
+    def build_scheduler(self, optimizer: Optimizer, steps: int) -> Any:
+        settings = dataclasses.asdict(self.config.schedule)
+        if settings["warmup_steps"] is None:
+            is_plateau = settings["name"] == "plateau"
+            settings["warmup_steps"] = 0 if is_plateau else math.ceil(_WARMUP_SHARE * steps)
+        config = Config(schedule=ScheduleConfig(**settings), validation=self.config.validation)
+        return Trainer(config).build_scheduler(optimizer, steps)
+
+    def _pretrained_head(self, model: Any) -> set[nn.Parameter]:
+        """A language model's or a cross-encoder's is not new."""
+        came_whole = type(model).__name__ in (self._base.architecture.architectures or ())
+        same_labels = model.config.id2label == self._base.architecture.id2label
+        return set(model.parameters()) if came_whole and same_labels else set()
+
+    def _make_sparse(self, model: Any) -> None:
+        """A batch has few of the table's words, so our Adam updates only their rows."""
+        table, config = model.get_input_embeddings(), self.config
+        is_plain = type(table) is nn.Embedding and model.get_output_embeddings() is None
+        if is_plain and config.optimizer.name != "sgd" and not config.trainer.compile:
+            table.sparse = table.weight.requires_grad

@@ -1,0 +1,38 @@
+"""The settings that came after the first release, and must leave its runs' identities alone.
+
+A subclass may have had a setting of the same name. That is then the subclass's, and stays.
+"""
+
+import dataclasses
+from typing import Any
+
+from ..config import CheckpointConfig, Config, RunConfig, TrainerConfig
+from ..determinism.editions import EDITIONS
+from ..settings import is_inherited
+
+# Each with its section, and the values at which it is no part of a run's identity.
+_LATER: list[tuple[str, Any, str, tuple[Any, ...]]] = [
+    ("trainer", TrainerConfig, "edition", (None, *EDITIONS)),
+    ("trainer", TrainerConfig, "ema_decay", (None,)),
+    ("trainer", TrainerConfig, "compile", (False,)),
+    ("run", RunConfig, "recheck", ("auto", "all")),
+    ("checkpoint", CheckpointConfig, "frozen", ("always", "once")),
+]
+_PATHS = {"init_from", "dir"}  # which an identity leaves out
+
+
+def without_later_settings(value: Any, config: Config) -> Any:
+    """Take them out of a config as a dict, wherever that lies in `value`.
+
+    A program may keep such a copy, as `asdict` makes one, in an attribute or among its assets.
+    """
+    if type(value) is not dict:
+        return value
+    idle = [
+        name
+        for section, cls, name, values in _LATER
+        if value.keys() >= {field.name for field in dataclasses.fields(cls)} - _PATHS
+        and is_inherited(getattr(config, section), cls, name)
+        and value[name] in values
+    ]
+    return {k: without_later_settings(v, config) for k, v in value.items() if k not in idle}

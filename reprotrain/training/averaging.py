@@ -1,0 +1,87 @@
+"""`trainer.ema_decay`: a moving average of the weights, which is what gets scored and shipped.
+
+An average that is kept beside the run is easily lost by a resume, or left out of an export. As a
+part of the state it is neither. Training, the Fisher and the next task go on from the raw weights.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..config import Config, TrainerConfig
+from ..settings import is_inherited
+from ..state import weights
+from ..state.snapshot import Encoded, Layout
+from ..storage.checkpoint import Checkpoint
+from .state import Extension, State
+
+
+class Average(Extension):
+    name = "average"
+    layout = Layout(own_file=True)
+    title = "averaged weights"
+
+    def __init__(self) -> None:
+        self.means: dict[str, Tensor] = {}  # of the parameters that are, or have been, trained
+
+    @classmethod
+    def is_used(cls, config: Config) -> bool:
+        rule = config.trainer
+        return is_inherited(rule, TrainerConfig, "ema_decay") and rule.ema_decay is not None
+
+    def read(self, state: State) -> Encoded:
+        encoded = Encoded.named(dict(sorted(self.means.items())))
+        # A tied weight is stored under each of its names, and its mean under the first.
+        first_names = {p: name for name, p in weights.parameters(state.model).items()}
+        encoded.notes["averaged"] = {
+            weights.plain(name): first_names[p]
+            for name, p in state.model.named_parameters(remove_duplicate=False)
+            if first_names[p] in self.means
+        }
+        return encoded
+
+    def load(self, state: State, checkpoint: Checkpoint) -> None:
+        self.means = {k: t.to(state.device) for k, t in checkpoint.tensors(self.name).items()}
+
+    def begin_task(self, state: State) -> None:
+        self.means = {}
+        self.after_update(state)
+
+    @torch.no_grad()
+    def after_update(self, state: State) -> None:
+        """In float32 at least: in bf16, so small a change would be rounded away."""
+        share = 1 - (state.config.trainer.ema_decay or 0.0)
+        means = {}
+        for name, parameter in weights.parameters(state.model).items():
+            mean = self.means.get(name)
+            if mean is not None and mean.shape == parameter.shape:
+                means[name] = mean.lerp_(parameter.to(mean.dtype), share)
+            elif parameter.requires_grad:
+                wide = torch.promote_types(parameter.dtype, torch.float32)
+                means[name] = parameter.to(wide, copy=True, memory_format=torch.contiguous_format)
+        self.means = means
+
+    @contextlib.contextmanager
+    def evaluating(self, state: State) -> Iterator[None]:
+        named = weights.parameters(state.model)
+        raw = {k: named[k].detach().to("cpu", copy=True) for k in self.means.keys() & named.keys()}
+        for name in raw:
+            named[name].detach().copy_(self.means[name])
+        try:
+            yield
+        finally:
+            for name, value in raw.items():
+                named[name].detach().copy_(value)
+
+
+def final_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
+    """A checkpoint's dense weights, with the averaged ones in their places."""
+    stored = checkpoint.tensors("model")
+    if checkpoint.has(Average.name):
+        means = checkpoint.tensors(Average.name)
+        for name, first_name in checkpoint.state["averaged"].items():
+            if name in stored:  # a model's `state_dict` may leave some out
+                stored[name] = means[first_name].to(stored[name].dtype)
+    return stored
