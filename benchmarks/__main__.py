@@ -22,6 +22,8 @@ NMT_STEPS = 3, 18  # the warm-up, and all
 # Each weight of a matrix costs 6 operations a token: 3.0M of them in the encoder, which reads
 # 1.05 source tokens for each target token, and 15.1M in the decoder and its softmax.
 NMT_OPERATIONS = 6 * (1.05 * 3.0e6 + 15.1e6)
+# What our command line sets for itself.
+OUR_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 28), "MALLOC_TRIM_THRESHOLD_": str((1 << 31) - 1)}
 
 
 def measure(module: str, *arguments: object, **environment: str) -> Any:
@@ -115,6 +117,44 @@ def lm() -> Rows:
         yield settings, f"{ours:.0f} tokens/s", f"{ours / plain:.2f} x the plain loop"
 
 
+def fine_tune() -> Rows:
+    """MiniLM on Banking77; the median of five turns."""
+    name, steps = "sentence-transformers/all-MiniLM-L6-v2", (5, 45)
+    job = "+recipe=textcat", "model=pretrained", f"model.name={name}", "data=banking77"
+    with tempfile.NamedTemporaryFile() as file:
+        measure("ours", "batches", file.name, steps[1], *job, HF_HUB_OFFLINE="0")
+        turns = [
+            (
+                measure("fine_tuning", "classifier", name, file.name, steps[0], **OUR_MALLOC),
+                measure("ours", "recipe", *steps, *job),
+            )
+            for _ in range(5)
+        ]
+    peer, ours = zip(*turns, strict=True)
+    ratio = f"{statistics.median(ours) / statistics.median(peer):.2f} x Hugging Face"
+    for who, rates, note in ("Hugging Face, 2 threads", peer, ""), ("reprotrain", ours, ratio):
+        middle = statistics.median(rates)
+        yield who, f"{middle:.0f} examples/s ({min(rates):.0f} to {max(rates):.0f})", note
+
+
+def lora() -> Rows:
+    """distilgpt2 with adapters of rank 8, after 40 steps of 4 x 256 tokens of WikiText-2."""
+    name, steps = "distilbert/distilgpt2", 40
+    job = (
+        *("+recipe=transformer_lm", "model=pretrained", f"model.name={name}", "data=wikitext2"),
+        *("model.lora_rank=8", "model.max_len=256", "data.max_tokens=1024"),
+        f"trainer.steps_per_epoch={steps}",
+    )
+    with tempfile.NamedTemporaryFile() as file:
+        measure("ours", "batches", file.name, steps, *job, HF_HUB_OFFLINE="0")
+        before, peer = measure("fine_tuning", "lora", name, file.name, **OUR_MALLOC)
+    ours, size, needed = measure("ours", "lora", *job)
+    yield "untrained", f"perplexity {before:.2f}", ""
+    yield "Hugging Face", f"perplexity {peer:.2f}", ""
+    yield "reprotrain", f"perplexity {ours:.2f}", f"{ours / peer:.3f} x Hugging Face"
+    yield "its checkpoint", f"{size / 2**20:.2f} MiB", f"{size / needed:.2f} x adapters and moments"
+
+
 def search() -> Rows:
     """Translating 1,000 sentences with a beam of 5."""
     source = fetch("multi30k", "test_2016_flickr.lc.norm.tok.en")
@@ -175,7 +215,10 @@ def prepare() -> Rows:
 
 
 def main(names: list[str]) -> None:
-    every = nmt, step, save, resume, witness, epochs, lm, search, start, portable, prepare
+    every = (
+        *(nmt, step, save, resume, witness, epochs, lm, fine_tune, lora),
+        *(search, start, portable, prepare),
+    )
     known = {benchmark.__name__: benchmark for benchmark in every}
     if unknown := set(names) - known.keys():
         sys.exit(f"There is no benchmark {unknown.pop()}. Choose from: {' '.join(known)}.")

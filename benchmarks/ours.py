@@ -173,6 +173,40 @@ def recipe(warm_up: str, steps: str, *overrides: str) -> float:
     return sum(tokens for _, tokens in timed[1:]) / (timed[-1][0] - timed[0][0])
 
 
+def batches(path: str, steps: str, *overrides: str) -> None:
+    """Store a fine-tune's first batches, and its validation's, as `transformers` takes them."""
+
+    def theirs(examples: list[Any]) -> dict[str, Tensor]:
+        batch = trainer.collate(examples)
+        if not hasattr(batch, "following"):
+            return {**batch.inputs, "labels": batch.targets.argmax(1)}
+        labels = torch.cat([batch.inputs["input_ids"][:, :1], batch.following], 1)
+        mask = labels.ge(0).long()
+        return {"input_ids": labels * mask, "attention_mask": mask, "labels": labels}
+
+    with driving(compose([*overrides, "run.procs=1"]).trainer()) as driver:
+        trainer: Any = driver.state.trainer
+        train, valid = trainer.train_data(), trainer.eval_data("valid")
+        splits = {
+            "train": (train, itertools.islice(trainer.batches(train, 1), int(steps))),
+            "valid": (valid, trainer.eval_batches(valid)),
+        }
+        stored = {
+            name: [theirs([data[index] for index in batch]) for batch in order]
+            for name, (data, order) in splits.items()
+        }
+    torch.save(stored, path)
+
+
+def lora(*overrides: str) -> list[float]:
+    """The validation's perplexity, a checkpoint's bytes, and its adapters' with their moments."""
+    keep_freed_memory()
+    epoch = next(iter(compose(overrides).trainer()))
+    size = sum(path.stat().st_size for path in epoch.checkpoint.iterdir())
+    adapters = sum(p.nbytes for name, p in epoch.model().named_parameters() if "lora_" in name)
+    return [epoch.metrics["valid/perplexity"], size, 3 * adapters]
+
+
 def plain_language_model(warm_up: str, steps: str) -> float:
     """Tokens a second of the same model in a plain loop on two threads."""
     from reprotrain.recipes.transformer_lm.causal import CausalModel

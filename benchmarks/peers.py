@@ -53,7 +53,7 @@ def _lightning(model: nn.Module, count: int) -> Any:
 def _hugging_face(model: nn.Module, count: int) -> Any:
     import transformers
 
-    class Trainer(transformers.Trainer):  # type: ignore[misc, unused-ignore]
+    class Trainer(transformers.Trainer):  # type: ignore[misc]
         def compute_loss(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
             return work.loss(model, inputs["batch"])
 
