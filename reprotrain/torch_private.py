@@ -103,7 +103,17 @@ def mark_stepped(optimizer: Optimizer) -> None:
 
 def compile_for_each_shape(module: nn.Module) -> Callable[..., Any]:
     """A module's call, hooks included. Nothing is compiled until it is called."""
-    return torch.compile(module._call_impl, dynamic=False, options=_INDUCTOR_BY_RULE)
+
+    def call(*args: Any, **kwargs: Any) -> Any:  # the compiler never begins in torch's own code
+        return module._call_impl(*args, **kwargs)
+
+    return torch.compile(call, dynamic=False, options=_INDUCTOR_BY_RULE)
+
+
+def lacks_a_compiler(error: BaseException) -> bool:
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    return isinstance(getattr(error, "inner_exception", error), InvalidCxxCompiler)
 
 
 def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> None:

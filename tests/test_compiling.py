@@ -65,3 +65,16 @@ def test_a_compiled_run_is_the_eager_one_to_rounding_and_itself_to_the_bit(monke
         for name in "loss", "grad_norm":
             assert compiled[name] == pytest.approx(eager[name], 1e-4)
     assert type(reprotrain.load("run").model) is Pooled
+
+
+def test_torchs_own_layers_are_compiled_too_so_they_need_a_compiler(monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "kernels"))
+
+    def train():
+        from torch._inductor import config
+
+        config.cpp.cxx = ("no-such-compiler",)
+        with pytest.raises(reprotrain.ReprotrainError, match=r"needs a C\+\+ compiler"):
+            Toy(compile=True).fit()
+
+    Child(train).ok()

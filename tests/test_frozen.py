@@ -96,3 +96,27 @@ def test_a_resume_builds_one_model_and_undoes_its_trial_step():
     Child(lambda: Hooked(**settings).fit()).ok()
     assert Path("built").read_text() == "x"
     assert result_of("run") == Hooked("reference", **settings).fit()
+
+
+@pytest.mark.parametrize("until", [2, None])
+@pytest.mark.parametrize("kept_as", ["attribute", "hook"])
+def test_what_is_put_on_an_optimizer_is_neither_lost_nor_brought_back(kept_as, until):
+    def shrink(optimizer, *_):
+        optimizer.param_groups[0]["params"][0].detach().mul_(0.9)
+
+    class Marking(Toy):
+        def update(self, model, optimizer):
+            if self.step == 0 and kept_as == "hook":
+                optimizer.register_step_post_hook(shrink)
+            elif self.step == 0:
+                optimizer.is_warm = True
+            if self.step == until:
+                vars(optimizer).pop("is_warm", None)
+                optimizer._optimizer_step_post_hooks.clear()
+            if hasattr(optimizer, "is_warm"):
+                shrink(optimizer)
+            optimizer.step()
+
+    for _ in Marking():
+        break
+    assert Marking().fit()["fingerprint"] == Marking("reference").fit()["fingerprint"]

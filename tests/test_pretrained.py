@@ -49,6 +49,7 @@ def test_a_killed_fine_tune_ends_with_the_same_bits_on_other_processes(
     first = trainer(recipe, *more, "checkpoint.every_steps=1", "run.workers=1")
     assert Child(fit_until, first, 5).wait().code == -signal.SIGKILL
     said = Child(trainer(recipe, *more, "run.procs=2").fit).ok().err
+    assert "eval mode" not in capfd.readouterr().err
     assert "Resuming from step 4" in said and "Changed" not in said and "replayed" not in said
     assert outcome("run") == outcome("reference")
     assert reprotrain.replay("run", 5).record["step"] == 5
@@ -156,6 +157,9 @@ def test_a_name_is_resolved_offline_and_its_revision_is_recorded(models, monkeyp
 
     Child(train, "someone/tiny").ok()
     assert revision in cli("inspect", "run").ok().out
+    save_model(repository / "snapshots" / ("b" * 40), "bert", seed=1)
+    (repository / "refs/main").write_text("b" * 40)  # as after a push, and any other download
+    assert "nothing was trained" in Child(train, "someone/tiny").ok().err
     assert "epoch" not in Child(train, models["bert"]).ok().err
     wrong = Child(train, "someone/tinny").wait()
     assert wrong.code == 2 and "'someone/tinny' is not a folder" in wrong.err
@@ -223,6 +227,11 @@ def test_what_cannot_work_says_what_to_type(trainer, models, monkeypatch):
         trainer("transformer_lm", folder=models["roberta"]).fit()
     with pytest.raises(ReprotrainError, match=r"model\.lora_targets"):
         trainer("textcat", "model.lora_rank=2", "model.lora_targets=[nowhere]").fit()
+    with pytest.raises(ReprotrainError, match=r"need model\.lora_rank"):
+        trainer("textcat", "model.lora_alpha=4")
+    trainer("textcat", *ADAPTERS, "trainer.max_steps=1", run="parent").fit()
+    with pytest.raises(ReprotrainError, match=r"model\.lora_alpha\. Set the same"):
+        trainer("textcat", *ADAPTERS, "model.lora_alpha=9", "trainer.init_from=parent").fit()
     with pytest.raises(ReprotrainError, match=r"as in model\.name="):
         compose(["+recipe=textcat", "model=pretrained"]).trainer().fit()
     with pytest.raises(ReprotrainError, match="is for the recipes textcat"):
@@ -240,3 +249,28 @@ def test_a_users_own_choice_called_pretrained_is_still_theirs():
     Path("conf/model/pretrained.yaml").write_text("# @package _global_\nmodel: {width: 12}")
     job = compose(["+recipe=textcat", "model=pretrained"], [Path("conf").absolute()])
     assert job.config.model.width == 12 and isinstance(job.trainer().config.model.rows, int)
+
+
+def test_a_users_choice_of_data_keeps_its_settings_and_ours_only_the_data():
+    Path("conf/data").mkdir(parents=True)
+    Path("conf/data/mine.yaml").write_text("# @package _global_\nmodel: {max_len: 64}")
+    usual, folders = ["+recipe=transformer_lm", "model=pretrained"], [Path("conf").absolute()]
+    assert compose([*usual, "data=mine"], folders).config.model.max_len == 64
+    ours = compose([*usual, "data=tinyshakespeare"], folders).config
+    assert (ours.data.document, ours.model.max_len, ours.trainer.max_steps) == (
+        "stream",
+        None,
+        None,
+    )
+
+
+@pytest.mark.parametrize("tied", ["lm_head", "wte"])
+def test_an_export_has_an_adapter_on_a_tied_layer_and_the_bases_end_tokens(tied, trainer, models):
+    shutil.copytree(models["gpt2"], "base")
+    transformers.GenerationConfig(eos_token_id=[0, 7]).save_pretrained("base")
+    trainer("transformer_lm", *ADAPTERS, f"model.lora_targets=[{tied}]", folder="base").fit()
+    folder, ids = reprotrain.export("run", format="huggingface"), torch.arange(5, 15)[None]
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    expected = reprotrain.load("run").model(ids).logits
+    torch.testing.assert_close(theirs(ids).logits, expected, atol=1e-4, rtol=1e-4)
+    assert theirs.generation_config.eos_token_id == [0, 7]

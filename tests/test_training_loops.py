@@ -218,6 +218,61 @@ def test_each_keeps_its_bits_over_a_kill_processes_and_workers(cls, more):
     assert reprotrain.verify("run", factory=make).ok
 
 
+def test_a_parameter_with_rows_reaches_a_whole_batchs_function_once():
+    class Prototypes(Steady):
+        def loss(self, model, batch):
+            self.last_rows = len(batch[0])  # kept, but never read
+            rows, labels = model.a(batch[0]), (batch[1][:, 0] > 0).long()
+            return WholeBatch(self.classify, rows, labels, model.b[0].weight)
+
+        def classify(self, rows, labels, prototypes):
+            return F.cross_entropy(rows @ prototypes.T, labels)
+
+    for shards in 1, 3:
+        Prototypes(str(shards), shards=shards, epochs=1).fit()
+    for one, three in zip(journal_of("1"), journal_of("3"), strict=True):
+        for name in "loss", "grad_norm":
+            assert one[name] == pytest.approx(three[name], 1e-4)
+
+
+class Thawing(Adversaries):
+    def build_optimizer(self, model):
+        first = {"critic": model.b, "maker": model.a[2]}
+        return {name: torch.optim.SGD(part.parameters(), 0.1) for name, part in first.items()}
+
+    def update(self, model, optimizer):
+        optimizer.step()
+        if self.step == 0 and optimizer.param_groups[0]["params"][0] is model.a[2].weight:
+            optimizer.add_param_group({"params": model.a[0].parameters()})
+
+
+def test_parameters_given_to_a_phases_optimizer_count_from_the_next_step():
+    Thawing("reference").fit()
+    Child(lambda: fit_until(Thawing(checkpoint_every=1), 3)).wait()
+    Thawing().fit()
+    assert outcome("run") == outcome("reference")
+
+
+@pytest.mark.parametrize("cls", [Adversaries, QuasiNewton])
+def test_each_call_of_a_step_gets_the_batch_as_it_was_loaded(cls):
+    def halving(half):
+        class Halving(cls):
+            def loss(self, model, batch, *phase):
+                return super().loss(model, (half(batch[0], 0.5), batch[1]), *phase)
+
+        return Halving(half.__name__, epochs=1).fit()["fingerprint"]
+
+    assert halving(torch.Tensor.mul_) == halving(torch.Tensor.mul)
+
+
+def test_an_export_of_averaged_weights_is_another_parent_than_its_run():
+    Steady("parent", ema_decay=0.9).fit()
+    reprotrain.export("parent", "small")
+    first, second = (Steady(None, init_from=each).fit() for each in ("parent", "small"))
+    assert first["fingerprint"] != second["fingerprint"]
+    assert second["fingerprint"] == Steady("fresh", init_from="small").fit()["fingerprint"]
+
+
 def test_what_cannot_work_is_refused_by_name():
     class Misspelt(Adversaries):
         def phases(self):
@@ -227,7 +282,39 @@ def test_what_cannot_work_is_refused_by_name():
         def loss(self, model, batch):
             return super().loss(model, (batch[0].mul_(2), batch[1]))
 
+    class Unphased(Adversaries):
+        loss = Steady.loss
+
+    class Logging(Adversaries):
+        def loss(self, model, batch, phase):
+            self.log(phase, 1.0)
+
+    class Stashing(Adversaries):
+        def loss(self, model, batch, phase):
+            if phase == "critic":
+                self.noise = torch.randn(())
+            return super().loss(model, batch, phase) * self.noise
+
+    class Mixing(Steady):
+        def loss(self, model, batch):
+            self.mix = torch.rand(())
+            return WholeBatch(lambda rows: rows.mean() * self.mix, model.a(batch[0]))
+
+    def given(extra):
+        class Given(Steady):
+            def loss(self, model, batch):
+                z = model.a(batch[0])
+                return WholeBatch(lambda z, more: z.mean() + more.sum(), z, extra(model, z))
+
+        return Given
+
     for trainer, said in [
+        (Unphased("e"), "batch, phase"),
+        (Logging("f"), "'critic' is logged already"),
+        (Stashing("g", shards=2), r"leaves self\.noise for a later call"),
+        (Mixing("h", shards=2), r"leaves self\.mix for a later call"),
+        (given(lambda model, z: z.mean())("i", shards=2), "differs between shards"),
+        (given(lambda model, z: model.b[0].weight * 2)("j", shards=2), "each shard gives the same"),
         (Misspelt("a"), "Did you mean 'critic'"),
         (Adversaries("b", ewc_lambda=1), "EWC needs one loss"),
         (QuasiNewton("c", precision="fp16"), "needs a closure"),

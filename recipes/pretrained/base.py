@@ -47,6 +47,9 @@ class Base:
         with self._unpacked(asset) as folder, self._explaining():
             self.architecture = transformers.AutoConfig.from_pretrained(folder, **self.trust)
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **self.trust)
+            self.generation = None  # such as a chat model's end tokens, which an export needs
+            if (folder / "generation_config.json").exists():
+                self.generation = transformers.GenerationConfig.from_pretrained(folder)
         if len(tokenizer) <= len(tokenizer.all_special_ids) or not tokenizer.is_fast:
             raise ReprotrainError(
                 f"{config.name} has no tokenizer that the `tokenizers` library can read. Save one "
@@ -68,6 +71,8 @@ class Base:
                 model = maker.from_config(architecture, dtype=torch.float32, **trust)
             else:
                 model = self._with_weights(maker, architecture, weights)
+        if self.generation is not None and model.can_generate():
+            model.generation_config = copy.deepcopy(self.generation)
         return self._with_adapters(model, head) if self.config.lora_rank else model
 
     def _with_weights(self, maker: Any, architecture: Any, weights: Found) -> Any:
@@ -99,7 +104,7 @@ class Base:
         adapters = peft.LoraConfig(
             task_type=head,
             r=config.lora_rank,
-            lora_alpha=config.lora_alpha or 2 * (config.lora_rank or 0),
+            lora_alpha=config.alpha,
             lora_dropout=config.lora_dropout,
             target_modules=list(config.lora_targets or usual.get(model.config.model_type, ()))
             or "all-linear",

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Annotated
 
+from reprotrain import ReprotrainError
 from reprotrain.config import CheckpointConfig, Config, OptimizerConfig, RunConfig, ScheduleConfig
 from reprotrain.settings import Bounds, Count, Fraction, Location, NonNegative, Positive
 
@@ -23,7 +24,13 @@ class PretrainedConfig:
     trust_remote_code: bool = False
     allow_pickle: bool = False
 
+    @property
+    def alpha(self) -> float:
+        return float(self.lora_alpha or 2 * (self.lora_rank or 0))
+
     def __post_init__(self) -> None:
+        if not self.lora_rank and (self.lora_alpha or self.lora_dropout or self.lora_targets):
+            raise ReprotrainError("The settings of adapters need model.lora_rank, as in =8.")
         if self.name and os.path.isdir(folder := os.path.expanduser(self.name)):
             object.__setattr__(self, "name", os.path.abspath(folder))
 

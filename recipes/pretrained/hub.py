@@ -5,9 +5,10 @@ revision, and a run knows its model by a digest of the files, wherever they lie.
 """
 
 import contextlib
+import dataclasses
 import importlib
+import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ _DESCRIPTIONS = (
     *("special_tokens_map.json", "added_tokens.json", "vocab.txt", "vocab.json", "merges.txt"),
     *("*.model", "chat_template.jinja"),
 )
-_SAFE = ("model.safetensors", "model-*.safetensors", "model.safetensors.index.json")
+_SAFE = ("model.safetensors", "model*-of-*.safetensors", "model.safetensors.index.json")
 _PICKLED = ("pytorch_model.bin", "pytorch_model-*.bin", "pytorch_model.bin.index.json")
 _EXAMPLE = "as in model.name=distilbert/distilbert-base-uncased"
 
@@ -40,10 +41,10 @@ def library(name: str) -> Any:
         ) from None
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Found:
-    folder: Path = field(repr=False)  # where it lies is no part of a run
-    revision: str | None = field(repr=False)
+    folder: Path = dataclasses.field(repr=False)  # where it lies is no part of a run
+    revision: str | None = dataclasses.field(repr=False)
 
     def files(self, patterns: tuple[str, ...]) -> list[Path]:
         return sorted(path for each in patterns for path in self.folder.glob(each))
@@ -55,12 +56,26 @@ class Found:
     def asset(self, config: PretrainedConfig) -> dict[str, Any]:
         """All that is needed to build the model again without its weights, and their digest."""
         weights = self.files(_PICKLED if self.is_pickled else _SAFE)
+        for index in [path for path in weights if path.suffix == ".json"]:
+            named = json.loads(index.read_bytes())["weight_map"].values()
+            weights += sorted({self.folder / name for name in named} - {*weights})
         code = self.files(("*.py",)) if config.trust_remote_code else []
         digests = "".join(map(file_digest, [*weights, *code]))
         return {
             "files": {path.name: np.fromfile(path, np.uint8) for path in self.files(_DESCRIPTIONS)},
             "weights": xxhash.xxh3_128_hexdigest(digests.encode()),
         }
+
+
+def as_recorded(config: PretrainedConfig, run: Path | None) -> PretrainedConfig:
+    """With the revision that a stored run began from, whatever the name has come to stand for."""
+    try:
+        recorded = json.loads(Path(run or "", "manifest.json").read_bytes())["provenance"]
+    except (OSError, ValueError, KeyError):  # a damaged one is for the run's opening to report
+        return config
+    if run is None or config.revision or recorded.get("model") != config.name:
+        return config
+    return dataclasses.replace(config, revision=recorded.get("model revision"))
 
 
 def find(config: PretrainedConfig) -> Found:
@@ -96,7 +111,7 @@ class _NoBar(tqdm):  # type: ignore[type-arg]
 
 def _downloaded(config: PretrainedConfig, name: str, weights: tuple[str, ...]) -> Found:
     hub = library("huggingface_hub")
-    # The cache's revision comes first, so that a push cannot come between a run and its resume.
+    # The cache's revision comes first, so that a push alone does not give a command another run.
     with _explaining(name, config.revision):
         cached = hub.try_to_load_from_cache(name, "config.json", revision=config.revision)
         revision = Path(cached).parent.name if isinstance(cached, str) else config.revision

@@ -14,7 +14,7 @@ from reprotrain.log import log
 from ..text.derived import from_assets
 from .base import Base, head_parameters
 from .config import FineTuningConfig
-from .hub import Found, find, library
+from .hub import Found, as_recorded, find, library
 from .products import logits_of
 from .tokens import Inputs
 
@@ -37,14 +37,16 @@ class FineTuning(Trainer):
 
     def _base_assets(self) -> dict[str, Any]:
         """For `prepare`."""
-        config = self.config.model
+        config = as_recorded(self.config.model, self.config.run.dir)
         library("peft" if config.lora_rank else "transformers")
         self._weights = found = find(config)
         asset, parents = found.asset(config), self.assets.get("pretrained")
-        if self.assets and (parents is None or parents["weights"] != asset["weights"]):
+        asset["adapters"] = [config.lora_rank, config.alpha]
+        if self.assets and any((parents or {}).get(k) != asset[k] for k in ("weights", "adapters")):
             raise ReprotrainError(
-                f"The run that trainer.init_from names did not start from {config.name}. Name the "
-                "same model, or give model.name that run's export with --format huggingface."
+                f"The run that trainer.init_from names did not start from {config.name} with this "
+                "model.lora_rank and model.lora_alpha. Set the same, or give model.name that run's "
+                "export with --format huggingface."
             )
         provenance = {"model": config.name}
         if found.revision is not None:
@@ -56,34 +58,44 @@ class FineTuning(Trainer):
         if labels is not None:
             options["id2label"] = dict(enumerate(labels))
             options["label2id"] = {label: number for number, label in enumerate(labels)}
-        return self._base.build(head, self._weights, **options)
+        model = self._base.build(head, self._weights, **options)
+        self._make_sparse(model)
+        return model
 
     def _forward(self, model: nn.Module, inputs: Inputs) -> Tensor:
         return logits_of(model, inputs, self.config.trainer.compile)
 
     def build_optimizer(self, model: Any) -> Optimizer:
-        """As is usual, biases and norms have no weight decay."""
-        config, has_adapters = self.config.model, bool(self.config.model.lora_rank)
         rate = self.config.optimizer.lr
         if rate is None:
-            rate = _LORA_RATE if has_adapters else _RATE_TIMES_WIDTH / self._base.width
-        head = set() if has_adapters else head_parameters(model) - self._pretrained_head(model)
-        trained = [p for p in model.parameters() if p.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": members, "lr": rate * factor} | ({} if decays else {"weight_decay": 0.0})
-            for in_head, factor in ((False, 1.0), (True, config.head_rate))
-            for decays in (True, False)
-            if (members := [p for p in trained if (p in head, p.dim() > 1) == (in_head, decays)])
-        ]
+            rate = (
+                _LORA_RATE if self.config.model.lora_rank else _RATE_TIMES_WIDTH / self._base.width
+            )
+        first, *others = self._groups(model, rate)
+        # The optimizer that any trainer would have at that rate, and then the other groups.
         given: dict[str, Any] = vars(self.config.optimizer) | {"lr": rate}
-        settings = OptimizerConfig(**given)
-        first = nn.ParameterList(groups[0]["params"])
-        optimizer = Trainer(Config(optimizer=settings)).build_optimizer(first)
+        plain = Trainer(Config(optimizer=OptimizerConfig(**given)))
+        optimizer = plain.build_optimizer(nn.ParameterList(first["params"]))
         assert isinstance(optimizer, Optimizer)
-        for group in groups[1:]:
+        optimizer.param_groups[0].update(first)
+        for group in others:
             optimizer.add_param_group(group)
-        self._make_sparse(model)
         return optimizer
+
+    def _groups(self, model: Any, rate: float) -> list[dict[str, Any]]:
+        """A new head learns faster. As is usual, biases and norms have no weight decay."""
+        config, groups = self.config.model, []
+        head = set() if config.lora_rank else head_parameters(model) - self._pretrained_head(model)
+        trained = [p for p in model.parameters() if p.requires_grad]
+        for in_head, own_rate in (False, rate), (True, rate * config.head_rate):
+            members = [p for p in trained if (p in head) == in_head]
+            matrices, rest = (
+                [p for p in members if p.dim() > 1],
+                [p for p in members if p.dim() < 2],
+            )
+            groups.append({"params": matrices, "lr": own_rate})
+            groups.append({"params": rest, "lr": own_rate, "weight_decay": 0.0})
+        return [group for group in groups if group["params"]]
 
     def build_scheduler(self, optimizer: Optimizer, steps: int) -> Any:
         settings = dataclasses.asdict(self.config.schedule)

@@ -16,7 +16,7 @@ from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
+from omegaconf import OmegaConf, open_dict
 from omegaconf.errors import OmegaConfBaseException
 
 from ..config import Config
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
     from ..trainer import Trainer
 
 _OWN_GROUPS = ("data", "model", "recipe", "experiment", "preset")
+_RECIPES = "reprotrain.recipes."
+_ABOUT_THE_DATA = ("data", "validation")
 _PATH_KEYS = re.compile(
     r"[+]*(run\.dir|trainer\.init_from|data\.(train|valid|test|documents|queries|first_stage)|vocabulary\.file)"
 )
@@ -105,19 +107,18 @@ def compose(arguments: Sequence[str], folders: Sequence[Path] = (), name: str | 
                 f"Name a recipe, as in +recipe=nmt_brnn. There are: {recipes}. See --help."
             )
         _check_fit(outline, target)
-        target = _for_the_model(outline, target)
+        target, schema_name = _for_the_model(outline, target)
         data = outline.get("data", {})
         own_files = data.get("train") or any(o.key_or_group == "data.train" for o in values)
         if own_files and "_recipe_of_data_" in outline and "name" not in data:
             choices.append("data=files")  # the synthetic corpus's small model would not suit them
-        defaults = (
-            _find(outline["_schema_"])() if "_schema_" in outline else _default_config(target)
-        )
+        elif "_kind_of_model_" in outline:
+            choices += _data_alone(outline["_data_"])
+        defaults = _find(schema_name)() if schema_name else _default_config(target)
         schema = to_plain(defaults)
         lines = [_checked_line(o, schema) for o in values if o.key_or_group != "_target_"]
         tree = _compose(schema, [*choices, *lines], folders, resolve=True)
-    is_cleared = "_kind_of_model_" in outline  # such a choice sets whole sections to null
-    settings = {k: v for k, v in tree.items() if k[0] != "_" and not (is_cleared and v is None)}
+    settings = {key: value for key, value in tree.items() if key[0] != "_"}
     return Job(target, with_changes(defaults, settings))
 
 
@@ -163,29 +164,33 @@ def _refuse_a_mistyped_group(key: str) -> None:
 def _check_fit(outline: dict[str, Any], target: str) -> None:
     for group in ("data", "model"):
         recipe = outline.get(f"_recipe_of_{group}_")
-        if recipe and target.startswith("reprotrain.recipes.") and target.split(".")[2] != recipe:
+        if recipe and target.startswith(_RECIPES) and target.split(".")[2] != recipe:
             raise ReprotrainError(
                 f"That choice of {group} belongs to +recipe={recipe}, not {target.split('.')[2]}."
             )
 
 
-def _for_the_model(outline: dict[str, Any], target: str) -> str:
-    """A kind of model may have its own trainer and settings. Put the latter into the outline."""
-    if (kind := outline.get("_kind_of_model_")) is None:
-        return target
-    own, is_ours = (
-        outline.get("_for_models_", {}).get(kind),
-        target.startswith("reprotrain.recipes."),
-    )
-    if own is None and is_ours:
+def _for_the_model(outline: dict[str, Any], target: str) -> tuple[str, str | None]:
+    """The trainer and the config class. A kind of model may have others than its recipe."""
+    kind, schema = outline.get("_kind_of_model_"), outline.get("_schema_")
+    own, is_ours = outline.get("_for_models_", {}).get(kind), target.startswith(_RECIPES)
+    if kind is not None and own is None and is_ours:
         raise ReprotrainError(
             f"model={kind} is for the recipes textcat, tagger, ranker and transformer_lm."
         )
     if own is None:
-        return target
-    if is_ours or outline.get("_schema_", "").startswith("reprotrain.recipes."):
-        outline["_schema_"] = own["_schema_"]
-    return str(own["_target_"]) if is_ours else target
+        return target, schema
+    has_our_schema = is_ours or (schema or "").startswith(_RECIPES)
+    return own["_target_"] if is_ours else target, own["_schema_"] if has_our_schema else schema
+
+
+def _data_alone(choice: str | None) -> list[str]:
+    """Our choices of data also size and train the recipe's own model. Leave that out."""
+    if not (file := CONFIGS / "data" / f"{choice}.yaml").exists():
+        return []
+    kept = {k: v for k, v in yaml.safe_load(file.read_bytes()).items() if k in _ABOUT_THE_DATA}
+    ConfigStore.instance().store("_alone_", kept, "data", "_global_")
+    return ["data=_alone_"]
 
 
 def _as_group(name: str, folders: Sequence[Path]) -> str:
@@ -223,7 +228,10 @@ def _compose(
         QuotedString(f"file://{folder}", Quote.single).with_quotes()
         for folder in (*folders, LATER_CONFIGS)
     )
-    composed = hydra.compose("config", [*lines, f"hydra.searchpath=[{paths}]"])
+    overrides = [*lines, f"hydra.searchpath=[{paths}]"]
+    composed = hydra.compose("config", overrides, return_hydra_config=True)
+    with open_dict(composed):
+        composed["_data_"] = composed.pop("hydra").runtime.choices.get("data")
     return OmegaConf.to_container(composed, resolve=resolve, throw_on_missing=resolve)  # type: ignore[return-value]
 
 

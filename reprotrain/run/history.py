@@ -138,7 +138,7 @@ class History:
             checkpoint = self._checkpoint(step, replay)
             if checkpoint is None:
                 past = self.state_at(step)
-                with past.evaluating():
+                with past.evaluating():  # which puts any averaged weights in, for a while
                     final = [p.detach().clone() for p in past.model.parameters()]
                 for parameter, value in zip(past.model.parameters(), final, strict=True):
                     parameter.detach().copy_(value)

@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 FORMAT = 2
 SHARED_FILE = "state.safetensors"  # for all parts without their own; a name there begins "<part>/"
 _NAME = re.compile(r"step-(\d{8,})(-pending)?")
+_APART = (
+    "is missing. With checkpoint.frozen=once a checkpoint needs its run folder; to move a model "
+    "alone, export it"
+)
 
 
 class Damaged(ReprotrainError):
@@ -118,7 +122,8 @@ class Checkpoint:
         path = self.path / name
         if name not in self._checked:
             if not path.is_file():
-                raise self._damaged(name, "is missing")
+                is_shared = name.startswith("../")
+                raise self._damaged(name, _APART if is_shared else "is missing")
             if checksum(path) != self.checksums.get(name):
                 raise self._damaged(name, "does not match its checksum")
             self._checked.add(name)

@@ -6,13 +6,14 @@ from typing import Literal
 
 from torch import Tensor
 
+from ..determinism.digests import digest
 from ..errors import ReprotrainError
 from ..run.rebuild import Factory
 from ..storage.checkpoint import Checkpoint
 from ..storage.folder import PathLike
 from ..storage.lookup import best_checkpoint
 from ..storage.saver import safetensors, write_folder
-from ..training.averaging import final_weights
+from ..training.averaging import Average, final_weights
 from ..training.parts import PARTS, Weights
 from .huggingface import export_for_transformers
 
@@ -52,6 +53,8 @@ def _export_parts(checkpoint: Checkpoint, path: Path) -> None:
         "frozen_files": {},
         "parts": {part: checkpoint.tree(part) for part in kept},
     }
+    if checkpoint.has(Average.name):  # other weights, so another parent for `trainer.init_from`
+        state["fingerprint"] = digest([checkpoint.fingerprint, Average.name])
     files = {name: safetensors(held) for name, held in tensors.items()}
     config = json.dumps(state["config"], indent=2).encode() + b"\n"
     write_folder(path.absolute(), {**files, "config.json": [config]}, state)

@@ -1,5 +1,7 @@
 """`export --format huggingface`: a folder for `from_pretrained` and `pipeline`."""
 
+import collections
+import copy
 import importlib.util
 import os
 import shutil
@@ -38,6 +40,7 @@ def _merged(model: Any) -> Any:
     from transformers import PreTrainedModel
 
     if hasattr(model, "merge_and_unload"):
+        _untie_adapted_layers(model)
         model = model.merge_and_unload(safe_merge=True)
     if not isinstance(model, PreTrainedModel):
         raise ReprotrainError(
@@ -51,6 +54,16 @@ def _merged(model: Any) -> Any:
             "peft.get_peft_model() instead."
         )
     return model
+
+
+def _untie_adapted_layers(model: Any) -> None:
+    """An adapter that is merged into a tied matrix would act in both of its places."""
+    uses = collections.Counter(p for _, p in model.named_parameters(remove_duplicate=False))
+    for layer in model.modules():
+        weight = getattr(getattr(layer, "base_layer", None), "weight", None)
+        if weight is not None and uses[weight] > 1:
+            layer.base_layer.weight = copy.deepcopy(weight)
+            model.config.tie_word_embeddings = False
 
 
 def _tokenizer_of(trainer: Any, model: Any) -> Any:

@@ -22,12 +22,12 @@ from ..parallel.group import Group
 from ..parallel.tree_sum import Gradients, TreeSum
 from ..state.forward_state import Changes
 from . import compiling, losses, whole_batch
-from .loader import Shard, to_device
+from .loader import Shard, copied, to_device
 from .meter import Reading
 from .phases import Phase
 from .scope import Counts
 from .state import State
-from .whole_batch import Rows, WholeBatch
+from .whole_batch import Function, Rows, WholeBatch
 
 _LONE_EXAMPLE = (
     "trainer.shards has left this shard with one example, on which a layer such as BatchNorm "
@@ -65,7 +65,8 @@ class Backward:
     """
 
     def __init__(self, state: State, group: Group, repeatable: bool) -> None:
-        self.state, self.group, self.trainer = state, group, state.trainer
+        self.state, self.group = state, group
+        self.trainer: Any = state.trainer  # or what calls `loss` in its place
         self.config = config = state.config.trainer
         self.parameters = state.parameters()
         self.autocast = autocast(config, state.device)
@@ -79,21 +80,20 @@ class Backward:
         # Whether the shards' changes to the state need a rule, and whether they are put aside.
         self.merges = config.shards > 1 or self.forward_state.has_merges
         self.rewinds = bool(self.forward_state.entries) and (self.merges or repeatable)
-        self._function: Callable[..., Any] | None = None  # of this process's first `WholeBatch`
 
     def gradients(self, batch: SharedBatch, phase: Phase) -> list[ShardReport]:
         """Leave the whole batch's gradient on the parameters. Return every shard's report."""
         mine = {s.number: s for s in batch.shards if not losses.has_nothing(s.counts)}
+        functions: list[Function] = []  # of this process's `WholeBatch`es
         self._clear_gradients()
         if self.rewinds:
             self.forward_state.begin()
         with phase.others_frozen() if phase.others else contextlib.nullcontext():
             if self.config.shards == 1:  # nothing to add, so the gradient may stay where it is
-                return [self._shard(shard, batch, phase) for shard in mine.values()]
-            self._function = None
-            reports = self._summed(mine, lambda shard: self._shard(shard, batch, phase))
+                return [self._shard(shard, batch, phase, functions) for shard in mine.values()]
+            reports = self._summed(mine, lambda shard: self._shard(shard, batch, phase, functions))
             if any(report.rows is not None for report in reports):
-                self._through_the_function(mine, reports, batch, phase)
+                self._through_the_function(functions, mine, reports, batch, phase)
             self._hand_over(reports)
             return reports
 
@@ -134,7 +134,9 @@ class Backward:
             parameter.grad = total.get(index)
         return [report for each in by_process for report in each]
 
-    def _shard(self, shard: Shard, batch: SharedBatch, phase: Phase) -> ShardReport:
+    def _shard(
+        self, shard: Shard, batch: SharedBatch, phase: Phase, functions: list[Function]
+    ) -> ShardReport:
         rows, values = None, []
         with self._computing(shard, phase) as (loss, logged):
             if not isinstance(loss, WholeBatch):
@@ -142,14 +144,19 @@ class Backward:
             elif self.config.shards == 1:
                 values = self._apply(loss.function, loss.tensors, batch, phase, logged)
             else:
-                rows, self._function = whole_batch.rows_of(loss), self._function or loss.function
+                rows = whole_batch.rows_of(loss, len(shard.indices))
+                functions.append(loss.function)
         return self._report(shard, batch, values, logged, rows)
 
     def _through_the_function(
-        self, mine: dict[int, Shard], reports: list[ShardReport], batch: SharedBatch, phase: Phase
+        self,
+        functions: list[Function],
+        mine: dict[int, Shard],
+        reports: list[ShardReport],
+        batch: SharedBatch,
+        phase: Phase,
     ) -> None:
         """The process that has the first shard applies it. Its parameters count to that shard."""
-        function, self._function = self._function, None
         rows = {report.number: report.rows for report in reports if report.rows is not None}
         if len(rows) < len(reports):
             raise ReprotrainError(
@@ -157,18 +164,17 @@ class Backward:
             )
         found: Any = None
         if reports[0].number in mine:
-            assert function is not None
             logged: list[Reading] = []
             leaves = {number: whole_batch.as_leaves(each) for number, each in rows.items()}
-            arguments = whole_batch.joined([*leaves.values()], self.state.device)
-            values = self._apply(function, arguments, batch, phase, logged)
+            arguments = whole_batch.joined([*rows.values()], [*leaves.values()], self.state.device)
+            values = self._apply(functions[0], arguments, batch, phase, logged)
             if self.rewinds and (changes := self.forward_state.rewind()):
                 raise ReprotrainError(
                     f"A WholeBatch's function has changed the {next(iter(changes))}. With several "
                     "shards it must change nothing: do that in loss(), update() or a hook."
                 )
             found = values, logged, {n: [leaf.grad for leaf in each] for n, each in leaves.items()}
-        reports[0].terms, logged, wanted = next(filter(None, self.group.gather(found)))
+        [(reports[0].terms, logged, wanted)] = filter(None, self.group.gather(found))
         reports[0].logged += logged
 
         def again(shard: Shard) -> ShardReport:
@@ -180,7 +186,7 @@ class Backward:
 
     def _apply(
         self,
-        function: Callable[..., Any],
+        function: Function,
         arguments: Sequence[Tensor],
         batch: SharedBatch,
         phase: Phase,
@@ -202,7 +208,10 @@ class Backward:
         state, examples = self.state, len(shard.indices)
         key = state.progress.step * self.config.shards + shard.number
         try:
-            inputs = to_device(shard.batch, state.device) if self.on_gpu else shard.batch
+            if self.on_gpu:
+                inputs = to_device(shard.batch, state.device)
+            else:  # `loss` may change its batch in place
+                inputs = copied(shard.batch) if phase.shares_its_batch else shard.batch
             with (
                 state.calling("compute", key, examples=examples, variant=phase.key) as logged,
                 self.compiled(),

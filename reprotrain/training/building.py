@@ -5,6 +5,7 @@ checkpoint shows. So there is one way: the user's `build_` methods, under the sa
 CPU, whatever the device. Stored values are then loaded strictly into what they return.
 """
 
+import inspect
 import weakref
 from collections.abc import Mapping
 
@@ -182,6 +183,12 @@ def optimizers_for(trainer: TrainerProtocol, model: nn.Module) -> dict[str, Opti
             f"build_optimizer() returned a {type(built).__name__}. Several optimizers need names: "
             'return one optimizer, or a dict of them, as in {"critic": ..., "generator": ...}.'
         )
+    try:
+        inspect.signature(trainer.loss).bind(model, "batch", "phase")
+    except TypeError:
+        raise ReprotrainError(
+            "With a dict of optimizers, loss gets a name too: loss(self, model, batch, phase)."
+        ) from None
     return dict(built)
 
 

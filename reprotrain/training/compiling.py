@@ -13,12 +13,14 @@ from typing import Any
 from torch import nn
 
 from ..config import Config, TrainerConfig
+from ..errors import ReprotrainError
 from ..log import log
 from ..settings import is_inherited
 from ..torch_private import (
     compile_for_each_shape,
     compiler_pinned,
     graphs_compiled,
+    lacks_a_compiler,
     set_compiled_call,
 )
 
@@ -46,6 +48,12 @@ class Compiled:
         try:
             with compiler_pinned():
                 yield
+        except RuntimeError as error:
+            if not lacks_a_compiler(error):
+                raise
+            raise ReprotrainError(
+                "trainer.compile needs a C++ compiler. Install g++, or name one in $CXX."
+            ) from None
         finally:
             self._switch(on=False)
         if graphs_compiled() - self.graphs_before > _MANY_GRAPHS:

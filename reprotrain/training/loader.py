@@ -70,19 +70,30 @@ def collate(trainer: TrainerProtocol, data: Any, indices: Sequence[int]) -> tupl
 
 def to_device(value: Any, device: torch.device) -> Any:
     """Return `value` with its tensors on `device`, through lists, tuples, dicts and dataclasses."""
+    return _mapped(lambda leaf: leaf.to(device), value)
+
+
+def copied(value: Any) -> Any:
+    """The same with a copy of each."""
+    return _mapped(
+        lambda leaf: leaf.clone() if torch.is_tensor(leaf) else copy.deepcopy(leaf), value
+    )
+
+
+def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
     if hasattr(value, "to"):
-        return value.to(device)
+        return function(value)
     if isinstance(value, list | tuple):
-        items = [to_device(item, device) for item in value]
+        items = [_mapped(function, item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, dict):
-        moved = copy.copy(value)
+        changed = copy.copy(value)
         for key, item in value.items():
-            moved[key] = to_device(item, device)
-        return moved
+            changed[key] = _mapped(function, item)
+        return changed
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = (field.name for field in dataclasses.fields(value) if field.init)
-        fields = {name: to_device(getattr(value, name), device) for name in names}
+        fields = {name: _mapped(function, getattr(value, name)) for name in names}
         return dataclasses.replace(value, **fields)
     return value
 

@@ -26,8 +26,13 @@ def _chosen_for_eval(model: nn.Module, after: str) -> dict[str, nn.Module]:
     layers = {name: layer for name, layer in model.named_modules() if not layer.training}
     if after != "build_model":
         return layers
-    # `from_pretrained` returns every model in eval mode, so here only a frozen layer tells.
-    return {name: layer for name, layer in layers.items() if _is_frozen(layer)}
+    # `from_pretrained` returns every model in eval mode, so here only a frozen layer tells. Not so
+    # within a model that has adapters, in which all others are frozen.
+    adapted = [name for name, layer in layers.items() if hasattr(layer, "peft_config")]
+    within = tuple(f"{name}." for name in adapted)
+    return {
+        k: layer for k, layer in layers.items() if _is_frozen(layer) and not k.startswith(within)
+    }
 
 
 def _is_frozen(layer: nn.Module) -> bool:

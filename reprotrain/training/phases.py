@@ -9,11 +9,13 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ..errors import ReprotrainError, suggestion
 from ..optim.optimization import ONLY, Optimization
-from ..optim.optimizers import parameters_of
+from ..optim.optimizers import needs_closure, parameters_of
+from .protocol import overrides
 from .state import State
 
 
@@ -24,6 +26,12 @@ class Phase:
     parameters: list[Tensor]
     others: list[Tensor]
     key: str = ""  # is added to the purpose of each call
+    has_closure: bool = False
+
+    @property
+    def shares_its_batch(self) -> bool:
+        """With other phases, or between the calls of its closure."""
+        return self.name != ONLY or self.has_closure
 
     @property
     def arguments(self) -> tuple[str, ...]:
@@ -45,22 +53,25 @@ class Phase:
 
 class Phases:
     def __init__(self, state: State, parameters: list[Tensor]) -> None:
-        self.state = state
-        self._only = None
-        if ONLY in state.optimizations:
-            self._only = [Phase(ONLY, state.optimizations[ONLY], parameters, [])]
-        self._split = {}
-        for name, optimization in state.optimizations.items():
-            held = set(parameters_of(optimization.optimizer))
-            own, others = (
-                [p for p in parameters if (p in held) is is_own] for is_own in (True, False)
-            )
-            self._split[name] = optimization, own, others
+        self.state, self.parameters = state, parameters
+        self.with_closure = {
+            name
+            for name, each in state.optimizations.items()
+            if _gets_closure(state, each.optimizer)
+        }
 
     def of_this_step(self) -> list[Phase]:
-        if self._only is not None:
-            return self._only
-        return [Phase(name, *self._split[name], f"/{n}") for n, name in enumerate(self._names())]
+        if (only := self.state.optimizations.get(ONLY)) is not None:
+            return [Phase(ONLY, only, self.parameters, [], "", bool(self.with_closure))]
+        return [self._phase(name, number) for number, name in enumerate(self._names())]
+
+    def _phase(self, name: str, number: int) -> Phase:
+        """Made for each step, since an optimizer may have been given more parameters."""
+        optimization = self.state.optimizations[name]
+        held = set(parameters_of(optimization.optimizer))
+        own = [parameter for parameter in self.parameters if parameter in held]
+        others = [parameter for parameter in self.parameters if parameter not in held]
+        return Phase(name, optimization, own, others, f"/{number}", name in self.with_closure)
 
     def _names(self) -> list[str]:
         """`Trainer` has no `phases`, so that a subclass with one optimizer may use that name."""
@@ -78,3 +89,18 @@ class Phases:
                     + suggestion(str(name), state.optimizations)
                 )
         return names
+
+
+def _gets_closure(state: State, optimizer: torch.optim.Optimizer) -> bool:
+    """The first release refused only L-BFGS, so an `update` may drive another such one itself."""
+    is_ours_to_call = isinstance(optimizer, torch.optim.LBFGS) or not overrides(
+        state.trainer, "update"
+    )
+    if not (is_ours_to_call and needs_closure(optimizer)):
+        return False
+    if state.config.trainer.precision == "fp16":
+        raise ReprotrainError(
+            f"{type(optimizer).__name__} needs a closure, and fp16 skips the steps that overflow, "
+            "which it cannot do within one. Use trainer.precision=bf16 or fp32."
+        )
+    return True

@@ -52,7 +52,7 @@ class Scope:
     reserved_metrics: tuple[str, ...] = ("loss",)
 
     def log(self, name: str, value: Any, count: Any) -> None:
-        if name in self.reserved_metrics:
+        if name in self.reserved_metrics or name in self.optimizer_names:
             raise ReprotrainError(f"The metric '{name}' is logged already. Choose another name.")
         if self.call.readings is not None:
             weight = self.call.examples if count is None else as_number(count, name)

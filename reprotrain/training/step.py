@@ -17,7 +17,7 @@ from ..determinism.sums import added
 from ..errors import ReprotrainError
 from ..optim.gradients import clip, gradient_values
 from ..optim.optimization import ONLY
-from ..optim.optimizers import giving_closure, is_plain, needs_closure
+from ..optim.optimizers import giving_closure, is_plain
 from ..parallel.group import Group
 from ..storage.journal import Record
 from . import losses
@@ -56,18 +56,14 @@ class Step:
     def __init__(self, state: State, group: Group, repeatable: bool = False) -> None:
         self.state, self.group, self.trainer = state, group, state.trainer
         self.config = state.config.trainer
-        optimizers = {name: each.optimizer for name, each in state.optimizations.items()}
-        self.with_closure = {
-            name for name, each in optimizers.items() if _gets_closure(state, each)
-        }
-        self.backward = Backward(state, group, repeatable or bool(self.with_closure))
-        self.parameters = self.backward.parameters
+        self.parameters = state.parameters()
         self.phases = Phases(state, self.parameters)
+        self.backward = Backward(state, group, repeatable or bool(self.phases.with_closure))
         self.weights_digest = WeightsDigest(self.parameters)
         penalties = {part.name: part.penalty(state) for part in state.extensions}
         self.penalties = {name: add for name, add in penalties.items() if add is not None}
         # An update of the user's own has a key.
-        are_plain = all(map(is_plain, optimizers.values()))
+        are_plain = all(is_plain(each.optimizer) for each in state.optimizations.values())
         self.keys_update = overrides(self.trainer, "update") or not are_plain
         self.has_updated = False  # in the step under way
 
@@ -125,11 +121,15 @@ class Step:
             if scale is not None:
                 scale.update(overflowed=not math.isfinite(norm))
             if ends_step:
-                for extension in state.extensions if self.has_updated else ():
-                    extension.after_update(state)
-                for optimization in state.optimizations.values():
-                    optimization.end_step()
+                self._end_step()
         return norm, penalties, logged
+
+    def _end_step(self) -> None:
+        """Under the last update's key, since a user's schedule may draw."""
+        for extension in self.state.extensions if self.has_updated else ():
+            extension.after_update(self.state)
+        for optimization in self.state.optimizations.values():
+            optimization.end_step()
 
     def _pass(self, batch: SharedBatch, phase: Phase, meter: Meter, ends_step: bool) -> _Passed:
         """A closure's calls must all see the buffers alike, so they are changed afterwards."""
@@ -139,12 +139,11 @@ class Step:
             terms.add(report.terms)
             meter.add(report.logged)
         values = self._checked_losses(terms, reports)
-        has_closure = phase.name in self.with_closure
-        if self.backward.rewinds and not has_closure:
+        if self.backward.rewinds and not phase.has_closure:
             meter.add(self.backward.merge(reports))
         norm, penalties, logged = self.update(batch, phase, reports, ends_step)
         meter.add(logged)
-        if has_closure:
+        if phase.has_closure:
             meter.add(self.backward.merge(reports))
         for name, penalty in penalties.items():
             values[name] = penalty
@@ -171,7 +170,7 @@ class Step:
         self, batch: SharedBatch, phase: Phase
     ) -> contextlib.AbstractContextManager[None]:
         """Each call has the same keys, so a line search sees one function, dropout and all."""
-        if phase.name not in self.with_closure:
+        if not phase.has_closure:
             return _NOTHING
 
         @torch.enable_grad()
@@ -236,21 +235,6 @@ class Step:
 _NOTHING = contextlib.nullcontext()
 
 
-def _gets_closure(state: State, optimizer: torch.optim.Optimizer) -> bool:
-    """The first release refused only L-BFGS, so an `update` may drive another such one itself."""
-    is_ours_to_call = isinstance(optimizer, torch.optim.LBFGS) or not overrides(
-        state.trainer, "update"
-    )
-    if not (is_ours_to_call and needs_closure(optimizer)):
-        return False
-    if state.config.trainer.precision == "fp16":
-        raise ReprotrainError(
-            f"{type(optimizer).__name__} needs a closure, and fp16 skips the steps that overflow, "
-            "which it cannot do within one. Use trainer.precision=bf16 or fp32."
-        )
-    return True
-
-
 def _combined(passed: list[_Passed]) -> _Passed:
     """Each optimizer's mean over its phases, as "critic" and "critic/term", and their sum."""
     means = Meter()
@@ -259,6 +243,7 @@ def _combined(passed: list[_Passed]) -> _Passed:
             means.add([(each.name if name == "loss" else f"{each.name}/{name}", value, 1)])
     values, norms = means.means(), {each.name: each.norm for each in passed}
     total = added(values[name] for name in norms)
+    # In an epoch's means, all of these weigh as much as the first phase's first term.
     first = Meter({"": next(iter(passed[0].terms.values()), (0.0, 0.0))})
     return _Passed(
         ONLY,

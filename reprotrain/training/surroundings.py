@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 from ..determinism.keys import generators_restored
 from ..errors import ReprotrainError
 from ..log import log, log_level
-from ..optim.optimizers import is_plain
 from ..program import code
 from ..program.holders import Numbers
 from ..program.memory import Memory
@@ -56,7 +55,7 @@ def around_state(state: State, data: Data | None) -> Memory:
     named = [*model.named_modules(), *model.named_parameters()]
     roots: dict[str, Any] = {weights.plain(f"{MODEL}.{name}".rstrip(".")): x for name, x in named}
     optimizers = [x for x in optimizing if isinstance(x, Optimizer)]
-    roots |= {f"{OPTIMIZER}.{n}": each for n, each in enumerate(optimizers) if not is_plain(each)}
+    roots |= {f"{OPTIMIZER}.{n}": each for n, each in enumerate(optimizers)}
     return around_trainer(state.trainer, data, {*map(id, declared)}).add(roots, enter=True)
 
 

@@ -8,30 +8,40 @@ shard's graph is ever held.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import ReprotrainError
 from ..state.forward_state import same
 
-Rows = list[tuple[Tensor, bool]]  # a shard's part of each argument, and whether it is in the graph
+Function = Callable[..., Tensor | Mapping[str, Tensor]]
+
+
+class Piece(NamedTuple):
+    """A shard's part of one argument."""
+
+    tensor: Tensor  # on the host, to be sent
+    is_in_graph: bool
+    is_whole: bool  # so it is not joined
+    fits_the_examples: bool  # it has the same number of rows for each
+
+
+Rows = list[Piece]
 
 
 class WholeBatch:
     """What `loss` returns to have `function` applied to all shards' tensors, joined by rows.
 
-    A tensor without rows, such as a temperature, is taken from the first shard.
+    A parameter, or a tensor without rows such as a temperature, is passed on once.
     """
 
-    def __init__(
-        self, function: Callable[..., Tensor | Mapping[str, Tensor]], *tensors: Tensor
-    ) -> None:
+    def __init__(self, function: Function, *tensors: Tensor) -> None:
         if not callable(function) or not tensors or not all(map(torch.is_tensor, tensors)):
             raise ReprotrainError(
-                "WholeBatch takes a function and one or more tensors. Give the function anything "
-                "else by functools.partial."
+                "WholeBatch takes a function and one or more tensors. Give the function what is "
+                "the same for all shards by functools.partial."
             )
         self.function, self.tensors = function, tensors
 
@@ -41,32 +51,55 @@ def resolved(loss: Any) -> Any:
     return loss.function(*loss.tensors) if isinstance(loss, WholeBatch) else loss
 
 
-def rows_of(loss: WholeBatch) -> Rows:
-    """On the host, to be sent."""
-    return [(t.detach().to("cpu", copy=True), t.requires_grad) for t in loss.tensors]
+def rows_of(loss: WholeBatch, examples: int) -> Rows:
+    return [
+        Piece(
+            tensor.detach().to("cpu", copy=True),
+            tensor.requires_grad,
+            is_whole=isinstance(tensor, nn.Parameter) or not tensor.dim(),
+            fits_the_examples=tensor.dim() > 0 and len(tensor) % examples == 0,
+        )
+        for tensor in loss.tensors
+    ]
 
 
 def as_leaves(rows: Rows) -> list[Tensor]:
-    return [tensor.detach().requires_grad_(is_in_graph) for tensor, is_in_graph in rows]
+    return [piece.tensor.detach().requires_grad_(piece.is_in_graph) for piece in rows]
 
 
-def joined(shards: Sequence[list[Tensor]], device: torch.device) -> list[Tensor]:
+def joined(
+    shards: Sequence[Rows], leaves: Sequence[list[Tensor]], device: torch.device
+) -> list[Tensor]:
     """The function's arguments. A backward pass leaves a gradient on each shard's leaves."""
     arguments = []
-    for place, pieces in enumerate(zip(*shards, strict=True), 1):
-        if len(shapes := {piece.shape[1:] for piece in pieces}) > 1:
-            raise ReprotrainError(
-                f"WholeBatch cannot join its tensor {place}: the shards' rows have the shapes "
-                f"{sorted(map(list, shapes))}. Pool them, or pad them to one size."
-            )
-        arguments.append((torch.cat(pieces) if pieces[0].dim() else pieces[0]).to(device))
+    for place, pieces in enumerate(zip(*shards, strict=True)):
+        if fault := _why_not_joined(pieces):
+            raise ReprotrainError(f"WholeBatch cannot join its tensor {place + 1}: {fault}")
+        own = [each[place] for each in leaves]
+        arguments.append((own[0] if pieces[0].is_whole else torch.cat(own)).to(device))
     return arguments
+
+
+def _why_not_joined(pieces: Sequence[Piece]) -> str | None:
+    """Any of these would make the loss depend on the number of shards."""
+    first, *others = pieces
+    are_equal = all(same(first.tensor, other.tensor) for other in others)
+    if first.is_whole:
+        return None if are_equal else "it has no rows, and differs between shards. Pass its rows."
+    if len(shapes := {piece.tensor.shape[1:] for piece in pieces}) > 1:
+        return (
+            f"the shards' rows have the shapes {sorted(map(list, shapes))}. "
+            "Pool them, or pad them to one size."
+        )
+    if others and are_equal and first.is_in_graph and not all(p.fits_the_examples for p in pieces):
+        return "each shard gives the same. Pass the parameter, and compute it in the function."
+    return None
 
 
 def pass_back(loss: WholeBatch, rows: Rows, gradients: Sequence[Tensor | None]) -> None:
     """`rows` are what the first pass gave for this shard."""
-    for (first, _), second in zip(rows, loss.tensors, strict=True):
-        if not same(first, second.detach().cpu()):
+    for first, second in zip(rows, loss.tensors, strict=True):
+        if not same(first.tensor, second.detach().cpu()):
             raise ReprotrainError(
                 "Computed twice for a WholeBatch, a shard gave other tensors. loss() must not "
                 "change its batch in place, or anything that it reads and that is not registered."

@@ -19,7 +19,7 @@ from ..parallel.group import Group
 from ..program import code
 from ..program.memory import Memory
 from ..torch_private import is_out_of_memory
-from . import evaluation
+from . import carrying, evaluation
 from .attributes import Attributes
 from .data import Data
 from .loader import Loader
@@ -44,9 +44,12 @@ def witness_of(state: State, data: Data) -> Witnessed:
     if iterators_in_use(memory):
         return Witnessed(found, True)
     with without_trace(state, memory, state.part(Attributes).written()):
+        caller = carrying.Caller(state.trainer)
         with _noting_errors(found, _FAILED):
-            found |= _next_shard(state, data, memory)
+            found |= _next_shard(state, data, memory, caller)
         has_changed = any(memory.changed())
+        if has_changed and caller.calls > 1 and state.config.trainer.shards > 1:
+            _refuse_carrying(state, data, memory, found)
         with _noting_errors(found, f"{OF_VALIDATION}outputs"):
             found |= _validation_batch(state, data, memory)
     return Witnessed(found, has_changed)
@@ -63,7 +66,7 @@ def hidden_state(state: State, data: Data) -> tuple[list[str], bool]:
     with without_trace(state, memory, state.part(Attributes).written()):
         with _noting_errors(first, _FAILED):
             first |= _next_shard(state, data, memory)
-        if not (paths := [path for holder in memory.changed() for path in holder.paths_changed()]):
+        if not (paths := _changed_in(memory)):
             return [], False
         with _noting_errors(second, _FAILED):
             second |= _next_shard(state, data, memory)
@@ -72,7 +75,22 @@ def hidden_state(state: State, data: Data) -> tuple[list[str], bool]:
     return paths if first != second else [], first.get("next batch") != second.get("next batch")
 
 
-def _next_shard(state: State, data: Data, memory: Memory) -> Witness:
+def _refuse_carrying(state: State, data: Data, memory: Memory, usual: Witness) -> None:
+    paths, forgetful = _changed_in(memory), Witness()
+    memory.put_back()
+    with _noting_errors(forgetful, _FAILED):
+        forgetful |= _next_shard(state, data, memory, carrying.Caller(state.trainer, memory))
+    if forgetful and _FAILED not in usual and forgetful != usual:
+        raise carrying.refusal(paths)
+
+
+def _changed_in(memory: Memory) -> list[str]:
+    return [path for holder in memory.changed() for path in holder.paths_changed()]
+
+
+def _next_shard(
+    state: State, data: Data, memory: Memory, caller: carrying.Caller | None = None
+) -> Witness:
     progress = state.progress
     source = BatchSource(state.trainer, progress, data, dict(state.part(SavedOrders).orders))
     indices = source.peek()
@@ -81,6 +99,7 @@ def _next_shard(state: State, data: Data, memory: Memory) -> Witness:
         progress.step, indices
     )
     step = Step(state, Group(), repeatable=True)
+    step.backward.trainer = caller or state.trainer
     batch, terms, gradients = step.share(shards), [], ""
     for phase in {phase.name: phase for phase in step.phases.of_this_step()}.values():
         terms += [report.terms for report in step.gradients(batch, phase)]
