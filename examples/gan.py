@@ -38,11 +38,15 @@ class Gan(Trainer):
         return CENTRES.repeat(1600, 1) + 0.05 * torch.randn(8 * 1600, 2)
 
     def loss(self, model: Any, batch: Tensor, phase: str) -> Tensor:  # type: ignore[override]
+        def judged(points: Tensor) -> Any:
+            """Blurred at first, or the generator would settle on a few clusters."""
+            return model.critic(points + max(0, 1 - self.step / 2000) * torch.randn_like(points))
+
         # A phase changes only its own optimizer's parameters, so nothing needs to be detached.
-        on_fake = model.critic(model.generator(torch.randn(len(batch), NOISE, device=self.device)))
+        on_fake = judged(model.generator(torch.randn(len(batch), NOISE, device=self.device)))
         if phase == "generator":
             return F.softplus(-on_fake).mean()
-        return F.softplus(on_fake).mean() + F.softplus(-model.critic(batch)).mean()
+        return F.softplus(on_fake).mean() + F.softplus(-judged(batch)).mean()
 
     def eval_data(self, split: str) -> Tensor:
         return torch.randn(2000, NOISE)
@@ -58,7 +62,7 @@ class Gan(Trainer):
 
 
 SETTINGS: dict[str, Any] = {
-    "epochs": 20,
+    "epochs": 30,
     "batch_size": 128,
     "shards": 2,
     "lr": 2e-3,
