@@ -121,20 +121,21 @@ def fine_tune() -> Rows:
     """MiniLM on Banking77; the median of five turns."""
     name, steps = "sentence-transformers/all-MiniLM-L6-v2", (5, 45)
     job = "+recipe=textcat", "model=pretrained", f"model.name={name}", "data=banking77"
+    ways = "run.procs=2", "trainer.shards=1 trainer.threads=2"
     with tempfile.NamedTemporaryFile() as file:
         measure("ours", "batches", file.name, steps[1], *job, HF_HUB_OFFLINE="0")
         turns = [
             (
                 measure("fine_tuning", "classifier", name, file.name, steps[0], **OUR_MALLOC),
-                measure("ours", "recipe", *steps, *job),
+                *(measure("ours", "recipe", *steps, *job, *way.split()) for way in ways),
             )
             for _ in range(5)
         ]
-    peer, ours = zip(*turns, strict=True)
-    ratio = f"{statistics.median(ours) / statistics.median(peer):.2f} x Hugging Face"
-    for who, rates, note in ("Hugging Face, 2 threads", peer, ""), ("reprotrain", ours, ratio):
+    peer = statistics.median(turn[0] for turn in turns)
+    for who, *rates in zip(("Hugging Face, 2 threads", *ways), *turns, strict=True):
         middle = statistics.median(rates)
-        yield who, f"{middle:.0f} examples/s ({min(rates):.0f} to {max(rates):.0f})", note
+        speed = f"{middle:.0f} examples/s ({min(rates):.0f} to {max(rates):.0f})"
+        yield who, speed, f"{middle / peer:.2f} x Hugging Face"
 
 
 def lora() -> Rows:

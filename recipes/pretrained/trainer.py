@@ -15,7 +15,7 @@ from ..text.derived import from_assets
 from .base import Base, head_parameters
 from .config import FineTuningConfig
 from .hub import Found, as_recorded, find, library
-from .products import logits_of
+from .kernels import logits_of
 from .tokens import Inputs
 
 _RATE_TIMES_WIDTH = 0.04  # which gives BERT its usual 5e-5, and a narrower model more

@@ -1,7 +1,8 @@
-"""A model's forward pass, with its linear layers on the quicker CPU library.
+"""A model's forward pass, with quicker linear layers and dropout on a CPU.
 
-They are four fifths of a fine-tune's time, and `kernels.product` halves that on AMD cores. The
-calls are replaced and not the layers, so the model stays as `transformers` made it.
+Linear layers are four fifths of a fine-tune's time. With AVX-512, `kernels.product` halves that on
+AMD cores; without, torch's own product is the quicker. The calls are replaced and not the layers,
+so the model stays as `transformers` made it.
 """
 
 import contextlib
@@ -17,23 +18,39 @@ from reprotrain.kernels import product
 
 from .tokens import Inputs
 
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+
 
 def logits_of(model: nn.Module, inputs: Inputs, is_compiled: bool) -> Tensor:
     is_plain = is_compiled or not inputs["input_ids"].is_cpu or torch.is_autocast_enabled("cpu")
-    with contextlib.nullcontext() if is_plain else _QuickProducts():
+    with contextlib.nullcontext() if is_plain else _QuickKernels():
         logits: Tensor = model(**inputs).logits
     return logits.float()
 
 
-class _QuickProducts(TorchFunctionMode):
+class _QuickKernels(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if function is F.dropout and kwargs["training"] and not kwargs["inplace"]:
+            return dropout(args[0], kwargs["p"])
+        if not _HAS_AVX512:
+            return function(*args, **kwargs or {})
         if function is F.linear and len(args) == 3:
             return _Linear.apply(*args)  # type: ignore[no-untyped-call]
         if function is torch.addmm and not kwargs and args[0].dim() == 1:  # GPT-2's layers
             return _Linear.apply(args[1], args[2].T, args[0])  # type: ignore[no-untyped-call]
         return function(*args, **kwargs or {})
+
+
+def dropout(x: Tensor, share: float) -> Tensor:
+    """Torch draws 64 bits for each element. 16 are enough, to within 1 in 65,536 of the share."""
+    dropped = round(share * 2**16)
+    if dropped in (0, 2**16):
+        return F.dropout(x, share)
+    draws = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
+    kept = draws.view(torch.int16)[: x.numel()].view(x.shape) >= dropped - 2**15
+    return x * kept.to(x.dtype).mul_(2**16 / (2**16 - dropped))
 
 
 class _Linear(torch.autograd.Function):
