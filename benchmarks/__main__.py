@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -186,6 +187,22 @@ def start() -> Rows:
         yield command, f"{seconds:.2f} s", f"{seconds / torch:.2f} x importing torch"
 
 
+def listing() -> Rows:
+    """`list` on 1,000 copies of a recipe's run, less their checkpoints; the median of three."""
+    with tempfile.TemporaryDirectory() as folder:
+
+        def once(*arguments: str) -> float:
+            begun, command = time.perf_counter(), [sys.executable, "-m", "reprotrain", *arguments]
+            subprocess.run(command, capture_output=True, cwd=folder, check=True)
+            return time.perf_counter() - begun
+
+        once("+recipe=textcat", "trainer.max_steps=2", "run.dir=runs/0")
+        for number in range(1, 1000):
+            light = shutil.ignore_patterns("checkpoints")
+            shutil.copytree(f"{folder}/runs/0", f"{folder}/runs/{number}", ignore=light)
+        yield "1,000 runs", f"{statistics.median(once('list') for _ in range(3)):.2f} s", ""
+
+
 def portable() -> Rows:
     """The cost of trainer.portable."""
     jobs = {
@@ -218,7 +235,7 @@ def prepare() -> Rows:
 def main(names: list[str]) -> None:
     every = (
         *(nmt, step, save, resume, witness, epochs, lm, fine_tune, lora),
-        *(search, start, portable, prepare),
+        *(search, start, listing, portable, prepare),
     )
     known = {benchmark.__name__: benchmark for benchmark in every}
     if unknown := set(names) - known.keys():

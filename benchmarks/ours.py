@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import reprotrain
 from reprotrain import Trainer
 from reprotrain.cli.compose import compose
-from reprotrain.cli.train import keep_freed_memory
+from reprotrain.cli.fitting import keep_freed_memory
 from reprotrain.run import opening
 from reprotrain.run.listeners import checkpointer as saving
 from reprotrain.run.session import driving

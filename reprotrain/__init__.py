@@ -11,9 +11,12 @@ if TYPE_CHECKING:
     from .run.epoch import Epoch
     from .tools.diff import diff
     from .tools.export import export
+    from .tools.fork.api import fork
+    from .tools.listing import list_runs
     from .tools.load import load
     from .tools.replay import replay
     from .tools.report import report
+    from .tools.reproduce import reproduce
     from .tools.verify.api import assert_reproducible, verify
     from .trainer import Trainer
     from .training.loader import to_device
@@ -30,9 +33,12 @@ __all__ = [
     "assert_reproducible",
     "diff",
     "export",
+    "fork",
+    "list_runs",
     "load",
     "replay",
     "report",
+    "reproduce",
     "to_device",
     "verify",
 ]
@@ -46,9 +52,12 @@ _HOMES = {
     "assert_reproducible": "tools.verify.api",
     "diff": "tools.diff",
     "export": "tools.export",
+    "fork": "tools.fork.api",
+    "list_runs": "tools.listing",
     "load": "tools.load",
     "replay": "tools.replay",
     "report": "tools.report",
+    "reproduce": "tools.reproduce",
     "to_device": "training.loader",
     "verify": "tools.verify.api",
 }

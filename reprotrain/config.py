@@ -100,7 +100,10 @@ class RunConfig:
     log_every: Count | None = None  # steps between plain lines; None is every 10 seconds
     quiet: bool = False
     tensorboard: bool = False
-    # It came after the first release, as `trainer.edition` did.
+    # These came after the first release, as `trainer.edition` did.
+    loggers: tuple[Literal["tensorboard", "mlflow", "wandb"], ...] = field(
+        default=(), kw_only=True, repr=False, compare=False
+    )
     recheck: Literal["auto", "all"] = field(default="auto", kw_only=True, repr=False, compare=False)
 
 

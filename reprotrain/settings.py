@@ -17,7 +17,7 @@ import numbers
 import os
 import types
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableSequence, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -52,6 +52,7 @@ NonNegative = Annotated[float, Bounds(0)]
 Fraction = Annotated[float, Bounds(0, 1, open_high=True)]
 Location = Annotated[str, Path]  # text that says where something is. As a path, it is no identity
 
+_LISTS = tuple, MutableSequence  # OmegaConf's too
 _SHORT_NAMES = {
     "run_dir": "run.dir",
     "lr": "optimizer.lr",
@@ -119,7 +120,7 @@ def to_plain(value: Any, paths: bool = True) -> Any:
         return {name: to_plain(getattr(value, name), paths) for name in kept}
     if isinstance(value, Mapping):
         return {str(key): to_plain(item, paths) for key, item in value.items()}
-    if isinstance(value, list | tuple):
+    if isinstance(value, _LISTS):
         return [to_plain(item, paths) for item in value]
     if isinstance(value, Path):
         return os.path.abspath(value)
@@ -188,7 +189,7 @@ def _convert(value: Any, hint: Any, key: str) -> Any:
         if value in args:
             return value
     elif origin in (tuple, list, Sequence):
-        if isinstance(value, list | tuple):
+        if isinstance(value, _LISTS):
             fixed = origin is tuple and args and args[-1] is not Ellipsis
             kinds = args if fixed else (args[0] if args else Any,) * len(value)
             if len(kinds) == len(value):

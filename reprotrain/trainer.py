@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -18,6 +18,7 @@ from .config import Config
 from .determinism import portable
 from .determinism.flags import choose_device
 from .errors import ReprotrainError
+from .events import Event
 from .lines import read_lines
 from .optim import optimizers, schedules
 from .optim.optimization import Interval
@@ -51,7 +52,8 @@ class Trainer:
     def __init__(self, config: Config | Mapping[str, Any] | None = None, **settings: Any) -> None:
         base = config if isinstance(config, Config) else config_class(type(self))()
         changes = vars(config) if isinstance(config, Config) else config or {}
-        vars(self)["config"] = with_keywords(with_changes(base, changes), settings)
+        own = with_keywords(with_changes(base, changes), settings)
+        vars(self)["config"] = self._reprotrain_origin.imposed or own
         if self.config.trainer.portable:
             portable.request()
 
@@ -73,6 +75,10 @@ class Trainer:
         self._reprotrain_loop.end()
         with contextlib.closing(Session(self)) as session:
             return session.fit()
+
+    def listen(self, function: Callable[[Event], object]) -> None:
+        """Have a function called with each of `reprotrain.events`, on the main process."""
+        self._reprotrain_scope.audience.functions.append(function)
 
     # Required
 

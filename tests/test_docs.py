@@ -3,9 +3,14 @@
 import doctest
 import re
 import runpy
+import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
-from processes import Child
+import pytest
+from processes import Child, cli
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -23,6 +28,34 @@ def test_the_tutorials_code_runs():
     index, accuracy, *_ = lines[4].split()
     assert index == "5" and float(accuracy) >= 0.9 and "accuracy" in lines[5]
     assert "assert_reproducible(" in blocks[-1]
+
+
+def run_script(*arguments):
+    sys.argv[:] = arguments
+    runpy.run_path(arguments[0], run_name="__main__")
+
+
+@pytest.mark.parametrize("page", sorted((ROOT / "docs/how-to").iterdir()), ids=lambda p: p.stem)
+def test_a_how_to_page_does_what_it_says(page):
+    text = page.read_text()
+    shutil.copytree(ROOT / "examples", "examples")
+    if "distilbert/" in text:  # a small model stands in, under that name
+        from tiny_models import save_model
+
+        save_model("distilbert/distilbert-base-uncased", "bert")
+    for code, name in re.findall(r"```python\n(# (\S+)\n.*?)```", text, re.S):
+        Path(name).write_text(code)
+    lines = "".join(re.findall(r"```sh\n(.*?)```", text, re.S)).splitlines()
+    assert any("prints: " in line for line in lines)
+    for line in lines:
+        words = shlex.split(line, comments=True)
+        if words[0] != "python":
+            subprocess.run(words, check=True)
+            continue
+        done = cli(*words[3:]) if words[1] == "-m" else Child(run_script, *words[1:]).wait()
+        code = re.search(r"# exits (\d)", line)
+        assert done.code == (int(code[1]) if code else 0), f"{line}\n{done.err}"
+        assert line.partition("prints: ")[2] in done.out + done.err, f"{line}\n{done.out}"
 
 
 def anchors_of(page):

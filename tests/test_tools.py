@@ -1,17 +1,16 @@
 import html.parser
 import json
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import torch
-from processes import Child, cli
+from processes import cli
 from safetensors.torch import load_file
 from torch import nn
-from toys import Toy, contents, fit_until, journal_of, result_of
+from toys import Toy, contents, journal_of, result_of
 
 import reprotrain
 from reprotrain import ReprotrainError
@@ -108,15 +107,6 @@ def test_a_report_shows_seeds_restarts_and_tasks_and_keeps_text_as_text():
         result_of("second")["fingerprint"],
     ):
         assert words in page.text
-
-
-def test_tensorboard_has_each_step_once_after_a_kill():
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    assert Child(lambda: fit_until(Toy(tensorboard=True), 7)).wait().code == -signal.SIGKILL
-    Toy(tensorboard=True).fit()
-    events = EventAccumulator("run/tensorboard", purge_orphaned_data=False).Reload()
-    assert [event.step for event in events.Scalars("train/loss")] == list(range(1, 13))
 
 
 class Released(Toy):

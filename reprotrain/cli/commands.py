@@ -11,6 +11,7 @@ from ..log import log, printable
 from ..storage.files import finite
 
 _RUN = "a run folder"
+_MOVED = "for data that has moved"
 _TASK = "in a run of several tasks; by default the last"
 _MODEL = "a run folder (its best checkpoint), a checkpoint, or an export"
 
@@ -25,9 +26,12 @@ def declare_config_options(parser: ArgumentParser) -> None:
 def _settings(arguments: Sequence[str]) -> dict[str, Any]:
     if not arguments:
         return {}
-    from .compose import parse, sweep
+    from .overrides import of_one_job, parse
 
-    return {o.key_or_group: o.value() for o in map(parse, sweep(arguments, multirun=False)[0])}
+    settings = {o.key_or_group: o.value() for o in map(parse, of_one_job(arguments))}
+    for name in settings.keys() & {"run", "step", "steps", "factory"}:  # the functions' own
+        raise ReprotrainError(f"There is no setting '{name}'. See the command's --help.")
+    return settings
 
 
 def _print_json(value: Any, indent: int | None = None) -> None:
@@ -51,7 +55,7 @@ def _declare_predict(parser: ArgumentParser) -> None:
 def predict(options: Namespace) -> int:
     """Write one line on stdout for each input."""
     from ..tools.load import load
-    from .train import keep_freed_memory
+    from .fitting import keep_freed_memory
 
     keep_freed_memory()
     trained = load(options.run, task=options.task, **_settings(options.settings))
@@ -151,10 +155,11 @@ def verify(options: Namespace) -> int:
             options.what[0], steps="all" if options.all else options.steps, **settings
         )
     else:
-        from .compose import compose, sweep
+        from .compose import compose
+        from .overrides import of_one_job
 
         folders = [Path(folder).absolute() for folder in options.config_dir]
-        job = compose(sweep(options.what, multirun=False)[0], folders, options.config_name)
+        job = compose(of_one_job(options.what), folders, options.config_name)
         verdict = api.verify(job.trainer, steps="all" if options.all else options.steps)
     print(printable(str(verdict)))
     return int(not verdict.ok)
@@ -175,9 +180,7 @@ def diff(options: Namespace) -> int:
 
 def _declare_replay(parser: ArgumentParser) -> None:
     parser.add_argument("run", help=_RUN)
-    parser.add_argument(
-        "settings", nargs="*", default=[], metavar="key=value", help="for data that has moved"
-    )
+    parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help=_MOVED)
     parser.add_argument("--step", type=int, required=True)
     parser.add_argument("--examples", action="store_true", help="show the step's examples")
     parser.add_argument(
@@ -217,6 +220,53 @@ def report(options: Namespace) -> int:
     return 0
 
 
+def _declare_fork(parser: ArgumentParser) -> None:
+    parser.add_argument("run", help=_RUN)
+    parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help="to change")
+    parser.add_argument("--step", type=int, help="by default the newest checkpoint's")
+
+
+def fork(options: Namespace) -> int:
+    """Train a new run on from any step of another, with other settings or edited code."""
+    from ..tools.fork.api import fork
+    from .fitting import keep_freed_memory
+
+    keep_freed_memory()
+    print(printable(str(fork(options.run, options.step, **_settings(options.settings))["run_dir"])))
+    return 0
+
+
+def _declare_reproduce(parser: ArgumentParser) -> None:
+    parser.add_argument("run", help=_RUN)
+    parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help=_MOVED)
+
+
+def reproduce(options: Namespace) -> int:
+    """Train a run again, by running the source that its folder holds, and compare."""
+    from ..tools.reproduce import reproduce
+
+    outcome = reproduce(options.run, **_settings(options.settings))
+    print(printable(str(outcome)))
+    return int(not outcome.ok)
+
+
+def _declare_list(parser: ArgumentParser) -> None:
+    parser.add_argument("folder", nargs="?", default="runs", help="by default runs")
+    parser.add_argument("--json", action="store_true")
+
+
+def list_runs(options: Namespace) -> int:
+    """Show the runs in a folder, best first, with the settings that differ."""
+    from ..tools.listing import format_runs, list_runs
+
+    rows = list_runs(options.folder)
+    if options.json:
+        _print_json([vars(row) for row in rows], indent=2)
+    else:
+        print(format_runs(rows))
+    return 0
+
+
 COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], Callable[[Namespace], int]]] = {
     "predict": (_declare_predict, predict),
     "evaluate": (_declare_evaluate, evaluate),
@@ -226,4 +276,7 @@ COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], Callable[[Namespace]
     "diff": (_declare_diff, diff),
     "replay": (_declare_replay, replay),
     "report": (_declare_report, report),
+    "list": (_declare_list, list_runs),
+    "fork": (_declare_fork, fork),
+    "reproduce": (_declare_reproduce, reproduce),
 }

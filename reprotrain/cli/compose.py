@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import os
-import re
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,27 +12,25 @@ from typing import TYPE_CHECKING, Any
 import hydra
 import yaml
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override, Quote, QuotedString
-from hydra.errors import HydraException
-from omegaconf import OmegaConf, open_dict
+from hydra.core.override_parser.types import Override
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import DictConfig
 from omegaconf.errors import OmegaConfBaseException
 
 from ..config import Config
 from ..errors import ReprotrainError, nearest, suggestion
 from ..installation import CONFIGS, LATER_CONFIGS
-from ..log import log
 from ..settings import flatten, to_plain, unknown_key, with_changes
+from .interpolation import resolved_settings, unresolved
+from .overrides import OWN_GROUPS, parse, quoted
+from .overrides import options as options
+from .primary import store_primary
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
 
-_OWN_GROUPS = ("data", "model", "recipe", "experiment", "preset")
 _RECIPES = "reprotrain.recipes."
 _ABOUT_THE_DATA = ("data", "validation")
-_PATH_KEYS = re.compile(
-    r"[+]*(run\.dir|trainer\.init_from|data\.(train|valid|test|documents|queries|first_stage)|vocabulary\.file)"
-)
 
 
 @dataclass(frozen=True)
@@ -45,56 +42,33 @@ class Job:
         return _trainer_class(self.target)(self.config)
 
 
-def options(group: str, folders: Sequence[Path] = ()) -> dict[str, Path]:
-    roots = [CONFIGS, LATER_CONFIGS, *folders]
-    return {file.stem: file for root in roots for file in sorted((root / group).glob("*.yaml"))}
+@dataclass(frozen=True)
+class Composed:
+    """A job before its interpolations are resolved, which may need its place in a sweep."""
 
+    target: str
+    defaults: Config
+    tree: DictConfig  # with Hydra's own settings
 
-def parse(argument: str) -> Override:
-    """Parse one override. A value that Hydra's grammar rejects, a path say, is taken as text."""
-    key, equals, value = argument.partition("=")
-    is_plain_path = _PATH_KEYS.fullmatch(key) and not re.search(r"""^['"]|^null$|,|\$\{""", value)
-    as_text = f"{key}={QuotedString(value, Quote.single).with_quotes()}"
-    attempts = [] if is_plain_path else [argument]
-    if equals or is_plain_path:
-        attempts.append(as_text)
-    for attempt in attempts:
-        with contextlib.suppress(HydraException):
-            return OverridesParser.create().parse_override(attempt)
-    raise ReprotrainError(
-        f"Cannot read '{argument}'. A setting is written key=value, as in trainer.epochs=3."
-    )
-
-
-def sweep(arguments: Sequence[str], multirun: bool) -> list[list[str]]:
-    """Return the overrides of each job."""
-    jobs: list[list[str]] = [[]]
-    for override in map(parse, arguments):
-        key = override.get_key_element()
-        if not override.is_sweep_override():
-            jobs = [[*job, str(override.input_line)] for job in jobs]
-        elif multirun and override.is_discrete_sweep():
-            jobs = [
-                [*job, f"{key}={value}"]
-                for job in jobs
-                for value in override.sweep_string_iterator()
-            ]
-        else:
-            value = str(override.input_line).partition("=")[2]
-            raise ReprotrainError(
-                f"'{override.input_line}' lists several values. Add --multirun to run each, "
-                f"""write a list as '{key}=[{value}]', or quote text as "{key}='{value}'"."""
-            )
-    return jobs
+    def job(self) -> Job:
+        with hydras_errors():
+            settings = resolved_settings(self.tree, self.defaults)
+        return Job(self.target, with_changes(self.defaults, settings))
 
 
 def compose(arguments: Sequence[str], folders: Sequence[Path] = (), name: str | None = None) -> Job:
+    return composed(arguments, folders, name).job()
+
+
+def composed(arguments: Sequence[str], folders: Sequence[Path], name: str | None) -> Composed:
     """Compose twice: to learn which trainer is meant, then on top of that trainer's defaults."""
-    choices, values = _sorted_out([parse(argument) for argument in arguments], folders)
-    if name is not None:  # a whole config of the user's own, merged last
-        choices.append(f"+{_as_group(name, folders)}")
-    with _hydra(folders):
-        outline = _compose({}, choices, folders)
+    overrides = [parse(argument) for argument in arguments]
+    hydras = [_hydras_line(override) for override in overrides if override.is_hydra_override()]
+    choices, values = _sorted_out([o for o in overrides if not o.is_hydra_override()], folders)
+    with with_hydra(folders):
+        primary = store_primary(name, folders)
+        choices += primary.last
+        outline = _outline(_compose(primary.name, {}, choices, folders))
         target = next(
             (str(o.value()) for o in values if o.key_or_group == "_target_"),
             outline.get("_target_"),
@@ -117,9 +91,14 @@ def compose(arguments: Sequence[str], folders: Sequence[Path] = (), name: str | 
         defaults = _find(schema_name)() if schema_name else _default_config(target)
         schema = to_plain(defaults)
         lines = [_checked_line(o, schema) for o in values if o.key_or_group != "_target_"]
-        tree = _compose(schema, [*choices, *lines], folders, resolve=True)
-    settings = {key: value for key, value in tree.items() if key[0] != "_"}
-    return Job(target, with_changes(defaults, settings))
+        tree = _compose(primary.name, schema, [*choices, *hydras, *lines], folders)
+    return Composed(target, defaults, tree)
+
+
+def _hydras_line(override: Override) -> str:
+    if override.key_or_group == "hydra.searchpath":
+        raise ReprotrainError("Name a folder of configs with --config-dir.")
+    return str(override.input_line)
 
 
 def _sorted_out(
@@ -129,17 +108,17 @@ def _sorted_out(
     choices, values = [], []
     for override in overrides:
         key, value = override.key_or_group, override.value()
-        if key.startswith(("hydra.", "hydra/")) and key != "hydra.searchpath":
-            log.warning(f"{key} has no effect: a run's files all go to run.dir.")
-        elif key == "hydra.searchpath":
-            raise ReprotrainError("Name a folder of configs with --config-dir.")
-        elif (known := options(key, folders)) and not isinstance(value, dict):
+        if (known := options(key, folders)) and not isinstance(value, dict):
             if value is not None and str(value) not in known:
                 raise ReprotrainError(
                     f"There is no {key} called '{value}'. {suggestion(str(value), known)}"
                 )
-            own = key in _OWN_GROUPS  # listed in config.yaml, where Hydra would refuse a "+"
-            choices.append(f"{key}={value or 'null'}" if own else str(override.input_line))
+            if key not in OWN_GROUPS:
+                choices.append(str(override.input_line))
+            elif value is None or override.is_delete():
+                choices.append(f"{key}=[]")  # no option, also where a recipe has chosen one
+            else:  # it is listed in config.yaml, where Hydra would refuse a "+"
+                choices.append(f"{key}={value}")
         else:
             values.append(override)
     return choices, values
@@ -157,7 +136,7 @@ def _checked_line(override: Override, schema: dict[str, Any]) -> str:
 
 
 def _refuse_a_mistyped_group(key: str) -> None:
-    if "." not in key and (group := nearest(key, _OWN_GROUPS, 0.8)):
+    if "." not in key and (group := nearest(key, OWN_GROUPS, 0.8)):
         raise ReprotrainError(f"There is no setting '{key}'. Did you mean '{group}'?")
 
 
@@ -193,46 +172,39 @@ def _data_alone(choice: str | None) -> list[str]:
     return ["data=_alone_"]
 
 
-def _as_group(name: str, folders: Sequence[Path]) -> str:
-    name = name.removesuffix(".yaml")
-    file = next((f for folder in folders if (f := folder / f"{name}.yaml").exists()), None)
-    if file is None:
-        raise ReprotrainError(f"Found no {name}.yaml. Name its folder with --config-dir.")
-    try:
-        ConfigStore.instance().store(name, OmegaConf.load(file), "_primary_", "_global_")
-    except yaml.YAMLError as error:
-        raise ReprotrainError(f"{file} is not valid YAML: {error}") from None
-    return f"_primary_={name}"
-
-
 @contextlib.contextmanager
-def _hydra(folders: Sequence[Path]) -> Iterator[None]:
+def with_hydra(folders: Sequence[Path]) -> Iterator[None]:
     for folder in folders:
         if not folder.is_dir():
             raise ReprotrainError(f"There is no config folder {folder}.")
         sys.path += [p for p in (str(folder), str(folder.parent), os.getcwd()) if p not in sys.path]
+    with hydras_errors(), hydra.initialize_config_dir(str(CONFIGS), "reprotrain", "1.3"):
+        yield
+
+
+@contextlib.contextmanager
+def hydras_errors() -> Iterator[None]:
     try:
-        with hydra.initialize_config_dir(str(CONFIGS), version_base="1.3"):
-            yield
+        yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
-        raise ReprotrainError(
-            str(error).partition("\nConfig search path")[0].strip() or repr(error.__cause__)
-        ) from None
+        text = str(error).partition("\nConfig search path")[0].strip() or repr(error.__cause__)
+        if isinstance(error, MissingConfigException) and str(error.missing_cfg_file).startswith(
+            "hydra/"
+        ):
+            text += "\nLaunchers and sweepers are plugins, as in: pip install hydra-joblib-launcher"
+        raise ReprotrainError(text) from None
 
 
 def _compose(
-    schema: dict[str, Any], lines: list[str], folders: Sequence[Path], resolve: bool = False
-) -> dict[str, Any]:
+    primary: str, schema: dict[str, Any], lines: list[str], folders: Sequence[Path]
+) -> DictConfig:
     ConfigStore.instance().store("schema", schema)
-    paths = ",".join(
-        QuotedString(f"file://{folder}", Quote.single).with_quotes()
-        for folder in (*folders, LATER_CONFIGS)
-    )
-    overrides = [*lines, f"hydra.searchpath=[{paths}]"]
-    composed = hydra.compose("config", overrides, return_hydra_config=True)
-    with open_dict(composed):
-        composed["_data_"] = composed.pop("hydra").runtime.choices.get("data")
-    return OmegaConf.to_container(composed, resolve=resolve, throw_on_missing=resolve)  # type: ignore[return-value]
+    paths = ",".join(quoted(f"file://{folder}") for folder in (*folders, LATER_CONFIGS))
+    return hydra.compose(primary, [*lines, f"hydra.searchpath=[{paths}]"], return_hydra_config=True)
+
+
+def _outline(tree: DictConfig) -> dict[str, Any]:
+    return unresolved(tree) | {"_data_": tree.hydra.runtime.choices.get("data")}
 
 
 def _find(dotted: str) -> Any:

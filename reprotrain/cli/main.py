@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from ..errors import Interrupted, ReprotrainError, suggestion
 from ..installation import CONFIGS, LATER_CONFIGS, VERSION
 from ..log import printable
-from ..parallel.signals import STOP_SIGNALS, die_with
+from ..parallel.signals import STOP_SIGNALS
 from . import commands
 
 _HELP = """\
@@ -31,7 +31,8 @@ common settings (--cfg job shows all):
 
 options:
   --cfg job           print the composed config, and do not train
-  -m, --multirun      run every combination, as in seed=1,2,3
+  --cfg hydra         print Hydra's own; -p KEY prints a part of either
+  -m, --multirun      run every combination, as in seed=1,2,3, by Hydra's launcher and sweeper
   --config-dir DIR    also look for configs, your own recipes say, in DIR
   --config-name NAME  use DIR/NAME.yaml
   --version
@@ -39,7 +40,7 @@ options:
 commands:
 {commands}
 
-exit codes: 0 done; 1 verify or diff found a difference; 2 an error in the input;
+exit codes: 0 done; 1 verify, diff or reproduce found a difference; 2 an error in the input;
 3 another process of the run died; 128 + the signal after an interruption"""
 
 
@@ -74,8 +75,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     for number in STOP_SIGNALS:
         signal.signal(number, _interrupt)
-    if parent := os.environ.pop("REPROTRAIN_SWEEP_PID", None):
-        die_with(int(parent))
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except ReprotrainError as error:
@@ -113,7 +112,8 @@ def _dispatch(arguments: list[str]) -> int:
         )
     parser = Parser("python -m reprotrain")
     parser.add_argument("overrides", nargs="*")
-    parser.add_argument("--cfg", "-c", choices=["job"])
+    parser.add_argument("--cfg", "-c", choices=["job", "hydra"])
+    parser.add_argument("--package", "-p")
     parser.add_argument("--resolve", action="store_true")  # as Hydra's; --cfg always resolves
     parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--version", action="version", version=VERSION)

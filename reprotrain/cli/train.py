@@ -1,97 +1,99 @@
 """The default command: train one job, or a sweep of them."""
 
 import argparse
-import ctypes
-import os
-import re
-import signal
-import subprocess
-import sys
-from collections.abc import Sequence
+import dataclasses
 from pathlib import Path
+from typing import Any
 
 import yaml
+from hydra.types import RunMode
+from omegaconf import OmegaConf
 
 from ..errors import ReprotrainError
 from ..log import log
 from ..settings import to_plain
-from .compose import Job, compose, sweep
+from . import hydra_runner
+from .compose import Composed, Job, compose, hydras_errors
+from .fitting import fit
+from .overrides import of_one_job, parse
+from .sweep import Sweep
+from .sweep_job import is_a_job, serve_the_sweep
+
+_OF_SWEEPS = ("launcher.", "sweeper.", "sweep.")
+_WHERE_JOBS_RUN = ("launcher", "sweeper", "searchpath", "mode")
 
 
 def train(options: argparse.Namespace) -> int:
-    folders = [Path(folder).absolute() for folder in options.config_dir]
-    lines = sweep(options.overrides, options.multirun)
-    jobs = [compose(overrides, folders, options.config_name) for overrides in lines]
-    if options.cfg:
-        plain = [{"_target_": job.target, **to_plain(job.config)} for job in jobs]
-        print(yaml.safe_dump_all(plain, sort_keys=False, allow_unicode=True), end="")
-    elif len(jobs) > 1:
-        flags = [f"--config-dir={folder}" for folder in folders]
-        flags += [f"--config-name={options.config_name}"] if options.config_name else []
-        return _run_sweep(jobs, lines, flags)
+    folders = tuple(Path(folder).absolute() for folder in options.config_dir)
+    if is_a_job():
+        serve_the_sweep(lambda: compose(options.overrides, folders, options.config_name))
+        return 0
+    sweep = _sweep_of(options, folders)
+    first = sweep.first
+    is_sweep = options.multirun or first.tree.hydra.mode == RunMode.MULTIRUN
+    if not is_sweep:
+        of_one_job(options.overrides)
+    if options.cfg == "hydra":
+        _show(
+            [{"hydra": OmegaConf.to_container(first.tree.hydra, enum_to_str=True)}], options.package
+        )
+    elif options.cfg:
+        jobs: list[Job] = sweep.jobs() if is_sweep else [first.job()]
+        _show([{"_target_": job.target, **to_plain(job.config)} for job in jobs], options.package)
+    elif options.package:
+        raise ReprotrainError("--package goes with --cfg.")
+    elif is_sweep:
+        return sweep.run()
     else:
-        _fit(jobs[0])
+        _train_alone(sweep.command, first)
     return 0
 
 
-def _fit(job: Job) -> None:
-    from ..torch_private import is_out_of_memory
-
-    keep_freed_memory()
+def _sweep_of(options: argparse.Namespace, folders: tuple[Path, ...]) -> Sweep:
+    """A line for Hydra's logging, say, is no reason to refuse. One for where jobs run is."""
     try:
-        job.trainer().fit()
-    except (RuntimeError, MemoryError) as error:
-        if not (isinstance(error, MemoryError) or is_out_of_memory(error)):
-            raise
-        lines = [
-            "There is not enough memory. Check the model's sizes, or raise trainer.shards, which "
-            "makes each forward pass smaller.",
-            f"Torch says: {error}",
-            *getattr(error, "__notes__", []),
+        return Sweep(options.overrides, folders, options.config_name)
+    except ReprotrainError as error:
+        needed = _WHERE_JOBS_RUN if options.multirun else ("searchpath", "mode")
+        hydras = [line for line in options.overrides if parse(line).is_hydra_override()]
+        idle = [
+            line
+            for line in hydras
+            if not parse(line).key_or_group[len("hydra.") :].startswith(needed)
         ]
-        raise ReprotrainError("\n".join(lines)) from None
+        if not idle:
+            raise
+        sweep = Sweep(
+            [line for line in options.overrides if line not in idle], folders, options.config_name
+        )
+        log.warning(f"Going on without {' '.join(idle)}, since Hydra says: {error}")
+        return sweep
 
 
-def _run_sweep(jobs: Sequence[Job], lines: list[list[str]], flags: list[str]) -> int:
-    """Run each job in a process and a folder of its own, exactly as if it were typed alone."""
-    folders = [job.config.run.dir for job in jobs]
-    limits = {(job.config.trainer.epochs, job.config.trainer.max_steps) for job in jobs}
-    worst = 0
-    for number, (job, overrides) in enumerate(zip(jobs, lines, strict=True)):
-        own = [line for line in overrides if any(line not in other for other in lines)]
-        name = re.sub(r"[^\w.,]+", "-", ",".join(own)).strip("-.")[:120] or str(number)
-        if (folder := job.config.run.dir) is not None and folders.count(folder) > 1:
-            overrides = [*overrides, f"run.dir='{folder / name}'"]
-        elif folder is None and len(limits) > 1:  # by default, a longer job would extend a shorter
-            overrides = [*overrides, f"run.dir='runs/sweep-{_digest(lines)}/{name}'"]
-        log.info(f"Job {number + 1} of {len(jobs)}: {' '.join(own)}")
-        code = _run_job([*flags, *overrides])
-        if code >= 128:
-            return code
-        worst = max(worst, code)
-    return worst
+def _show(configs: list[Any], package: str | None) -> None:
+    for key in package.split(".") if package else ():
+        if not all(isinstance(config, dict) and key in config for config in configs):
+            raise ReprotrainError(f"The config has no '{package}'.")
+        configs = [config[key] for config in configs]
+    print(yaml.safe_dump_all(configs, sort_keys=False, allow_unicode=True), end="")
 
 
-def _digest(lines: list[list[str]]) -> str:
-    import xxhash
-
-    return xxhash.xxh32_hexdigest(repr(lines).encode())
-
-
-def _run_job(arguments: list[str]) -> int:
-    environment = os.environ | {"REPROTRAIN_SWEEP_PID": str(os.getpid())}
-    with subprocess.Popen(
-        [sys.executable, "-m", "reprotrain", *arguments], env=environment
-    ) as child:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1):
-            signal.signal(number, lambda number, _: child.send_signal(number))
-        code = child.wait()
-    return 128 - code if code < 0 else code
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default each is unmapped, and faulted in again."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        trim_threshold, mmap_threshold = -1, -3
-        mallopt(mmap_threshold, 1 << 28)
-        mallopt(trim_threshold, (1 << 31) - 1)
+def _train_alone(command: hydra_runner.Command, composed: Composed) -> None:
+    """Through Hydra only if the user has set some of its settings, since it makes a folder."""
+    job, tree = composed.job(), composed.tree
+    changed = hydra_runner.changed_by_the_user(tree)
+    if idle := sorted({key.partition(".")[0] for key in changed if key.startswith(_OF_SWEEPS)}):
+        log.warning(f"Without --multirun, Hydra does not use its {' or its '.join(idle)}.")
+    if all(key.startswith(_OF_SWEEPS) for key in changed):
+        fit(job)
+        return
+    hydra_runner.forbid_changing_directory(tree)
+    with hydras_errors():
+        if "run.dir" in changed and job.config.run.dir != Path(tree.hydra.run.dir).absolute():
+            log.warning(
+                "hydra.run.dir gets Hydra's own files, and the run goes to run.dir. To have it "
+                "there too, add run.dir='${hydra:runtime.output_dir}'."
+            )
+    hydra_runner.run(
+        command, tree, lambda whole: fit(dataclasses.replace(composed, tree=whole).job())
+    )

@@ -15,10 +15,10 @@ from ..errors import Interrupted, ReprotrainError
 from ..log import log
 from ..parallel.group import Group
 from ..training.evaluation import eval_mode_then_restore, evaluate
-from ..training.events import BetweenSteps, EpochClosed, Event, TaskEnding
+from ..training.events import BetweenSteps, EpochClosed, Event, Finished, TaskEnding
 from ..training.loop import run_epoch
 from ..training.progress import EpochRecord
-from ..training.protocol import overrides
+from ..training.protocol import overrides, scope_of
 from ..training.stages import Stages
 from .agreement import check_same_state
 from .listeners import Listener, chosen_listeners
@@ -75,13 +75,16 @@ class Driver:
         )
         was_finished = result is not None
         tests = not was_finished and self.run.data.get(self.state.progress.task, "test") is not None
-        calls_hook = group.is_main and overrides(self.state.trainer, "on_finish")
+        is_real = not scope_of(self.state.trainer).audience.is_absent
+        calls_hook = group.is_main and is_real and overrides(self.state.trainer, "on_finish")
         best = self.stages.best_state() if tests or calls_hook else self.state
         if result is None:
             metrics = evaluate(best, self.run.data, "test", group) if tests else {}
             result = group.from_main(results.write_finished(metrics) if results else None)
         assert result is not None
         conclude(self.run, result, was_finished)
+        for listener in self.listeners:
+            listener.hear(Finished(result))
         if calls_hook:
             with (
                 best.evaluating(),

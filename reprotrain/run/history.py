@@ -21,7 +21,7 @@ from ..parallel.group import Group
 from ..storage import journal
 from ..storage.checkpoint import Checkpoint, Damaged, list_checkpoints, step_of
 from ..storage.folder import RunFolder
-from ..storage.limits import Limits
+from ..storage.manifest import Manifest
 from ..training import building
 from ..training.data import Data
 from ..training.events import BetweenSteps, EpochClosed, Event, StepBegins, Stepped
@@ -31,6 +31,7 @@ from ..training.protocol import TrainerProtocol, scope_of
 from ..training.stages import Stages
 from ..training.state import State
 from ..training.surroundings import around_trainer, undone
+from ..waiting import counting
 from .rebuild import twin_of
 
 
@@ -38,18 +39,28 @@ class History:
     """Reads a run. Beside live training it works on twins of the trainer."""
 
     def __init__(
-        self, trainer: TrainerProtocol, data: Data, folder: RunFolder, plan: Limits
+        self, trainer: TrainerProtocol, data: Data, folder: RunFolder, manifest: Manifest
     ) -> None:
-        self.trainer, self.data, self.folder, self.plan = trainer, data, folder, plan
+        self.trainer, self.data, self.folder = trainer, data, folder
+        self.plan, self.forked_at = manifest.plan, manifest.forked_at
+
+    def origin(self) -> Checkpoint | None:
+        """A fork's first checkpoint, which takes the place of the untrained state."""
+        return Checkpoint(self.folder.checkpoint_path(self.forked_at)) if self.forked_at else None
 
     def checkpoint_before(self, latest: int) -> Checkpoint | None:
         """The newest whole checkpoint at or before a step, the untrained state's aside."""
         for path in reversed(list_checkpoints(self.folder.checkpoints)):
-            if 0 < step_of(path) <= latest:
+            if max(1, min(self.forked_at, latest)) <= step_of(path) <= latest:
                 try:
                     return Checkpoint(path).check()
                 except Damaged as error:
                     log.warning(f"{error} Computing its state again.")
+        if latest < self.forked_at:
+            raise ReprotrainError(
+                f"{self.folder.path} is a fork, and its steps up to {self.forked_at} are its "
+                "parent's. Replay them there. `reproduce` computes them all."
+            )
         return None
 
     def stored_state(self, checkpoint: Checkpoint | None) -> State:
@@ -89,18 +100,18 @@ class History:
         if progress.step == last and progress.phase == "closed":
             return
         stages = Stages(state, self.data, Group(), self.plan, self.state_at)
-        while not progress.finished(state.config):
-            with contextlib.closing(run_epoch(stages)) as events:
-                for event in events:
-                    if (
-                        not last_hook
-                        and isinstance(event, StepBegins)
-                        and progress.step == last - 1
-                    ):
-                        stages.hooks.discard("on_step_end")
-                    yield event
-                    if isinstance(event, BetweenSteps | EpochClosed) and progress.step >= last:
-                        return
+        first = progress.step
+        with counting("computing again", last - first, "steps") as count:
+            while not progress.finished(state.config):
+                with contextlib.closing(run_epoch(stages)) as events:
+                    for event in events:
+                        if isinstance(event, StepBegins):
+                            count(progress.step - first)
+                            if not last_hook and progress.step == last - 1:
+                                stages.hooks.discard("on_step_end")
+                        yield event
+                        if isinstance(event, BetweenSteps | EpochClosed) and progress.step >= last:
+                            return
 
     def state_at(self, step: int) -> State:
         checkpoint = self.checkpoint_before(step)
@@ -119,7 +130,7 @@ class History:
     def _state(
         self, trainer: TrainerProtocol, stored: Checkpoint | None, data: Data | None
     ) -> State:
-        if stored is not None:
+        if (stored := stored or self.origin()) is not None:
             return building.restored_state(trainer, stored, data)
         parent = Checkpoint(self.folder.parent) if trainer.config.trainer.init_from else None
         with log_level(logging.ERROR):  # its warnings were given when the run began

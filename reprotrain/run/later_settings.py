@@ -10,12 +10,13 @@ from ..config import CheckpointConfig, Config, RunConfig, TrainerConfig
 from ..determinism.editions import EDITIONS
 from ..settings import is_inherited
 
-# Each with its section, and the values at which it is no part of a run's identity.
-_LATER: list[tuple[str, Any, str, tuple[Any, ...]]] = [
+# Each with its section, and the values at which it is no part of a run's identity. None: at any.
+_LATER: list[tuple[str, Any, str, tuple[Any, ...] | None]] = [
     ("trainer", TrainerConfig, "edition", (None, *EDITIONS)),
     ("trainer", TrainerConfig, "ema_decay", (None,)),
     ("trainer", TrainerConfig, "compile", (False,)),
-    ("run", RunConfig, "recheck", ("auto", "all")),
+    ("run", RunConfig, "recheck", None),
+    ("run", RunConfig, "loggers", None),
     ("checkpoint", CheckpointConfig, "frozen", ("always", "once")),
 ]
 _PATHS = {"init_from", "dir"}  # which an identity leaves out
@@ -33,6 +34,6 @@ def without_later_settings(value: Any, config: Config) -> Any:
         for section, cls, name, values in _LATER
         if value.keys() >= {field.name for field in dataclasses.fields(cls)} - _PATHS
         and is_inherited(getattr(config, section), cls, name)
-        and value[name] in values
+        and (values is None or value[name] in values)
     ]
     return {k: without_later_settings(v, config) for k, v in value.items() if k not in idle}

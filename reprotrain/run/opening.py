@@ -23,6 +23,7 @@ from ..storage.records import Records, read_records
 from ..training import building
 from ..training.data import Data
 from ..training.protocol import TrainerProtocol
+from ..training.selection import maximizes
 from ..training.state import State
 from . import provenance
 from .changes import Present
@@ -32,6 +33,7 @@ from .naming import choose_folder, variant_of
 from .parent import keep_parent
 from .rebuild import blueprint_of, reconfigure
 from .resuming import NotThisRun, follow, resume
+from .source_copy import keep_source
 
 
 class Stored(NamedTuple):
@@ -60,7 +62,7 @@ class Run:
 
     @property
     def history(self) -> History:
-        return History(self.state.trainer, self.data, self.folder, self.manifest.plan)
+        return History(self.state.trainer, self.data, self.folder, self.manifest)
 
     def records(self) -> Records:
         return read_records(self.folder, vars(self.state.progress))
@@ -103,12 +105,11 @@ def _open(
         stored = folder.read_manifest()
         newest, damaged = folder.newest() if stored else (None, [])
         if stored is None or newest is None:  # nothing is stored that a change could spoil
-            run = _begin(trainer, data, description, folder)
-            run.manifest.starts = stored.starts if stored else []
+            run = _begin(trainer, data, description, folder, stored)
         else:
             check_identity(folder, stored, trainer.config, description, newest.progress()["task"])
             reconfigure(trainer, editions.pinned(trainer.config, stored.edition))
-            history = History(trainer, data, folder, stored.plan)
+            history = History(trainer, data, folder, stored)
             state, replayed_from = resume(history, stored, newest, description)
             state.reopen()
             run = Run(folder, stored, newest, state, data, replayed_from)
@@ -132,7 +133,7 @@ def follow_run(
     if newest is None:
         state = building.initial_state(trainer, data, manifest.plan, description.parent)
     elif newest.path.exists():
-        history = History(trainer, data, folder, manifest.plan)
+        history = History(trainer, data, folder, manifest)
         state = follow(history, manifest, newest, replayed_from)
         state.reopen()
     else:
@@ -160,22 +161,42 @@ def note_start(run: Run, procs: int) -> None:
         limits=manifest.limits,
     )
     manifest.starts.append(start)
+    keep_source(run.folder, manifest, state.progress.step)
     run.folder.write_manifest(manifest)
 
 
 def _begin(
-    trainer: TrainerProtocol, data: Data, description: Description, folder: RunFolder
+    trainer: TrainerProtocol,
+    data: Data,
+    description: Description,
+    folder: RunFolder,
+    stored: Manifest | None,
 ) -> Run:
     edition = editions.requested(trainer.config) or editions.newest()
     reconfigure(trainer, editions.pinned(trainer.config, edition))
-    config, parent = trainer.config, description.parent
+    plan, lineage = limits_of(trainer.config.trainer), []
+    if stored and stored.lineage and stored.identity == description.identity:  # a fork at step 0
+        plan, lineage = stored.plan if stored.limits == plan else plan, stored.lineage
+    state = building.initial_state(trainer, data, plan, description.parent)
+    manifest = new_manifest(state, description, edition)
+    manifest.plan, manifest.lineage, manifest.starts = (
+        plan,
+        lineage,
+        stored.starts if stored else [],
+    )
+    return Run(folder, manifest, None, state, data)
+
+
+def new_manifest(state: State, description: Description, edition: int) -> Manifest:
+    """For a state that is as its program has built it."""
+    trainer, config, parent = state.trainer, state.config, description.parent
     limits = limits_of(config.trainer)
-    state = building.initial_state(trainer, data, limits, parent)
     state.parameters()  # refuses what no checkpoint would hold, as does the next line
     untrained = state.complete(state.capture())
     source = getattr(sys.modules.get(type(trainer).__module__), "__file__", None)
     present = Present(state, description)
-    manifest = Manifest(
+    commit, is_dirty = provenance.git_state(source)
+    return Manifest(
         format=FORMAT,
         edition=edition,
         config=to_plain(config),
@@ -191,9 +212,10 @@ def _begin(
         program=present.program,
         environment=description.environment,
         provenance=description.provenance,
-        git_commit=provenance.git_commit(source),
+        git_commit=commit,
+        git_dirty=is_dirty,
+        maximizes=maximizes(config),
     )
-    return Run(folder, manifest, None, state, data)
 
 
 def _parent_entry(source: Path | None, parent: Checkpoint) -> Parent:

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..config import Config
 from ..training.protocol import TrainerProtocol, scope_of
 
 _PLAIN = str | int | float | bytes | range | PurePath | enum.Enum | np.generic | torch.dtype
@@ -25,6 +26,7 @@ class Origin:
     kwargs: dict[str, Any]
     attributes: dict[str, Any] = field(default_factory=dict)  # as the user set them
     after_training: dict[str, Any] | None = None  # as the last session left them
+    imposed: Config | None = None  # on a trainer that is built again, in place of its arguments'
 
 
 def origin_of(trainer: TrainerProtocol) -> Origin:

@@ -4,7 +4,6 @@ A parent may later be trained on, moved or deleted, and a run that only pointed 
 neither replayed nor told from another. So the run keeps a copy, and knows it by its fingerprint.
 """
 
-from collections.abc import Iterator
 from pathlib import Path
 
 from ..config import Config
@@ -12,7 +11,7 @@ from ..errors import ReprotrainError
 from ..storage.checkpoint import Checkpoint, own_file_of
 from ..storage.folder import RunFolder
 from ..storage.lookup import best_checkpoint
-from ..storage.saver import delete, write_folder
+from ..storage.saver import copy_checkpoint, delete
 from ..training.parts import PARTS
 from ..training.state import Extension
 
@@ -81,17 +80,8 @@ def keep_parent(parent: Checkpoint, folder: RunFolder) -> None:
     if stale or late_parts_that_differ(folder, parent):
         delete(folder.parent)  # left by a start that stored nothing else
     if not folder.parent.exists():
-        # What it shares with its run's other checkpoints comes inside the copy.
-        files = {Path(name).name: _blocks(parent.file(name)) for name in parent.state["files"]}
-        frozen = {part: Path(name).name for part, name in parent.frozen_files.items()}
-        state = parent.state | {"files": sorted(files), "frozen_files": frozen}
-        write_folder(folder.parent, files, state)
+        copy_checkpoint(parent, folder.parent)
 
 
 def _checksum(checkpoint: Checkpoint, part: str) -> str:
     return checkpoint.checksums.get(own_file_of(part), "")
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
-    with open(path, "rb") as file:
-        yield from iter(lambda: file.read(1 << 22), b"")

@@ -10,6 +10,7 @@ import functools
 import importlib.metadata
 import inspect
 import platform
+import re
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator
@@ -132,14 +133,17 @@ def _cpu_info() -> Iterator[tuple[str, str]]:
             yield key.strip(), value.strip()
 
 
-def git_commit(file: str | None) -> str | None:
-    """The commit of the repository that holds the trainer's source, for people to read."""
+def git_state(file: str | None) -> tuple[str | None, bool | None]:
+    """The commit of the repository that holds a file, and whether tracked files differ from it."""
     if file is None or "-packages" in file:
-        return None
-    # Not `git status` or `--dirty`: those rewrite the repository's index.
-    command = ["git", "-C", str(Path(file).parent), "rev-parse", "--short=12", "HEAD"]
+        return None, None
+    # Without the first option, `git status` would rewrite the repository's index.
+    git = ["git", "--no-optional-locks", "-C", str(Path(file).parent)]
+    command = [*git, "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=5, check=True)
+        done = subprocess.run(command, capture_output=True, timeout=5, check=True)
     except (OSError, subprocess.SubprocessError):
-        return None
-    return done.stdout.strip()
+        return None, None
+    commit = re.match(rb"# branch\.oid ([0-9a-f]{12})", done.stdout)
+    is_dirty = any(not line.startswith(b"#") for line in done.stdout.splitlines())
+    return (commit[1].decode(), is_dirty) if commit else (None, None)

@@ -4,6 +4,7 @@ A pickled trainer would run whatever a file says, and carry along what training 
 repeat its creation instead: the same class, with the same arguments and attributes.
 """
 
+import contextlib
 import copy
 import functools
 import types
@@ -22,6 +23,7 @@ from .importing import address_of, class_at
 from .origin import Origin, changed_since, origin_of, plain_attributes
 
 Factory = Callable[[], TrainerProtocol]
+_OMEGACONF = "_omegaconf_"  # marks an argument that was one of its containers
 
 
 def reconfigure(trainer: TrainerProtocol, config: Config) -> None:
@@ -65,7 +67,7 @@ def factory_of(trainer: TrainerProtocol) -> Factory:
     if origin.after_training is None:  # only those set after the constructor, which sets the rest
         fresh = cls(*origin.args, **origin.kwargs)
         attributes = changed_since(plain_attributes(fresh), plain_attributes(trainer))
-    return functools.partial(_create, cls, origin.args, origin.kwargs, trainer.config, attributes)
+    return functools.partial(create, cls, origin.args, origin.kwargs, trainer.config, attributes)
 
 
 def header_of(trainer: TrainerProtocol) -> dict[str, Any]:
@@ -104,7 +106,8 @@ def rebuild(
         )
     config = with_changes(class_at(blueprint["config_class"])(), settings)
     args, kwargs = decode(blueprint["arguments"], {})
-    return _create(cls, args, kwargs, config, decode(blueprint["attributes"], {}))
+    args, kwargs = [*map(_as_given, args)], {k: _as_given(v) for k, v in kwargs.items()}
+    return create(cls, args, kwargs, config, decode(blueprint["attributes"], {}))
 
 
 def stored_edition(config: Config, stored_config: Mapping[str, Any]) -> int:
@@ -113,10 +116,13 @@ def stored_edition(config: Config, stored_config: Mapping[str, Any]) -> int:
     return stored or editions.FIRST
 
 
-def _create(
+def create(
     cls: Any, args: Any, kwargs: Any, config: Config, attributes: Mapping[str, Any]
 ) -> TrainerProtocol:
-    trainer: TrainerProtocol = cls(*args, **kwargs)
+    """The constructor sees this config already, whatever its arguments would give."""
+    trainer: TrainerProtocol = cls.__new__(cls, *args, **kwargs)
+    origin_of(trainer).imposed = config
+    cls.__init__(trainer, *args, **kwargs)
     vars(trainer).update(attributes)
     reconfigure(trainer, config)
     return trainer
@@ -124,8 +130,19 @@ def _create(
 
 def _without_config(value: Any) -> Any:
     """A config, or a section of one, as a dict. `Trainer` takes that in its place."""
+    if type(value).__module__.startswith("omegaconf."):
+        with contextlib.suppress(Exception):  # one with a missing value is not stored
+            return {_OMEGACONF: to_plain(value)}
     is_config = isinstance(value, Config) or type(value).__module__ == Config.__module__
     return to_plain(value) if is_config else value
+
+
+def _as_given(value: Any) -> Any:
+    if not (isinstance(value, dict) and value.keys() == {_OMEGACONF}):
+        return value
+    from omegaconf import OmegaConf
+
+    return OmegaConf.create(value[_OMEGACONF])
 
 
 def _is_storable(value: Any) -> bool:

@@ -63,7 +63,8 @@ class Recheck:
 
     def first_steps(self, count: int) -> None:
         def check() -> None:
-            with self._rehearsal(self.manifest.plan):
+            origin = self.history.origin()
+            with self._rehearsal(_limits(origin) if origin else self.manifest.plan):
                 self._from_untrained(self.history.own_state(None), count)
 
         self._settled(check)
@@ -80,13 +81,14 @@ class Recheck:
     def kept_checkpoints(self, since: int, with_steps: bool) -> None:
         """The witnesses of some checkpoints after a step, and a step from each."""
         paths = list_checkpoints(self.folder.checkpoints)
+        since = max(since, self.history.forked_at)
         paths = [path for path in paths if since < step_of(path) < self.newest.state["step"]]
         places = {n * (len(paths) - 1) // (_SPREAD - 1) for n in range(_SPREAD) if paths}
         for path in (paths[place] for place in sorted(places)):
             with contextlib.suppress(Damaged):
                 checkpoint = Checkpoint(path)
                 if checkpoint.state.get("witness") and not stored_list(checkpoint, "unsaved"):
-                    self._from_checkpoint(checkpoint, 2 if with_steps else 0)
+                    self.from_checkpoint(checkpoint, 2 if with_steps else 0)
 
     def whole_run(self, seconds: float) -> None:
         def check() -> None:
@@ -99,7 +101,7 @@ class Recheck:
         """The newest checkpoint's state, which has shown its witness."""
         is_extended = _limits(self.newest) != limits_of(self.trainer.config.trainer)
         if is_extended:
-            self._from_checkpoint(self.newest, 0)
+            self.from_checkpoint(self.newest, 0)
 
         def load() -> State:
             with self.history.attempt(self.written):
@@ -150,7 +152,7 @@ class Recheck:
             raise Mismatch("its initial state, built again, is another")
         self._steps(state, None, steps)
 
-    def _from_checkpoint(self, checkpoint: Checkpoint, steps: int) -> None:
+    def from_checkpoint(self, checkpoint: Checkpoint, steps: int) -> None:
         def check() -> None:
             with self._rehearsal(_limits(checkpoint)):
                 state = self._load(checkpoint)
@@ -210,6 +212,7 @@ class Recheck:
         self, state: State, start: Checkpoint | None, last: int, last_hook: bool = True
     ) -> Iterator[Event]:
         """Replay, and compare each step and each validation with its record."""
+        start = start or self.history.origin()
         offset = start.state.get("journal_bytes", 0) if start else 0
         recorded = journal.read(self.folder.journal, offset)
         record: journal.Record | None = {"step": 0}

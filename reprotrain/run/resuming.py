@@ -102,7 +102,7 @@ def _is_plain(
         bool(newest.state.get("witness") and newest.state["step"])
         and not (lost or iterators_in_use(description.memory) or newest.progress()["task"])
         and manifest.plan == manifest.limits == limits_of(config.trainer)
-        and not (manifest.drift or _wants_all(config))
+        and not (manifest.drift or manifest.lineage or _wants_all(config))
     )
 
 
@@ -144,9 +144,7 @@ class _Checks:
         self.history, self.manifest, self.newest, self.changes = history, manifest, newest, changes
         self.recheck = Recheck(history, manifest, newest, has_changed=bool(changes.every))
         self.step: int = newest.state["step"]
-        self.since = (
-            manifest.drift[-1]["step"] if manifest.drift else 0
-        )  # what is older has drifted
+        self.since = manifest.drift[-1]["step"] if manifest.drift else 0  # older steps have drifted
         self.iterators = iterators_in_use(description.memory)
         self.unsaved = sorted({*stored_list(newest, "unsaved"), *self.iterators})
         self.first_steps = 1 if changes.every else _first_steps_unasked(description)
@@ -257,7 +255,10 @@ class _Checks:
         step = max((e["step"] for e in epochs if e["index"] < progress["epoch"]), default=0)
         if step < self.since or self.iterators:
             return None
-        return self._recovered(Checkpoint(folder.checkpoint_path(step)) if step else None, math.inf)
+        is_own = step > self.manifest.forked_at
+        return self._recovered(
+            Checkpoint(folder.checkpoint_path(step)) if is_own else None, math.inf
+        )
 
     def _recovered(self, start: Checkpoint | None, seconds: float) -> Resumed:
         first = start.state["step"] if start else 0
@@ -290,7 +291,8 @@ def _wants_all(config: Config) -> bool:
 def _ways_on(config: Config) -> str:
     whole = "run.recheck=all computes the whole run again, and goes on if every step agrees. "
     anyway = "run.allow_drift=true goes on anyway, as an inexact run."
-    return f"{WAYS_ON} {'' if _wants_all(config) else whole}{anyway}"
+    fork = "`python -m reprotrain fork` goes on with the change, as a new run. "
+    return f"{WAYS_ON} {fork}{'' if _wants_all(config) else whole}{anyway}"
 
 
 def _entry(step: int, changes: list[str]) -> Drift:

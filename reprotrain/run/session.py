@@ -24,6 +24,7 @@ from ..training import door
 from ..training.data import Data
 from ..training.protocol import TrainerProtocol, scope_of
 from ..training.stages import Stages
+from ..waiting import showing_progress
 from .advice import advice
 from .agreement import check_same_run, check_same_state
 from .driver import Driver
@@ -98,6 +99,7 @@ class Session:
         """
         with self.own_flags(), contextlib.ExitStack() as stack:
             stack.enter_context(log_level(self._least_log_level()))
+            stack.enter_context(showing_progress(self._least_log_level() < logging.WARNING))
             if defer_signals or self.driver is not None:
                 stack.enter_context(self.group.request.listening())
             if self.group.is_main and self.local_processes:

@@ -21,6 +21,15 @@ from .manifest import Manifest
 PathLike = str | os.PathLike[str]
 
 
+class InUse(ReprotrainError):
+    def __init__(self, folder: "RunFolder") -> None:
+        super().__init__(
+            f"{folder.path} is in use: another run holds its lock. Wait for that one, "
+            "stop it, or choose another run.dir."
+        )
+        self.folder = folder
+
+
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(os.path.abspath(path))
@@ -30,6 +39,12 @@ class RunFolder:
         self.result = self.path / "result.json"
         self.checkpoints = self.path / "checkpoints"
         self.parent = self.checkpoints / "parent"  # a copy of what init_from named
+        self.source = self.path / "source"  # a copy of the user's Python files
+        self.requirements = self.path / "requirements.txt"
+
+    def ancestor(self, number: int) -> "RunFolder":
+        """A fork keeps the manifest and the source of each, counted from the oldest."""
+        return RunFolder(self.path / "ancestors" / str(number + 1))
 
     def existing_manifest(self) -> Manifest:
         """For a command that was given this folder as a run's."""
@@ -76,8 +91,8 @@ class RunFolder:
         return self.checkpoints / name_of(step, pending)
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Be the folder's one writer. The lock dies with the process."""
+    def locked(self, patience: float = 0.5) -> Iterator[None]:
+        """Be the folder's one writer. The lock dies with the process, which may take a moment."""
         import filelock
 
         ours = (self.journal, self.records, self.result, self.checkpoints)
@@ -91,12 +106,9 @@ class RunFolder:
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
-                lock.acquire(timeout=0.5)  # a killed run's processes may need a moment to go
+                lock.acquire(timeout=patience)
             except filelock.Timeout:
-                raise ReprotrainError(
-                    f"{self.path} is in use: another run holds its lock. Wait for that one, "
-                    "stop it, or choose another run.dir."
-                ) from None
+                raise InUse(self) from None
         try:
             yield
         finally:

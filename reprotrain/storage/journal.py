@@ -27,6 +27,14 @@ def line_of(record: Record) -> bytes:
         return _encode(finite(record)).encode() + b"\n"
 
 
+def scalars_of(record: Record) -> dict[str, float]:
+    """What there is to plot of a step."""
+    values = {name: record[name] for name in ("loss", "grad_norm", "lr")} | record.get(
+        "metrics", {}
+    )
+    return {name: value for name, value in values.items() if value is not None}
+
+
 def chained(digest: str, line: bytes) -> str:
     """The digest of a journal after one more line. Checkpoints hold it."""
     return xxhash.xxh3_64_hexdigest(digest.encode() + line)

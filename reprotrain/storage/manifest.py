@@ -70,6 +70,15 @@ class Parent(TypedDict):
     fingerprint: str
 
 
+class Fork(TypedDict):
+    """Where a run has branched off another."""
+
+    run: str
+    step: int
+    past: str  # a digest of the steps up to there
+    changes: list[str]
+
+
 class Start(TypedDict):
     """One start or resume."""
 
@@ -113,6 +122,20 @@ class Manifest:
     provenance: dict[str, str] = field(default_factory=dict)  # of the assets, as first opened
     variant: str | None = None  # see `run/naming.py`
     test_digest: str | None = None  # of the test scores, which no checkpoint holds
+    lineage: list[Fork] = field(default_factory=list)  # the oldest first
+    sources: dict[str, str] = field(default_factory=dict)  # by module, the files that it has copied
+    git_dirty: bool | None = None
+    maximizes: bool | None = None  # its validation's metric
+
+    @property
+    def forked_at(self) -> int:
+        """The steps up to this one were computed by another run's program."""
+        return self.lineage[-1]["step"] if self.lineage else 0
+
+    @property
+    def device_kind(self) -> str:
+        """The `run.device` on which its steps can be computed again."""
+        return "cpu" if self.starts and self.starts[-1]["device"] == "cpu" else "auto"
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Self:
@@ -130,6 +153,11 @@ class Manifest:
         plain["surroundings"] = vars(plain.pop("environment"))  # its key in the file
         plain["program"] = self.program and vars(self.program)
         return plain
+
+
+def describe_fork(fork: Fork) -> str:
+    changes = f", with {'; '.join(fork['changes'])}" if fork["changes"] else ""
+    return f"fork of {fork['run']} at step {fork['step']}{changes}"
 
 
 def digest_of_scores(scores: Any) -> str:

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..determinism.digests import raw_bytes
 from ..state.encoding import DTYPES
 from ..state.snapshot import Snapshot
-from .checkpoint import FORMAT, SHARED_FILE, own_file_of
+from .checkpoint import FORMAT, SHARED_FILE, Checkpoint, own_file_of
 from .files import sync_folder, write_synced, writing
 
 
@@ -63,6 +63,18 @@ def write_folder(
             shutil.rmtree(partial, ignore_errors=True)
             raise
         sync_folder(path.parent)
+
+
+def copy_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
+    """What it shares with its run's other checkpoints comes inside the copy."""
+    files = {Path(name).name: _blocks(checkpoint.file(name)) for name in checkpoint.state["files"]}
+    frozen = {part: Path(name).name for part, name in checkpoint.frozen_files.items()}
+    write_folder(path, files, checkpoint.state | {"files": sorted(files), "frozen_files": frozen})
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from iter(lambda: file.read(1 << 22), b"")
 
 
 def _readable(entries: dict[str, Any]) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..storage import journal
 from ..storage.changes import changes_between
 from ..storage.folder import PathLike
-from ..storage.manifest import Manifest
+from ..storage.manifest import Manifest, describe_fork
 from .inspect import Overview
 
 # In the order in which a step computes them, so the first that differs is the earliest cause.
@@ -38,7 +38,7 @@ class Divergence(NamedTuple):
 
 @dataclass(frozen=True)
 class Difference:
-    changes: dict[str, list[str]]  # under config, data, code and environment
+    changes: dict[str, list[str]]  # under config, data, code, environment and, for forks, lineage
     step: int | None  # the first at which the runs part; 0 for the initial weights
     cause: str | None
     steps: tuple[int, int]  # how far each has come
@@ -69,6 +69,9 @@ def diff(run_a: PathLike, run_b: PathLike) -> Difference:
     a, b = Overview(run_a), Overview(run_b)
     first, second = _facts(a.manifest), _facts(b.manifest)
     changes = {key: [*map(str, changes_between(first[key], second[key]))] for key in first}
+    forks = {"the first": a.manifest.lineage, "the second": b.manifest.lineage}
+    if lineage := [f"{run}: {describe_fork(fork)}" for run, each in forks.items() for fork in each]:
+        changes["lineage"] = lineage
     steps = a.progress.get("step", 0), b.progress.get("step", 0)
     if (found := first_divergence(a, b)) is None:
         return Difference(changes, None, None, steps)

@@ -5,6 +5,7 @@ import shlex
 
 from ..storage.checkpoint import Checkpoint, Damaged, list_checkpoints, name_of
 from ..storage.folder import PathLike, RunFolder
+from ..storage.manifest import describe_fork
 from ..storage.records import read_records
 from ..tables import format_matrix, format_metrics, format_table
 
@@ -65,6 +66,7 @@ class Overview:
         packages = [f"{name} {version}" for name, version in environment.packages.items()]
         hardware = [str(value) for key, value in environment.hardware.items() if key != "mkl_mode"]
         drift = [f"at step {d['step']}: {', '.join(d['changes'])}" for d in manifest.drift]
+        commit = manifest.git_commit
         rows = {
             "trainer": f"{origin['module']}.{origin['name']}",
             "seed": str(manifest.config["seed"]),
@@ -72,7 +74,9 @@ class Overview:
             **data,
             **manifest.provenance,
             "parent": f"{parent['run']} at step {parent['step']}" if parent else None,
-            "git commit": manifest.git_commit,
+            "lineage": "; and then ".join(map(describe_fork, manifest.lineage)),
+            "git commit": commit and commit + (", with edits" if manifest.git_dirty else ""),
+            "source": ", ".join(sorted(manifest.sources)),
             "packages": ", ".join(packages),
             "hardware": ", ".join(hardware),
             "started": starts[0]["time"] if starts else None,

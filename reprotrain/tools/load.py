@@ -24,6 +24,7 @@ from ..training.building import predicting_state
 from ..training.data import Data
 from ..training.evaluation import eval_mode_then_restore, evaluate
 from ..training.protocol import TrainerProtocol, scope_of
+from ..waiting import showing_progress
 
 
 def stored_trainer(
@@ -91,6 +92,7 @@ class Trained:
         state, data = self._state, Data(self.trainer)
         with (
             deterministic_mode(state.config.trainer, state.device),
+            showing_progress(),
             contextlib.ExitStack() as stack,
         ):
             stack.callback(door.show, self.trainer, state.progress.counters(self._task))

@@ -19,6 +19,7 @@ from ..training.data import Data
 from ..training.events import StepBegins, Stepped
 from ..training.loader import Loader
 from ..training.protocol import TrainerProtocol
+from ..waiting import showing_progress
 from .load import stored_trainer
 
 
@@ -27,9 +28,9 @@ def run_trainer(
 ) -> TrainerProtocol:
     """The trainer that can compute a run's steps again: on the kind of device that made them."""
     manifest, settings = folder.existing_manifest(), settings | {"run.dir": folder.path}
-    on_cpu = manifest.starts and manifest.starts[-1]["device"] == "cpu"
-    device = "cpu" if on_cpu else "auto"
-    return stored_trainer(manifest.trainer, manifest.config, factory, settings, device)
+    return stored_trainer(
+        manifest.trainer, manifest.config, factory, settings, manifest.device_kind
+    )
 
 
 def reopened(trainer: TrainerProtocol, folder: RunFolder) -> tuple[History, Description]:
@@ -39,7 +40,7 @@ def reopened(trainer: TrainerProtocol, folder: RunFolder) -> tuple[History, Desc
     with log_level(logging.ERROR):
         description = describe_run(trainer, data)
     check_identity(folder, manifest, trainer.config, description, task=0)
-    return History(trainer, data, folder, manifest.plan), description
+    return History(trainer, data, folder, manifest), description
 
 
 class Replayed:
@@ -107,6 +108,6 @@ def replay(
     if not 0 <= step <= last + 1:  # the step after the last may be one that failed
         raise ReprotrainError(f"{folder.path} has steps 0 to {last}, and no step {step}.")
     trainer = run_trainer(folder, factory, settings)
-    with deterministic_mode(trainer.config.trainer, trainer.device):
+    with deterministic_mode(trainer.config.trainer, trainer.device), showing_progress():
         history, _ = reopened(trainer, folder)
         return Replayed(history, step)

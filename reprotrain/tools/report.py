@@ -19,6 +19,7 @@ from ..storage.folder import PathLike
 from ..tables import format_metrics, format_number, matrix_rows
 from .charts import COLOURS, Curve, Point, chart
 from .inspect import Overview
+from .listing import differing_settings, format_settings
 
 Runs = list[tuple[str, Overview]]  # each with its name on the page
 
@@ -38,15 +39,17 @@ def report(*runs: PathLike, out: PathLike = "report.html") -> Path:
     names = [run.folder.path.name for run in overviews]
     if len(set(names)) < len(names):
         names = [str(run) for run in runs]
+    own = differing_settings([run.manifest for run in overviews])
+    labels = [format_settings(settings) for settings in own]
     named = list(zip(names, overviews, strict=True))
     colours = [COLOURS[number % len(COLOURS)] for number in range(len(named))]
     page = _template().render(
         title=names[0] if len(names) == 1 else f"{len(names)} runs",
         runs=named,
         colours=colours,
-        summary=_summary(named),
+        summary=_summary(named, labels),
         seeds=_seeds(named),
-        charts=_charts(named, colours),
+        charts=_charts(named, labels, colours),
         task_matrices=_task_matrices,
         flatten=flatten,
     )
@@ -77,7 +80,7 @@ def _scores(run: Overview) -> dict[str, float]:
     return {name: value for name, value in flat.items() if ":" not in name and value is not None}
 
 
-def _summary(runs: Runs) -> _Table:
+def _summary(runs: Runs, labels: list[str]) -> _Table:
     metrics = dict.fromkeys(run.metric for _, run in runs)
     columns = [f"{split} {metric}" for metric in metrics for split in ("valid", "test")]
     columns = [column for column in columns if any(column in _scores(run) for _, run in runs)]
@@ -88,16 +91,18 @@ def _summary(runs: Runs) -> _Table:
             run.manifest.config["seed"],
             *map(run.result.get, facts),
             *map(_scores(run).get, columns),
+            *([label] if any(labels) else []),
         ]
-        for name, run in runs
+        for (name, run), label in zip(runs, labels, strict=True)
     ]
-    return _Table(["run", "seed", *facts, *columns], rows)
+    return _Table(["run", "seed", *facts, *columns, *(["settings"] if any(labels) else [])], rows)
 
 
 def _all_but_the_seed(run: Overview) -> str:
     manifest, identity = run.manifest, run.manifest.identity
     settings = identity.settings | {"seed": None}
-    return json.dumps([settings, identity.attributes, manifest.limits, manifest.edition])
+    forks = [(fork["step"], fork["changes"]) for fork in manifest.lineage]
+    return json.dumps([settings, identity.attributes, manifest.limits, manifest.edition, forks])
 
 
 def _seeds(runs: Runs) -> Iterator[tuple[list[str], _Table]]:
@@ -124,15 +129,18 @@ def _seeds(runs: Runs) -> Iterator[tuple[list[str], _Table]]:
         yield list(members), _Table(header, rows)
 
 
-def _charts(runs: Runs, colours: list[str]) -> list[Markup]:
+def _charts(runs: Runs, labels: list[str], colours: list[str]) -> list[Markup]:
     charts: dict[str, list[Curve]] = {}
-    for (name, run), colour in zip(runs, colours, strict=True):
+    for (name, run), label, colour in zip(runs, labels, colours, strict=True):
+        label = label if labels.count(label) == 1 else f"{name} {label}".strip()
         series: dict[str, list[Point]] = {"train loss": []}
         for step, title, value in _readings(run):
             if value is not None and math.isfinite(value) and ":" not in title:
                 series.setdefault(title, []).append((step, value))
         for title, points in series.items():
-            curve = Curve(printable(name), colour, points, run.restarts, _all_but_the_seed(run))
+            curve = Curve(
+                printable(label or name), colour, points, run.restarts, _all_but_the_seed(run)
+            )
             charts.setdefault(title, []).append(curve)
     # `chart` escapes its own text.
     return [Markup(chart(printable(title), curves)) for title, curves in charts.items()]

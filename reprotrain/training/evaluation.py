@@ -20,6 +20,7 @@ from ..parallel.group import Group
 from ..state import weights
 from ..state.forward_state import ForwardState
 from ..torch_private import tree_map_only
+from ..waiting import counting
 from . import losses
 from .data import Data
 from .loader import collate, to_device
@@ -73,14 +74,16 @@ def evaluate(
     with state.evaluating(), eval_mode_then_restore(state) as forward_state, torch.no_grad():
         with state.calling("eval/batches", task=task) as logged:
             batches = list(state.trainer.eval_batches(examples))[: data.most_eval_batches]
-        for first in range(0, len(batches), _ROUND * group.size):
-            numbers = range(len(batches))[first : first + _ROUND * group.size]
-            mine = []
-            for number in numbers[group.rank :: group.size]:
-                mine.append(_evaluate_batch(state, examples, batches[number], number, task))
-                forward_state.rewind()
-            done += [each for part in group.gather(mine) for each in part if each is not None]
-            group.check_signal()
+        with counting(f"scoring the {split} data", len(batches), "batches") as count:
+            for first in range(0, len(batches), _ROUND * group.size):
+                numbers = range(len(batches))[first : first + _ROUND * group.size]
+                mine = []
+                for number in numbers[group.rank :: group.size]:
+                    count(number)
+                    mine.append(_evaluate_batch(state, examples, batches[number], number, task))
+                    forward_state.rewind()
+                done += [each for part in group.gather(mine) for each in part if each is not None]
+                group.check_signal()
         done.sort(key=lambda each: each.number)
         logged += [reading for each in done for reading in each.logged]
         metrics = _score(state, done, logged, len(batches[-1]) if batches else 1, task)

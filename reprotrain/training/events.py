@@ -1,6 +1,7 @@
 """What the loop yields. While an event is being handled, the loop and the state stand still."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ..state.snapshot import Snapshot
 from .progress import EpochRecord
@@ -51,4 +52,20 @@ class EpochClosed:
     snapshot: Snapshot  # that the fingerprint was taken of
 
 
-Event = EpochBegan | BetweenSteps | StepBegins | Stepped | Validated | TaskEnding | EpochClosed
+@dataclass(slots=True)
+class Finished:
+    """Not from the loop, but from its driver, after the final test."""
+
+    result: dict[str, Any]
+
+
+Event = (
+    EpochBegan
+    | BetweenSteps
+    | StepBegins
+    | Stepped
+    | Validated
+    | TaskEnding
+    | EpochClosed
+    | Finished
+)

@@ -7,12 +7,13 @@ call. The registry and the assets do live here, since the user's code fills them
 state.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from .. import events
 from ..errors import ReprotrainError
 from ..program.untrained import Untrained
 from ..state.registry import Registry
@@ -39,6 +40,17 @@ class Call:
 
 
 @dataclass
+class Audience:
+    """Who hears of training, besides the console."""
+
+    functions: list[Callable[[events.Event], object]] = field(default_factory=list)
+    is_absent: bool = False  # in a trial, which no logger is to take for a run
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Audience, ([], self.is_absent)  # a function may hold an open file
+
+
+@dataclass
 class Scope:
     counters: Counters = field(default_factory=Counters)
     call: Call = field(default_factory=Call)
@@ -46,6 +58,7 @@ class Scope:
     registry: Registry = field(default_factory=Registry)
     untrained: Untrained = field(default_factory=Untrained)
     assets: Mapping[str, Any] = field(default_factory=dict)
+    audience: Audience = field(default_factory=Audience)
     device: torch.device | None = None  # chosen on first use
     original: "Scope | None" = None  # in a twin: that of the trainer which it stands in for
     optimizer_names: tuple[str, ...] = ()  # if there are several, for the default `eval_step`

@@ -1,17 +1,20 @@
 """Listeners: all that a run writes or shows as it trains.
 
 A listener hears each event of the loop (`training/events.py`), on process 0, and never in a replay.
-It may read the state but changes nothing in it, so adding one cannot change a bit. A new logger is
-a module in this folder, and a line in `chosen_listeners`.
+It may read the state but changes nothing in it, so adding one cannot change a bit. A new one is a
+module in this folder, and a line in `chosen_listeners`.
 """
 
 from collections.abc import Iterator
 from typing import Protocol
 
 from ...training.events import Event
+from ...training.protocol import scope_of
 from ..opening import Run
 from .console import Console
-from .tensorboard import TensorBoard
+from .loggers import DASHBOARDS, chosen_loggers
+from .loggers.feed import Feed
+from .users import UsersListeners
 
 
 class Listener(Protocol):
@@ -21,9 +24,11 @@ class Listener(Protocol):
 
 
 def chosen_listeners(run: Run) -> Iterator[Listener]:
-    """Those that the config asks for. The checkpointer is always there, and comes before them."""
-    config = run.state.config.run
-    if not config.quiet:
+    """Those that the user asks for. The checkpointer is always there, and comes before them."""
+    config, audience = run.state.config, scope_of(run.state.trainer).audience
+    if not config.run.quiet:
         yield Console(run.state)
-    if config.tensorboard:
-        yield TensorBoard(run.folder, run.records().validations)
+    if not audience.is_absent:
+        for name in chosen_loggers(config):
+            yield Feed(run, name, DASHBOARDS[name])
+        yield UsersListeners(run, audience.functions)

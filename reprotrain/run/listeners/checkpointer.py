@@ -32,6 +32,7 @@ from .. import provenance
 from ..opening import Run
 from ..rebuild import header_of
 from ..result import ResultFile
+from ..source_copy import keep_source
 from ..spread import Spread, check_spread
 
 
@@ -138,6 +139,7 @@ class Checkpointer:
             manifest.environment.packages |= packages
             if manifest.program is not None:
                 manifest.program.modules |= own
+            keep_source(self.folder, manifest, self.state.progress.step, only_new=True)
             self.folder.write_manifest(manifest)
 
     def _save(self, path: Path, snapshot: Snapshot, background: bool) -> None:
@@ -151,6 +153,7 @@ class Checkpointer:
         self._note_late_imports()
         ends_epoch = progress.phase == "closed"
         kept, summary = progress.steps_to_keep(self.config), self.results.summarize()
+        kept.append(self.manifest.forked_at)
 
         def commit() -> None:
             self.journal.sync()

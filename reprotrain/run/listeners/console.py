@@ -14,6 +14,7 @@ from ...log import log
 from ...parallel.launcher import launched_size
 from ...parallel.local import capacity
 from ...storage.limits import limits_of
+from ...storage.manifest import describe_fork
 from ...tables import format_matrix, format_metrics
 from ...training.evaluation import with_derived
 from ...training.events import EpochBegan, EpochClosed, Event, Stepped, TaskEnding, Validated
@@ -22,16 +23,12 @@ from ...training.progress import EpochRecord
 from ...training.selection import Validation
 from ...training.state import State
 from ...training.step import StepResult
+from ...waiting import LINE_SECONDS, bar
 from ..data_digests import SAMPLED, counts_by_split
 from ..opening import Run
 from ..result import task_summary
 
-_BAR = "{desc} {percentage:3.0f}%|{bar}| {n}/{total} [{remaining} left{postfix}]"
-_BAR_SECONDS, _LINE_SECONDS = 0.5, 10
-
-
-class _Bar(tqdm):  # type: ignore[type-arg]
-    monitor_interval = 0  # no thread of its own: this process forks
+_BAR_SECONDS = 0.5
 
 
 class _Window:
@@ -50,7 +47,7 @@ class _Window:
 class Console:
     def __init__(self, state: State) -> None:
         self.state = state
-        self.bar: _Bar | None = None
+        self.bar: Any = None
         self.window = _Window()
         self.epoch_length = 0
 
@@ -78,20 +75,14 @@ class Console:
     def _epoch_began(self, steps: int) -> None:
         self.epoch_length, self.window = steps, _Window()
         if sys.stderr.isatty():
-            self.bar = _Bar(
-                desc=self._title(),
-                total=steps,
-                initial=self.state.progress.epoch_steps,
-                bar_format=_BAR,
-                dynamic_ncols=True,
-                leave=False,
-            )
+            done = self.state.progress.epoch_steps
+            self.bar = bar(desc=self._title(), total=steps, initial=done)
 
     def _stepped(self, result: StepResult) -> None:
         progress, every, window = self.state.progress, self.state.config.run.log_every, self.window
         window.add(result)
         seconds = time.perf_counter() - window.began
-        line_is_due = progress.step % every == 0 if every else seconds > _LINE_SECONDS
+        line_is_due = progress.step % every == 0 if every else seconds > LINE_SECONDS
         if self.bar is not None:
             self.bar.update()
             if seconds > _BAR_SECONDS or not self.bar.postfix:
@@ -141,6 +132,8 @@ def introduce(run: Run, procs: int) -> None:
     state, config = run.state, run.state.config.trainer
     start = f"Resuming from step {state.progress.step}" if state.progress.step else "Starting"
     log.info(f"{start} in {_short(run.folder.path)}")
+    for fork in run.manifest.lineage[-1:]:
+        log.info(f"It is a {describe_fork(fork)}.")
     parameters = sum(parameter.numel() for parameter in state.model.parameters())
     splits = counts_by_split(run.manifest.data)
     sizes = ", ".join(f"{counts['examples']:,} {split}" for split, counts in splits.items())

@@ -18,6 +18,7 @@ from ...storage.folder import RunFolder
 from ...storage.manifest import Environment, digest_of_scores
 from ...training.events import EpochClosed, Stepped
 from ...training.state import State
+from ...waiting import showing_progress
 from ..diff import Divergence, divergence_of
 from ..inspect import Overview
 from ..replay import reopened
@@ -81,11 +82,11 @@ def _check_journal(run: Overview) -> Check:
 
 def spans_to_check(run: Overview, steps: int | None) -> list[Span]:
     """The whole run or, given `steps`, that many from the seed and from some checkpoints."""
-    last = run.progress.get("step", 0)
+    first, last = run.manifest.forked_at, run.progress.get("step", 0)
     if steps is None:
-        return [Span(0, last)]
-    starts = {0}
-    if saved := sorted({step for step in map(step_of, run.checkpoints) if 0 < step < last}):
+        return [Span(first, last)]
+    starts = {first}
+    if saved := sorted({step for step in map(step_of, run.checkpoints) if first < step < last}):
         starts |= {saved[n * (len(saved) - 1) // (_SAMPLED - 1)] for n in range(_SAMPLED)}
     return [Span(start, min(last, start + steps)) for start in sorted(starts)]
 
@@ -148,5 +149,5 @@ def _comparable(environment: Environment, classes: dict[str, dict[str, str]]) ->
 @contextlib.contextmanager
 def _reopened(factory: Factory, folder: RunFolder) -> Iterator[tuple[History, Description]]:
     trainer = factory()
-    with deterministic_mode(trainer.config.trainer, trainer.device):
+    with deterministic_mode(trainer.config.trainer, trainer.device), showing_progress():
         yield reopened(trainer, folder)

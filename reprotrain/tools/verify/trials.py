@@ -17,6 +17,7 @@ from ...settings import is_inherited, with_changes
 from ...training.events import StepBegins
 from ...training.loader import Loader
 from ...training.progress import Position
+from ...training.protocol import scope_of
 from ...training.scope import Counters
 from ...training.source import BatchSource
 from . import undeclared
@@ -43,8 +44,10 @@ class ShortRun:
         rule = trainer.config.trainer
         # One process, no workers and no logger, whatever settings for those there may be.
         plain = {name: value for name, value in vars(RunConfig()).items() if name not in _KEPT}
-        if not is_inherited(trainer.config.run, RunConfig, "recheck"):
-            del plain["recheck"]
+        for name in ("recheck", "loggers"):
+            if not is_inherited(trainer.config.run, RunConfig, name):
+                del plain[name]
+        scope_of(trainer).audience.is_absent = True
         shortened = {
             "run": plain | {"dir": self.folder, "quiet": True},
             "trainer.max_steps": self.steps,

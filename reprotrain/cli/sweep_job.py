@@ -1,0 +1,148 @@
+"""One job of a sweep: what the launcher calls, and the process that this starts.
+
+A launcher may run several jobs in one process, where the first could leave flags and globals for
+the next. So each is `python -m reprotrain` in a process of its own, exactly as if typed alone.
+"""
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from .. import events
+from ..errors import ReprotrainError
+from ..log import log
+from ..parallel.signals import STOP_SIGNALS, die_with
+from ..storage.files import replace_json
+from ..storage.folder import InUse
+from ..tools.listing import rows_for
+from .compose import Job
+from .fitting import fit
+from .hydra_runner import Command
+from .interpolation import lines_that_depend_on_the_sweep
+from .overrides import quoted
+from .sweep_folders import Folders
+
+_VARIABLE = "REPROTRAIN_SWEEP"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int
+    note: str
+    folder: str | None
+    score: float | None
+
+
+@dataclass(frozen=True)
+class Task:
+    command: Command
+    folders: Folders
+    mailbox: Path  # a folder, since the launcher may be on another host
+    raises: bool  # whether the sweeper takes an exception for a failed job, and goes on
+    sweeps_process: int = field(default_factory=os.getpid)
+
+    def __call__(self, tree: DictConfig) -> float:
+        """Return the best validation's score."""
+        if os.getppid() == self.sweeps_process:  # a worker of joblib's would outlive a kill
+            die_with(self.sweeps_process)
+        lines: Any = OmegaConf.to_container(tree.hydra.overrides.task)
+        number, own = tree.hydra.job.num, " ".join(self.folders.own_lines(lines))
+        report = self.mailbox / f"{number:06}"
+        try:
+            code = _run(self._arguments(lines, tree), report)
+        except ReprotrainError as error:  # a value that a search has tried is out of bounds, say
+            log.warning(f"Job {number} cannot run: {error}")
+            code = error.exit_code
+        folder = os.fsdecode(report.read_bytes()) if report.exists() else None
+        score = rows_for([Path(folder)])[0].score if folder and not code else None
+        outcome = Outcome(code, f"{own}  exit code {code}".strip(), folder, score)
+        replace_json(report.with_suffix(".json"), vars(outcome))
+        if score is None and self.raises:
+            raise ReprotrainError(f"Job {number} has given no validation score.")
+        return math.nan if score is None else score
+
+    def outcomes(self) -> list[Outcome]:
+        return [Outcome(**json.loads(f.read_bytes())) for f in sorted(self.mailbox.glob("*.json"))]
+
+    def _arguments(self, lines: list[str], tree: DictConfig) -> list[str]:
+        composed = self.command.with_lines(lines).composed()
+        given = dataclasses.replace(composed, tree=tree).job().config.run.dir
+        lines, folder = (
+            [*lines, *lines_that_depend_on_the_sweep(tree)],
+            self.folders.choose(lines, given),
+        )
+        return [
+            *self.command.flags,
+            *lines,
+            *([f"run.dir={quoted(str(folder))}"] if folder else []),
+        ]
+
+
+def _run(arguments: list[str], report: Path) -> int:
+    environment = os.environ | {_VARIABLE: json.dumps([os.getpid(), str(report)])}
+    child = subprocess.Popen([sys.executable, "-m", "reprotrain", *arguments], env=environment)
+    try:
+        with _passing_signals_to(child):
+            code = child.wait()
+    finally:  # submitit leaves by an exception when it queues the job again
+        child.terminate()
+        child.wait()
+    return 128 - code if code < 0 else code
+
+
+@contextlib.contextmanager
+def _passing_signals_to(child: "subprocess.Popen[bytes]") -> Iterator[None]:
+    """The child saves first. Then the signal does here what it would have done."""
+    received: list[int] = []
+
+    def pass_on(number: int, _: object) -> None:
+        received.append(number)
+        child.send_signal(number)
+
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, pass_on) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if received:
+        signal.raise_signal(received[0])
+
+
+def is_a_job() -> bool:
+    return _VARIABLE in os.environ
+
+
+def serve_the_sweep(compose: Callable[[], Job]) -> None:
+    """In the job's own process: train, and say in which folder."""
+    parent, report = json.loads(os.environ.pop(_VARIABLE))
+    die_with(parent)
+
+    def tell(event: events.Event) -> None:
+        if isinstance(event, events.Started):
+            is_near = event.run_dir.is_relative_to(Path.cwd())
+            folder = event.run_dir.relative_to(Path.cwd()) if is_near else event.run_dir
+            with contextlib.suppress(OSError):  # the sweep may be gone
+                Path(report).write_bytes(os.fsencode(folder))
+
+    job = compose()
+    while True:
+        try:
+            return fit(job, tell)
+        except InUse as taken:  # by an equal job, or by one that a killed sweep left on a cluster
+            log.info(f"Waiting for the run that is using {taken.folder.path}.")
+            with taken.folder.locked(patience=-1):
+                pass

@@ -1,0 +1,83 @@
+"""MLflow: one run for the folder, found by a tag. MLflow's own variables say in which store."""
+
+import os
+import re
+import time
+
+from .feed import Mark, Row, Subject
+
+_TAG = "reprotrain.id"
+_MOST_METRICS, _MOST_PARAMS, _LONGEST_PARAM = 1000, 100, 6000  # MLflow's limits
+
+
+class MLflow:
+    is_safe_at_once = True
+
+    def __init__(self, subject: Subject, mark: Mark) -> None:
+        # By default it would wait minutes for a dead server, and training with it.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
+        from mlflow import MlflowClient
+        from mlflow.entities import Param
+
+        self.client = client = MlflowClient()
+        self.mark, experiment = mark, self._experiment(subject.project)
+        if found := client.search_runs([experiment], f"tags.`{_TAG}` = '{mark.id}'"):
+            run = found[0]
+        else:
+            mark.rewind()
+            run = client.create_run(experiment, tags={_TAG: mark.id}, run_name=subject.name)
+        self.id = run.info.run_id
+        client.update_run(self.id, status="RUNNING")
+        texts = {
+            _key(name): str(value)[:_LONGEST_PARAM] for name, value in subject.settings.items()
+        }
+        new = [Param(key, text) for key, text in texts.items() if key not in run.data.params]
+        for at in range(0, len(new), _MOST_PARAMS):
+            client.log_batch(self.id, params=new[at : at + _MOST_PARAMS])
+        # A kill may have come after a call, and before the mark was written.
+        self.arrived = {
+            (key, metric.step)
+            for key in (run.data.metrics if mark.note.get("in_flight") else ())
+            for metric in client.get_metric_history(self.id, key)
+            if metric.step > mark.steps.get(key.partition("/")[0], 0)
+        }
+
+    def send(self, rows: list[Row]) -> None:
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        values = {(_key(name), step): v for step, row in rows for name, v in row.items()}
+        new = [
+            Metric(key, v, now, step)
+            for (key, step), v in values.items()
+            if (key, step) not in self.arrived
+        ]
+        self.mark.note["in_flight"] = True
+        self.mark.write()
+        for at in range(0, len(new), _MOST_METRICS):
+            self.client.log_batch(self.id, new[at : at + _MOST_METRICS], synchronous=True)
+        self.arrived -= values.keys()
+        self.mark.note["in_flight"] = bool(self.arrived)
+
+    def close(self, finished: bool) -> None:
+        self.client.set_terminated(self.id, "FINISHED" if finished else "KILLED")
+
+    def _experiment(self, default: str) -> str:
+        from mlflow.exceptions import MlflowException
+
+        if number := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            return number
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", default)
+        if self.client.get_experiment_by_name(name) is None:
+            try:
+                self.client.create_experiment(name)
+            except MlflowException:  # another job of a sweep may have been quicker
+                if self.client.get_experiment_by_name(name) is None:
+                    raise
+        return str(self.client.get_experiment_by_name(name).experiment_id)
+
+
+def _key(name: str) -> str:
+    """MLflow takes few signs, and nothing that looks like a way out of a folder."""
+    unfit = r"[^\w\-. :/]|(?<=/)[./]|/$|^[./]"
+    return re.sub(unfit, lambda m: "_at_" if m[0] == "@" else f"_{ord(m[0]):x}_", name)

@@ -1,0 +1,203 @@
+"""The fork's side: a run folder with the parent's past, and the state as the fork takes it."""
+
+import copy
+import dataclasses
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ...determinism import editions
+from ...errors import ReprotrainError
+from ...optim.optimization import ONLY, by_name, one_or_all
+from ...run.history import History
+from ...run.identity import Description
+from ...run.opening import new_manifest
+from ...run.rebuild import header_of
+from ...run.source_copy import keep_source
+from ...state.snapshot import Encoded
+from ...storage import journal
+from ...storage.checkpoint import Checkpoint
+from ...storage.files import sync_folder, write_synced, writing
+from ...storage.folder import RunFolder
+from ...storage.limits import Limits, limits_of
+from ...storage.manifest import Fork, Manifest
+from ...storage.records import RecordsFile, read_records
+from ...storage.saver import copy_checkpoint, write_checkpoint
+from ...training import building
+from ...training.data import Data
+from ...training.parts import Moments, Schedule
+from ...training.progress import Progress
+from ...training.protocol import TrainerProtocol
+from ...training.state import State
+from ...training.witness import witness_of
+from .built import Built, as_built, merged_groups, merged_schedule, planned_length
+from .point import Point
+from .rules import Changed
+
+
+class _Adapted(Checkpoint):
+    """The parent's checkpoint, with some parts as the fork is to load them."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.counters = Progress.from_plain(super().progress())
+        self.replaced: dict[str, Any] = {}
+
+    def progress(self) -> dict[str, Any]:
+        return copy.deepcopy(self.counters.to_plain())
+
+    def part(self, part: str) -> Any:
+        return self.replaced[part] if part in self.replaced else super().part(part)
+
+
+class Graft:
+    """`plan` has the limits for the schedule. By default: new ones, or else the parent's."""
+
+    def __init__(
+        self,
+        trainer: TrainerProtocol,
+        data: Data,
+        description: Description,
+        parent: RunFolder,
+        plan: Limits | None,
+        edited: Iterable[str],
+    ) -> None:
+        self.trainer, self.data, self.description, self.parent = trainer, data, description, parent
+        self.theirs = theirs = parent.existing_manifest()
+        self.history = History(trainer, data, parent, theirs)
+        limits = limits_of(trainer.config.trainer)
+        self.plan = plan or (theirs.plan if limits == theirs.limits else limits)
+        self.edition = editions.requested(trainer.config) or theirs.edition
+        self.changed = Changed(theirs, description.identity, limits, self.edition, edited)
+
+    def write(self, point: Point | None, fork: Fork, path: Path) -> None:
+        """Whole or not at all. At step 0 there is no point, and only the lineage is written."""
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
+                folder = RunFolder(Path(scratch, "fork"))
+                folder.checkpoints.mkdir(parents=True)
+                manifest = self._from_the_seed() if point is None else self._from(point, folder)
+                manifest.lineage = [*self._keep_ancestors(folder), fork]
+                keep_source(folder, manifest, 0)
+                folder.write_manifest(manifest)
+                try:
+                    os.rename(folder.path, path)
+                except OSError:
+                    if not RunFolder(path).manifest.exists():  # else another process was quicker
+                        raise
+            sync_folder(path.parent)
+
+    def _from_the_seed(self) -> Manifest:
+        state = building.initial_state(self.trainer, self.data, self.plan, self.description.parent)
+        return dataclasses.replace(
+            new_manifest(state, self.description, self.edition), plan=self.plan
+        )
+
+    def _from(self, point: Point, folder: RunFolder) -> Manifest:
+        base = self._with_counters(point)
+        with self.history.rehearsal():
+            blank = building.blank_state(self.trainer, base)
+            manifest, built = new_manifest(blank, self.description, self.edition), as_built(blank)
+        self.changed.check_built(point.built, built)
+        self._adapt_optimizers(base, point.built, built)
+        state = building.restored_state(self.trainer, base, self.data)
+        state.reopen()
+        if state.progress.finished(state.config):
+            self.changed.check_there_are_none(state.progress.step)
+        for path in [] if self.changed.rescores else point.best:
+            self._keep_best(Checkpoint(path), point.built, built, folder)
+        return dataclasses.replace(
+            manifest,
+            plan=self.plan,
+            initial_fingerprint=self._store(state, folder),
+            initial_digests=self.theirs.initial_digests,
+            parent=self.theirs.parent,
+            drift=[each for each in self.theirs.drift if each["step"] < state.progress.step],
+        )
+
+    def _with_counters(self, point: Point) -> _Adapted:
+        base, config = _Adapted(point.state), self.trainer.config
+        progress = base.counters
+        self.changed.task = config.trainer.tasks[min(progress.task, len(config.trainer.tasks) - 1)]
+        self.changed.check_settings(config, progress)
+        if self.changed.rescores:
+            name = config.trainer.tasks[progress.task]
+            progress.validations = [each for each in progress.validations if each["task"] != name]
+        was_over = progress.task_over(_with_limits(config, base.state["config"]["trainer"]))
+        self.changed.check_goes_on(config, progress, was_over)
+        if self.changed.reorders and progress.pass_goes_on(config):
+            progress.data_pass, progress.cursor = progress.data_pass + 1, 0
+        with self.history.rehearsal():
+            length = planned_length(building.blank_state(self.trainer, base), self.data, self.plan)
+        if length != point.length:
+            progress.horizon, base.state["last_rates"] = length, _no_rates(point.built)
+        return base
+
+    def _adapt_optimizers(self, base: _Adapted, old: Built, new: Built) -> None:
+        is_one = ONLY in old.optimizing
+        moments, schedules = (by_name(base.part(p.name), is_one) for p in (Moments, Schedule))
+        for name, before in old.optimizing.items():
+            now = new.optimizing[name]
+            moments[name]["param_groups"] = merged_groups(
+                moments[name]["param_groups"], before, now
+            )
+            schedules[name] = merged_schedule(schedules[name], before, now)
+            if self.changed.rescores:  # a plateau's best score is of another kind
+                schedules[name] = now.schedule
+        base.replaced = {Moments.name: one_or_all(moments), Schedule.name: one_or_all(schedules)}
+
+    def _keep_best(self, best: Checkpoint, old: Built, new: Built, folder: RunFolder) -> None:
+        """Only its weights and moments are used, but the fork's schedule must load it."""
+        kinds = [[each.schedule_kind for each in built.optimizing.values()] for built in (old, new)]
+        if kinds[0] != kinds[1]:
+            schedules = one_or_all({name: each.schedule for name, each in new.optimizing.items()})
+            best.state["parts"][Schedule.name] = Encoded.of(schedules, Schedule.name).tree
+        best.state |= header_of(self.trainer)  # `load` takes the settings from there
+        copy_checkpoint(best, folder.checkpoints / best.path.name)
+
+    def _store(self, state: State, folder: RunFolder) -> str:
+        """The journal and the records so far, and the first checkpoint. Return its fingerprint."""
+        progress = state.progress
+        if journal.digest_up_to(self.parent.journal, progress.step) != progress.journal_digest:
+            raise ReprotrainError(
+                f"{self.parent.journal} is damaged, so the fork would lack its past."
+            )
+        lines = journal.read_lines(self.parent.journal)
+        write_synced(folder.journal, (line for r, line in lines if r["step"] <= progress.step))
+        counters = vars(progress)
+        RecordsFile(folder.records, read_records(self.parent, counters), counters).close()
+        snapshot = state.complete(state.capture())
+        snapshot.notes |= header_of(self.trainer) | {
+            "journal_bytes": folder.journal.stat().st_size,
+            "witness": witness_of(state, self.data).witness,
+        }
+        write_checkpoint(folder.checkpoint_path(progress.step), snapshot)
+        return snapshot.fingerprint()
+
+    def _keep_ancestors(self, folder: RunFolder) -> list[Fork]:
+        """What `reproduce` needs of each. Return the parent's own lineage."""
+        parent, lineage = self.parent, self.theirs.lineage
+        if parent.parent.exists():
+            shutil.copytree(parent.parent, folder.parent)
+        for number, each in enumerate([*map(parent.ancestor, range(len(lineage))), parent]):
+            own = folder.ancestor(number)
+            own.path.mkdir(parents=True)
+            own.write_manifest(each.existing_manifest())
+            if each.source.exists():
+                shutil.copytree(each.source, own.source)
+            if each.requirements.exists():
+                shutil.copy(each.requirements, own.requirements)
+        return lineage
+
+
+def _with_limits(config: Any, stored: dict[str, Any]) -> Any:
+    limits = {name: stored[name] for name in Limits.__annotations__}
+    return dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, **limits))
+
+
+def _no_rates(built: Built) -> Any:
+    return one_or_all(dict.fromkeys(built.optimizing))

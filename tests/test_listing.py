@@ -1,0 +1,60 @@
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from processes import cli
+from toys import Toy, result_of
+
+from reprotrain import Config, list_runs, report, waiting
+
+
+def test_runs_come_best_first_with_the_settings_that_differ():
+    for lr in (0.0001, 0.02, 0.002):
+        Toy(f"runs/deep/{lr}", lr=lr).fit()
+    shutil.copytree("runs/deep/0.02", "runs/broken")
+    Path("runs/broken/manifest.json").write_text("{")
+    Path("runs/photos/2020").mkdir(parents=True)
+    rows = list_runs()
+    assert [row.settings for row in rows[:3]] == [
+        {"optimizer.lr": lr} for lr in (0.02, 0.002, 0.0001)
+    ]
+    assert rows[0].score == result_of("runs/deep/0.02")["metrics"]["valid"]["loss"]
+    assert [(row.folder, row.status) for row in rows[3:]] == [
+        ("runs/broken", "damaged"),
+        ("runs/photos", "not a run"),
+    ]
+    assert json.loads(cli("list", "--json").ok().out) == [vars(row) for row in rows]
+    code = "import sys, reprotrain; reprotrain.list_runs(); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@dataclass(frozen=True)
+class Noted(Config):
+    note: str = ""
+
+
+class Noting(Toy):
+    config: Noted
+
+
+def test_settings_stay_text_in_the_table_and_label_the_reports_curves():
+    Noting("runs/a", note="<script>$(x)\x1b[2J\nb").fit()
+    Noting("runs/b", note="plain").fit()
+    table = cli("list").ok().out
+    assert "\x1b" not in table and len(table.splitlines()) == 3
+    page = report("runs/a", "runs/b").read_text()
+    assert "<script" not in page and page.count("note=plain") >= 2
+
+
+def test_long_work_besides_training_shows_progress(monkeypatch, capsys):
+    monkeypatch.setattr(waiting, "LINE_SECONDS", 0)
+    Toy(quiet=True).fit()
+    assert "of" not in capsys.readouterr().err
+    Toy(recheck="all").fit()
+    Toy("other").fit()
+    shown = capsys.readouterr().err
+    assert "computing again: 11 of 12 steps" in shown
+    assert "scoring the valid data" in shown and "scoring the test data" in shown

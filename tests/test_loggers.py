@@ -1,0 +1,198 @@
+"""Each step reaches each logger once. These are the real libraries, with stores on the disk."""
+
+import json
+import os
+import shutil
+import signal
+import struct
+import sys
+from pathlib import Path
+
+import pytest
+from processes import Child
+from toys import Toy, contents, fit_until, journal_of, outcome
+
+from reprotrain import ReprotrainError, events, verify
+from reprotrain.run.listeners.loggers import DASHBOARDS, feed
+
+LOGGERS = list(DASHBOARDS)
+
+
+@pytest.fixture(autouse=True)
+def local_store(monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path.cwd()}/mlflow.db")
+
+
+def in_tensorboard():
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    read = EventAccumulator("run/tensorboard", purge_orphaned_data=False).Reload()
+    return {tag: [(e.step, e.value) for e in read.Scalars(tag)] for tag in read.Tags()["scalars"]}
+
+
+def in_mlflow():
+    from mlflow import MlflowClient
+
+    client = MlflowClient()
+    (run,) = client.search_runs([each.experiment_id for each in client.search_experiments()])
+    assert run.info.status == "FINISHED" and run.data.params["optimizer.lr"] == "0.02"
+    histories = {key: client.get_metric_history(run.info.run_id, key) for key in run.data.metrics}
+    return {key: sorted((m.step, m.value) for m in each) for key, each in histories.items()}
+
+
+def _records(data):
+    """W&B's files are LevelDB logs after a header of 7 bytes: blocks of 32 KiB, with fragments."""
+    at, whole = 7, b""
+    while at + 7 <= len(data):
+        if -at % 32768 in range(1, 7):
+            at += -at % 32768
+            continue
+        _, size, kind = struct.unpack_from("<IHB", data, at)
+        whole, at = whole + data[at + 7 : at + 7 + size], at + 7 + size
+        if kind in (1, 4):
+            yield whole
+            whole = b""
+
+
+def in_wandb():
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    found, files = {}, sorted(Path("run/wandb").glob("start-*/wandb/offline-*/*.wandb"))
+    assert len({file.name for file in files}) == 1
+    for record in (Record.FromString(r) for file in files for r in _records(file.read_bytes())):
+        for item in record.history.item:
+            pair = record.history.step.num, json.loads(item.value_json)
+            found.setdefault(item.key or item.nested_key[0], []).append(pair)
+    return found
+
+
+def read(logger):
+    """In a child, since these libraries start threads."""
+    reader = globals()[f"in_{logger}"]
+    Child(lambda: Path("read.json").write_text(json.dumps(reader())) and 0).ok()
+    return json.loads(Path("read.json").read_text())
+
+
+def check_each_step_once(logger):
+    curves = read(logger)
+    steps, losses = zip(*curves["train/loss"], strict=True)
+    assert steps == tuple(range(1, 13)), logger
+    assert losses == pytest.approx([record["loss"] for record in journal_of("run")])
+    assert [step for step, _ in curves["valid/loss"]] == [4, 8, 12]
+    assert logger == "wandb" or len(curves["test/loss"]) == 1
+
+
+def start(step=None, number=signal.SIGKILL, dies_in=None, **settings):
+    feed.SEND_SECONDS = 0
+    if dies_in is not None:  # after a call, and before the mark has moved
+        send = DASHBOARDS[dies_in].send
+
+        def send_and_die(self, rows):
+            send(self, rows)
+            if rows[-1][0] >= step - 1:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        DASHBOARDS[dies_in].send = send_and_die
+    trainer = Toy(**{"loggers": LOGGERS} | settings)
+    fit_until(trainer, step, number) if step else trainer.fit()
+
+
+def test_each_step_arrives_once_however_the_run_is_killed():
+    Child(start, 3).wait()
+    Child(start, 5, signal.SIGTERM).wait()
+    early = {name: data for name, data in contents("run/tensorboard").items() if "events" in name}
+    for step, logger in (7, "tensorboard"), (11, "mlflow"):
+        assert Child(start, step, signal.SIGKILL, logger).wait().code == -signal.SIGKILL
+    assert "warning" not in Child(start).ok().err
+    Child(start).ok()
+    for logger in LOGGERS:
+        check_each_step_once(logger)
+    assert early and early.items() <= contents("run/tensorboard").items()
+    Toy("alone").fit()
+    assert outcome("run") == outcome("alone")
+
+
+def test_a_logger_that_fails_warns_and_catches_up_later(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("MLFLOW_TRACKING_URI", "nonsense://store")
+        assert "The logger mlflow has failed" in Child(lambda: start(loggers=["mlflow"])).ok().err
+    Child(lambda: start(loggers=["mlflow"])).ok()
+    check_each_step_once("mlflow")
+
+
+def test_a_missing_package_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(ReprotrainError, match="pip install wandb"):
+        Toy(loggers=["wandb"]).fit()
+
+
+class Timed(Toy):
+    def loss(self, model, batch):
+        self.log("P@10 <b>", len(Path("note").read_text()) / 3)
+        return super().loss(model, batch)
+
+
+def test_a_logged_value_may_differ_between_starts_and_have_any_name():
+    def timed(step):
+        feed.SEND_SECONDS = 0
+        trainer = Timed(loggers=["mlflow", "tensorboard"])
+        fit_until(trainer, step) if step else trainer.fit()
+
+    for note, step in ("abc", 3), ("a", None):
+        Path("note").write_text(note)
+        assert "warning" not in Child(timed, step).wait().err
+    check_each_step_once("tensorboard")
+    assert len(read("mlflow")["train/P_at_10 _3c_b_3e_"]) == 12
+
+
+class Scaled(Toy):
+    def loss(self, model, batch):
+        return super().loss(model, batch) * (float(os.environ["SCALE"]) if self.step > 4 else 1)
+
+
+def test_steps_that_come_out_otherwise_are_sent_anew(monkeypatch):
+    monkeypatch.setattr(feed, "SEND_SECONDS", 0)
+    monkeypatch.setenv("SCALE", "1")
+    Child(lambda: setattr(feed, "SEND_SECONDS", 0) or fit_until(Scaled(tensorboard=True), 8)).wait()
+    monkeypatch.setenv("SCALE", "-1")
+    Scaled(tensorboard=True, allow_drift=True).fit()
+    check_each_step_once("tensorboard")
+
+
+def test_events_of_the_first_release_or_lost_ones_are_written_again():
+    for damage in ("mark.json", "events*"):
+        Toy(tensorboard=True).fit()
+        for path in Path("run/tensorboard").glob(damage):
+            path.unlink()
+        Toy(tensorboard=True).fit()
+        check_each_step_once("tensorboard")
+        shutil.rmtree("run")
+
+
+class Listening(Toy):
+    def __init__(self, **settings):
+        super().__init__(**settings)
+        self.heard = []
+        self.listen(self.hear)
+
+    def hear(self, event):
+        self.heard.append(event)
+        with open("heard", "a") as file:
+            print(type(event).__name__, file=file)
+
+
+def test_a_listener_hears_each_event_once_and_changes_no_bit(caplog):
+    trainer = Listening(shards=2, procs=2)
+    trainer.listen(lambda event: 1 / 0)
+    result = trainer.fit()
+    kinds = ["Started", *3 * (4 * ["Stepped"] + ["Validated", "EpochEnded"]), "Finished"]
+    assert Path("heard").read_text().split() == kinds and caplog.text.count("has failed") == 1
+    assert trainer.heard[0] == events.Started(Path("run").absolute(), 0)
+    assert trainer.heard[1].metrics["loss"] == journal_of("run")[0]["loss"]
+    assert trainer.heard[-2].fingerprint == result["fingerprint"]
+    assert trainer.heard[-1] == events.Finished(12, result)
+    Toy("alone", shards=2).fit()
+    assert outcome("run") == outcome("alone")
+    assert verify("run").ok and verify(Listening).ok
+    Listening(shards=2).fit()
+    assert Path("heard").read_text().split() == [*kinds, "Started", "Finished"]
