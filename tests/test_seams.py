@@ -74,7 +74,7 @@ def test_a_listener_hears_each_event_once_on_one_process_and_no_replay():
         print(*listener.heard)
 
     step = "BetweenSteps StepBegins Stepped"
-    wanted = f"chosen EpochBegan {step} {step} Validated TaskEnding EpochClosed closed"
+    wanted = f"chosen EpochBegan {step} {step} Validated TaskEnding EpochClosed Finished closed"
     assert Child(train).ok().out.split() == wanted.split()
 
 
