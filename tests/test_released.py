@@ -115,7 +115,17 @@ def test_that_comparison_sees_a_moved_or_a_new_required_parameter():
 def test_trainer_has_no_new_name_that_a_subclass_may_use():
     released = {name.partition(".")[2] for name in INTERFACE["names"] if name[:8] == "Trainer."}
     names = {*vars(reprotrain.Trainer), *vars(Toy())} - {"config"}
-    assert {name for name in names if not name.startswith(("__", "_reprotrain_"))} <= released
+    assert {name for name in names if not name.startswith(("__", "_reprotrain_"))} - released == {
+        "listen"  # which nothing of ours looks up on a trainer
+    }
+
+
+@pytest.mark.parametrize("own", [lambda self, *arguments: 1 / 0, "a setting"])
+def test_a_subclass_keeps_its_own_listen(own):
+    cls = type("Listens", (Toy,), {"listen": own})
+    cls(run={"loggers": ["tensorboard"]}).fit()
+    forked = reprotrain.fork("run", 4, factory=cls, lr=0.01)
+    assert forked["step"] == 12 and vars(cls)["listen"] is own
 
 
 def test_released_commands_and_settings_remain():
