@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .tools.verify.api import assert_reproducible, verify
     from .trainer import Trainer
     from .training.loader import to_device
+    from .training.stream import Lanes
     from .training.whole_batch import WholeBatch
 
 __version__ = VERSION
@@ -27,6 +28,7 @@ __all__ = [
     "Config",
     "Epoch",
     "Interrupted",
+    "Lanes",
     "ReprotrainError",
     "Trainer",
     "WholeBatch",
@@ -47,6 +49,7 @@ __all__ = [
 _HOMES = {
     "Config": "config",
     "Epoch": "run.epoch",
+    "Lanes": "training.stream",
     "Trainer": "trainer",
     "WholeBatch": "training.whole_batch",
     "assert_reproducible": "tools.verify.api",

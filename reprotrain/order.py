@@ -14,10 +14,12 @@ import numpy as np
 import xxhash
 from numpy.typing import ArrayLike, NDArray
 
-__all__ = ["bucketed", "draws", "permutation", "shuffled"]
+__all__ = ["bucketed", "draws", "permutation", "scattered", "shuffled"]
 
 Indices = NDArray[np.int64]
 _POOL = 200  # batches whose examples are sorted by length together
+_ROUNDS = 6
+_ODD = np.uint64(0x9E3779B97F4A7C15)  # multiplying by it carries each bit to the high ones
 
 
 def draws(count: int, *key: int | str) -> NDArray[np.uint64]:
@@ -39,6 +41,11 @@ def shuffled(size: int, batch_size: int, seed: int, epoch: int) -> Sequence[list
     """Return batches of indices that hold each example once. The last may be smaller."""
     starts = np.arange(0, size, batch_size)
     return _Batches(permutation(size, "order", seed, epoch), starts, starts + batch_size)
+
+
+def scattered(size: int, batch_size: int, seed: int, epoch: int) -> Sequence[list[int]]:
+    """As `shuffled`, in another order. It needs no memory, where that takes 24 bytes an example."""
+    return _Computed(_Feistel(size, "order", seed, epoch), batch_size, range(0, size, batch_size))
 
 
 def bucketed(
@@ -96,3 +103,47 @@ class _Batches(Sequence[list[int]]):
         if isinstance(index, slice):
             return _Batches(self.order, self.starts[index], self.stops[index])
         return self.order[self.starts[index] : self.stops[index]].tolist()
+
+
+class _Feistel:
+    """A permutation that is computed index by index.
+
+    A Feistel network permutes the numbers of some even count of bits, whatever its rounds compute.
+    A result that is too large goes through it again, which permutes those below `size`.
+    """
+
+    def __init__(self, size: int, *key: int | str) -> None:
+        self.size, self.keys = size, draws(_ROUNDS, *key)
+        self.half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
+
+    def at(self, places: range) -> list[int]:
+        numbers = self._mixed(np.arange(places.start, places.stop, dtype=np.uint64))
+        while (outside := numbers >= self.size).any():
+            numbers[outside] = self._mixed(numbers[outside])
+        return list(numbers.tolist())
+
+    def _mixed(self, numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
+        left, right = np.divmod(numbers, np.uint64(1) << self.half)
+        for key in self.keys:
+            mixed = (right ^ key) * _ODD
+            mixed = (mixed ^ mixed >> np.uint64(32)) * _ODD
+            left, right = right, left ^ mixed >> (np.uint64(64) - self.half)
+        return np.asarray(left << self.half | right, np.uint64)
+
+
+class _Computed(Sequence[list[int]]):
+    def __init__(self, order: _Feistel, batch_size: int, starts: range) -> None:
+        self.order, self.batch_size, self.starts = order, batch_size, starts
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    @overload
+    def __getitem__(self, index: int) -> list[int]: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[list[int]]: ...
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return _Computed(self.order, self.batch_size, self.starts[index])
+        start = self.starts[index]
+        return self.order.at(range(start, min(start + self.batch_size, self.order.size)))

@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from . import order
 from .config import Config
 from .determinism import portable
+from .determinism.editions import edition_of
 from .determinism.flags import choose_device
 from .errors import ReprotrainError
 from .events import Event
@@ -87,7 +88,7 @@ class Trainer:
         raise _missing(self, "build_model(self)")
 
     def train_data(self) -> Any:
-        """Return anything with `__len__` and `__getitem__`, and optionally `digest()`."""
+        """Return anything with `__len__` and `__getitem__`, or a stream: any other iterable."""
         raise _missing(self, "train_data(self)")
 
     def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Tensor] | WholeBatch:
@@ -108,7 +109,10 @@ class Trainer:
 
     def batches(self, data: Any, epoch: int) -> Iterable[Sequence[int]]:
         """Return the batches of one pass over the data, as lists of indices."""
-        return order.shuffled(len(data), self.config.trainer.batch_size, self.config.seed, epoch)
+        config = self.config
+        fits = len(data) <= edition_of(config).longest_table
+        shuffle = order.shuffled if fits else order.scattered
+        return shuffle(len(data), config.trainer.batch_size, config.seed, epoch)
 
     def collate(self, examples: list[Any]) -> Any:
         return loader.default_batch(examples)

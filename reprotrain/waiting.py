@@ -54,4 +54,6 @@ def bar(**options: Any) -> Any:
         monitor_interval = 0  # no thread of its own: this process forks
 
     layout = "{desc} {percentage:3.0f}%|{bar}| {n}/{total} [{remaining} left{postfix}]"
+    if options["total"] is None:
+        layout = "{desc} {n} steps [{elapsed}{postfix}]"
     return Bar(bar_format=layout, dynamic_ncols=True, leave=False, **options)

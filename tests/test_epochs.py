@@ -143,7 +143,7 @@ def test_a_bad_setting_is_named(settings, message):
 @pytest.mark.parametrize(
     ("method", "replacement", "message"),
     [
-        ("train_data", lambda self: iter([1]), "Iterable data sets"),
+        ("eval_data", lambda self, split: iter([1]), "Only training data may be a stream"),
         (
             "build_optimizer",
             lambda self, m: [torch.optim.SGD(m.parameters())],

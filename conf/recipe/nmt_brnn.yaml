@@ -5,3 +5,7 @@ defaults:
 
 _target_: reprotrain.recipes.nmt_brnn.trainer.Translator
 _schema_: reprotrain.recipes.nmt_brnn.config.TranslatorConfig
+_for_data_:
+  stream:
+    _target_: reprotrain.recipes.nmt_brnn.streamed.StreamedTranslator
+    _schema_: reprotrain.recipes.nmt_brnn.config.StreamedTranslatorConfig

@@ -9,3 +9,7 @@ _for_models_:
   pretrained:
     _target_: reprotrain.recipes.transformer_lm.pretrained.PretrainedLanguageModel
     _schema_: reprotrain.recipes.transformer_lm.config.PretrainedLanguageModelConfig
+_for_data_:
+  stream:
+    _target_: reprotrain.recipes.transformer_lm.streamed.StreamedLanguageModel
+    _schema_: reprotrain.recipes.transformer_lm.config.StreamedLanguageModelConfig

@@ -14,7 +14,14 @@ from reprotrain.config import (
 )
 from reprotrain.settings import Count, Fraction, NonNegative, Positive
 
-from ..text.config import Column, MaxLen, TableConfig, VocabularyConfig, not_for_readers
+from ..text.config import (
+    Column,
+    MaxLen,
+    StreamConfig,
+    TableConfig,
+    VocabularyConfig,
+    not_for_readers,
+)
 
 
 @dataclass(frozen=True)
@@ -65,3 +72,16 @@ class TranslatorConfig(Config):
     validation: ValidationConfig = ValidationConfig(metric="bleu")
     run: RunConfig = RunConfig(procs="auto")
     checkpoint: CheckpointConfig = CheckpointConfig(keep=3)
+
+
+@dataclass(frozen=True)
+class StreamedParallelConfig(StreamConfig, ParallelConfig):
+    pass
+
+
+@dataclass(frozen=True)
+class StreamedTranslatorConfig(TranslatorConfig):
+    data: StreamedParallelConfig = StreamedParallelConfig()
+    trainer: TrainerConfig = TrainerConfig(
+        max_steps=10_000, steps_per_epoch=1_000, batch_size=64, shards=2, clip_norm=1.0
+    )

@@ -1,7 +1,7 @@
 """Parallel text: two files with a line for each sentence, or two columns of one."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,7 +46,7 @@ def find(config: ParallelConfig, split: str, task: str) -> Parallel | None:
             f"There is no file {source.path}. "
             f"For two files such as {name}.en and {name}.de, add data.source=en data.target=de."
         )
-    sides = [_side(source.path, str(suffix)) for suffix in (config.source, config.target)]
+    sides = [side_of(source.path, str(suffix)) for suffix in (config.source, config.target)]
     return Corpus.of(source, config, sides)
 
 
@@ -70,12 +70,31 @@ def extended_vocabularies(
     corpus: Parallel, assets: Mapping[str, Any], config: VocabularyConfig
 ) -> dict[str, Any]:
     """Return both vocabularies, with this corpus's new words."""
+    return vocabularies_of(lambda: (pair[1:] for pair in pairs(corpus, {})), assets, config)
+
+
+def vocabularies_of(
+    read: Callable[[], Iterable[tuple[str, str]]],
+    assets: Mapping[str, Any],
+    config: VocabularyConfig,
+) -> dict[str, Any]:
     source = assets.get("source") or empty_vocabulary(config, reversible=False)
     target = assets.get("target") or empty_vocabulary(config)
     return {
-        "source": extended(source, lambda: (text for _, text, _ in pairs(corpus, {})), config),
-        "target": extended(target, lambda: (text for _, _, text in pairs(corpus, {})), config),
+        "source": extended(source, lambda: (text for text, _ in read()), config),
+        "target": extended(target, lambda: (text for _, text in read()), config),
     }
+
+
+def shown(pair: Pair) -> str:
+    return f"{pair.source_text} -> {pair.target_text}"
+
+
+def fields_of(config: ParallelConfig) -> list[Field]:
+    return [
+        Field("data.source", config.source, ("source", "src", "input", "original")),
+        Field("data.target", config.target, ("target", "tgt", "trg", "output", "translation")),
+    ]
 
 
 class Pairs(Tokenised):
@@ -97,7 +116,7 @@ class Pairs(Tokenised):
         return Pair(source[: self.room], target[: self.room], source_text, target_text)
 
     def show(self, pair: Pair) -> str:
-        return f"{pair.source_text} -> {pair.target_text}"
+        return shown(pair)
 
     def stats(self) -> dict[str, int]:
         cut = {"truncated": int((self.cut > 0).sum()), "tokens_cut": int(self.cut.sum())}
@@ -131,11 +150,7 @@ def _named(config: ParallelConfig, split: str, task: str) -> Path:
 def _read(corpus: Parallel) -> Iterator[tuple[int, Any]]:
     files, config = corpus.files, corpus.settings
     if len(files) == 1:
-        source = Field("data.source", config.source, ("source", "src", "input", "original"))
-        target = Field(
-            "data.target", config.target, ("target", "tgt", "trg", "output", "translation")
-        )
-        return read_table(files[0], [source, target], config)
+        return read_table(files[0], fields_of(config), config)
     counts = [_count_lines(file, config.encoding) for file in files]
     # Blank lines at the end of one file are no mismatch.
     if max(filled for _, filled in counts) > min(lines for lines, _ in counts):
@@ -147,7 +162,7 @@ def _read(corpus: Parallel) -> Iterator[tuple[int, Any]]:
     return enumerate(itertools.zip_longest(*sides, fillvalue=""), 1)
 
 
-def _side(prefix: Path, suffix: str) -> Path:
+def side_of(prefix: Path, suffix: str) -> Path:
     plain, zipped = Path(f"{prefix}.{suffix}"), Path(f"{prefix}.{suffix}.gz")
     return zipped if zipped.exists() and not plain.exists() else plain
 

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reprotrain import order
+
 
 def padded(rows: Sequence[Any]) -> tuple[Tensor, Tensor]:
     """Return the rows as [B, T], filled with zeros on the right, and their lengths."""
@@ -20,3 +22,18 @@ def padded(rows: Sequence[Any]) -> tuple[Tensor, Tensor]:
 def length_mask(lengths: Tensor, steps: int) -> Tensor:
     """[B, T], true where a row has a token."""
     return torch.arange(steps, device=lengths.device) < lengths[:, None]
+
+
+def in_batches_of_like_length(
+    lengths: Sequence[int], batch_size: int, given: int, seed: int, key: int
+) -> list[int]:
+    """An order for a stream's next examples, of which `given` have come before.
+
+    Batches are cut from the stream wherever they fall, so the odd examples come first and last.
+    """
+    shuffled = order.permutation(len(lengths), "pool", seed, key).tolist()
+    first = min(-given % batch_size, len(lengths))
+    last = len(lengths) - (len(lengths) - first) % batch_size
+    middle = shuffled[first:last]
+    batches = order.bucketed([lengths[i] for i in middle], seed, key, batch_size=batch_size)
+    return [*shuffled[:first], *(middle[i] for batch in batches for i in batch), *shuffled[last:]]

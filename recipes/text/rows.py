@@ -19,11 +19,15 @@ def suffix_of(path: Path) -> str:
 
 
 def read_rows(
-    path: Path, encoding: str | None, delimiter: str, quoted: bool | None = None
+    path: Path,
+    encoding: str | None,
+    delimiter: str,
+    quoted: bool | None = None,
+    judged: int | None = None,
 ) -> Iterator[Row]:
-    """Yield the rows that hold anything."""
+    """Yield the rows that hold anything. `judged` limits the lines that decide on `quoted`."""
     if quoted is None:
-        quoted = delimiter != "\t" or _tsv_is_quoted(path, encoding)
+        quoted = delimiter != "\t" or _tsv_is_quoted(path, encoding, judged)
     lines = read_lines(path, encoding)
     rows = (
         _quoted_rows(path, lines, delimiter)
@@ -58,11 +62,13 @@ def _quoted_rows(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[R
         ) from None
 
 
-def _tsv_is_quoted(path: Path, encoding: str | None) -> bool:
+def _tsv_is_quoted(path: Path, encoding: str | None, judged: int | None) -> bool:
     """Tell a spreadsheet's TSV, which quotes as CSV does, from one whose quotes are text."""
     pending: list[str] = []
     needed, all_quoted, quotes, size = False, True, 0, 0
-    for line in read_lines(path, encoding):
+    for number, line in enumerate(read_lines(path, encoding)):
+        if judged is not None and number >= judged and not pending:
+            break
         pending.append(line)
         quotes, size = quotes + line.count('"'), size + len(line)
         if quotes % 2:
@@ -83,7 +89,9 @@ def _tsv_is_quoted(path: Path, encoding: str | None) -> bool:
     return not pending and (needed or all_quoted)
 
 
-def sample(path: Path, encoding: str | None, delimiter: str, count: int) -> list[Row]:
+def sample(
+    path: Path, encoding: str | None, delimiter: str, count: int, judged: int | None = None
+) -> list[Row]:
     """The first rows under a delimiter that may be wrong, as far as they can be read."""
     rows: list[Row] = []
     try:
@@ -93,7 +101,7 @@ def sample(path: Path, encoding: str | None, delimiter: str, count: int) -> list
             and "\t" in "".join(itertools.islice(read_lines(path, encoding), count))
             else True
         )
-        rows.extend(itertools.islice(read_rows(path, encoding, delimiter, quoted), count))
+        rows.extend(itertools.islice(read_rows(path, encoding, delimiter, quoted, judged), count))
     except ReprotrainError:
         pass
     return rows

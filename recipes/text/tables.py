@@ -126,7 +126,7 @@ def _read_delimited(path: Path, fields: Sequence[Field], config: TableConfig) ->
         log.warning(
             f"{path}: the header is on line {header[0]}; what stands above it is passed over."
         )
-    for line, cells in read_rows(path, config.encoding, delimiter):
+    for line, cells in read_rows(path, config.encoding, delimiter, judged=config.lines_to_judge):
         if header and (line <= header[0] or cells == header[1]):
             continue
         if width == 1 and not header:  # lines of plain text, whatever commas they hold
@@ -155,9 +155,14 @@ def _choose_delimiter(
         even = even if even > 0.5 else 0.0
         return named, even, delimiter == "\t" and even > 0, delimiter == usual
 
-    delimiter, _ = max(((d, sample(path, config.encoding, d, _SAMPLE)) for d in options), key=merit)
+    encoding, judged = config.encoding, config.lines_to_judge
+    delimiter, _ = max(
+        ((d, sample(path, encoding, d, _SAMPLE, judged)) for d in options), key=merit
+    )
     # Read again, so that a fault which ended the sample is reported.
-    return delimiter, list(itertools.islice(read_rows(path, config.encoding, delimiter), _SAMPLE))
+    return delimiter, list(
+        itertools.islice(read_rows(path, encoding, delimiter, None, judged), _SAMPLE)
+    )
 
 
 def _usual_width(rows: Sequence[Sequence[str]]) -> int:

@@ -15,7 +15,14 @@ from reprotrain.config import (
 from reprotrain.settings import Count, Fraction, NonNegative
 
 from ..pretrained.config import FineTuningConfig
-from ..text.config import Column, MaxLen, TableConfig, VocabularyConfig, not_for_readers
+from ..text.config import (
+    Column,
+    MaxLen,
+    StreamConfig,
+    TableConfig,
+    VocabularyConfig,
+    not_for_readers,
+)
 
 
 @dataclass(frozen=True)
@@ -79,3 +86,17 @@ class PretrainedLanguageModelConfig(FineTuningConfig):
     data: TextConfig = TextConfig(max_tokens=2048)
     generation: GenerationConfig = GenerationConfig()
     trainer: TrainerConfig = TrainerConfig(epochs=1, shards=2, clip_norm=1.0)
+
+
+@dataclass(frozen=True)
+class StreamedTextConfig(StreamConfig, TextConfig):
+    document: Literal["line", "file", "stream"] = "stream"
+    overflow: Literal["window", "error"] = "window"
+
+
+@dataclass(frozen=True)
+class StreamedLanguageModelConfig(LanguageModelConfig):
+    data: StreamedTextConfig = StreamedTextConfig()
+    trainer: TrainerConfig = TrainerConfig(
+        max_steps=10_000, steps_per_epoch=1_000, batch_size=16, shards=2, clip_norm=1.0
+    )

@@ -53,6 +53,11 @@ def extended_vocabulary(
     old = dict(asset or empty_vocabulary(config))
     if config.file is None:
         return corpus.value(_learned, old, config)
+    return with_listed(old, config)
+
+
+def with_listed(old: dict[str, Any], config: WordsConfig) -> dict[str, Any]:
+    assert config.file is not None
     return old | {"tokens": list(dict.fromkeys([*old["tokens"], *_listed(config, config.file)]))}
 
 
@@ -69,13 +74,13 @@ def _all(corpus: Corpus[TextConfig]) -> Iterator[Text]:
             records = read_table(path, [Field("data.text", config.text, TEXT_NAMES)], config)
             yield from ((path, line, text) for line, (text,) in records)
         elif config.document == "file":
-            yield path, 1, _whole(path, config.encoding)
+            yield path, 1, whole_text(path, config.encoding)
         else:
             lines = enumerate(read_lines(path, config.encoding), 1)
             yield from ((path, number, text) for number, text in lines)
 
 
-def _whole(path: Path, encoding: str | None) -> str:
+def whole_text(path: Path, encoding: str | None) -> str:
     lines, size = [], 0
     for line in read_lines(path, encoding):
         lines.append(line)

@@ -88,7 +88,7 @@ class Pieces(Tokenised):
         return Piece(ids, forms)
 
     def show(self, piece: Piece) -> str:
-        return " / ".join(map(self.words.decode, _lines(piece.ids.tolist())))
+        return shown(self.words, piece)
 
     def digest(self) -> list[Any]:
         return [self.arrays.digest, self.arrays.notes["forms"]]
@@ -116,6 +116,10 @@ def _tokenised(
             row.append([forms.setdefault(form, len(forms)) for form in marked])
         yield [column[1:] for column in row] if corpus.settings.document == "stream" else row
     notes["forms"] = list(forms)
+
+
+def shown(words: Vocabulary, piece: Piece) -> str:
+    return " / ".join(map(words.decode, _lines(piece.ids.tolist())))
 
 
 def _lines(ids: list[int]) -> Iterator[list[int]]:

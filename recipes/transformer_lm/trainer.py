@@ -32,9 +32,7 @@ class LanguageModel(Trainer):
 
     def prepare(self) -> Mapping[str, Any]:
         note_synthetic(self.config.data, "tinyshakespeare")
-        config = self.config.trainer
-        if config.ewc_lambda and config.ewc_fisher == "model" and self.config.model.kind == "elmo":
-            raise ReprotrainError("ELMo has only trainer.ewc_fisher=empirical.")
+        check_fisher(self.config)
         asset = self.assets.get("vocabulary")
         for task in self.config.trainer.tasks:
             if corpus := find(self.config.data, "train", task):
@@ -104,3 +102,9 @@ class LanguageModel(Trainer):
     def on_finish(self, model: CausalModel | Elmo, result: Mapping[str, Any]) -> None:
         log.info(f"\nA sample:\n{self.predict(model, [''])[0]}\n")
         suggest_next(result, "The")
+
+
+def check_fisher(config: LanguageModelConfig) -> None:
+    wants_the_models = config.trainer.ewc_lambda and config.trainer.ewc_fisher == "model"
+    if wants_the_models and config.model.kind == "elmo":
+        raise ReprotrainError("ELMo has only trainer.ewc_fisher=empirical.")

@@ -31,6 +31,10 @@ if TYPE_CHECKING:
 
 _RECIPES = "reprotrain.recipes."
 _ABOUT_THE_DATA = ("data", "validation")
+_KINDS = {  # by group, a recipe's table of them, and the recipes that have one
+    "model": ("_for_models_", "textcat, tagger, ranker and transformer_lm"),
+    "data": ("_for_data_", "nmt_brnn and transformer_lm"),
+}
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,7 @@ def composed(arguments: Sequence[str], folders: Sequence[Path], name: str | None
                 f"Name a recipe, as in +recipe=nmt_brnn. There are: {recipes}. See --help."
             )
         _check_fit(outline, target)
-        target, schema_name = _for_the_model(outline, target)
+        target, schema_name = _for_the_kind(outline, target)
         data = outline.get("data", {})
         own_files = data.get("train") or any(o.key_or_group == "data.train" for o in values)
         if own_files and "_recipe_of_data_" in outline and "name" not in data:
@@ -149,14 +153,17 @@ def _check_fit(outline: dict[str, Any], target: str) -> None:
             )
 
 
-def _for_the_model(outline: dict[str, Any], target: str) -> tuple[str, str | None]:
-    """The trainer and the config class. A kind of model may have others than its recipe."""
-    kind, schema = outline.get("_kind_of_model_"), outline.get("_schema_")
-    own, is_ours = outline.get("_for_models_", {}).get(kind), target.startswith(_RECIPES)
-    if kind is not None and own is None and is_ours:
-        raise ReprotrainError(
-            f"model={kind} is for the recipes textcat, tagger, ranker and transformer_lm."
-        )
+def _for_the_kind(outline: dict[str, Any], target: str) -> tuple[str, str | None]:
+    """The trainer and the config class. A kind of model or data may have others than its recipe."""
+    schema, is_ours = outline.get("_schema_"), target.startswith(_RECIPES)
+    kinds = {group: outline[key] for group in _KINDS if (key := f"_kind_of_{group}_") in outline}
+    if len(kinds) > 1:
+        raise ReprotrainError(f"data={kinds['data']} cannot be used with model={kinds['model']}.")
+    own = None
+    for group, kind in kinds.items():
+        table, recipes = _KINDS[group]
+        if (own := outline.get(table, {}).get(kind)) is None and is_ours:
+            raise ReprotrainError(f"{group}={kind} is for the recipes {recipes}.")
     if own is None:
         return target, schema
     has_our_schema = is_ours or (schema or "").startswith(_RECIPES)

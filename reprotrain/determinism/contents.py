@@ -38,6 +38,8 @@ class Contents:
             self.size += value.itemsize * int(np.prod(value.shape))
         elif isinstance(value, PurePath):
             self._add_file(value)
+        elif type(value) is list and set(map(type, value)) == {int}:  # as below, but quicker
+            self._update(f"({','.join(map(str, value))},)".encode())
         elif id(value) not in within:
             self._update(b"(")
             for item in self._items(value):

@@ -11,6 +11,7 @@ folder, cannot depend on it.
 
 import copy
 import dataclasses
+import sys
 
 from ..config import Config, TrainerConfig
 from ..errors import ReprotrainError
@@ -26,6 +27,7 @@ class Edition:
     totals_own_eval_step: bool = True  # one that builds on the default still reports "loss"
     holds_own_schedule: bool = True  # at its last rate, when a run is extended past its length
     follows_new_layers: bool = True  # at once, and not from the next epoch, if a hook adds some
+    longest_table: int = 1 << 27  # examples up to which the default order is held in memory
 
 
 FIRST = 1  # also that of a run which records none
@@ -36,6 +38,7 @@ EDITIONS = {
         totals_own_eval_step=False,
         holds_own_schedule=False,
         follows_new_layers=False,
+        longest_table=sys.maxsize,
     ),
     2: Edition(),
 }

@@ -14,16 +14,19 @@ import torch
 from torch.utils.data import TensorDataset
 
 from .. import order
-from ..determinism.contents import Contents
+from ..determinism.contents import Contents, content_digest
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
 from ..training.data import SPLITS, Data, method_of
 from ..training.door import calling
 from ..training.scope import Counters
+from ..training.stream import Stream
+from ..training.stream_source import head_of
 from ..training.surroundings import around_trainer, silenced, undone
 
 Described = dict[str, dict[str, Any]]  # by split, or by task and split
 SAMPLED = "sampled"  # the key of a split that was not read in full
+STREAMED = "streamed"  # that of a stream, whose "examples" are only its first
 _MOST_EXAMPLES, _MOST_BYTES = 100_000, 256 << 20  # up to which one is
 _SPREAD = 1_000  # examples that are read of a longer one
 _SAMPLE = 32
@@ -36,12 +39,15 @@ def describe_data(data: Data) -> Described:
     described = {}
     for task, name in enumerate(tasks):
         for split in SPLITS:
-            if (examples := data.get(task, split)) is not None:
+            key, examples = f"{name}/{split}" if len(tasks) > 1 else split, data.get(task, split)
+            if isinstance(examples, Stream):
+                described[key] = _describe_stream(examples, data)
+            elif examples is not None:
                 with calling(data.trainer, Counters(), "digest"), _explaining(examples, split):
                     entry = _describe(examples)
                     with undone(around_trainer(data.trainer, data)), silenced():
                         entry |= _contents(examples, entry["digest"])
-                described[f"{name}/{split}" if len(tasks) > 1 else split] = entry
+                described[key] = entry
     return described
 
 
@@ -51,7 +57,7 @@ def counts_by_split(described: Mapping[str, Mapping[str, Any]]) -> Described:
     for name, entry in described.items():
         total = totals.setdefault(name.rpartition("/")[2], {})
         for key, value in entry.items():
-            if key == SAMPLED and value is True:
+            if key in (SAMPLED, STREAMED) and value is True:
                 total[key] = True
             elif isinstance(value, int):
                 total[key] = total.get(key, 0) + value
@@ -78,6 +84,19 @@ def _explaining(examples: Any, split: str) -> Iterator[None]:
 def _describe(examples: Any) -> dict[str, Any]:
     stats = examples.stats() if callable(getattr(examples, "stats", None)) else {}
     return {"examples": len(examples), "truncated": 0, **stats, "digest": _digest(examples)}
+
+
+def _describe_stream(stream: Stream, data: Data) -> dict[str, Any]:
+    """A resume compares more of it: see `stream_pass.py`."""
+    head = head_of(stream, data)
+    entry: dict[str, Any] = {"examples": len(head), "truncated": 0, STREAMED: True}
+    with calling(data.trainer, Counters(), "digest"):
+        own = stream.own_digest()
+    found = content_digest([head, own])
+    entry |= {"digest": found, "content_digest": found, "digested": "by the data set"}
+    if own is None:
+        entry |= {"digested": f"its first {len(head)} examples, and some last ones", SAMPLED: True}
+    return entry
 
 
 def _digest(examples: Any) -> str:

@@ -23,6 +23,7 @@ from ..training.attributes import Attributes, stored_list
 from ..training.events import Event, Stepped, Validated
 from ..training.progress import Progress
 from ..training.state import State
+from ..training.stream_pass import OtherExamples
 from ..training.surroundings import silenced, undone
 from ..training.witness import OF_VALIDATION, witness_of
 from .history import History
@@ -166,6 +167,8 @@ class Recheck:
             return building.restored_state(self.trainer, checkpoint, self.data)
         except Damaged:
             raise
+        except OtherExamples as error:
+            raise Mismatch(f"t{str(error)[1:-1]}") from None
         except ReprotrainError as error:
             raise Mismatch(
                 f"{checkpoint.path.name} cannot be loaded: {error}".rstrip(".")

@@ -76,7 +76,7 @@ def resume(
             f"{fault}\nGoing on, as run.allow_drift is set. The run is now labelled inexact."
         )
         manifest.drift.append(_entry(step, changes.every or [str(mismatch)]))
-        resumed = Resumed(building.restored_state(trainer, newest, history.data))
+        resumed = Resumed(building.restored_state(trainer, newest, history.data, drifts=True))
         manifest.test_digest = None
     except OSError as error:
         error.add_note(
@@ -124,7 +124,8 @@ def _with_one_model(
 def follow(history: History, manifest: Manifest, newest: Checkpoint, start: int | None) -> State:
     """On another process: come to the state in the way that process 0 did."""
     if start is None:
-        return building.restored_state(history.trainer, newest, history.data)
+        drifts = history.trainer.config.run.allow_drift
+        return building.restored_state(history.trainer, newest, history.data, drifts)
     checkpoint = Checkpoint(history.folder.checkpoint_path(start)) if start else None
     try:
         return Recheck(history, manifest, newest).recovered(checkpoint, math.inf)

@@ -182,7 +182,7 @@ class Session:
     def _start_local_processes(self, run: Run, description: Description, procs: int) -> None:
         config, group = self.trainer.config, self.group
         devices = [choose_device(config.run.device, rank) for rank in range(procs)]
-        if can_fork(config):
+        if can_fork(config) and not self.data.streams():  # which may hold threads and sockets
             self.local_processes.fork(group, devices, lambda: self._serve_forked(run, description))
         else:
             serve = functools.partial(_serve, factory_of(self.trainer), self.data.most_eval_batches)
@@ -198,6 +198,7 @@ class Session:
     def _join_in(self, run: Run | None, description: Description) -> Run:
         stored: Stored = self.group.from_main(None if run is None else run.stored)
         if run is None:
+            self.data.own_shards = self.group.share(self.trainer.config.trainer.shards)
             run = follow_run(self.trainer, self.data, description, stored)
         if self.group.size > 1 and self._will_train(run):
             check_same_state(self.group, run.state.capture())

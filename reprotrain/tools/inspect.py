@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+from typing import Any
 
 from ..storage.checkpoint import Checkpoint, Damaged, list_checkpoints, name_of
 from ..storage.folder import PathLike, RunFolder
@@ -60,7 +61,7 @@ class Overview:
         manifest, environment = self.manifest, self.manifest.environment
         origin, parent, starts = manifest.trainer["class"], manifest.parent, manifest.starts
         data = {
-            f"data {name}": f"{d['examples']:,} examples, digest {d['digest']} ({d['digested']})"
+            f"data {name}": f"{_size(d)}, digest {d['digest']} ({d['digested']})"
             for name, d in manifest.data.items()
         }
         packages = [f"{name} {version}" for name, version in environment.packages.items()]
@@ -106,3 +107,7 @@ class Overview:
             checkpoint = "kept" if name_of(epoch["step"]) in kept else "pruned"
             rows.append([*place, *scores, epoch["fingerprint"], checkpoint])
         return format_table(rows)
+
+
+def _size(split: dict[str, Any]) -> str:
+    return "a stream" if split.get("streamed") is True else f"{split['examples']:,} examples"

@@ -1,5 +1,6 @@
 """`replay`: the exact state at any step of a stored run."""
 
+import copy
 import json
 import logging
 from pathlib import Path
@@ -19,6 +20,7 @@ from ..training.data import Data
 from ..training.events import StepBegins, Stepped
 from ..training.loader import Loader
 from ..training.protocol import TrainerProtocol
+from ..training.stream import Stream
 from ..waiting import showing_progress
 from .load import stored_trainer
 
@@ -52,11 +54,14 @@ class Replayed:
         self.step = step
         self.fault: str | None = None
         self.indices: list[int] = []
+        self._streamed: list[Any] | None = None
         lines: dict[int, bytes] = {}
         try:
             for event in history.replay(state, step):
                 if isinstance(event, StepBegins):
                     self.indices = [int(index) for index in event.indices]
+                    if state.progress.step == step - 1:  # before `collate` can change them
+                        self._streamed = copy.deepcopy(event.streamed)
                 elif isinstance(event, Stepped):
                     lines[state.progress.step] = event.line
         except ReprotrainError as error:
@@ -72,6 +77,8 @@ class Replayed:
 
     def examples(self) -> list[Any]:
         """The step's examples, with the random draws that they had in training."""
+        if self._streamed is not None:
+            return self._streamed
         state = self._state
         every_shard = range(state.config.trainer.shards)
         loader = Loader(state.trainer, state.progress.counters(), self._data, every_shard)
@@ -80,7 +87,8 @@ class Replayed:
 
     def texts(self) -> list[str]:
         """The examples for a person to read, through the data set's `show` if it has one."""
-        return [str(getattr(self._data, "show", str)(example)) for example in self.examples()]
+        data = self._data.first if isinstance(self._data, Stream) else self._data
+        return [str(getattr(data, "show", str)(example)) for example in self.examples()]
 
     def save(self, path: PathLike) -> Path:
         """Write the state as a checkpoint, which `load` and `init_from` take."""

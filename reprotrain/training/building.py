@@ -30,6 +30,7 @@ from .progress import Progress
 from .protocol import TrainerProtocol, scope_of
 from .source import planned_steps
 from .state import Part, State
+from .stream_pass import StreamPass
 
 # Parameters that some state trains. Loading another state into one would overwrite it. A global,
 # since two trainers can share a model as well as two states of one trainer.
@@ -56,10 +57,13 @@ def initial_state(
 
 
 def restored_state(
-    trainer: TrainerProtocol, checkpoint: Checkpoint, data: Data | None = None
+    trainer: TrainerProtocol, checkpoint: Checkpoint, data: Data | None = None, drifts: bool = False
 ) -> State:
-    """The state that a checkpoint holds. With `data`, the trainer gets its attributes back too."""
-    return _loaded(blank_state(trainer, checkpoint), checkpoint, data)
+    """The state that a checkpoint holds. With `data`, the trainer gets its attributes back too.
+
+    `drifts` accepts a stream that has changed.
+    """
+    return _loaded(blank_state(trainer, checkpoint), checkpoint, data, drifts)
 
 
 def reloaded_state(untrained: State, checkpoint: Checkpoint, data: Data) -> State:
@@ -70,14 +74,16 @@ def reloaded_state(untrained: State, checkpoint: Checkpoint, data: Data) -> Stat
     return _loaded(state, checkpoint, data)
 
 
-def _loaded(state: State, checkpoint: Checkpoint, data: Data | None) -> State:
+def _loaded(state: State, checkpoint: Checkpoint, data: Data | None, drifts: bool = False) -> State:
     stored = set(checkpoint.tree(Registered.name))
     if stored != set(state.registry):
         raise ReprotrainError(
             f"{checkpoint.path} holds the registered state {sorted(stored)}, but the trainer "
             f"registers {sorted(state.registry)}."
         )
-    state.part(Attributes).watch(state, data)
+    attributes = state.part(Attributes)
+    attributes.watch(state, data)
+    state.part(StreamPass).load_first(state, checkpoint, data, attributes.built, drifts)
     state.load(checkpoint)
     return state
 

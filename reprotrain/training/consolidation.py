@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from .. import order
 from ..config import Config
 from ..continual import ewc, fisher
+from ..determinism.editions import edition_of
 from ..determinism.flags import autocast
 from ..errors import ReprotrainError
 from ..log import log
@@ -34,6 +35,8 @@ from .evaluation import eval_mode_then_restore
 from .loader import collate, to_device
 from .protocol import overrides
 from .state import Extension, State
+from .stream import Stream
+from .stream_source import first_examples
 from .whole_batch import resolved
 
 _CHUNK = 32  # examples in one leaf of the sum; fixed, so that no setting changes its bits
@@ -105,7 +108,11 @@ class Consolidation(Extension):
         return "Consolidating" if config.trainer.ewc_lambda else None
 
     def end_task(self, best: State, data: Data, group: Group) -> None:
-        self.anchors[best.task_name] = _anchor(best, data.get(best.progress.task, "train"), group)
+        examples, count = data.get(best.progress.task, "train"), best.config.trainer.ewc_examples
+        if isinstance(examples, Stream):
+            assert count is not None
+            examples = first_examples(examples, data, count)
+        self.anchors[best.task_name] = _anchor(best, examples, group)
 
     def reopen_task(self, state: State) -> None:
         self.anchors.pop(state.task_name, None)
@@ -119,8 +126,12 @@ class Consolidation(Extension):
 def _anchor(state: State, data: Any, group: Group) -> ewc.Anchor:
     """Return the mean of the squared per-example gradients, and the weights it was taken at."""
     named = {name: p for name, p in weights.parameters(state.model).items() if p.requires_grad}
-    shuffled = order.permutation(len(data), "fisher", state.config.seed, state.progress.task)
-    sample = shuffled[: state.config.trainer.ewc_examples].tolist()
+    seed, task = state.config.seed, state.progress.task
+    count = min(len(data), state.config.trainer.ewc_examples or len(data))
+    if len(data) > edition_of(state.config).longest_table:
+        sample = order.scattered(len(data), count, seed, -1 - task)[0]  # no pass has that number
+    else:
+        sample = order.permutation(len(data), "fisher", seed, task)[:count].tolist()
     sums = _summed_squares(state, list(named.values()), data, sample, group)
     anchor = ewc.Anchor({}, {})
     for (name, parameter), total in zip(named.items(), sums, strict=True):

@@ -4,11 +4,10 @@ A data set that draws its split or its noise as it is built would differ from on
 Keyed, it is the same in every process and after every resume.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
 
 from ..determinism.digests import digest
 from ..determinism.keys import generator_states
@@ -16,6 +15,7 @@ from ..errors import ReprotrainError
 from .door import calling
 from .protocol import TrainerProtocol, scope_of
 from .scope import Counters
+from .stream import Stream, is_indexed
 
 SPLITS = ("train", "valid", "test")
 _CPU = torch.device("cpu")
@@ -27,6 +27,7 @@ class Data:
         self.most_eval_batches = most_eval_batches  # `verify` cuts its trials' validations short
         self._sets: dict[tuple[int, str], Any] = {}
         self.has_told_of_workers = False
+        self.own_shards = range(trainer.config.trainer.shards)  # whose lanes a resume finds
         self._drawn: set[tuple[int, str]] = set()
 
     def prepare(self, inherited: Mapping[str, Any]) -> None:
@@ -50,15 +51,22 @@ class Data:
                 data = trainer.train_data() if split == "train" else trainer.eval_data(split)
                 if digest(generator_states(_CPU)) != before:
                     self._drawn.add((task, split))
-            self._sets[task, split] = _checked(data, split)
+            is_stream = split == "train" and not is_indexed(data)
+            self._sets[task, split] = (
+                Stream(trainer, task, data) if is_stream else _checked(data, split)
+            )
         return self._sets[task, split]
 
     def by_name(self) -> dict[str, Any]:
         """The data sets that have been built, each under the call that made it."""
-        return {
-            method_of(split) + (f" of task {task + 1}" if task else ""): examples
-            for (task, split), examples in sorted(self._sets.items())
-        }
+        named = {}
+        for (task, split), examples in sorted(self._sets.items()):
+            name = method_of(split) + (f" of task {task + 1}" if task else "")
+            named[name] = examples.first if isinstance(examples, Stream) else examples
+        return {name: each for name, each in named.items() if not isinstance(each, Iterator)}
+
+    def streams(self) -> list[Stream]:
+        return [each for each in self._sets.values() if isinstance(each, Stream)]
 
     def was_drawn(self, task: int, split: str) -> bool:
         """Whether building a split took random numbers."""
@@ -73,11 +81,10 @@ def _checked(data: Any, split: str) -> Any:
     if data is None and split != "train":
         return None
     method = method_of(split)
-    indexed = hasattr(data, "__len__") and hasattr(data, "__getitem__")
-    if not indexed or isinstance(data, IterableDataset | DataLoader):
+    if not is_indexed(data):
         raise ReprotrainError(
-            f"{method} returned a {type(data).__name__}. Iterable data sets and loaders are not "
-            "supported: return an object with __len__ and __getitem__."
+            f"{method} returned a {type(data).__name__}. Only training data may be a stream: "
+            "return an object with __len__ and __getitem__, such as list(islice(stream, 1000))."
         )
     if not len(data):
         way_out = "" if split == "train" else " Return None instead."

@@ -13,7 +13,7 @@ from .step import StepResult
 class EpochBegan:
     """Also when a resumed run goes on within one."""
 
-    steps: int  # that it will have at its end
+    steps: int | None  # that it will have at its end; None if only a stream's end will tell
 
 
 @dataclass(slots=True)
@@ -24,6 +24,7 @@ class BetweenSteps:
 @dataclass(slots=True)
 class StepBegins:
     indices: list[int]  # the examples, which are not loaded yet
+    streamed: list[Any] | None = None  # the examples themselves, if they come from a stream
 
 
 @dataclass(slots=True)

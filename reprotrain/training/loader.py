@@ -22,9 +22,16 @@ from torch.utils.data import TensorDataset, default_collate
 from ..determinism.digests import digest
 from ..parallel.workers import Workers
 from .door import calling
+from .progress import Position
 from .protocol import TrainerProtocol, overrides
 from .scope import Counters, Counts, as_number
-from .source import Batch
+
+Pieces = Sequence[tuple[int, Sequence[int]]]  # shards' numbers, with their examples' indices
+
+
+class Batch(NamedTuple):
+    indices: list[int]
+    after: Position
 
 
 class Shard(NamedTuple):
@@ -35,7 +42,13 @@ class Shard(NamedTuple):
     digest: str
 
 
-Upcoming = tuple[Batch, Callable[[], list[Shard]]]  # a batch, and the call that gives its shards
+class Taken(NamedTuple):
+    """A batch that a source has handed out."""
+
+    indices: list[int]
+    after: Position
+    load: Callable[[], list[Shard]]  # gives this process's shards
+    streamed: list[Any] | None = None  # the examples, if no index leads to them again
 
 
 def shard_of(indices: Sequence[int], shards: int, number: int) -> Sequence[int]:
@@ -110,7 +123,7 @@ class Loader:
     @contextlib.contextmanager
     def reading(
         self, batches: Iterable[Batch], count: int, is_stale: Callable[[], bool]
-    ) -> Iterator[Iterator[Upcoming]]:
+    ) -> Iterator[Iterator[Taken]]:
         """Without workers, a batch is loaded only when its shards are asked for.
 
         A worker has the state of the moment at which it was forked. Once `is_stale` says that
@@ -124,12 +137,15 @@ class Loader:
             yield self._here(numbered)
 
     def load(self, step: int, indices: Sequence[int]) -> list[Shard]:
+        return self.load_pieces(step, self._pieces(indices))
+
+    def load_pieces(self, step: int, pieces: Pieces) -> list[Shard]:
         """Load for the step after `step`, on one thread, as a worker would."""
         if self.config.threads == 1:
-            return self._load(step, indices)
+            return self._load(step, pieces)
         torch.set_num_threads(1)
         try:
-            return self._load(step, indices)
+            return self._load(step, pieces)
         finally:
             torch.set_num_threads(self.config.threads)
 
@@ -141,9 +157,9 @@ class Loader:
                 examples += [self.data[index] for index in piece]
         return examples
 
-    def _load(self, step: int, indices: Sequence[int]) -> list[Shard]:
+    def _load(self, step: int, pieces: Pieces) -> list[Shard]:
         shards = []
-        for number, piece in self._pieces(indices):
+        for number, piece in pieces:
             try:
                 with self._calling(step, number, piece):
                     batch, counts = collate(self.trainer, self.data, piece)
@@ -153,7 +169,7 @@ class Loader:
             shards.append(Shard(number, piece, batch, counts, digest(batch)))
         return shards
 
-    def _pieces(self, indices: Sequence[int]) -> list[tuple[int, Sequence[int]]]:
+    def _pieces(self, indices: Sequence[int]) -> Pieces:
         shards = self.config.shards
         return [(n, piece) for n in self.numbers if (piece := shard_of(indices, shards, n))]
 
@@ -165,8 +181,8 @@ class Loader:
         key = step * self.config.shards + number
         return calling(self.trainer, counters, "load", key, examples=len(piece), keys="host")
 
-    def _here(self, numbered: Iterable[tuple[int, Batch]]) -> Iterator[Upcoming]:
-        return ((b, functools.partial(self.load, step, b.indices)) for step, b in numbered)
+    def _here(self, numbered: Iterable[tuple[int, Batch]]) -> Iterator[Taken]:
+        return (Taken(*b, functools.partial(self.load, step, b.indices)) for step, b in numbered)
 
     def _ahead(
         self,
@@ -174,12 +190,13 @@ class Loader:
         numbered: Iterator[tuple[int, Batch]],
         depth: int,
         is_stale: Callable[[], bool],
-    ) -> Iterator[Upcoming]:
+    ) -> Iterator[Taken]:
         submitted = collections.deque[tuple[int, Batch, Callable[[], list[Shard]]]]()
         while not is_stale():
             for step, batch in itertools.islice(numbered, depth + 1 - len(submitted)):
-                submitted.append((step, batch, workers.submit(step, batch.indices)))
+                submitted.append((step, batch, workers.submit(step, self._pieces(batch.indices))))
             if not submitted:
                 return
-            yield submitted.popleft()[1:]
+            _, batch, load = submitted.popleft()
+            yield Taken(*batch, load)
         yield from self._here(itertools.chain((each[:2] for each in submitted), numbered))

@@ -9,10 +9,8 @@ from collections.abc import Generator, Iterator
 
 from ..storage import journal
 from .events import BetweenSteps, EpochBegan, Event, StepBegins, Stepped
-from .loader import Loader
 from .stages import Stages
 from .step import Step
-from .surroundings import watch_loading
 
 
 def run_epoch(stages: Stages) -> Generator[Event, None, None]:
@@ -31,26 +29,22 @@ def run_epoch(stages: Stages) -> Generator[Event, None, None]:
 
 def _steps(stages: Stages) -> Iterator[Event]:
     state, progress, group = stages.state, stages.state.progress, stages.group
-    length = stages.source.epoch_length(progress.data_pass)
-    steps = progress.steps_left(length, state.config)
-    yield EpochBegan(progress.epoch_steps + steps)
+    source = stages.source()
+    steps = progress.steps_left(source.epoch_length(progress.data_pass), state.config)
+    yield EpochBegan(None if steps is None else progress.epoch_steps + steps)
     if stages.validation_is_due():  # a kill may have come between a step and its validation
         yield from stages.validate()
 
-    data = stages.data.get(progress.task, "train")
-    own_shards = group.share(state.config.trainer.shards)
-    loader = Loader(state.trainer, progress.counters(), data, own_shards)
     step = Step(state, group)
-    batches = stages.source.batches(progress.position, steps)
-    is_stale = watch_loading(state.trainer, stages.data) if stages.workers else bool
-    with loader.reading(batches, stages.workers, is_stale) as upcoming:
-        for batch, load_shards in upcoming:
+    with source.reading(steps, group, stages.workers) as upcoming:
+        for take in upcoming:
             if stages.stopped_early:
                 break
             yield BetweenSteps()
-            yield StepBegins(batch.indices)
+            batch = take()
+            yield StepBegins(batch.indices, batch.streamed)
             stages.begin_step()
-            result = step(load_shards())
+            result = step(batch.load())
             line = journal.line_of(result.record)
             progress.count_step(batch.after, line, result.meter)
             stages.end_step(result)
@@ -59,4 +53,4 @@ def _steps(stages: Stages) -> Iterator[Event]:
             yield Stepped(result, line)
             if stages.validation_is_due():
                 yield from stages.validate()
-    progress.cut = progress.epoch_steps < length and not stages.stopped_early
+    progress.cut = source.epoch_goes_on() and not stages.stopped_early

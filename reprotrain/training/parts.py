@@ -29,6 +29,7 @@ from .consolidation import Consolidation
 from .orders import SavedOrders
 from .protocol import scope_of
 from .state import Part, State
+from .stream_pass import StreamPass
 
 
 class Generators(Part):
@@ -269,6 +270,7 @@ PARTS: list[type[Part]] = [
     Average,
     SavedProgress,
     SavedOrders,
+    StreamPass,
     Attributes,
     Assets,
 ]

@@ -118,10 +118,10 @@ class Progress:
         name = config.trainer.tasks[self.task]
         return max((record["step"] for record in self.epochs if record["task"] != name), default=0)
 
-    def steps_left(self, epoch_length: int, config: Config) -> int:
-        """In this epoch."""
-        left, most = epoch_length - self.epoch_steps, config.trainer.max_steps
-        return left if most is None else min(left, most - self.step)
+    def steps_left(self, epoch_length: int | None, config: Config) -> int | None:
+        """In this epoch. None if nothing but the data's end will stop it."""
+        limits = (epoch_length, self.epoch_steps), (config.trainer.max_steps, self.step)
+        return min((most - made for most, made in limits if most is not None), default=None)
 
     def task_validations(self, config: Config, task: int | None = None) -> list[Validation]:
         name = config.trainer.tasks[self.task if task is None else task]

@@ -4,30 +4,50 @@ A resumed loader either starts its epoch again, or reads its way back to where i
 has a position that two numbers give, so it goes straight there. Each batch carries the position
 after it, and that is saved once the batch has been trained on, however far workers have read ahead.
 
-The loop asks only for `epoch_length` and `batches`, and never looks inside a position.
+The loop knows a source only as a `Source`, and never looks inside a position. `stream_source.py`
+has the other one.
 """
 
+import contextlib
+import functools
 import inspect
 import math
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 from ..errors import ReprotrainError
+from ..parallel.group import Group
 from ..program import code
 from ..storage.limits import Limits
 from .data import Data
 from .door import calling
+from .loader import Batch, Loader, Taken
 from .progress import Position, Progress
 from .protocol import TrainerProtocol, overrides
 from .scope import Counters
+from .stream import Stream
+from .surroundings import watch_loading
 
 Order = Sequence[Sequence[int]]  # the batches of one pass over the data
 Orders = dict[tuple[int, int], Order]  # by task and pass
+_DECAYING = ("cosine", "linear")
 
 
-class Batch(NamedTuple):
-    indices: list[int]
-    after: Position
+class Source(Protocol):
+    def epoch_length(self, data_pass: int) -> int | None:
+        """The steps of an epoch that begins with this pass, if they are known."""
+
+    def epoch_goes_on(self) -> bool:
+        """Whether the open epoch has another batch."""
+
+    def reading(
+        self, count: int | None, group: Group, workers: int
+    ) -> AbstractContextManager[Iterator[Callable[[], Taken]]]:
+        """For each of the epoch's next `count` batches, a function that takes it."""
+
+    def trial(self) -> tuple[Any, list[int]]:
+        """Examples by index, and a batch of them, for a check to compute with."""
 
 
 class BatchSource:
@@ -40,8 +60,23 @@ class BatchSource:
         self.orders = {} if orders is None else orders  # those that have been asked for
 
     def epoch_length(self, data_pass: int) -> int:
-        """The steps of an epoch that begins with this pass."""
         return self.trainer.config.trainer.steps_per_epoch or len(self._order(data_pass))
+
+    def epoch_goes_on(self) -> bool:
+        return self.progress.epoch_steps < self.epoch_length(self.progress.data_pass)
+
+    @contextlib.contextmanager
+    def reading(
+        self, count: int | None, group: Group, workers: int
+    ) -> Iterator[Iterator[Callable[[], Taken]]]:
+        assert count is not None
+        trainer, progress = self.trainer, self.progress
+        shards = group.share(trainer.config.trainer.shards)
+        loader = Loader(trainer, progress.counters(), self.data.get(progress.task, "train"), shards)
+        batches = self.batches(progress.position, count)
+        is_stale = watch_loading(trainer, self.data) if workers else bool
+        with loader.reading(batches, workers, is_stale) as upcoming:
+            yield (functools.partial(Taken, *taken) for taken in upcoming)
 
     def batches(self, start: Position, count: int) -> Iterator[Batch]:
         """The next batches, over as many passes as they take. Those before are never touched."""
@@ -60,13 +95,13 @@ class BatchSource:
             for place in places
         )
 
-    def peek(self) -> list[int]:
+    def trial(self) -> tuple[Any, list[int]]:
         """The next batch. After an epoch, that is before any hook of the next one has run."""
         data_pass, cursor = self.progress.position
         goes_on = data_pass and self.progress.pass_goes_on(self.trainer.config)
         if not goes_on or cursor >= len(self._order(data_pass)):
             data_pass, cursor = data_pass + 1, 0
-        return as_list(self._order(data_pass)[cursor])
+        return self.data.get(self.progress.task, "train"), as_list(self._order(data_pass)[cursor])
 
     def _order(self, data_pass: int) -> Order:
         progress = self.progress
@@ -93,6 +128,8 @@ def planned_steps(trainer: TrainerProtocol, progress: Progress, data: Data, plan
     left = (plan["max_steps"] or math.inf) - progress.step
     if plan["epochs"] is None:
         return int(left)
+    if isinstance(stream := data.get(progress.task, "train"), Stream):
+        return _planned_for_a_stream(stream, plan["epochs"], left)
     source, first = BatchSource(trainer, progress, data), progress.data_pass + 1
     # Passes may differ in length. Each one's is worth finding only if the schedule reads the sum.
     if not schedule_reads_length(trainer):
@@ -106,9 +143,23 @@ def planned_steps(trainer: TrainerProtocol, progress: Progress, data: Data, plan
     return int(min(left, steps))
 
 
+def _planned_for_a_stream(stream: Stream, epochs: int, left: float) -> int:
+    """0 if that is not known, and nothing asks for it."""
+    trainer, config = stream.trainer, stream.trainer.config.trainer
+    length = config.steps_per_epoch or math.ceil((stream.stated_length() or 0) / config.batch_size)
+    steps = min(left, length * epochs if length else math.inf) if epochs else 0
+    if steps < math.inf:
+        return int(steps)
+    if trainer.config.schedule.name in _DECAYING or own_schedule_ends(trainer):
+        raise ReprotrainError(
+            "The schedule needs the number of steps, which a stream does not tell. "
+            "Set trainer.max_steps or trainer.steps_per_epoch."
+        )
+    return 0
+
+
 def schedule_reads_length(trainer: TrainerProtocol) -> bool:
-    decays = trainer.config.schedule.name in ("cosine", "linear")
-    return decays or overrides(trainer, "build_scheduler")
+    return trainer.config.schedule.name in _DECAYING or overrides(trainer, "build_scheduler")
 
 
 def own_schedule_ends(trainer: TrainerProtocol) -> bool:

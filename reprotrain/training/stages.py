@@ -19,11 +19,11 @@ from .data import Data
 from .evaluation import evaluate, with_derived
 from .events import EpochClosed, Event, TaskEnding, Validated
 from .modes import back_to_train_mode
-from .orders import SavedOrders
 from .progress import EpochRecord, Scores
 from .protocol import overrides
 from .selection import Validation
-from .source import BatchSource, own_schedule_ends
+from .source import Source, own_schedule_ends
+from .sources import source_of
 from .state import State
 from .step import StepResult
 
@@ -45,8 +45,6 @@ class Stages:
         self.state, self.data, self.group = state, data, group
         self.plan, self.state_at, self.workers = plan, state_at, workers
         self.progress, self.config = state.progress, state.config
-        orders = state.part(SavedOrders).orders
-        self.source = BatchSource(state.trainer, state.progress, data, orders)
         self.hooks = {name for name in _HOOKS if overrides(state.trainer, name)}
         edition = edition_of(state.config)
         self.may_change_layers = "on_step_end" in self.hooks and edition.follows_new_layers
@@ -65,6 +63,9 @@ class Stages:
             )
         for extension in self.state.extensions:
             extension.check(self.state)
+
+    def source(self) -> Source:
+        return source_of(self.state, self.data)
 
     def best_state(self) -> State:
         step = self.progress.best_step(self.config)

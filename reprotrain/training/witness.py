@@ -23,8 +23,7 @@ from . import carrying, evaluation
 from .attributes import Attributes
 from .data import Data
 from .loader import Loader
-from .orders import SavedOrders
-from .source import BatchSource
+from .sources import source_of
 from .state import State
 from .step import Step
 from .surroundings import around_state, iterators_in_use, without_trace
@@ -92,12 +91,9 @@ def _next_shard(
     state: State, data: Data, memory: Memory, caller: carrying.Caller | None = None
 ) -> Witness:
     progress = state.progress
-    source = BatchSource(state.trainer, progress, data, dict(state.part(SavedOrders).orders))
-    indices = source.peek()
-    examples = _Guarded.of(data.get(progress.task, "train"), memory)
-    shards = Loader(state.trainer, progress.counters(), examples, range(1)).load(
-        progress.step, indices
-    )
+    examples, indices = source_of(state, data, for_a_check=True).trial()
+    loader = Loader(state.trainer, progress.counters(), _Guarded.of(examples, memory), range(1))
+    shards = loader.load(progress.step, indices)
     step = Step(state, Group(), repeatable=True)
     step.backward.trainer = caller or state.trainer
     batch, terms, gradients = step.share(shards), [], ""

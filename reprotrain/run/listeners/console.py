@@ -24,7 +24,7 @@ from ...training.selection import Validation
 from ...training.state import State
 from ...training.step import StepResult
 from ...waiting import LINE_SECONDS, bar
-from ..data_digests import SAMPLED, counts_by_split
+from ..data_digests import SAMPLED, STREAMED, counts_by_split
 from ..opening import Run
 from ..result import task_summary
 
@@ -49,7 +49,7 @@ class Console:
         self.state = state
         self.bar: Any = None
         self.window = _Window()
-        self.epoch_length = 0
+        self.epoch_length: int | None = None
 
     def hear(self, event: Event) -> None:
         match event:
@@ -72,7 +72,7 @@ class Console:
             self.bar.close()
             self.bar = None
 
-    def _epoch_began(self, steps: int) -> None:
+    def _epoch_began(self, steps: int | None) -> None:
         self.epoch_length, self.window = steps, _Window()
         if sys.stderr.isatty():
             done = self.state.progress.epoch_steps
@@ -90,13 +90,11 @@ class Console:
                 self.bar.set_postfix_str(f"loss {loss:.4g}, {self._speed(seconds)}")
                 self.window = _Window()
         elif line_is_due:
-            left = (self.epoch_length - progress.epoch_steps) * seconds / window.steps
             with generators_restored(self.state.device):  # when we print must change nothing
                 metrics = with_derived(self.state, window.meter.means())
             log.info(
                 f"{self._title()}  step {progress.step}  {format_metrics(metrics)}  "
-                f"lr {result.record['lr']:.3g}  {self._speed(seconds)}  "
-                f"{tqdm.format_interval(left)} left in the epoch"
+                f"lr {result.record['lr']:.3g}  {self._speed(seconds)}{self._left(seconds)}"
             )
             self.window = _Window()
 
@@ -124,6 +122,12 @@ class Console:
         total = f"/{epochs}" if (epochs := limits_of(config)["epochs"]) else ""
         return f"{task}epoch {self.state.progress.task_epochs}{total}"
 
+    def _left(self, seconds: float) -> str:
+        if self.epoch_length is None:
+            return ""
+        left = (self.epoch_length - self.state.progress.epoch_steps) * seconds / self.window.steps
+        return f"  {tqdm.format_interval(left)} left in the epoch"
+
     def _speed(self, seconds: float) -> str:
         return f"{self.window.work / seconds:,.0f} {self.state.trainer.unit}/s"
 
@@ -136,12 +140,18 @@ def introduce(run: Run, procs: int) -> None:
         log.info(f"It is a {describe_fork(fork)}.")
     parameters = sum(parameter.numel() for parameter in state.model.parameters())
     splits = counts_by_split(run.manifest.data)
-    sizes = ", ".join(f"{counts['examples']:,} {split}" for split, counts in splits.items())
+    sizes = ", ".join(
+        f"{split} from a stream"
+        if counts.get(STREAMED) is True
+        else f"{counts['examples']:,} {split}"
+        for split, counts in splits.items()
+    )
     log.info(
         f"{parameters:,} parameters; examples: {sizes}; "
         f"shards: {config.shards}; processes: {procs} on {state.device.type}"
     )
     tell_of_sampling(run)
+    _tell_of_streams(run)
     if (room := capacity(state.config, state.device)) > procs and launched_size() == 1:
         if config.shards == procs:
             log.info(
@@ -151,6 +161,17 @@ def introduce(run: Run, procs: int) -> None:
             log.info(f"There is room for {room} processes, with the same result: run.procs=auto.")
     if torch.cuda.is_available() and config.precision == "fp32" and not config.tf32:
         log.info("Found a GPU. +preset=gpu has settings that suit one.")
+
+
+def _tell_of_streams(run: Run) -> None:
+    config = run.state.config
+    if run.data.streams() and not (config.trainer.steps_per_epoch or config.trainer.max_steps):
+        log.info(
+            "An epoch lasts until the stream ends. An endless one needs trainer.max_steps or "
+            "trainer.steps_per_epoch."
+        )
+    if run.data.streams() and config.run.workers:
+        log.info("run.workers is not used for a stream, which is read just before each step.")
 
 
 def tell_of_sampling(run: Run) -> None:

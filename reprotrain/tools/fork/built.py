@@ -6,6 +6,7 @@ reads a setting. The parent's program and the fork's each build their optimizer 
 schedule on to the step. Where the two differ, the stored value follows. All else stays as stored.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 from ...determinism.digests import digest
@@ -13,7 +14,8 @@ from ...optim.optimization import Optimization
 from ...storage.limits import Limits
 from ...torch_private import mark_stepped
 from ...training.data import Data
-from ...training.source import BatchSource, own_schedule_ends, planned_steps
+from ...training.source import own_schedule_ends, planned_steps
+from ...training.sources import source_of
 from ...training.state import State
 
 _SET_AT_THE_START = ("model", "buffers", "registered")
@@ -48,7 +50,10 @@ def planned_length(blank: State, data: Data, plan: Limits) -> int:
     if plan["epochs"] is None:
         return (plan["max_steps"] or steps) - first
     if progress.phase == "open" or progress.cut:
-        length = BatchSource(trainer, progress, data).epoch_length(progress.data_pass)
+        length = source_of(blank, data, for_a_check=True).epoch_length(progress.data_pass)
+        if length is None:  # a stream, which tells no more now than when the task began
+            begun = dataclasses.replace(progress, step=first)
+            return planned_steps(trainer, begun, data, plan)
         steps += length - progress.epoch_steps
     later = Limits(epochs=max(0, plan["epochs"] - progress.task_epochs), max_steps=None)
     steps += planned_steps(trainer, progress, data, later)

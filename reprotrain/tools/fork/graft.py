@@ -123,6 +123,9 @@ class Graft:
         base, config = _Adapted(point.state), self.trainer.config
         progress = base.counters
         self.changed.task = config.trainer.tasks[min(progress.task, len(config.trainer.tasks) - 1)]
+        self.changed.stream = next(
+            (s for s in self.data.streams() if s.task == progress.task), None
+        )
         self.changed.check_settings(config, progress)
         if self.changed.rescores:
             name = config.trainer.tasks[progress.task]

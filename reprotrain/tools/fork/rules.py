@@ -8,9 +8,11 @@ from ...storage.changes import Change, changes_between, listed
 from ...storage.limits import Limits
 from ...storage.manifest import Identity, Manifest
 from ...training.progress import Progress
+from ...training.stream import Stream
 from .built import Built
 
 _ORDER = ("seed", "trainer.batch_size", "trainer.steps_per_epoch", "examples.{}/train")
+_OF_A_STREAM = ("seed", "examples.{}/train")  # it goes on under another batch size
 _SCORES = ("validation.metric", "validation.mode", "trainer.ema_decay", "examples.{}/valid")
 _AT_THE_START = ("trainer.init_optimizer", "parent", "trainer.edition")
 _PARTS = {
@@ -35,6 +37,7 @@ class Changed:
         self.settings = changes_between(before, _facts(identity, limits, edition))
         self.every = [*map(str, self.settings), *(f"an edit to {name}" for name in edited)]
         self.task = ""  # that is under way at the fork
+        self.stream: Stream | None = None  # if that task has one
 
     def among(self, *keys: str) -> list[Change]:
         keys = tuple(key.format(self.task) for key in keys)
@@ -42,7 +45,7 @@ class Changed:
 
     @property
     def reorders(self) -> bool:
-        return bool(self.among(*_ORDER))
+        return bool(self.among(*(_OF_A_STREAM if self.stream else _ORDER)))
 
     @property
     def rescores(self) -> bool:
@@ -60,9 +63,10 @@ class Changed:
         refuse(tasks, "those tasks have begun")
         if progress.phase == "open" or progress.cut:
             start = progress.step - progress.epoch_steps
-            refuse(
-                self.among(*_ORDER), f"an epoch's order is fixed. This one began after step {start}"
-            )
+            fixed = self.among("trainer.steps_per_epoch") if self.stream else self.among(*_ORDER)
+            refuse(fixed, f"an epoch's order is fixed. This one began after step {start}")
+        if self.stream and self.stream.has_lanes:
+            refuse(self.among("trainer.shards"), "each lane has been read by its own shard")
         if progress.task:
             refuse(self.among("trainer.epochs"), "that is fixed once the second task has begun")
         if progress.task or (progress.phase == "closed" and progress.task_over(config)):

@@ -16,10 +16,9 @@ from ...run.session import driving
 from ...settings import is_inherited, with_changes
 from ...training.events import StepBegins
 from ...training.loader import Loader
-from ...training.progress import Position
 from ...training.protocol import scope_of
 from ...training.scope import Counters
-from ...training.source import BatchSource
+from ...training.sources import source_of
 from . import undeclared
 from .suspects import Suspects
 from .tracing import Operation, trace_step
@@ -92,13 +91,12 @@ def probe(run: ShortRun, watch: bool) -> Findings:
     """Look for faults that a few steps need not show. `watch` also notes suspect lines, slowly."""
     suspects = Suspects()
     with suspects.watching() if watch else contextlib.nullcontext(), run.opened() as driver:
-        state, data = driver.state, driver.run.data.get(0, "train")
-        source = BatchSource(state.trainer, state.progress, driver.run.data)
-        batch = next(source.batches(Position(data_pass=1, cursor=0), 1))
+        state = driver.state
+        data, indices = source_of(state, driver.run.data, for_a_check=True).trial()
         loader = Loader(state.trainer, Counters(), data, range(state.config.trainer.shards))
 
         def load_the_batch() -> str:
-            return digest([shard.digest for shard in loader.load(0, batch.indices)])
+            return digest([shard.digest for shard in loader.load(0, indices)])
 
         def data_attributes() -> dict[str, undeclared.Attribute]:
             return undeclared.attributes_of(data, "the data set", set())

@@ -1,0 +1,16 @@
+"""Which source gives a task its batches."""
+
+from .data import Data
+from .orders import SavedOrders
+from .source import BatchSource, Source
+from .state import State
+from .stream import Stream
+from .stream_source import StreamSource
+
+
+def source_of(state: State, data: Data, for_a_check: bool = False) -> Source:
+    """The orders that a check asks for are not kept: training may ask under another state."""
+    if isinstance(stream := data.get(state.progress.task, "train"), Stream):
+        return StreamSource(state, data, stream)
+    orders = state.part(SavedOrders).orders
+    return BatchSource(state.trainer, state.progress, data, dict(orders) if for_a_check else orders)

@@ -1,0 +1,426 @@
+"""Training data that is an iterable: of our own, of `datasets`, and of `torchdata`."""
+
+import functools
+import itertools
+import json
+import random
+import resource
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from processes import Child
+from torch.utils.data import DataLoader, IterableDataset
+from toys import Toy, fit_until, journal_of, outcome, result_of
+
+import reprotrain
+from reprotrain import Lanes, ReprotrainError, order
+from reprotrain.run import resuming
+from reprotrain.training import stream_pass
+
+
+def example(number):
+    x = torch.tensor([number % 7, number % 5, number % 3, number % 2]) / 4
+    return x, x.sum(0, keepdim=True), number
+
+
+class Counter(IterableDataset):
+    """Its place is one number. Each example that it makes is noted in a file."""
+
+    def __init__(self, stop=10**12, start=0, stride=1):
+        self.next, self.stop, self.stride = start, stop, stride
+
+    def __iter__(self):
+        while self.next < self.stop:
+            self.next += self.stride
+            with open("made", "a") as made:
+                made.write(".")
+            yield example(self.next - self.stride)
+
+    def state_dict(self):
+        return {"next": self.next}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+class Forgetful(Counter):
+    """Its state lacks its shuffle buffer."""
+
+    def __iter__(self):
+        held, generator = [], random.Random(0)
+        for each in super().__iter__():
+            held.append(each)
+            if len(held) > 20:
+                yield held.pop(generator.randrange(20))
+
+
+class Streaming(Toy):
+    def __init__(self, make, run_dir="run", **settings):
+        super().__init__(run_dir, **settings)
+        self.make = make
+
+    def train_data(self):
+        return self.make(self)
+
+
+def streaming(make, **usual):
+    return functools.partial(Streaming, make, **usual)
+
+
+def killed(make, step):
+    child = Child(lambda: fit_until(make(), step)).wait()
+    assert child.code == -signal.SIGKILL, child.err
+    return child
+
+
+def trained_on(trainer):
+    """Fit, and return the numbers of each shard's examples, by step."""
+    seen, collate = {}, trainer.collate
+
+    def noting(examples):
+        is_a_check = sys.stdout is not outside
+        if trainer._reprotrain_scope.call.purpose == "load" and not is_a_check:
+            seen.setdefault(trainer.step, []).append([each[2] for each in examples])
+        return collate(examples)
+
+    outside, trainer.collate = sys.stdout, noting
+    trainer.fit()
+    return list(seen.values())
+
+
+def noisy(self):
+    numbers = list(range(22))
+    random.shuffle(numbers)
+    for number in numbers:
+        x, y, _ = example(number)
+        yield x + torch.rand(4) + np.random.rand() + 0.01 * self.step, y, number
+
+
+def held(stream):
+    def make(self):
+        return vars(self).setdefault("_stream", stream())
+
+    return make
+
+
+class OwnGenerator(Toy):
+    def __init__(self, run_dir="run", **settings):
+        super().__init__(run_dir, steps_per_epoch=4, **settings)
+        self.generator, self.made = np.random.default_rng(3), 0
+
+    def train_data(self):
+        while True:
+            self.made += 1
+            yield example(int(self.generator.integers(100)))
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) * (1 + self.made / 1000)
+
+
+LONG = {"batch_size": 100}
+KINDS = {
+    "a generator that draws": streaming(noisy),
+    "passes within epochs": streaming(noisy, steps_per_epoch=3, epochs=4),
+    "a state": streaming(lambda self: Counter(750), epochs=2, **LONG),
+    "a state that is held": streaming(held(lambda: Counter(750)), epochs=2, **LONG),
+    "a state that forgets": streaming(lambda self: Forgetful(), epochs=None, max_steps=12, **LONG),
+    "the trainer's own generator": OwnGenerator,
+    "two tasks": streaming(noisy, epochs=2, tasks=["a", "b"], ewc_lambda=1.0, ewc_examples=8),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stream_keeps_its_bits_over_kills_without_a_replay(kind):
+    cls = KINDS[kind]
+    cls("reference", shards=2).fit()
+    for step in (3, 8, 10):
+        child = killed(lambda: cls(shards=2, procs=1, checkpoint_every=1, workers=1), step)
+        assert "replayed" not in child.err
+    cls(shards=2, procs=1).fit()
+    assert outcome("run") == outcome("reference")
+
+
+def test_batches_are_consecutive_examples_and_each_pass_begins_anew():
+    steps = trained_on(streaming(lambda self: Counter(8), epochs=2, shards=2, procs=1)())
+    assert steps == [[[0, 1, 2], [3, 4, 5]], [[6], [7]]] * 2
+
+
+def test_a_stream_gives_the_weights_of_the_same_batches_by_index():
+    class Indexed(Toy):
+        def train_data(self):
+            return [*map(example, range(24))]
+
+        def batches(self, data, epoch):
+            return [range(at, at + 6) for at in range(0, 24, 6)]
+
+    Indexed("indexed").fit()
+    streaming(lambda self: map(example, range(24)))().fit()
+    assert outcome("run")[1:] == outcome("indexed")[1:]
+
+
+def test_each_pass_has_its_own_draws_and_number():
+    class Told(Counter):
+        def set_epoch(self, epoch):
+            self.next += 100 * epoch
+            self.stop += 100 * epoch
+
+    first, second = trained_on(streaming(noisy, epochs=2, batch_size=22)("drawn"))
+    assert first != second and sorted(first[0]) == sorted(second[0])
+    assert trained_on(streaming(lambda self: Told(2), epochs=2)()) == [[[0, 1]], [[100, 101]]]
+
+
+@pytest.mark.parametrize("steps", [10, 100])
+def test_with_a_saved_state_a_resume_reads_as_little_at_any_step(steps):
+    cls = streaming(lambda self: Counter(), epochs=None, batch_size=64)
+    cls(max_steps=steps).fit()
+    Path("made").unlink()
+    cls(max_steps=steps).fit()
+    assert 256 < len(Path("made").read_text()) < 900
+
+
+def test_a_run_that_is_cut_short_and_extended_has_the_whole_runs_bits():
+    cls = streaming(noisy)
+    cls("reference", max_steps=11).fit()
+    for steps in (2, 4, 11):
+        cls(max_steps=steps).fit()
+    assert outcome("run")[1:] == outcome("reference")[1:]
+
+
+def from_a_file(self):
+    return (example(int(line)) for line in Path("numbers").read_text().split())
+
+
+def test_a_stream_that_has_changed_is_refused_with_the_position_or_drifts_on_request():
+    cls, numbers = streaming(from_a_file, epochs=1, batch_size=10), [*map(str, range(300))]
+    Path("numbers").write_text(" ".join(numbers))
+    killed(lambda: cls(checkpoint_every=1), 20)
+    numbers[135] = "0"
+    Path("numbers").write_text(" ".join(numbers))
+    with pytest.raises(ReprotrainError, match=r"numbers 131 to 140 in pass 1, .* by step 14"):
+        cls().fit()
+    assert not cls(allow_drift=True).fit()["exact"]
+
+
+def test_a_change_after_the_position_gives_a_fresh_runs_bits():
+    cls = streaming(from_a_file, epochs=1, batch_size=10)
+    Path("numbers").write_text(" ".join(map(str, range(300))))
+    killed(lambda: cls(checkpoint_every=1), 10)
+    Path("numbers").write_text(" ".join(map(str, [*range(200), *range(50)])))
+    cls().fit(), cls("reference").fit()
+    assert outcome("run") == outcome("reference")
+
+
+class Curriculum(Toy):
+    level = 0
+
+    def train_data(self):
+        return (example(self.level * number) for number in range(30))
+
+    def on_step_end(self, model, metrics):
+        self.level = int(1000 * metrics["loss"]) % 11
+
+
+def test_a_stream_that_follows_training_is_replayed_or_refused(monkeypatch):
+    Curriculum("reference").fit()
+    killed(lambda: Curriculum(checkpoint_every=1), 9)
+    with monkeypatch.context() as slow:
+        slow.setattr(resuming._Checks, "_from_the_seed", lambda self: None)
+        slow.setattr(resuming._Checks, "_from_the_epochs_start", lambda self: None)
+        with pytest.raises(ReprotrainError, match="stream gives other examples"):
+            Curriculum().fit()
+    Curriculum().fit()
+    assert outcome("run") == outcome("reference")
+
+
+def lanes(self):
+    return Lanes([Counter(stop, n, 5) for n, stop in enumerate([2000, 2000, 4000, 90, 2000])])
+
+
+def test_a_shard_takes_from_its_lanes_in_turn():
+    three = streaming(lambda self: Lanes(Counter(n + 3, n) for n in (0, 10, 20)), epochs=1)
+    assert trained_on(three(shards=2, procs=1, batch_size=4)) == [
+        [[0, 20], [10, 11]],
+        [[1, 21], [12]],
+        [[2, 22]],
+    ]
+
+
+def test_lanes_give_one_result_on_1_2_and_4_processes_and_across_kills():
+    cls = streaming(lanes, epochs=2, shards=4, batch_size=400)
+    cls("reference", procs=1).fit()
+    killed(lambda: cls(procs=2, checkpoint_every=1), 8)
+    Child(lambda: cls(procs=4).fit()).ok()
+    assert outcome("run") == outcome("reference")
+
+
+def test_a_process_reads_only_its_own_lanes():
+    def lane(number):
+        for count in range(200):
+            if count > 100:
+                with open(f"lane{number}", "a") as readers:
+                    readers.write(f"{torch.distributed.get_rank()}\n")
+            yield example(count)
+
+    cls = streaming(lambda self: Lanes(map(lane, range(2))), epochs=1, batch_size=50)
+    Child(lambda: cls(shards=2, procs=2).fit()).ok()
+    assert [set(Path(f"lane{n}").read_text().split()) for n in (0, 1)] == [{"0"}, {"1"}]
+
+
+def test_replay_fork_and_verify():
+    cls = streaming(lambda self: Counter(), epochs=None, max_steps=12, **LONG)
+    cls().fit()
+    replayed = reprotrain.replay("run", 7, factory=cls)
+    assert [each[2] for each in replayed.examples()] == replayed.indices == [*range(600, 700)]
+    assert reprotrain.verify(cls, steps=3).ok
+
+    same = reprotrain.fork("run", step=7, factory=cls, run_dir="same")
+    assert same["fingerprint"] == result_of("run")["fingerprint"]
+
+    for _ in range(2):  # the second opening reads the stream again, in batches of both sizes
+        reprotrain.fork("run", step=7, factory=cls, run_dir="wider", batch_size=150)
+    assert journal_of("wider")[:7] == journal_of("run")[:7]
+    assert reprotrain.replay("wider", 12, factory=cls).indices == [*range(1300, 1450)]
+
+
+def shared_generator(self):
+    generator = random.Random(0)
+    return Lanes((example(generator.randrange(99)) for _ in range(99)) for _ in range(2))
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "message"),
+    [
+        (lambda self: iter([]), {}, "no examples"),
+        (lambda self: None, {}, "returned a NoneType"),
+        (lambda self: {1, 2}, {}, "Sort it"),
+        (lambda self: DataLoader(Counter()), {}, "makes batches"),
+        (held(lambda: iter([1])), {}, "only once"),
+        (lambda self: iter([random.SystemRandom().random()]), {}, "a seed"),
+        (shared_generator, {"shards": 2}, "lanes share"),
+        (lambda self: Lanes([Counter()]), {"shards": 2}, "1 lanes"),
+        (noisy, {"schedule": {"name": "cosine"}}, "needs the number of steps"),
+        (noisy, {"ewc_lambda": 1.0, "ewc_examples": None}, "ewc_examples"),
+    ],
+)
+def test_what_cannot_be_a_stream_is_refused_in_plain_words(make, settings, message):
+    with pytest.raises(ReprotrainError, match=message):
+        streaming(make)(**settings).fit()
+
+
+def test_batches_is_not_ignored():
+    with pytest.raises(ReprotrainError, match="Remove batches"):
+        type("Odd", (Streaming,), {"batches": lambda self, data, epoch: [[0]]})(noisy).fit()
+
+
+def write_tables():
+    import pandas
+
+    for part in range(4):
+        rows = [{"number": number} for number in range(part, 1000, 4)]
+        pandas.DataFrame(rows).to_parquet(f"{part}.parquet", row_group_size=50)
+        Path(f"{part}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+
+
+class Tables(Toy):
+    def __init__(self, run_dir="run", kind="plain", **settings):
+        super().__init__(run_dir, batch_size=100, epochs=2, **settings)
+        self.kind = kind
+        self.held = self.table("parquet", "parquet")
+
+    def table(self, builder, suffix):
+        from datasets import load_dataset
+
+        files = f"*.{suffix}"
+        return load_dataset(builder, data_files=files, split="train", streaming=True)
+
+    def train_data(self):
+        from datasets import interleave_datasets
+        from torchdata import nodes
+        from torchdata.stateful_dataloader import StatefulDataLoader
+
+        match self.kind:
+            case "held":
+                return self.held
+            case "mixed":
+                both = [self.held, self.table("json", "jsonl").map(lambda row: row | {"more": 1})]
+                return interleave_datasets(both, [0.8, 0.2], seed=1).select_columns("number")
+            case "shuffled":
+                return self.table("json", "jsonl").shuffle(seed=1, buffer_size=64)
+            case "loader":
+                rows = [{"number": number} for number in range(1000)]
+                return StatefulDataLoader(rows, batch_size=None, shuffle=True)
+            case "nodes":
+                numbers = nodes.IterableWrapper(range(1000))
+                return nodes.Loader(nodes.Mapper(numbers, lambda number: {"number": number}))
+
+    def collate(self, examples):
+        rows = [example(row.pop("number")) if isinstance(row, dict) else row for row in examples]
+        return super().collate(rows)
+
+
+@pytest.mark.parametrize("kind", ["held", "mixed", "shuffled", "loader", "nodes"])
+def test_the_streams_of_datasets_and_torchdata(kind, monkeypatch):
+    monkeypatch.setenv("HF_HOME", str(Path("hf").absolute()))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+
+    def interrupted_and_not():
+        def noting(*arguments, **options):
+            readers = read_again(*arguments, **options)
+            print("from marks" if options.get("from_marks") else "", file=sys.__stderr__)
+            return readers
+
+        read_again, stream_pass._read_again = stream_pass._read_again, noting
+        import datasets
+
+        datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
+        write_tables()
+        Tables("reference", kind).fit()
+        for step in (8, 10, 17):
+            with pytest.raises(reprotrain.Interrupted):
+                fit_until(Tables(kind=kind), step, signal.SIGTERM)
+        Tables(kind=kind).fit()
+
+    child = Child(interrupted_and_not).ok()
+    assert outcome("run") == outcome("reference")
+    assert "replayed" not in child.err and "Changed" not in child.err
+    assert ("from marks" in child.err) == (kind != "shuffled")
+
+
+@given(st.integers(1, 300), st.integers(1, 40), st.integers(0, 9))
+def test_a_scattered_order_has_each_example_once(size, batch_size, seed):
+    batches = order.scattered(size, batch_size, seed, 1)
+    assert sorted(itertools.chain(*batches)) == [*range(size)]
+    assert list(batches[1:]) == list(batches)[1:]
+
+
+def test_a_scattered_order_is_even_and_stays_as_it_is():
+    first, second = (np.array(order.scattered(10**9, 4000, 0, epoch)[0]) for epoch in (1, 2))
+    assert np.bincount(first // 10**8).min() > 340
+    assert abs(np.corrcoef(first[1:], first[:-1])[0, 1]) < 0.05
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.05
+    assert first[:3].tolist() == [592401136, 911478818, 342068841]
+
+
+class Billion:
+    def __len__(self):
+        return 10**9
+
+    def __getitem__(self, index):
+        return example(index)
+
+
+def test_a_billion_examples_train_and_resume_in_2_gb():
+    cls = streaming(lambda self: Billion(), epochs=None, ewc_lambda=1.0, ewc_examples=8)
+
+    def limited():
+        resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+        cls(max_steps=2).fit(), cls(max_steps=4).fit(), cls("reference", max_steps=4).fit()
+
+    Child(limited).ok()
+    assert outcome("run")[1:] == outcome("reference")[1:]
