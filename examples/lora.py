@@ -50,7 +50,9 @@ class Lora(Trainer):
 
     def build_model(self) -> Any:
         model = AutoModelForSequenceClassification.from_pretrained(
-            self.config.base, id2label=dict(enumerate(self.assets["labels"]))
+            self.config.base,
+            id2label=dict(enumerate(self.assets["labels"])),
+            use_kernels=False,  # on a GPU it would download code, which no run records
         )
         adapters = LoraConfig(task_type="SEQ_CLS", r=self.config.rank, lora_alpha=32)
         return get_peft_model(model, adapters)

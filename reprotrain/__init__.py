@@ -19,9 +19,10 @@ if TYPE_CHECKING:
     from .tools.reproduce import reproduce
     from .tools.verify.api import assert_reproducible, verify
     from .trainer import Trainer
-    from .training.loader import to_device
+    from .training.moving import to_device
     from .training.stream import Lanes
     from .training.whole_batch import WholeBatch
+    from .transfers import on_host
 
 __version__ = VERSION
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "fork",
     "list_runs",
     "load",
+    "on_host",
     "replay",
     "report",
     "reproduce",
@@ -61,7 +63,8 @@ _HOMES = {
     "replay": "tools.replay",
     "report": "tools.report",
     "reproduce": "tools.reproduce",
-    "to_device": "training.loader",
+    "on_host": "transfers",
+    "to_device": "training.moving",
     "verify": "tools.verify.api",
 }
 

@@ -52,10 +52,8 @@ def multiply_all(tensors: Sequence[Tensor], factor: float) -> None:
     torch._foreach_mul_(list(tensors), factor)
 
 
-def norms(tensors: Sequence[Tensor]) -> list[float]:
-    each = torch._foreach_norm(list(tensors))
-    # A GPU is waited for once. On a CPU, stacking costs more than it saves.
-    return [norm.item() for norm in each] if each[0].is_cpu else torch.stack(each).tolist()
+def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    return torch._foreach_norm(list(tensors))
 
 
 def times_written(tensor: Tensor) -> int:
@@ -153,6 +151,17 @@ def running_autograd_node() -> int | None:
     return None if node is None else int(node._sequence_nr())
 
 
+# The order in which attention's kernels are tried
+
+
+def attention_order() -> list[int]:
+    return list(torch._C._get_sdp_priority_order())
+
+
+def set_attention_order(order: list[int]) -> None:
+    torch._C._set_sdp_priority_order(order)
+
+
 # The CPU and its libraries
 
 
@@ -184,6 +193,11 @@ def _torch_library() -> ctypes.CDLL:
 
 def lacks_deterministic_kernel(error: RuntimeError) -> bool:
     return "does not have a deterministic implementation" in str(error)
+
+
+def misses_cublas_workspace(error: RuntimeError) -> bool:
+    """Torch 2.9 demands the variable."""
+    return "CUBLAS_WORKSPACE_CONFIG" in str(error)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -17,7 +17,7 @@ from . import order
 from .config import Config
 from .determinism import portable
 from .determinism.editions import edition_of
-from .determinism.flags import choose_device
+from .determinism.flags import likely_device
 from .errors import ReprotrainError
 from .events import Event
 from .lines import read_lines
@@ -218,7 +218,7 @@ class Trainer:
     def device(self) -> torch.device:
         scope = self._reprotrain_scope
         if scope.device is None:
-            scope.device = choose_device(self.config.run.device, local_rank())
+            scope.device = likely_device(self.config.run.device, local_rank())
         return scope.device
 
     # Our own attributes. Their long names leave all others to subclasses.

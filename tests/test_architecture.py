@@ -80,7 +80,12 @@ def test_torchs_private_names_are_in_one_module():
 def test_each_of_those_names_still_does_its_job():
     tensors = [torch.tensor([3.0, 4.0]), torch.ones(1)]
     torch_private.multiply_all(tensors, 2)
-    assert torch_private.norms(tensors) == [10, 2]
+    assert [norm.item() for norm in torch_private.norms(tensors)] == [10, 2]
+
+    order = torch_private.attention_order()
+    torch_private.set_attention_order(order[::-1])
+    assert torch_private.attention_order() == order[::-1]
+    torch_private.set_attention_order(order)
 
     assert torch_private.times_written(torch.ones(1).add_(1)) == 1
 

@@ -19,7 +19,8 @@ def example(module, name, run, **settings):
     sys.dont_write_bytecode = True
     sys.path.append(str(EXAMPLES))
     source = importlib.import_module(module)
-    return getattr(source, name)(run_dir=run, device="cpu", **source.SETTINGS | settings)
+    usual = getattr(source, "SETTINGS", {}) | {"device": "cpu"}
+    return getattr(source, name)(run_dir=run, **usual | settings)
 
 
 def across_a_kill(module, name, **settings):

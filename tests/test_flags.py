@@ -1,9 +1,14 @@
 """Torch's process-wide flags: ours while we compute, and the caller's afterwards."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 from processes import Child
 from toys import Toy
+
+from reprotrain.determinism import cublas
 
 backends = torch.backends
 
@@ -94,3 +99,17 @@ def test_a_flag_that_build_model_sets_lasts_through_fit_and_no_longer():
 
     assert Setting(max_steps=2).fit()["step"] == 2
     assert not torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def test_a_gpu_that_was_used_before_its_workspace_was_fixed_is_recorded_and_explained():
+    class Early(Toy):
+        def loss(self, model, batch):
+            raise RuntimeError("you must set an environment variable: CUBLAS_WORKSPACE_CONFIG")
+
+    def late():
+        os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
+        with mock.patch("torch.cuda.is_initialized", return_value=True):
+            assert "after CUDA had started" in cublas.fix_workspace()
+        Early().fit()
+
+    assert "create the trainer first" in Child(late).wait().err

@@ -9,12 +9,12 @@ from pathlib import Path
 
 import pytest
 from processes import Child, cli
+from reprotrain.recipes.text import streamed_records
+from reprotrain.recipes.text.batching import in_batches_of_like_length
 from toys import fit_until, outcome
 
 from reprotrain import ReprotrainError
 from reprotrain.cli.compose import compose
-from reprotrain.recipes.text import streamed_records
-from reprotrain.recipes.text.batching import in_batches_of_like_length
 from reprotrain.training.data import Data
 
 SMALL = "data=stream run.procs=1 run.device=cpu data.pool=3000 data.sample=6000 model.width=8"

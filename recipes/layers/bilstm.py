@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from reprotrain import on_host
+
 
 def reverse(sequences: Tensor, lengths: Tensor) -> Tensor:
     """Reverse the real tokens of each row of [B, T, D], leaving the padding at the end."""
@@ -56,7 +58,7 @@ def _run(lstm: nn.Module, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, T
     """
     outputs, state, start = [], None, 0
     h_end = c_end = x.new_zeros(())
-    for stop in sorted(set(lengths.tolist())):
+    for stop in sorted(set(on_host(lengths).tolist())):
         with torch.autocast(x.device.type, enabled=False):  # not every CPU has a half LSTM
             output, state = lstm(x[:, start:stop].float(), state)
         ends_here = (lengths == stop)[:, None]

@@ -145,12 +145,12 @@ class Translator(Trainer):
             for row, text in zip(rows, translations, strict=True):
                 outputs[row] = text
 
+        if self.device.type != "cpu":
+            for rows in batches:
+                work(rows)
+            return outputs
         # Cores take whole batches, so their number cannot change a bit.
-        cores = (
-            min(8, (os.cpu_count() or 1) // self.config.trainer.threads)
-            if self.device.type == "cpu"
-            else 1
-        )
+        cores = min(8, (os.cpu_count() or 1) // self.config.trainer.threads)
         with ThreadPoolExecutor(max(1, cores)) as pool:
             list(pool.map(work, reversed(batches)))
         return outputs

@@ -83,6 +83,7 @@ class Base:
             use_safetensors=not weights.is_pickled,
             ignore_mismatched_sizes=True,  # as a head for other labels is
             output_loading_info=True,
+            use_kernels=False,  # on a GPU it would download code, which no run records
             **self.trust,
         )
         new = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}

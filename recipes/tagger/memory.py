@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from reprotrain import on_host, to_device
+
 from .config import Pooling
 from .data import FIRST
 
@@ -38,7 +40,7 @@ class Memory(nn.Module):
         """Pool each of vectors [B, T, H] with the memory of its form, unless that is hidden."""
         vectors = vectors.detach().float()
         if self.training:
-            known = forms >= FIRST
+            known = to_device((on_host(forms) >= FIRST).nonzero(as_tuple=True), forms.device)
             self.noted_forms, self.noted_vectors = forms[known], vectors[known]
         return self._pooled(self.pools[forms], self.counts[forms] * ~hidden, vectors)
 
@@ -47,14 +49,15 @@ class Memory(nn.Module):
         forms, vectors = (
             torch.cat([shard[key] for shard in shards]) for key in ("noted_forms", "noted_vectors")
         )
+        noted = [form for shard in shards for form in on_host(shard["noted_forms"]).tolist()]
         turns: list[list[int]] = []  # the first sighting of each form, then the second, ...
         sightings: dict[int, int] = {}
-        for place, form in enumerate(forms.tolist()):
+        for place, form in enumerate(noted):
             sightings[form] = turn = sightings.get(form, -1) + 1
             if turn == len(turns):
                 turns.append([])
             turns[turn].append(place)
-        for places in map(torch.tensor, turns):
+        for places in to_device([*map(torch.tensor, turns)], forms.device):
             rows = forms[places]
             pools[rows] = self._pooled(pools[rows], counts[rows], vectors[places])
             counts[rows] += 1

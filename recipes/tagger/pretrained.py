@@ -16,7 +16,7 @@ from reprotrain import to_device
 from ..pretrained.tokens import Inputs, Tokens
 from ..pretrained.trainer import FineTuning
 from ..text import overflow
-from ..text.batching import length_mask, padded
+from ..text.batching import padded, token_places
 from ..text.cache import Notes
 from ..text.corpus import Corpus, Rows, Tokenised
 from ..text.labels import grown_labels, report_unseen
@@ -163,4 +163,4 @@ class PretrainedTagger(FineTuning, Tagger):
 
 
 def _of_words(values: Tensor, batch: Batch) -> Tensor:
-    return values[length_mask(batch.lengths, values.shape[1])]
+    return values[token_places(batch.lengths, values.shape[1])]

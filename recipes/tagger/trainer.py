@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from reprotrain import Trainer, order, to_device
+from reprotrain import Trainer, on_host, order, to_device
 
 from ..text import overflow
 from ..text.derived import from_assets
@@ -77,7 +77,7 @@ class Tagger(Trainer):
         return self._numberer.batch(examples)
 
     def counts(self, batch: Batch) -> int:
-        return int(batch.lengths.sum())
+        return int(on_host(batch.lengths).sum())
 
     def loss(self, model: BiLstmCrf, batch: Batch) -> Tensor:
         losses: Tensor = model.crf(model(batch), batch.tags, batch.lengths)

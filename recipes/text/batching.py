@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reprotrain import order
+from reprotrain import on_host, order, to_device
 
 
 def padded(rows: Sequence[Any]) -> tuple[Tensor, Tensor]:
@@ -22,6 +22,15 @@ def padded(rows: Sequence[Any]) -> tuple[Tensor, Tensor]:
 def length_mask(lengths: Tensor, steps: int) -> Tensor:
     """[B, T], true where a row has a token."""
     return torch.arange(steps, device=lengths.device) < lengths[:, None]
+
+
+def token_places(lengths: Tensor, steps: int, less: int = 0) -> tuple[Tensor, ...]:
+    """The rows and columns at which `length_mask(lengths - less, steps)` is true.
+
+    A GPU would be waited for, to learn how many a mask selects. So the host finds them.
+    """
+    places = length_mask(on_host(lengths) - less, steps).nonzero(as_tuple=True)
+    return tuple(to_device(places, lengths.device))
 
 
 def in_batches_of_like_length(

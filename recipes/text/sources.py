@@ -1,11 +1,7 @@
 """Where a split's files are: the user's own, a named public data set's, or generated."""
 
-import hashlib
-import http.client
 import json
 import os
-import shutil
-import urllib.request
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +14,7 @@ from reprotrain.log import log
 
 from .cache import cache_folder, publishing
 from .config import DataConfig
+from .downloads import check, download
 
 T = TypeVar("T")
 DATASETS: dict[str, dict[str, dict[str, str]]] = json.loads(
@@ -95,25 +92,9 @@ def fetch(dataset: str, name: str) -> Path:
     downloaded = cache_folder() / "data" / dataset / name
     root = os.environ.get("REPROTRAIN_DATA")
     if root and (local := Path(root, dataset, name).expanduser().absolute()).exists():
-        _check(local, entry["sha256"], str(local))
+        check(local, entry["sha256"], str(local))
         return local
-    if downloaded.exists() and _sha256(downloaded) == entry["sha256"]:
-        return downloaded
-    log.info(f"Downloading {entry['url']}")
-    with publishing(downloaded) as partial:
-        try:
-            with (
-                urllib.request.urlopen(entry["url"], timeout=30) as reply,
-                open(partial, "wb") as file,
-            ):
-                shutil.copyfileobj(reply, file)
-        except (OSError, http.client.HTTPException) as error:
-            raise ReprotrainError(
-                f"Could not download {entry['url']}: {error}. Fetch it some other way, save it as "
-                f"FOLDER/{dataset}/{name}, and set REPROTRAIN_DATA=FOLDER."
-            ) from None
-        _check(partial, entry["sha256"], entry["url"])
-    return downloaded
+    return download(entry["url"], entry["sha256"], downloaded, f"FOLDER/{dataset}/{name}")
 
 
 def generated(name: str, lines: Iterable[str]) -> Path:
@@ -124,16 +105,3 @@ def generated(name: str, lines: Iterable[str]) -> Path:
         with publishing(path) as partial:
             partial.write_bytes(content)
     return path
-
-
-def _sha256(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def _check(path: Path, expected: str, origin: str) -> None:
-    if (found := _sha256(path)) != expected:
-        raise ReprotrainError(
-            f"{origin} is not the published file: its SHA-256 is {found}, not {expected}. "
-            "Fetch it again, or name it as a file of your own with data.train."
-        )

@@ -9,10 +9,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..text.batching import length_mask
+from reprotrain import on_host, to_device
+
+from ..text.batching import length_mask, token_places
 from .config import EnsembleConfig
 from .data import Batch
 from .features import ATTRIBUTES
+
+
+def _unique(ids: Tensor, device: torch.device) -> list[Tensor]:
+    """The distinct ids, so that a gradient holds each row once, and each id's place among them."""
+    return list(to_device(ids.unique(return_inverse=True), device))
 
 
 class Maxout(nn.Module):
@@ -41,16 +48,17 @@ class Encoder(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         """[B, H]"""
-        hashes = torch.cat([batch.attributes.flatten(), batch.pieces]) % self.config.rows
-        rows, places = hashes.unique(return_inverse=True)  # so the gradient holds each row once
+        hashes = torch.cat([on_host(batch.attributes).flatten(), on_host(batch.pieces)])
+        rows, places = _unique(hashes % self.config.rows, batch.pieces.device)
         vectors, split = self.table(rows), batch.attributes.numel()
         attributes = F.embedding(places[:split], vectors).view(len(batch.attributes), -1)
         pieces = F.embedding_bag(places[split:], vectors, batch.piece_offsets, mode="mean")
         x = torch.cat([attributes, pieces], 1)
         x = self.mix(x * F.dropout(x.new_ones(len(x), 1), self.config.word_dropout, self.training))
 
-        present = length_mask(batch.lengths, int(batch.lengths.max()))  # [B, T]
-        joined = (present.nonzero()[1:, 1:] > 0).to(x.dtype)  # [N - 1, 1]: neighbours in one text
+        present = length_mask(batch.lengths, int(on_host(batch.lengths).max()))  # [B, T]
+        tokens = token_places(batch.lengths, present.shape[1])
+        joined = (tokens[1][1:, None] > 0).to(x.dtype)  # [N - 1, 1]: neighbours in one text
         for layer in self.layers:
             before, after = (
                 F.pad(x[:-1] * joined, (0, 0, 1, 0)),
@@ -59,7 +67,7 @@ class Encoder(nn.Module):
             x = x + layer(torch.cat([before, x, after], 1))
 
         # spaCy adds these up with atomic operations on a GPU, in whatever order threads arrive.
-        texts = x.new_zeros(*present.shape, x.shape[1]).index_put((present,), x)  # [B, T, H]
+        texts = x.new_zeros(*present.shape, x.shape[1]).index_put(tokens, x)  # [B, T, H]
         attention = (texts @ self.query).masked_fill(~present, -torch.inf).softmax(1)
         return torch.bmm(attention[:, None], texts)[:, 0]
 
@@ -78,7 +86,7 @@ class Ensemble(nn.Module):
     def forward(self, batch: Batch) -> Tensor:
         """Each member's logits, [2, B, L]: the encoder's, then the bag's."""
         pooled = F.dropout(self.encoder(batch), self.config.dropout, self.training)
-        rows, places = batch.ngrams.unique(return_inverse=True)
+        rows, places = _unique(on_host(batch.ngrams), batch.ngrams.device)
         weights = F.dropout(batch.ngram_weights, self.config.ngram_dropout, self.training)
         bag = F.embedding_bag(
             places, self.bag(rows), batch.ngram_offsets, mode="sum", per_sample_weights=weights

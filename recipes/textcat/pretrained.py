@@ -84,12 +84,12 @@ class PretrainedClassifier(FineTuning, Classifier):
 
     def _logits(self, model: nn.Module, batch: Any) -> Tensor:
         logits = self._forward(model, batch.inputs)
-        return logits[:, self._choices(model)] if self.config.data.task_known else logits
+        return logits[:, self._columns(model)] if self.config.data.task_known else logits
 
     _deciding_logits = _logits
 
     def loss(self, model: Any, batch: Any) -> Any:
-        targets = batch.targets[:, self._choices(model)]
+        targets = batch.targets[:, self._columns(model)]
         return self._loss(self._logits(model, batch), targets, self.config.model.label_smoothing)
 
     def predict(self, model: Any, inputs: list[str]) -> list[dict[str, Any]]:

@@ -96,9 +96,13 @@ class Classifier(Trainer):
         known: list[int] = self.assets["task_labels"][self.task]
         return known if self.config.data.task_known else list(range(model.labels))
 
+    def _columns(self, model: Any) -> Any:
+        """The same as an index. A list would be copied to a GPU with a wait."""
+        return to_device(torch.tensor(self._choices(model)), self.device)
+
     def _logits(self, model: Ensemble, batch: Batch) -> Tensor:
         logits: Tensor = model(batch)
-        return logits[:, :, self._choices(model)] if self.config.data.task_known else logits
+        return logits[:, :, self._columns(model)] if self.config.data.task_known else logits
 
     def _deciding_logits(self, model: Ensemble, batch: Batch) -> Tensor:
         return model.combined(self._logits(model, batch))
@@ -112,7 +116,7 @@ class Classifier(Trainer):
 
     def loss(self, model: Ensemble, batch: Batch) -> dict[str, Tensor]:
         """Each member has a loss of its own, so that neither leaves the work to the other."""
-        (encoder, bag), targets = self._logits(model, batch), batch.targets[:, self._choices(model)]
+        (encoder, bag), targets = self._logits(model, batch), batch.targets[:, self._columns(model)]
         smoothing = self.config.model.label_smoothing
         return {"encoder": self._loss(encoder, targets, smoothing), "bag": self._loss(bag, targets)}
 

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from ..layers.softmax_loss import softmax_loss
-from ..text.batching import length_mask
+from ..text.batching import token_places
 from .config import TransformerConfig
 from .data import Batch
 from .stack import Cache, Stack, check_length
@@ -29,7 +29,7 @@ class CausalModel(nn.Module):
         check_length(batch.tokens.shape[1], self.max_len)
         hidden, targets = self.stack(self.embedding(batch.tokens[:, :-1])), batch.tokens[:, 1:]
         if batch.targets < targets.numel():
-            scored = length_mask(batch.lengths - 1, targets.shape[1])
+            scored = token_places(batch.lengths, targets.shape[1], less=1)
             hidden, targets = hidden[scored], targets[scored]
         total, _, _ = softmax_loss(
             hidden.flatten(0, -2), self.embedding.weight, None, targets.flatten()

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..layers.bilstm import reverse
 from ..layers.softmax_loss import softmax_loss
-from ..text.batching import length_mask
+from ..text.batching import token_places
 from .config import TransformerConfig
 from .data import Batch
 from .sampled_softmax import sampled_softmax_loss
@@ -67,7 +67,7 @@ class Elmo(nn.Module):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         """The mean loss of each direction."""
         rightward, leftward = self(batch)
-        scored = length_mask(batch.lengths - 1, batch.tokens.shape[1] - 1)
+        scored = token_places(batch.lengths, batch.tokens.shape[1] - 1, less=1)
         return {
             "forward": self._loss(rightward[:, :-1][scored], batch.tokens[:, 1:][scored]),
             "backward": self._loss(leftward[:, 1:][scored], batch.tokens[:, :-1][scored]),

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from reprotrain import to_device
+
 
 def log_uniform_sample(words: int, samples: int) -> tuple[Tensor, int]:
     """Draw ids by Zipf's law until `samples` differ. Return those, and the number of draws."""
@@ -31,7 +33,7 @@ def sampled_softmax_loss(
 ) -> Tensor:
     """The mean loss for hidden [N, H] and weight [V, H], whose rows go by falling frequency."""
     sampled, tries = log_uniform_sample(len(weight), samples)
-    sampled = sampled.to(targets.device)
+    sampled = to_device(sampled, targets.device)
     ids, sizes = torch.cat([targets, sampled]), [len(targets), samples]
     true_rows, sampled_rows = F.embedding(ids, weight).split(sizes)
     corrected = bias.index_select(0, ids) - log_expected_count(ids, len(weight), tries)

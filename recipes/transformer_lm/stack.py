@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from reprotrain import ReprotrainError
+from reprotrain import ReprotrainError, to_device
 
 from .config import TransformerConfig
 
@@ -76,7 +76,7 @@ class Stack(nn.Module):
         width = self.config.width // (1 if self.classic else self.config.heads)
         # Computed, not looked up: there is no table whose size could disagree with max_len.
         angle = angles(stop, width)[start:]
-        waves = torch.stack([angle.cos(), angle.sin()], -1).float().to(x.device)
+        waves = to_device(torch.stack([angle.cos(), angle.sin()], -1).float(), x.device)
         turns = None if self.classic else torch.view_as_complex(waves)[:, None]
         if self.classic:
             x = x * math.sqrt(width) + waves.flip(-1).flatten(1)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ..errors import Interrupted, ReprotrainError, suggestion
-from ..installation import CONFIGS, LATER_CONFIGS, VERSION
+from ..installation import CONFIGS, LATER_CONFIGS, SYSTEMS, VERSION
 from ..log import printable
 from ..parallel.signals import STOP_SIGNALS
 from . import commands
@@ -41,7 +41,9 @@ commands:
 {commands}
 
 exit codes: 0 done; 1 verify, diff or reproduce found a difference; 2 an error in the input;
-3 another process of the run died; 128 + the signal after an interruption"""
+3 another process of the run died; 128 + the signal after an interruption
+
+{systems}"""
 
 
 class Parser(argparse.ArgumentParser):
@@ -96,6 +98,8 @@ def _interrupt(number: int, _: object) -> NoReturn:
 
 def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else "--help"
+    if sys.platform == "win32" and not {"-h", "--help", "--version"} & {first, *arguments}:
+        raise ReprotrainError(SYSTEMS)
     if first in commands.COMMANDS:
         declare, run = commands.COMMANDS[first]
         parser = Parser(f"python -m reprotrain {first}", run.__doc__)
@@ -143,4 +147,4 @@ def _help() -> str:
         f"  {name:<9} {(run.__doc__ or '').splitlines()[0]}"
         for name, (_, run) in commands.COMMANDS.items()
     )
-    return _HELP.format(groups=groups, commands="\n".join(listed))
+    return _HELP.format(groups=groups, commands="\n".join(listed), systems=SYSTEMS)

@@ -6,7 +6,7 @@ after the shards' sum: inside the loss it would be counted once for each shard.
 """
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch import Tensor
 from ..determinism.sums import added
 from ..errors import ReprotrainError
 from ..state.weights import fits_in, grown
+from ..transfers import Later, ask_for, on_host
 
 
 class Anchor(NamedTuple):
@@ -88,7 +89,7 @@ class Penalty:
             self.pulls.append(_Pull(parameter, rows, stiffness, centre, tables))
 
     @torch.no_grad()
-    def apply(self) -> float:
+    def apply(self) -> SupportsFloat:
         """Add the penalty's gradient to each parameter's, and return its value."""
         values = []
         for parameter, rows, stiffness, centre, tables in self.pulls:
@@ -103,7 +104,10 @@ class Penalty:
             values.append(torch.dot(left.reshape(-1), right.reshape(-1)).double())
             if parameter.requires_grad:
                 _add_gradient(parameter, pull.to(parameter.dtype), rows)
-        return self.constant + (added(torch.stack(values).tolist()) / 2 if values else 0.0)
+        if not values:
+            return self.constant
+        ask_for([stacked := torch.stack(values)])
+        return Later(lambda: self.constant + added(on_host(stacked).tolist()) / 2)
 
 
 def _collapsed(

@@ -15,6 +15,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from ..transfers import fetched
+
 _WHOLE = 1 << 16  # elements up to which `WeightsDigest` reads all of a tensor
 _SCALARS = (str, bytes, int, float, complex)
 _ARRAYS = (np.ndarray, np.generic)
@@ -42,11 +44,16 @@ class WeightsDigest:
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.tensors = list(tensors)
+        self.on_gpu = any(tensor.is_cuda for tensor in self.tensors)
         # NumPy views of small tensors, by address and size. Making one costs more than its hash.
         self.views: dict[tuple[int, int], Any] = {}
 
     def __call__(self) -> str:
         hasher, views = xxhash.xxh3_64(), {}
+        if self.on_gpu:
+            for piece in fetched([t if t.numel() <= _WHOLE else _sample(t) for t in self.tensors]):
+                hasher.update(raw_bytes(piece))
+            return hasher.hexdigest()
         for tensor in self.tensors:
             address, size = place = tensor.data_ptr(), tensor.numel()
             if place in self.views:

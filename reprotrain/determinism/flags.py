@@ -8,7 +8,6 @@ before the caller's own code goes on.
 import contextlib
 import functools
 import operator
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,12 +15,19 @@ import torch
 
 from ..config import TrainerConfig
 from ..errors import ReprotrainError
-from ..torch_private import lacks_deterministic_kernel
+from ..torch_private import (
+    attention_order,
+    lacks_deterministic_kernel,
+    misses_cublas_workspace,
+    set_attention_order,
+)
+from . import cublas
 from .keys import generators_restored
 
 Setting = tuple[Callable[[], Any], Callable[[Any], Any], Any]  # read, write, the value we need
 _GPU_PRECISIONS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn")
 _PRECISIONS = (*_GPU_PRECISIONS, "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
+_ATTENTION_ORDER = [1, 2, 0, 3, 4]  # as `SDPBackend`: flash, efficient, math, and those not in use
 _REWRITES = """\
 This operation may give other bits each time, so it cannot be part of a run. The usual rewrites:
   cross_entropy over [N, C, ...]: give it logits.movedim(1, -1).flatten(0, -2) and target.flatten()
@@ -29,8 +35,9 @@ This operation may give other bits each time, so it cannot be part of a run. The
   any other, such as ctc_loss or grid_sample: compute it on .cpu() tensors, and move that back"""
 
 
-def choose_device(name: str, local_rank: int = 0) -> torch.device:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read when CUDA starts
+def choose_device(name: str, offset: int = 0) -> torch.device:
+    """`offset` is the number of processes that have the GPUs before this one's."""
+    cublas.fix_workspace()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
@@ -38,13 +45,22 @@ def choose_device(name: str, local_rank: int = 0) -> torch.device:
     kind, _, index = name.partition(":")
     if kind != "cuda" or (index and not index.isdigit()):
         raise ReprotrainError(f"run.device must be auto, cpu, cuda or cuda:N, not '{name}'.")
-    number, found = int(index or 0) + local_rank, torch.cuda.device_count()
+    number, found = int(index or 0) + offset, torch.cuda.device_count()
     if number >= found:
         raise ReprotrainError(
             f"run.device={name} needs GPU number {number}, but torch finds {found} GPUs. "
             "Set run.device=cpu, or use fewer processes."
         )
     return torch.device("cuda", number)
+
+
+def likely_device(name: str, local_rank: int) -> torch.device:
+    """Until it is known whether a launcher's processes name a GPU each, or all the first."""
+    named = choose_device(name)
+    if named.type == "cpu" or named.index == local_rank:
+        return named
+    fits = named.index + local_rank < torch.cuda.device_count()
+    return choose_device(name, local_rank) if fits else named
 
 
 @contextlib.contextmanager
@@ -78,6 +94,8 @@ def deterministic_mode(config: TrainerConfig, device: torch.device) -> Iterator[
                 error, "__notes__", []
             ):
                 error.add_note(_REWRITES)
+            if misses_cublas_workspace(error):
+                error.add_note(cublas.CURE)
             raise
 
 
@@ -100,6 +118,7 @@ def _settings(config: TrainerConfig, device: torch.device) -> Iterator[Setting]:
     yield cuda.fp16_bf16_reduction_math_sdp_allowed, cuda.allow_fp16_bf16_reduction_math_sdp, False
     if device.type == "cuda":
         yield _blas_library, cuda.preferred_blas_library, "cublas"
+        yield attention_order, set_attention_order, _ATTENTION_ORDER
     flags = {
         # Filling every torch.empty costs a pass over memory, and correct code never reads one.
         "utils.deterministic.fill_uninitialized_memory": False,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ..torch_private import multiply_all, norms
+from ..transfers import numbers_in
 
 _GROWTH_INTERVAL = 2000  # good steps after which the loss scale doubles
 _SMALLEST_SCALE = 2**-14
@@ -28,7 +29,7 @@ def clip(gradients: list[Tensor], max_norm: float | None, max_value: float | Non
     """Clip in place, by norm and then by value. Return the norm from before."""
     if not gradients:
         return 0.0
-    norm = math.hypot(*norms(gradients))
+    norm = math.hypot(*numbers_in(norms(gradients)))
     if max_norm is not None and max_norm < norm < math.inf:
         multiply_all(gradients, max_norm / (norm + 1e-6))
     if max_value is not None:

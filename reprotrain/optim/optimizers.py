@@ -71,6 +71,9 @@ class Adam(torch.optim.Adam):
     def _step_dense(self, used: list[Any], group: dict[str, Any]) -> None:
         """By torch's function. The base class's `step` would run the optimizer's hooks again."""
         states = [self.state.get(p) or self._new_state(p, group) for p in used]
+        if group["fused"] and used and used[0].is_cuda:  # a gradient may have been sparse before
+            for parameter, state in zip(used, states, strict=True):
+                state["step"] = state["step"].to(parameter.device)
         adam(
             used,
             [parameter.grad for parameter in used],
@@ -104,6 +107,7 @@ class Adam(torch.optim.Adam):
 
     def _step_rows(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
         state = self.state.get(parameter) or self._new_state(parameter, group)
+        state["step"] = state["step"].cpu()  # to be read without a wait
         step = float(state["step"].add_(1))
         (beta1, beta2), rate, decay = group["betas"], group["lr"], group["weight_decay"]
         rows, values = gradient.indices()[0], gradient.values()

@@ -7,26 +7,31 @@ them at the same point. That needs one rule: every process makes the same calls 
 
 import contextlib
 import datetime
-import io
 import pickle
 import sys
+import time
 import traceback
-from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ..errors import Interrupted, ProcessLost, ReprotrainError
+from .channel import Channel, Transfer, Unreachable
+from .pulse import Pulse, lost, patience
 from .signals import StopRequest
 
 T = TypeVar("T")
-Transfer = tuple[Tensor, int]  # what to send or fill, and the other rank
-# A dead process closes its sockets and is noticed at once, so this only bounds a silent one.
-_PATIENCE = datetime.timedelta(hours=24)
-_ENVELOPE = 4096  # bytes; a message that fits needs one round, a longer one two
+_ENDLESS = datetime.timedelta(days=30)  # a peer may be busy for long; the pulse tells if it lives
+
+
+class _Links(NamedTuple):
+    """Each has its own connections, so that no message can be taken for a gradient."""
+
+    messages: Channel
+    tensors: Channel
+    pulse: Pulse
 
 
 class _Failure:
@@ -50,7 +55,8 @@ class Group:
     def __init__(self) -> None:
         self.rank, self.size = 0, 1
         self.request = StopRequest()
-        self._process_group: Any = None
+        self.is_done = False  # all processes have come to the run's end, and will close
+        self._links: _Links | None = None
         self._agreed_signal = 0
         self._broken = False
 
@@ -59,23 +65,43 @@ class Group:
         return self.rank == 0
 
     def connect(self, store: Any, rank: int, size: int, device: torch.device) -> None:
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        on_gpu, brief = device.type == "cuda", datetime.timedelta(seconds=patience())
         hook = sys.excepthook  # torch would put the rank before each line of a traceback
-        with self._watching():
+        try:
             if dist.is_initialized():  # by the user's script
-                self._process_group = dist.new_group(backend=backend, timeout=_PATIENCE)
+                messages = dist.new_group(backend="gloo", timeout=_ENDLESS)
             else:
-                dist.init_process_group(backend, None, _PATIENCE, size, rank, store)
-                self._process_group = dist.group.WORLD
+                backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+                dist.init_process_group(backend, None, _ENDLESS, size, rank, store)
+                messages = dist.group.WORLD
+            # All processes come to a transfer together, from a `gather`.
+            kind, limit = ("nccl", 2 * brief) if on_gpu else ("gloo", _ENDLESS)
+            tensors = dist.new_group(backend=kind, timeout=limit)
+            pulse = Channel(dist.new_group(backend="gloo", timeout=brief), rank, size)
+        except RuntimeError as error:
+            raise lost(Unreachable(None, error)) from error
         sys.excepthook = hook
+        self._links = _Links(
+            Channel(messages, rank, size), Channel(tensors, rank, size), Pulse(pulse)
+        )
         self.rank, self.size = rank, size
 
+    def if_stuck(self, unblock: Callable[[], None]) -> None:
+        """Have this called if an exchange waits for a process that has failed or stopped."""
+        assert self._links is not None
+        self._links.pulse.unblock = unblock
+
+    @property
+    def ends_together(self) -> bool:
+        return self.is_done and not self._broken and not (self._links and self._links.pulse.trouble)
+
     def close(self) -> None:
-        if self._process_group is not None:
-            group = self._process_group
-            self._process_group, self._broken = None, True
-            with contextlib.suppress(RuntimeError, ValueError, AssertionError):
-                dist.destroy_process_group(group)
+        if (links := self._links) is not None:
+            links.pulse.close()
+            together = self.ends_together
+            self._links, self._broken = None, True
+            for channel in (links.pulse.channel, links.tensors, links.messages):
+                channel.close(together)
 
     def share(self, count: int, rank: int | None = None) -> range:
         """The consecutive pieces of work, out of `count`, that fall to a process."""
@@ -108,84 +134,36 @@ class Group:
         self.gather(None)
 
     def fail(self, error: BaseException) -> None:
-        """Hand an exception to the others. Their next exchange is always a `gather`."""
-        if self.size > 1 and not self._broken:
-            self._broken = True
-            with contextlib.suppress(ProcessLost):
-                self._swap(0, _Failure(error, self.rank))
+        """Hand an exception to the others: at their next `gather`, or else by the pulse."""
+        if self._links is not None and not self._broken:
+            self._broken, failure = True, _Failure(error, self.rank)
+            self._links.pulse.news = failure.error
+            with contextlib.suppress(Exception):
+                self._swap(0, failure)
 
     def transfer(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
         """Move tensors between pairs. Both sides list theirs in the same order."""
-        operations = []
-        for call, transfers in ((dist.irecv, receives), (dist.isend, sends)):
-            tags = [0] * self.size
-            for tensor, peer in transfers:
-                if tensor.numel():
-                    tags[peer] += 1
-                    operations.append(
-                        dist.P2POp(call, tensor, peer, self._process_group, tags[peer])
-                    )
-        if operations:
-            with self._watching():
-                for work in dist.batch_isend_irecv(operations):
-                    work.wait()
+        with self._exchanging() as links:
+            links.tensors.transfer(sends, receives)
+        if any(tensor.is_cuda for tensor, _ in receives):
+            # NCCL has only queued it. The host waits later, at some time before the next message.
+            links.pulse.waiting_since = time.monotonic()
 
     def _swap(self, number: int, value: Any) -> list[tuple[int, Any]]:
-        """Exchange a signal's number and a value with every other process.
-
-        `all_gather_object` always takes two rounds, the first for the sizes. Here the size leads
-        an envelope that most messages fit in.
-        """
-        data = _dumps((number, value))
-        framed = len(data).to_bytes(8, "little") + data
-        mine = torch.frombuffer(bytearray(framed.ljust(_ENVELOPE)), dtype=torch.uint8)
-        peers = [rank for rank in range(self.size) if rank != self.rank]
-        heads = [(torch.empty(_ENVELOPE, dtype=torch.uint8), peer) for peer in peers]
-        self.transfer([(mine[:_ENVELOPE], peer) for peer in peers], heads)
-        sizes = [8 + int(head.numpy()[:8].view("<i8")[0]) for head, _ in heads]
-        tails = [
-            (torch.empty(max(0, size - _ENVELOPE), dtype=torch.uint8), peer)
-            for size, peer in zip(sizes, peers, strict=True)
-        ]
-        self.transfer([(mine[_ENVELOPE:], peer) for peer in peers], tails)
-        messages = [
-            pickle.loads(np.concatenate([head.numpy()[8:], tail.numpy()]).data)
-            for (head, _), (tail, _) in zip(heads, tails, strict=True)
-        ]
-        messages.insert(self.rank, (number, value))
-        return messages
+        with self._exchanging() as links:
+            return links.messages.swap((number, value))
 
     @contextlib.contextmanager
-    def _watching(self) -> Iterator[None]:
+    def _exchanging(self) -> Iterator[_Links]:
+        if (links := self._links) is None:
+            raise ProcessLost("The other processes of this run have ended.")
+        links.pulse.waiting_since = time.monotonic()
         try:
-            yield
-        except RuntimeError as error:
+            yield links
+        except Unreachable as error:
             self._broken = True
             if self.request.is_urgent:  # which is why the others are gone
                 raise KeyboardInterrupt from None
-            raise ProcessLost(
-                "Another process of this run died or cannot be reached. "
-                f"The same command goes on from the newest checkpoint.\nTorch says: {error}"
-            ) from error
-
-
-class _Pickler(pickle.Pickler):
-    """Sends a tensor's own values, not its whole storage or its device's number."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and value.layout is torch.strided:
-            data = value.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy()
-            return _tensor, (data, value.dtype, value.shape, value.device.type)
-        return NotImplemented
-
-
-def _tensor(data: Any, dtype: torch.dtype, shape: torch.Size, device: str) -> Tensor:
-    tensor = torch.empty(shape, dtype=dtype)
-    tensor.view(-1).view(torch.uint8).numpy()[:] = data
-    return tensor.to(device)
-
-
-def _dumps(value: Any) -> bytes:
-    stream = io.BytesIO()
-    _Pickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
-    return stream.getvalue()
+            raise links.pulse.trouble or lost(error) from error
+        finally:
+            links.pulse.waiting_since = None

@@ -1,19 +1,23 @@
-"""Joining the processes that torchrun, or the user's script, has started.
+"""Joining the processes that torchrun, srun or the user's script has started.
 
 A launcher's store outlives a restart, with the addresses of dead processes in it. A restarted run
 that read them would hang, so each attempt meets under a name that no earlier one has used.
 """
 
+import contextlib
 import functools
 import os
+import sys
 import time
 import uuid
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from . import slurm
 from .group import Group
 
 
@@ -21,20 +25,52 @@ def launched_size() -> int:
     """The number of processes that were started for us; 1 if none were."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
-    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else 1
+    return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else slurm.task_count()
 
 
 def local_rank() -> int:
-    """This process's number among those that were started on its host."""
-    return int(os.environ.get("LOCAL_RANK", 0)) if launched_size() > 1 else 0
+    """This process's number among those on its host, as far as its launcher says."""
+    number = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0
+    return int(number) if launched_size() > 1 else 0
 
 
-def join_launched(group: Group, device: torch.device) -> None:
+def join_launched(group: Group, device: torch.device, purpose: Callable[[], str]) -> None:
+    """The tasks of an `srun` join only if they have one purpose."""
     if dist.is_initialized():
         group.connect(None, dist.get_rank(), dist.get_world_size(), device)
-    else:
+    elif "RANK" in os.environ:
         store, rank, size = _launcher_store()
         group.connect(dist.PrefixStore(_fresh_prefix(store, rank, size), store), rank, size, device)
+    elif met := slurm.meet(purpose()):
+        with on_loopback() if slurm.is_on_one_host() else contextlib.nullcontext():
+            group.connect(*met, device)
+
+
+def place_among_neighbours(group: Group, name: str) -> int:
+    """How many GPUs past the one that `run.device` names this process's is.
+
+    None, if the processes that see the same GPUs each name their own.
+    """
+    everyone = group.gather((str(torch.cuda.get_device_properties(0).uuid), name))
+    gpus = everyone[group.rank][0]
+    if len({theirs for seen, theirs in everyone if seen == gpus}) > 1:
+        return 0
+    return sum(seen == gpus for seen, _ in everyone[: group.rank])
+
+
+@contextlib.contextmanager
+def on_loopback() -> Iterator[None]:
+    """So that processes on one host open no port to the network."""
+    name = "GLOO_SOCKET_IFNAME"
+    before = os.environ.get(name)
+    os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before
 
 
 @functools.cache

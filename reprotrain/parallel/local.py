@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, NoReturn
 
@@ -26,8 +26,9 @@ import torch.distributed as dist
 from ..config import Config
 from ..errors import Interrupted, ProcessLost, ReprotrainError
 from ..installation import PACKAGE
-from . import signals
+from . import signals, slurm
 from .group import Group
+from .launcher import on_loopback
 from .open_files import reopen_files
 
 _WORTH_IT = 10  # steps below which starting processes costs more than it saves
@@ -92,17 +93,9 @@ class _Seat(NamedTuple):
         return self.folder / str(self.rank)
 
     def connect(self, group: Group) -> None:
-        name = "GLOO_SOCKET_IFNAME"  # set to loopback, so that no port is open to the network
-        before = os.environ.get(name)
-        os.environ[name] = "lo" if sys.platform == "linux" else "lo0"
-        try:
+        with on_loopback():
             store = dist.FileStore(str(self.folder / "store"), -1)
             group.connect(store, self.rank, self.size, self.device)
-        finally:
-            if before is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = before
         group.wait_for_all()
 
 
@@ -112,6 +105,7 @@ class LocalProcesses:
     def __init__(self) -> None:
         self._children: dict[int, subprocess.Popen[bytes] | None] = {}  # by pid; None for a fork
         self._folder: Path | None = None
+        self._were_killed = False
 
     def fork(
         self, group: Group, devices: Sequence[torch.device], serve: Callable[[], None]
@@ -144,8 +138,20 @@ class LocalProcesses:
 
     def kill(self) -> None:
         """They hold nothing that is not stored, so they need no grace."""
+        self._were_killed = True
         for pid in self._children:
             os.kill(pid, signal.SIGKILL)
+
+    def deaths(self) -> Iterator[str]:
+        """What the system says of those that have ended by no act of ours."""
+        if self._were_killed or not hasattr(os, "waitid"):
+            return
+        time.sleep(0.1)  # a process's sockets close just before it ends
+        for rank, pid in enumerate(self._children, 1):
+            end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+            if end is not None and end.si_code != os.CLD_EXITED:
+                hint = ", as when memory runs out" if end.si_status == signal.SIGKILL else ""
+                yield f"Process {rank} was ended by {signal.Signals(end.si_status).name}{hint}."
 
     def stop(self) -> None:
         self.kill()
@@ -173,6 +179,7 @@ class LocalProcesses:
                 raise Interrupted(group.request.signal)
             time.sleep(0.005)
         own.connect(group)
+        group.if_stuck(self.kill)
 
     def _has_ended(self, pid: int) -> bool:
         child = self._children[pid]
@@ -201,7 +208,7 @@ def run_fresh(
         return subprocess.Popen(
             [sys.executable, "-c", _BOOTSTRAP],
             stdin=job,
-            env=os.environ | (environment or {}),
+            env=os.environ | {slurm.SIZE: "1"} | (environment or {}),
             pass_fds=descriptors,
         )
 
@@ -218,6 +225,7 @@ def _serve(serve: Callable[[], None], group: Group, seat: _Seat) -> NoReturn:
             seat.ready.touch()
             seat.connect(group)
             serve()
+            group.close()
     except BaseException as error:
         group.fail(error)  # process 0 reports it
         if group.size == 1:  # unless it cannot be told

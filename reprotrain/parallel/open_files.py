@@ -5,7 +5,6 @@ other's examples. Opening a file on first use does not help: we have digested th
 """
 
 import contextlib
-import fcntl
 import os
 import stat
 from pathlib import Path
@@ -13,6 +12,8 @@ from pathlib import Path
 
 def reopen_files() -> None:
     """Give a new fork its own position in each file that is open only for reading."""
+    import fcntl  # which Windows lacks
+
     for link in Path("/proc/self/fd").glob("*"):
         with contextlib.suppress(OSError):  # such as the listing's own descriptor, closed by now
             number = int(link.name)

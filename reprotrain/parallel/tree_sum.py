@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .group import Group, Transfer
+from .channel import Transfer
+from .group import Group
 
 T = TypeVar("T")
 Span = tuple[int, int]

@@ -5,14 +5,25 @@ leave no trace. They compare digests when they start and after each epoch, and j
 step.
 """
 
+import os
 from typing import Any
 
 from ..config import Config
+from ..determinism.digests import digest
 from ..errors import ReprotrainError
 from ..parallel.group import Group
 from ..state.snapshot import Snapshot
 from ..storage.changes import changes_between, listed
+from ..training.protocol import TrainerProtocol
 from .identity import Description
+from .rebuild import header_of
+
+
+def purpose_of(trainer: TrainerProtocol) -> str:
+    """What a process is about to train, as far as can be told without reading its data."""
+    header = header_of(trainer)
+    del header["config"]["run"]["device"]
+    return digest([header, os.getcwd()])
 
 
 def check_same_run(group: Group, config: Config, description: Description) -> None:

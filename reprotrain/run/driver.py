@@ -14,12 +14,14 @@ import torch
 from ..errors import Interrupted, ReprotrainError
 from ..log import log
 from ..parallel.group import Group
+from ..storage.files import wait_until_seen
 from ..training.evaluation import eval_mode_then_restore, evaluate
 from ..training.events import BetweenSteps, EpochClosed, Event, Finished, TaskEnding
 from ..training.loop import run_epoch
 from ..training.progress import EpochRecord
 from ..training.protocol import overrides, scope_of
 from ..training.stages import Stages
+from ..training.state import State
 from .agreement import check_same_state
 from .listeners import Listener, chosen_listeners
 from .listeners.checkpointer import Checkpointer
@@ -53,7 +55,7 @@ class Driver:
                 for listener in self.listeners:
                     listener.hear(event)
                 if kind is TaskEnding or kind is EpochClosed:
-                    self.group.wait_for_all()  # the others may now read the best checkpoint
+                    self._wait_for_the_best()
                 if kind is BetweenSteps or kind is EpochClosed:
                     self.group.check_signal()
                 yield event
@@ -77,23 +79,31 @@ class Driver:
         tests = not was_finished and self.run.data.get(self.state.progress.task, "test") is not None
         is_real = not scope_of(self.state.trainer).audience.is_absent
         calls_hook = group.is_main and is_real and overrides(self.state.trainer, "on_finish")
-        best = self.stages.best_state() if tests or calls_hook else self.state
-        if result is None:
-            metrics = evaluate(best, self.run.data, "test", group) if tests else {}
-            result = group.from_main(results.write_finished(metrics) if results else None)
-        assert result is not None
-        conclude(self.run, result, was_finished)
-        for listener in self.listeners:
-            listener.hear(Finished(result))
-        if calls_hook:
-            with (
-                best.evaluating(),
-                eval_mode_then_restore(best),
-                torch.no_grad(),
-                best.calling("on_finish"),
-            ):
-                best.trainer.on_finish(best.model, {**result, "run_dir": self.run.folder.path})
-        return result
+
+        def on(best: State) -> dict[str, Any]:
+            final = result
+            if final is None:
+                metrics = evaluate(best, self.run.data, "test", group) if tests else {}
+                final = group.from_main(results.write_finished(metrics) if results else None)
+            assert final is not None
+            group.is_done = True
+            conclude(self.run, final, was_finished)
+            for listener in self.listeners:
+                listener.hear(Finished(final))
+            if calls_hook:
+                self._call_on_finish(best, final)
+            return final
+
+        return self.stages.with_best(on) if tests or calls_hook else on(self.state)
+
+    def _call_on_finish(self, best: State, result: dict[str, Any]) -> None:
+        with (
+            best.evaluating(),
+            eval_mode_then_restore(best),
+            torch.no_grad(),
+            best.calling("on_finish"),
+        ):
+            best.trainer.on_finish(best.model, {**result, "run_dir": self.run.folder.path})
 
     def on_error(self, error: BaseException) -> None:
         """Leave the folder in order, and the other processes informed."""
@@ -107,6 +117,12 @@ class Driver:
         if self.checkpointer is not None:
             with contextlib.suppress(ReprotrainError):  # the first error is the one to report
                 self.checkpointer.note_failure(error)
+
+    def _wait_for_the_best(self) -> None:
+        """The others may read its checkpoint from now on, and would replay for one they miss."""
+        best = self.run.folder.checkpoint_path(self.state.progress.best_step(self.state.config))
+        if self.group.size > 1 and self.group.from_main(self.group.is_main and best.exists()):
+            wait_until_seen(best)
 
     def _add(self, listener: Listener, resources: contextlib.ExitStack) -> None:
         self.listeners.append(listener)

@@ -20,6 +20,7 @@ from typing import Any
 import torch
 import xxhash
 
+from ..determinism import cublas
 from ..determinism.digests import digest
 from ..installation import PACKAGE, RECIPES, VERSION
 from ..program.code import is_users
@@ -106,7 +107,8 @@ def hardware(device: torch.device, portable: bool) -> dict[str, Any]:
     if device.type == "cuda":
         name, cudnn = torch.cuda.get_device_name(device), torch.backends.cudnn.version()
         # The CPU counts too: it draws the initial weights, and loads the data.
-        return {"device": name, "cuda": torch.version.cuda, "cudnn": cudnn, "host": _cpu_name()}
+        libraries = {"cuda": torch.version.cuda, "cudnn": cudnn, "cublas": cublas.fix_workspace()}
+        return {"device": name, **libraries, "host": _cpu_name()}
     return {
         "device": "any x86-64 CPU with AVX2" if portable else _cpu_name(),
         "system": f"{platform.system()} {platform.machine()}",
@@ -117,11 +119,21 @@ def hardware(device: torch.device, portable: bool) -> dict[str, Any]:
 
 def _cpu_name() -> str:
     fields = dict(_cpu_info())
+    if "CPU part" in fields:  # Arm, where a model name is rare, and the same for all cores
+        return f"Arm (implementer {fields.get('CPU implementer')}, part {fields['CPU part']})"
+    if sys.platform == "darwin":
+        return _apples_name()
     if "model name" not in fields:
         return platform.processor() or platform.machine()
     return (
         f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
     )
+
+
+@functools.cache
+def _apples_name() -> str:
+    command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
 
 
 def _cpu_info() -> Iterator[tuple[str, str]]:

@@ -8,6 +8,7 @@ order of its numbered stages, and in `all_go_on` and `close`.
 import contextlib
 import functools
 import logging
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,10 +16,11 @@ import torch
 
 from ..determinism import portable
 from ..determinism.flags import choose_device, deterministic_mode
-from ..errors import ReprotrainError
+from ..errors import ProcessLost, ReprotrainError
+from ..installation import SYSTEMS
 from ..log import log, log_level
 from ..parallel.group import Group
-from ..parallel.launcher import join_launched, launched_size
+from ..parallel.launcher import join_launched, launched_size, place_among_neighbours
 from ..parallel.local import LocalProcesses, can_fork, process_count
 from ..training import door
 from ..training.data import Data
@@ -26,7 +28,7 @@ from ..training.protocol import TrainerProtocol, scope_of
 from ..training.stages import Stages
 from ..waiting import showing_progress
 from .advice import advice
-from .agreement import check_same_run, check_same_state
+from .agreement import check_same_run, check_same_state, purpose_of
 from .driver import Driver
 from .identity import Description, describe_run
 from .importing import stop_if_only_importing
@@ -34,7 +36,7 @@ from .listeners.console import introduce
 from .opening import Run, Stored, follow_run, note_start, open_run
 from .origin import note_end_of_training
 from .rebuild import Factory, factory_of
-from .spread import Spread, safe_spread
+from .spread import Spread, safe_spread, usable_workers
 
 
 class Session:
@@ -48,6 +50,8 @@ class Session:
         most_eval_batches: int | None = None,
     ) -> None:
         stop_if_only_importing()
+        if sys.platform == "win32":
+            raise ReprotrainError(SYSTEMS)
         if "config" not in vars(trainer):
             raise ReprotrainError(
                 f"{type(trainer).__name__}.__init__ must call super().__init__(**settings)."
@@ -61,17 +65,16 @@ class Session:
         # Under a launcher each process runs the user's loop, and must tell the others if it leaves.
         self.in_the_users_loop = False
         self.has_own_flags = False
-        self.spread = Spread(1, trainer.config.run.workers)
+        self.spread = Spread(1, usable_workers(trainer.config))
 
     def open(self) -> Run:
         """Find the run, and bring every process to its state."""
         trainer, group = self.trainer, self.group
         with self.working():  # 1. Meet the processes that a launcher has started.
             portable.check_kernels(trainer.config.trainer, trainer.device)
-            procs = process_count(trainer.config, trainer.device, max(group.size, launched_size()))
             if launched_size() > group.size:
-                join_launched(group, trainer.device)
-                self.in_the_users_loop = True
+                self._join_launched()
+            procs = process_count(trainer.config, trainer.device, group.size)
         with self.working():  # 2. Agree on which run this is. Process 0 opens it.
             description = self._describe()
             check_same_run(group, trainer.config, description)
@@ -108,6 +111,9 @@ class Session:
                 yield
             except BaseException as error:
                 self.in_the_users_loop = False
+                if isinstance(error, ProcessLost):
+                    for death in self.local_processes.deaths():
+                        error.add_note(death)
                 if self.driver is None:
                     self.group.fail(error)
                 else:
@@ -156,8 +162,18 @@ class Session:
             if self.in_the_users_loop:  # the others are waiting in `all_go_on`
                 with contextlib.suppress(ReprotrainError):
                     self.group.gather(False)
+            if self.group.ends_together:  # the others are closing too, and NCCL waits for all
+                self.group.close()
             self.local_processes.stop()
             self.group.close()
+
+    def _join_launched(self) -> None:
+        trainer, group, name = self.trainer, self.group, self.trainer.config.run.device
+        join_launched(group, trainer.device, lambda: purpose_of(trainer))
+        self.in_the_users_loop = group.size > 1
+        if trainer.device.type == "cuda":
+            scope_of(trainer).device = choose_device(name, place_among_neighbours(group, name))
+            torch.cuda.set_device(trainer.device)
 
     def _describe(self) -> Description:
         registry = scope_of(self.trainer).registry

@@ -4,8 +4,10 @@ Each of them has its own copy of what is not declared. If a step changes and rea
 a loss that counts its calls does, the bits follow the number of processes.
 """
 
+import sys
 from typing import NamedTuple
 
+from ..config import Config
 from ..errors import ReprotrainError
 from ..log import log
 from ..training.data import Data
@@ -18,6 +20,14 @@ _CURE = "Register that, with a merge, or draw from torch's global generator."
 class Spread(NamedTuple):
     procs: int
     workers: int
+
+
+def usable_workers(config: Config) -> int:
+    """Workers are forks, and macOS ends a fork that touches its libraries. They change no bit."""
+    if config.run.workers and sys.platform != "linux":
+        log.info("run.workers needs Linux, so the batches are loaded in the training process.")
+        return 0
+    return config.run.workers
 
 
 def safe_spread(state: State, data: Data, wanted: Spread, is_launched: bool) -> Spread:

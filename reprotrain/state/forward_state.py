@@ -7,7 +7,7 @@ they agree, and all else by the merge that it was registered with.
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,12 @@ from torch import Tensor, nn
 
 from ..errors import ReprotrainError
 from ..torch_private import buffer_table
+from ..transfers import Later
 from . import weights
 from .registry import Entry, Registry
 
 Changes = dict[str, Any]
+Equal = Callable[[Tensor, Tensor], bool]
 
 
 class _Buffer(Entry):
@@ -48,7 +50,7 @@ class _Items(dict[Any, Any]):
 
 
 class ForwardState:
-    """Call `begin`, then `rewind` after each shard, then `merge` on what those returned."""
+    """Call `begin`, then `put_aside` after each shard, then `merge` on what those returned."""
 
     def __init__(self, model: nn.Module, registry: Registry, device: torch.device) -> None:
         self.device = device
@@ -76,21 +78,15 @@ class ForwardState:
                 self.entries[f"table '{path}'"] = Entry(module.weight)
 
     def begin(self) -> None:
-        self.start = {name: _copied(entry.read()) for name, entry in self.entries.items()}
+        self.start = copied(self._read())
 
     def rewind(self) -> Changes:
         """Put back the state of `begin`, and return what had changed."""
-        changes: Changes = {}
-        for name, start in self.start.items():
-            now = self.entries[name].read()
-            if isinstance(now, dict) and isinstance(start, dict) and list(now) == list(start):
-                if items := _Items({k: v for k, v in now.items() if not same(v, start[k])}):
-                    changes[name] = _copied(items)
-            elif not same(now, start):
-                changes[name] = _copied(now)
-        for name in changes:
-            self.entries[name].write(_copied(self.start[name]))
-        return changes
+        return self._undone(changes_between(self.start, self._read(), equal))
+
+    def put_aside(self, shards: int) -> Later[Changes]:
+        """The same, for a caller that needs the changes only after so many shards."""
+        return Later(self.rewind, at_once=True)
 
     def merge(self, shards: Sequence[tuple[int, Changes]]) -> None:
         """Apply the (examples, changes) of each shard that was computed, in shard order."""
@@ -115,10 +111,22 @@ class ForwardState:
         for name, change in changes.items():
             self.entries[name].write(_whole(self.start[name], change))
 
+    def _read(self) -> dict[str, Any]:
+        return {name: entry.read() for name, entry in self.entries.items()}
+
+    def _undone(self, changes: Changes) -> Changes:
+        kept: Changes = copied(changes)
+        for name in changes:
+            self.entries[name].write(copied(self.start[name]))
+        return kept
+
+    def _agree(self, buffers: list[Tensor | None]) -> bool:
+        return all(same(buffers[0], other) for other in buffers[1:])
+
     def _merge_buffers(self, name: str, buffers: list[Any], examples: list[int]) -> Tensor | None:
         buffers = [None if buffer is None else buffer.to(self.device) for buffer in buffers]
         first: Tensor | None = buffers[0]
-        if all(same(first, other) for other in buffers[1:]):
+        if self._agree(buffers):
             return first
         if first is not None and all(
             b is not None and b.is_floating_point() and b.shape == first.shape for b in buffers
@@ -131,25 +139,40 @@ class ForwardState:
         )
 
 
-def same(a: Any, b: Any) -> bool:
+def changes_between(starts: Mapping[str, Any], states: Mapping[str, Any], equal: Equal) -> Changes:
+    changes: Changes = {}
+    for name, start in starts.items():
+        now = states[name]
+        if isinstance(now, dict) and isinstance(start, dict) and list(now) == list(start):
+            if items := _Items({k: v for k, v in now.items() if not same(v, start[k], equal)}):
+                changes[name] = items
+        elif not same(now, start, equal):
+            changes[name] = now
+    return changes
+
+
+def equal(a: Tensor, b: Tensor) -> bool:
+    """For two of one shape and type."""
+    if a.is_sparse:
+        a, b = a.coalesce(), b.coalesce()
+        return same(a.indices(), b.indices()) and same(a.values(), b.values())
+    if torch.equal(a, b):
+        return True
+    return bool(a.isnan().any()) and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+
+
+def same(a: Any, b: Any, equal: Equal = equal) -> bool:
     """Whether two states are equal, NaN being equal to NaN."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        if (a.shape, a.dtype, a.device) != (b.shape, b.dtype, b.device):
-            return False
-        if a.is_sparse:
-            a, b = a.coalesce(), b.coalesce()
-            return same(a.indices(), b.indices()) and same(a.values(), b.values())
-        if torch.equal(a, b):
-            return True
-        return bool(a.isnan().any()) and torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+        return (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) and equal(a, b)
     if type(a) is not type(b):
         return False
     if isinstance(a, np.ndarray):
         return bool(a.shape == b.shape and a.tobytes() == b.tobytes())
     if isinstance(a, dict):
-        return list(a) == list(b) and all(same(a[key], b[key]) for key in a)
+        return list(a) == list(b) and all(same(a[key], b[key], equal) for key in a)
     if isinstance(a, Sequence) and not isinstance(a, str | bytes):
-        return len(a) == len(b) and all(map(same, a, b))
+        return len(a) == len(b) and all(same(x, y, equal) for x, y in zip(a, b, strict=True))
     return bool(a == b or (a != a and b != b))
 
 
@@ -162,13 +185,13 @@ def _whole(start: Any, change: Any) -> Any:
     return state
 
 
-def _copied(state: Any) -> Any:
+def copied(state: Any) -> Any:
     """A deep copy whose tensors have no autograd history."""
     if isinstance(state, Tensor):
         return state.detach().clone()
     if isinstance(state, dict):
         twin = copy.copy(state)
         for key, value in state.items():
-            twin[key] = _copied(value)
+            twin[key] = copied(value)
         return twin
-    return [_copied(item) for item in state] if type(state) is list else copy.deepcopy(state)
+    return [copied(item) for item in state] if type(state) is list else copy.deepcopy(state)

@@ -90,7 +90,7 @@ def inherit(model: nn.Module, stored: Mapping[str, Any], device: torch.device) -
         fits = isinstance(old, Tensor) and isinstance(new, Tensor) and fits_in(old, new)
         if name in learned and not fits:
             raise _misfit(name, old, new)
-        state[name] = grown(old, new) if fits and not old.is_sparse else old
+        state[name] = grown(old, new.cpu()) if fits and not old.is_sparse else old
     # A tied name that the earlier model lacks must not write its fresh values over the other's.
     inherited = {learned[name]: state[name] for name in learned if name in stored}
     state |= {name: inherited[p] for name, p in learned.items() if p in inherited}

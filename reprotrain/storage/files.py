@@ -1,10 +1,13 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import math
 import os
+import sys
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -22,7 +25,7 @@ def write_synced(path: Path, chunks: Iterable[Any]) -> str:
             hasher.update(chunk)
             file.write(chunk)
         file.flush()
-        os.fsync(file.fileno())
+        _sync(file.fileno())
     return hasher.hexdigest()
 
 
@@ -40,11 +43,36 @@ def checksum_of(chunks: Iterable[Any]) -> str:
 
 
 def sync_folder(path: Path) -> None:
+    """Some network file systems cannot sync a folder. Their server commits a rename itself."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        _sync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP):
+            raise
     finally:
         os.close(descriptor)
+
+
+def _sync(descriptor: int) -> None:
+    os.fsync(descriptor)
+    if sys.platform == "darwin":  # where that only hands the data to the drive's cache
+        import fcntl
+
+        with contextlib.suppress(OSError):  # a network share has no such call
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+
+
+def wait_until_seen(path: Path, seconds: float = 120) -> None:
+    """For what another host has written. NFS remembers for up to a minute that it was not there."""
+    deadline = time.monotonic() + seconds
+    while not path.exists():
+        if time.monotonic() > deadline:
+            raise ReprotrainError(
+                f"Process 0 has written {path}, but this one cannot see it. "
+                "All hosts must share run.dir."
+            )
+        time.sleep(0.2)
 
 
 def replace_text(path: Path, text: str) -> None:
@@ -92,7 +120,7 @@ class Appender:
 
     def sync(self) -> None:
         with writing(self.path):
-            os.fsync(self._file.fileno())
+            _sync(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..errors import ReprotrainError
 from ..log import log
+from . import lock
 from .checkpoint import FORMAT, Checkpoint, Damaged, list_checkpoints, name_of
 from .files import replace_json, sync_folder, writing
 from .manifest import Manifest
@@ -93,8 +94,6 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self, patience: float = 0.5) -> Iterator[None]:
         """Be the folder's one writer. The lock dies with the process, which may take a moment."""
-        import filelock
-
         ours = (self.journal, self.records, self.result, self.checkpoints)
         taken = [path.name for path in ours if path.exists()]
         if self.read_manifest() is None and taken:
@@ -102,17 +101,12 @@ class RunFolder:
                 f"{self.path} holds {' and '.join(taken)}, but no manifest.json, "
                 "so it is not a run of reprotrain. Nothing was changed. Choose another run.dir."
             )
-        lock = filelock.FileLock(self.path / ".reprotrain.lock", thread_local=False)
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
+        with contextlib.ExitStack() as stack:
             try:
-                lock.acquire(timeout=patience)
-            except filelock.Timeout:
+                stack.enter_context(lock.locked(self.path, patience))
+            except lock.Taken:
                 raise InUse(self) from None
-        try:
             yield
-        finally:
-            lock.release()
 
     def newest(self) -> tuple[Checkpoint | None, list[Path]]:
         """Return the newest whole checkpoint, and the damaged ones that are newer."""

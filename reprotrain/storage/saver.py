@@ -15,10 +15,13 @@ from typing import Any
 from torch import Tensor
 
 from ..determinism.digests import raw_bytes
+from ..errors import ReprotrainError
 from ..state.encoding import DTYPES
 from ..state.snapshot import Snapshot
 from .checkpoint import FORMAT, SHARED_FILE, Checkpoint, own_file_of
 from .files import sync_folder, write_synced, writing
+
+MOST_IN_A_HEADER = 100_000_000  # bytes that the safetensors reader accepts
 
 
 def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
@@ -98,6 +101,11 @@ def safetensors(tensors: dict[str, Tensor]) -> Iterator[Any]:
         header[name] = {"dtype": DTYPES[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)  # so that the tensors start at a multiple of 8
+    if len(text) > MOST_IN_A_HEADER:
+        raise ReprotrainError(
+            f"{len(names):,} tensors, such as '{names[0][:80]}', are too many for a checkpoint: no "
+            "reader would open it. Stack the small ones into few. The checkpoints so far are kept."
+        )
     yield len(text).to_bytes(8, "little") + text
     yield from (raw_bytes(tensors[name]) for name in names if tensors[name].numel())
 

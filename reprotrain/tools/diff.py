@@ -94,7 +94,7 @@ def _facts(manifest: Manifest) -> dict[str, dict[str, Any]]:
             "commit": manifest.git_commit,
             "edition": manifest.edition,
         },
-        "environment": {**environment.packages, **environment.hardware},
+        "environment": environment.packages | {"hardware": environment.hardware},
     }
 
 

@@ -84,6 +84,7 @@ class Attributes(Part):
             for holder, name in self._changes()
             if not _is_models(holder)
         }
+        self.built, self.within = Memory(), {}  # which would keep the model on its device
 
     def written(self) -> set[str]:
         return {holder.path for holder, name in self._changes() if name is WHOLE}

@@ -45,6 +45,9 @@ class Average(Extension):
     def load(self, state: State, checkpoint: Checkpoint) -> None:
         self.means = {k: t.to(state.device) for k, t in checkpoint.tensors(self.name).items()}
 
+    def tensors(self) -> list[Tensor]:
+        return list(self.means.values())
+
     def begin_task(self, state: State) -> None:
         self.means = {}
         self.after_update(state)

@@ -7,8 +7,9 @@ gradients are added in one fixed tree. A process is only a place where some of t
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,14 +22,17 @@ from ..errors import ReprotrainError
 from ..parallel.group import Group
 from ..parallel.tree_sum import Gradients, TreeSum
 from ..state.forward_state import Changes
+from ..transfers import Later, ask_for, number_in
 from . import compiling, losses, whole_batch
-from .loader import Shard, copied, to_device
+from .loader import Shard
 from .meter import Reading
+from .moving import Upload, copied
 from .phases import Phase
 from .scope import Counts
 from .state import State
 from .whole_batch import Function, Rows, WholeBatch
 
+_NO_CHANGES = Later[Changes](dict)
 _LONE_EXAMPLE = (
     "trainer.shards has left this shard with one example, on which a layer such as BatchNorm "
     "cannot train. If that is the cause, use fewer shards, or drop the last batch in batches()."
@@ -53,9 +57,10 @@ class ShardReport:
     indices: Sequence[int]
     terms: list[Reading]
     logged: list[Reading]
-    changes: Changes
+    changes: Later[Changes]
     generators: dict[str, Any] | None  # as the last shard left them
     rows: Rows | None = None  # if the loss is a `WholeBatch`
+    checks: Sequence[Later[None]] = ()  # each may refuse the step, so call them before an update
 
 
 class Backward:
@@ -109,9 +114,9 @@ class Backward:
         last = reports[-1]
         with self.state.calling("merge", examples=len(last.indices), keys="none") as logged:
             if self.merges:
-                self.forward_state.merge([(len(r.indices), r.changes) for r in reports])
+                self.forward_state.merge([(len(r.indices), r.changes()) for r in reports])
             else:
-                self.forward_state.apply(last.changes)
+                self.forward_state.apply(last.changes())
         return logged
 
     def _summed(
@@ -168,21 +173,27 @@ class Backward:
             leaves = {number: whole_batch.as_leaves(each) for number, each in rows.items()}
             arguments = whole_batch.joined([*rows.values()], [*leaves.values()], self.state.device)
             values = self._apply(functions[0], arguments, batch, phase, logged)
-            if self.rewinds and (changes := self.forward_state.rewind()):
-                raise ReprotrainError(
-                    f"A WholeBatch's function has changed the {next(iter(changes))}. With several "
-                    "shards it must change nothing: do that in loss(), update() or a hook."
-                )
-            found = values, logged, {n: [leaf.grad for leaf in each] for n, each in leaves.items()}
-        [(reports[0].terms, logged, wanted)] = filter(None, self.group.gather(found))
+            checks = self._check(whole_batch.check_function, self._put_aside())
+            gradients = {n: [leaf.grad for leaf in each] for n, each in leaves.items()}
+            if self.group.size > 1:
+                ask_for(g for each in gradients.values() for g in each if g is not None)
+            found = values, logged, checks, gradients
+        [(reports[0].terms, logged, checks, wanted)] = filter(None, self.group.gather(found))
         reports[0].logged += logged
 
         def again(shard: Shard) -> ShardReport:
             with self._computing(shard, phase) as (loss, _):
-                whole_batch.pass_back(loss, rows[shard.number], wanted[shard.number])
-            return self._report(shard, batch, [], [], None)
+                second = whole_batch.rows_of(loss, len(shard.indices))
+                check = self._check(whole_batch.check_passes, rows[shard.number], second)
+                whole_batch.pass_back(loss, wanted[shard.number])
+            return replace(self._report(shard, batch, [], [], None), checks=check)
 
-        reports[-1].generators = self._summed(mine, again)[-1].generators
+        second = self._summed(mine, again)
+        reports[0].checks = [*checks, *(check for report in second for check in report.checks)]
+        reports[-1].generators = second[-1].generators
+
+    def _check(self, check: Callable[..., None], *arguments: Any) -> list[Later[None]]:
+        return [Later(functools.partial(check, *arguments), at_once=not self.on_gpu)]
 
     def _apply(
         self,
@@ -209,7 +220,8 @@ class Backward:
         key = state.progress.step * self.config.shards + shard.number
         try:
             if self.on_gpu:
-                inputs = to_device(shard.batch, state.device)
+                ahead = shard.upload and not shard.upload.is_used and shard.upload
+                inputs = (ahead or Upload(shard.batch, state.device)).arrived()
             else:  # `loss` may change its batch in place
                 inputs = copied(shard.batch) if phase.shares_its_batch else shard.batch
             with (
@@ -242,7 +254,7 @@ class Backward:
             objective = term if objective is None else objective + term
         if objective is not None and objective.requires_grad:
             objective.backward()
-        return [(name, term.item(), losses.count_of(own, name)) for name, term in terms.items()]
+        return [(name, number_in(t), losses.count_of(own, name)) for name, t in terms.items()]
 
     def _report(
         self,
@@ -252,10 +264,13 @@ class Backward:
         logged: list[Reading],
         rows: Rows | None,
     ) -> ShardReport:
-        changes = self.forward_state.rewind() if self.rewinds else {}
+        changes = self._put_aside()
         hands_over = self.group.size > 1 and shard.number == batch.last
         generators = generator_states(self.state.device) if hands_over else None
         return ShardReport(shard.number, shard.indices, values, logged, changes, generators, rows)
+
+    def _put_aside(self) -> Later[Changes]:
+        return self.forward_state.put_aside(self.config.shards) if self.rewinds else _NO_CHANGES
 
     def _clear_gradients(self) -> None:
         for parameter in self.parameters:

@@ -8,6 +8,7 @@ CPU, whatever the device. Stored values are then loaded strictly into what they 
 import inspect
 import weakref
 from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -16,15 +17,17 @@ from ..errors import ReprotrainError
 from ..log import log
 from ..optim.moments import kind_of, take_moments
 from ..optim.optimization import ONLY, Optimization
-from ..optim.optimizers import parameters_of
+from ..optim.optimizers import is_plain, parameters_of
 from ..state import weights
 from ..state.snapshot import Encoded
 from ..storage.checkpoint import Checkpoint
 from ..storage.limits import Limits
+from ..torch_private import tree_map_only
 from .attributes import Attributes
 from .data import Data
 from .door import calling
 from .modes import back_to_train_mode
+from .parking import free_unused
 from .parts import PARTS, Registered, model_state
 from .progress import Progress
 from .protocol import TrainerProtocol, scope_of
@@ -71,6 +74,9 @@ def reloaded_state(untrained: State, checkpoint: Checkpoint, data: Data) -> Stat
     trainer, progress = untrained.trainer, Progress.from_plain(checkpoint.progress())
     state = State(trainer, progress, untrained.model, _new_parts(trainer))
     state.optimizations = untrained.optimizations
+    for each in state.optimizations.values():
+        if is_plain(each.optimizer):  # or the device would hold the old moments beside the new
+            each.optimizer.state.clear()
     return _loaded(state, checkpoint, data)
 
 
@@ -104,24 +110,38 @@ def predicting_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
     return state
 
 
-def begin_next_task(state: State, best: State, data: Data, plan: Limits) -> None:
-    """Go on from the last task's best state, with a new model, optimizer and schedule."""
-    # Read first: `best` may be `state` itself.
-    old_model, old = best.model, best.optimizations
-    learned, rest = weights.read(old_model)
-    registered = Encoded.of(best.registry.read(), Registered.name).decoded_copy()
+class Legacy(NamedTuple):
+    """What a task's best state leaves to the next. The weights and moments are on the host."""
 
+    weights: dict[str, Any]
+    registered: Any
+    moments: dict[str, tuple[Any, dict[str, Any]]]  # each optimizer's kind, and its states by name
+
+    @classmethod
+    def of(cls, best: State) -> "Legacy":
+        learned, rest = weights.read(best.model)
+        named, moments = weights.parameters(best.model).items(), {}
+        for name, each in best.optimizations.items() if best.config.trainer.keep_optimizer else ():
+            states = each.optimizer.state
+            by_name = {key: states[p] for key, p in named if p in states}
+            moments[name] = kind_of(each.optimizer), tree_map_only(Tensor, Tensor.cpu, by_name)
+        registered = Encoded.of(best.registry.read(), Registered.name).decoded_copy()
+        return cls({key: t.cpu() for key, t in learned.items()} | rest, registered, moments)
+
+
+def begin_next_task(state: State, legacy: Legacy, data: Data, plan: Limits) -> None:
+    """Go on from the last task's best state, with a new model, optimizer and schedule."""
     state.part(Attributes).leave_task()
     state.progress.begin_next_task()
+    state.model, state.optimizations = nn.Module(), {}  # to make room on the device
     state.model = _build_model(state.trainer, state.progress)
-    weights.inherit(state.model, learned | rest, state.device)
+    weights.inherit(state.model, legacy.weights, state.device)
     state.progress.horizon = planned_steps(state.trainer, state.progress, data, plan)
     state.optimizations = _build_optimizations(state)
     with state.calling("inherit", state.progress.task):
-        if state.config.trainer.keep_optimizer:
-            for name in (name for name in old if name in state.optimizations):
-                _keep_moments(state, name, old[name].optimizer, weights.parameters(old_model))
-        state.registry.inherit(registered)
+        for name in (name for name in legacy.moments if name in state.optimizations):
+            _keep_moments(state, name, *legacy.moments[name])
+        state.registry.inherit(legacy.registered)
     _begin_task(state, data)
 
 
@@ -158,6 +178,7 @@ def _build_model(trainer: TrainerProtocol, progress: Progress) -> nn.Module:
             "It must build a new model each time; copy.deepcopy one that you were given."
         )
     _in_use.update(trained)
+    free_unused(trainer.device)
     model = model.to(trainer.device)
     back_to_train_mode(model, "build_model", warns=not progress.step)
     model.zero_grad()
@@ -198,13 +219,12 @@ def optimizers_for(trainer: TrainerProtocol, model: nn.Module) -> dict[str, Opti
     return dict(built)
 
 
-def _keep_moments(state: State, name: str, before: Optimizer, named: Mapping[str, Tensor]) -> None:
+def _keep_moments(state: State, name: str, kind: Any, by_name: Mapping[str, Any]) -> None:
     """Take over the moments by name, since a task's model may have other layers."""
     optimizer = state.optimizations[name].optimizer
-    if kind_of(before) != kind_of(optimizer):
+    if kind != kind_of(optimizer):
         log.warning(f"Task {state.task_name} has another kind of optimizer, which starts anew.")
         return
-    by_name = {name: before.state[p] for name, p in named.items() if p in before.state}
     own: Mapping[str, Tensor] = weights.parameters(state.model)
     kept = {p: by_name[name] for name, p in own.items() if name in by_name}
     places = enumerate(parameters_of(optimizer))

@@ -8,7 +8,7 @@ The mathematics is in `continual/`.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,8 @@ from ..torch_private import is_out_of_memory
 from . import losses
 from .data import Data
 from .evaluation import eval_mode_then_restore
-from .loader import collate, to_device
+from .loader import collate
+from .moving import to_device
 from .protocol import overrides
 from .state import Extension, State
 from .stream import Stream
@@ -92,7 +93,7 @@ class Consolidation(Extension):
                 "trainer.ewc_fisher=model needs a trainer with distribution(model, batch)."
             )
 
-    def penalty(self, state: State) -> Callable[[], float] | None:
+    def penalty(self, state: State) -> Callable[[], SupportsFloat] | None:
         config = state.config.trainer
         if not config.ewc_lambda or not self.anchors:
             return None

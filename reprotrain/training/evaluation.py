@@ -23,8 +23,9 @@ from ..torch_private import tree_map_only
 from ..waiting import counting
 from . import losses
 from .data import Data
-from .loader import collate, to_device
+from .loader import collate
 from .meter import Meter, Reading
+from .moving import to_device
 from .protocol import TrainerProtocol, overrides, scope_of
 from .scope import Counts, as_number
 from .state import State

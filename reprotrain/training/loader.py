@@ -7,8 +7,6 @@ same in this process or in any worker.
 
 import collections
 import contextlib
-import copy
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +20,7 @@ from torch.utils.data import TensorDataset, default_collate
 from ..determinism.digests import digest
 from ..parallel.workers import Workers
 from .door import calling
+from .moving import Upload
 from .progress import Position
 from .protocol import TrainerProtocol, overrides
 from .scope import Counters, Counts, as_number
@@ -40,6 +39,7 @@ class Shard(NamedTuple):
     batch: Any  # what `collate` returned
     counts: Counts
     digest: str
+    upload: Upload | None = None  # if the batch is on its way to a GPU already
 
 
 class Taken(NamedTuple):
@@ -79,36 +79,6 @@ def collate(trainer: TrainerProtocol, data: Any, indices: Sequence[int]) -> tupl
     if isinstance(counts, Mapping):
         return batch, {name: as_number(count, "counts") for name, count in counts.items()}
     return batch, as_number(counts, "counts")
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    """Return `value` with its tensors on `device`, through lists, tuples, dicts and dataclasses."""
-    return _mapped(lambda leaf: leaf.to(device), value)
-
-
-def copied(value: Any) -> Any:
-    """The same with a copy of each."""
-    return _mapped(
-        lambda leaf: leaf.clone() if torch.is_tensor(leaf) else copy.deepcopy(leaf), value
-    )
-
-
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if hasattr(value, "to"):
-        return function(value)
-    if isinstance(value, list | tuple):
-        items = [_mapped(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, dict):
-        changed = copy.copy(value)
-        for key, item in value.items():
-            changed[key] = _mapped(function, item)
-        return changed
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = (field.name for field in dataclasses.fields(value) if field.init)
-        fields = {name: _mapped(function, getattr(value, name)) for name in names}
-        return dataclasses.replace(value, **fields)
-    return value
 
 
 class Loader:
@@ -198,5 +168,17 @@ class Loader:
             if not submitted:
                 return
             _, batch, load = submitted.popleft()
+            if submitted and self.trainer.device.type == "cuda":
+                step, following, wait = submitted[0]
+                submitted[0] = step, following, self._uploading(wait)
             yield Taken(*batch, load)
         yield from self._here(itertools.chain((each[:2] for each in submitted), numbered))
+
+    def _uploading(self, load: Callable[[], list[Shard]]) -> Callable[[], list[Shard]]:
+        """Copy a step's first shard during the step before. Later ones overlap their own step."""
+        try:
+            first, *others = load()
+        except Exception:  # which is for its own step to raise; or there is no shard here
+            return load
+        shards = [first._replace(upload=Upload(first.batch, self.trainer.device)), *others]
+        return lambda: shards

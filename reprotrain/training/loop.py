@@ -24,7 +24,8 @@ def run_epoch(stages: Stages) -> Generator[Event, None, None]:
         yield from stages.end_epoch()
     if progress.task_over(state.config):
         yield from stages.end_task()
-    yield stages.close_epoch()
+    yield (closed := stages.close_epoch())
+    closed.snapshot.parts.clear()  # or whoever keeps the event would keep this task's tensors
 
 
 def _steps(stages: Stages) -> Iterator[Event]:

@@ -1,18 +1,20 @@
 """Running means."""
 
 from collections.abc import Iterable, Mapping
+from typing import SupportsFloat
 
-Reading = tuple[str, float, float]  # name, mean, what it is a mean over
+# A name, a mean, and what it is a mean over. On a GPU, `float` waits for them.
+Reading = tuple[str, SupportsFloat, SupportsFloat]
 
 
 class Meter(dict[str, tuple[float, float]]):
     """For each name, a weighted sum and the sum of the weights."""
 
     def add(self, readings: Iterable[Reading]) -> None:
-        for name, value, weight in readings:
-            if weight:
+        for name, value, count in readings:
+            if weight := float(count):
                 total, weights = self.get(name, (0.0, 0.0))
-                self[name] = total + value * weight, weights + weight
+                self[name] = total + float(value) * weight, weights + weight
 
     def absorb(self, other: Mapping[str, tuple[float, float]]) -> None:
         for name, (value, weight) in other.items():

@@ -68,7 +68,10 @@ class Registered(Part):
 
     def _stored(self, state: State, checkpoint: Checkpoint) -> dict[str, Any]:
         tensors = checkpoint.tensors(self.name)
-        for name in checkpoint.state["on_device"]:
+        # A CPU's checkpoint cannot tell which bytes belong on a GPU, but the new objects can.
+        built = Encoded.of(state.registry.read(), self.name).tensors if tensors else {}
+        bytes_on_gpu = {k for k, t in built.items() if t.is_cuda and t.dtype == torch.uint8}
+        for name in {*checkpoint.state["on_device"], *(bytes_on_gpu & tensors.keys())}:
             tensors[name] = tensors[name].to(state.device)
         return dict(decode(checkpoint.tree(self.name), tensors))
 

@@ -9,7 +9,7 @@ state.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, SupportsFloat
 
 import torch
 
@@ -17,6 +17,7 @@ from .. import events
 from ..errors import ReprotrainError
 from ..program.untrained import Untrained
 from ..state.registry import Registry
+from ..transfers import number_in
 from .meter import Reading
 
 Counts = float | dict[str, float]  # what the loss is a mean over, or that for each named loss
@@ -68,8 +69,13 @@ class Scope:
         if name in self.reserved_metrics or name in self.optimizer_names:
             raise ReprotrainError(f"The metric '{name}' is logged already. Choose another name.")
         if self.call.readings is not None:
-            weight = self.call.examples if count is None else as_number(count, name)
-            self.call.readings.append((name, as_number(value, name), weight))
+            weight = self.call.examples if count is None else _without_waiting(count, name)
+            self.call.readings.append((name, _without_waiting(value, name), weight))
+
+
+def _without_waiting(value: Any, name: str) -> SupportsFloat:
+    is_one = isinstance(value, torch.Tensor) and value.numel() == 1 and not value.is_complex()
+    return number_in(value) if is_one and value.is_cuda else as_number(value, name)
 
 
 def as_number(value: Any, name: str) -> float:

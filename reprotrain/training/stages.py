@@ -6,7 +6,7 @@ leaves its mark in the progress, and the loop decides from that alone which one 
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from ..determinism.editions import edition_of
 from ..errors import ReprotrainError, suggestion
@@ -14,11 +14,12 @@ from ..log import log
 from ..optim.optimization import Optimization
 from ..parallel.group import Group
 from ..storage.limits import Limits, limits_of
-from .building import begin_next_task
+from .building import Legacy, begin_next_task
 from .data import Data
 from .evaluation import evaluate, with_derived
 from .events import EpochClosed, Event, TaskEnding, Validated
 from .modes import back_to_train_mode
+from .parking import parked
 from .progress import EpochRecord, Scores
 from .protocol import overrides
 from .selection import Validation
@@ -27,6 +28,7 @@ from .sources import source_of
 from .state import State
 from .step import StepResult
 
+T = TypeVar("T")
 _HOOKS = ("on_epoch_start", "on_step_end", "on_epoch_end")
 
 
@@ -67,13 +69,17 @@ class Stages:
     def source(self) -> Source:
         return source_of(self.state, self.data)
 
-    def best_state(self) -> State:
+    def with_best(self, work: Callable[[State], T]) -> T:
+        """Call a function on the state at the best step, once a task's steps are over."""
         step = self.progress.best_step(self.config)
-        return self.state if step == self.progress.step else self.state_at(step)
+        if step == self.progress.step:
+            return work(self.state)
+        with parked(self.state):
+            return work(self.state_at(step))
 
     def begin_epoch(self) -> None:
         if self.progress.task_over(self.config):
-            begin_next_task(self.state, self.best_state(), self.data, self.plan)
+            begin_next_task(self.state, self.with_best(Legacy.of), self.data, self.plan)
             self.stopped_early = False
         self.progress.begin_epoch(self.config)
         self._call_hook("on_epoch_start", self.progress.epoch)
@@ -151,11 +157,15 @@ class Stages:
         if not work and not several:
             return
         yield TaskEnding(list(work.values()))
-        best = self.best_state()
-        scores = self._score_tasks(best) if several else {}
-        for extension in work:
-            extension.end_task(best, self.data, self.group)
-        if scores:  # only now: a checkpoint that has them is taken to have all the rest
+
+        def conclude(best: State) -> Scores:
+            scores = self._score_tasks(best) if several else {}
+            for extension in work:
+                extension.end_task(best, self.data, self.group)
+            return scores
+
+        # The scores come last: a checkpoint that has them is taken to have all the rest.
+        if scores := self.with_best(conclude):
             self.progress.matrix[self.state.task_name] = scores
 
     def close_epoch(self) -> EpochClosed:

@@ -9,7 +9,7 @@ table of them, in `parts.py`.
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, SupportsFloat, TypeVar
 
 from torch import Tensor, nn
 
@@ -19,6 +19,7 @@ from ..optim.optimization import Optimization, one_or_all
 from ..optim.optimizers import parameters_of
 from ..parallel.group import Group
 from ..state.forward_state import ForwardState
+from ..state.gpu_forward_state import GpuForwardState
 from ..state.snapshot import Encoded, Layout, Snapshot
 from ..storage.checkpoint import Checkpoint
 from . import door
@@ -67,12 +68,16 @@ class Extension(Part):
     def check(self, state: "State") -> None:
         """Refuse, before the first step, what would fail later."""
 
-    def penalty(self, state: "State") -> Callable[[], float] | None:
+    def penalty(self, state: "State") -> Callable[[], SupportsFloat] | None:
         """Return, for the coming epoch, a function that adds a term's gradient to the summed one.
 
         That function returns the term's value, which joins the loss under the part's name.
         """
         return None
+
+    def tensors(self) -> list[Tensor]:
+        """Those that it keeps on the device, so that they can make room."""
+        return []
 
     def after_update(self, state: "State") -> None:
         """The weights have just changed. Change the part, alike on every process."""
@@ -154,7 +159,8 @@ class State:
         return door.calling(self.trainer, self.progress.counters(task), purpose, counter, **options)
 
     def forward_state(self) -> ForwardState:
-        return ForwardState(self.model, self.registry, self.device)
+        kind = GpuForwardState if self.device.type == "cuda" else ForwardState
+        return kind(self.model, self.registry, self.device)
 
     def parameters(self) -> list[Tensor]:
         """The model's parameters, then any others that the optimizer has."""

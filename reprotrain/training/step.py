@@ -69,13 +69,15 @@ class Step:
 
     def __call__(self, shards: list[Shard]) -> StepResult:
         """Make the step on this process's shards. The counters are the loop's to move."""
-        batch, meter, rate = self.share(shards), Meter(), self.state.optimization.rate
+        batch, logged, rate = self.share(shards), list[Reading](), self.state.optimization.rate
         phases, self.has_updated = self.phases.of_this_step(), False
-        passed = [self._pass(batch, phase, meter, phase is phases[-1]) for phase in phases]
+        passed = [self._pass(batch, phase, logged, phase is phases[-1]) for phase in phases]
         whole = passed[0] if passed[0].name == ONLY else _combined(passed)
         if not self.state.progress.step and batch.last is not None:
             self._check_weights(passed)
-        record = self._record(batch, whole.values, meter, whole.norm, rate)
+        weights, meter = self.weights_digest(), Meter()  # the wait for one brings the other
+        meter.add(logged)
+        record = self._record(batch, whole, meter, weights, rate)
         meter.add(losses.as_readings(whole.values, whole.terms))
         return StepResult(record, meter, losses.work_in(batch.counts, self.trainer.unit))
 
@@ -103,26 +105,24 @@ class Step:
 
     def update(
         self, batch: SharedBatch, phase: Phase, reports: list[ShardReport], ends_step: bool
-    ) -> tuple[float, dict[str, float], list[Reading]]:
-        """Unscale, add the penalties, clip, and change the weights.
-
-        Return the gradient's norm, the penalties' values, and what was logged.
-        """
+    ) -> tuple[_Passed, list[Reading]]:
+        """Unscale, add the penalties, clip, and change the weights. Return what was logged too."""
         state, scale = self.state, phase.optimization.loss_scale
         keys = "all" if self.keys_update or not reports else "none"
         with state.calling("update", state.progress.step, keys=keys, variant=phase.key) as logged:
-            norm, penalties = self._finish_gradients(phase, must_have_some=bool(reports))
-            if math.isfinite(norm):
+            passed = self._measure(phase, reports, must_have_some=bool(reports))
+            self._check_loss(passed, reports)
+            if math.isfinite(passed.norm):
                 with self._closure_for(batch, phase):
                     self.trainer.update(state.model, phase.optimization.optimizer)
                 self.has_updated = True
             elif scale is None or not scale.can_back_off:
-                raise self._not_finite(f"The gradient's norm is {norm}", reports)
+                raise self._not_finite(f"The gradient's norm is {passed.norm}", reports)
             if scale is not None:
-                scale.update(overflowed=not math.isfinite(norm))
+                scale.update(overflowed=not math.isfinite(passed.norm))
             if ends_step:
                 self._end_step()
-        return norm, penalties, logged
+        return passed, logged
 
     def _end_step(self) -> None:
         """Under the last update's key, since a user's schedule may draw."""
@@ -131,29 +131,23 @@ class Step:
         for optimization in self.state.optimizations.values():
             optimization.end_step()
 
-    def _pass(self, batch: SharedBatch, phase: Phase, meter: Meter, ends_step: bool) -> _Passed:
+    def _pass(
+        self, batch: SharedBatch, phase: Phase, logged: list[Reading], ends_step: bool
+    ) -> _Passed:
         """A closure's calls must all see the buffers alike, so they are changed afterwards."""
         reports = self.backward.gradients(batch, phase)
-        terms = Meter()
-        for report in reports:
-            terms.add(report.terms)
-            meter.add(report.logged)
-        values = self._checked_losses(terms, reports)
-        if self.backward.rewinds and not phase.has_closure:
-            meter.add(self.backward.merge(reports))
-        norm, penalties, logged = self.update(batch, phase, reports, ends_step)
-        meter.add(logged)
+        logged += [reading for report in reports for reading in report.logged]
+        if not phase.has_closure:
+            logged += self.backward.merge(reports)
+        passed, in_update = self.update(batch, phase, reports, ends_step)
+        logged += in_update
         if phase.has_closure:
-            meter.add(self.backward.merge(reports))
-        for name, penalty in penalties.items():
-            values[name] = penalty
-            values["loss"] += penalty
-        return _Passed(phase.name, values, terms, norm, {n for r in reports for n, _, _ in r.terms})
+            logged += self.backward.merge(reports)
+        return passed
 
-    def _finish_gradients(
-        self, phase: Phase, must_have_some: bool
-    ) -> tuple[float, dict[str, float]]:
-        gradients, penalties = gradient_values(phase.parameters), {}
+    def _measure(self, phase: Phase, reports: list[ShardReport], must_have_some: bool) -> _Passed:
+        """Finish the gradient. Its norm is read first, since that wait brings the losses along."""
+        gradients = gradient_values(phase.parameters)
         if must_have_some and not gradients and not self.state.progress.step:
             whose = f" of '{phase.name}'" if phase.name else ""
             raise ReprotrainError(
@@ -161,10 +155,18 @@ class Step:
             )
         if phase.optimization.loss_scale is not None:
             phase.optimization.loss_scale.unscale(gradients)
-        if self.penalties:
-            penalties = {name: add() for name, add in self.penalties.items()}
+        if penalties := {name: add() for name, add in self.penalties.items()}:
             gradients = gradient_values(phase.parameters)  # more may have one now
-        return clip(gradients, self.config.clip_norm, self.config.clip_value), penalties
+        norm, terms = clip(gradients, self.config.clip_norm, self.config.clip_value), Meter()
+        for report in reports:
+            terms.add(report.terms)
+            for check in report.checks:
+                check()
+        values = losses.with_total(terms.means(), self.config)
+        for name, penalty in penalties.items():
+            values[name] = float(penalty)
+            values["loss"] += values[name]
+        return _Passed(phase.name, values, terms, norm, {n for r in reports for n, _, _ in r.terms})
 
     def _closure_for(
         self, batch: SharedBatch, phase: Phase
@@ -175,12 +177,8 @@ class Step:
 
         @torch.enable_grad()
         def closure() -> Tensor:
-            reports, terms = self.backward.gradients(batch, phase), Meter()
-            for report in reports:
-                terms.add(report.terms)
-            _, penalties = self._finish_gradients(phase, must_have_some=False)
-            loss = losses.with_total(terms.means(), self.config)["loss"]
-            return torch.tensor(added([loss, *penalties.values()]), dtype=torch.float64)
+            passed = self._measure(phase, self.backward.gradients(batch, phase), False)
+            return torch.tensor(passed.values["loss"], dtype=torch.float64)
 
         return giving_closure(phase.optimization.optimizer, closure)
 
@@ -189,25 +187,28 @@ class Step:
         if {each.name for each in passed} == self.state.optimizations.keys():
             losses.check_weights(self.config, {name for each in passed for name in each.names})
 
-    def _checked_losses(self, terms: Meter, reports: list[ShardReport]) -> dict[str, float]:
-        """Return the terms' means over the batch, with their total."""
-        values = losses.with_total(terms.means(), self.config)
-        if not math.isfinite(values["loss"]):
-            bad = [r for r in reports if not all(math.isfinite(v) for _, v, n in r.terms if n)]
-            raise self._not_finite(f"The loss is {values['loss']}", bad or reports)
-        return values
+    def _check_loss(self, passed: _Passed, reports: list[ShardReport]) -> None:
+        """Without the penalties, which only the gradient's norm judges."""
+        loss = passed.values["loss"]
+        if self.penalties:
+            loss = losses.with_total(passed.terms.means(), self.config)["loss"]
+        if not math.isfinite(loss):
+            finite = [all(math.isfinite(v) for _, v, n in r.terms if n) for r in reports]
+            bad = [report for report, is_so in zip(reports, finite, strict=True) if not is_so]
+            raise self._not_finite(f"The loss is {loss}", bad or reports)
 
     def _record(
-        self, batch: SharedBatch, values: dict[str, float], logged: Meter, norm: float, rate: float
+        self, batch: SharedBatch, passed: _Passed, logged: Meter, weights: str, rate: float
     ) -> Record:
+        values = passed.values
         record = {
             "step": self.state.progress.step + 1,
             "epoch": self.state.progress.epoch,
             "batch": batch.digest,
             "loss": values["loss"],
-            "grad_norm": norm,
+            "grad_norm": passed.norm,
             "lr": rate,
-            "weights": self.weights_digest(),
+            "weights": weights,
         }
         if len(values) > 1 or logged:
             record["metrics"] = {k: v for k, v in values.items() if k != "loss"} | logged.means()

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ReprotrainError
-from ..state.forward_state import same
+from ..state.forward_state import Changes, same
+from ..transfers import ask_for, on_host
 
 Function = Callable[..., Tensor | Mapping[str, Tensor]]
 
@@ -22,7 +23,7 @@ Function = Callable[..., Tensor | Mapping[str, Tensor]]
 class Piece(NamedTuple):
     """A shard's part of one argument."""
 
-    tensor: Tensor  # on the host, to be sent
+    tensor: Tensor
     is_in_graph: bool
     is_whole: bool  # so it is not joined
     fits_the_examples: bool  # it has the same number of rows for each
@@ -52,15 +53,17 @@ def resolved(loss: Any) -> Any:
 
 
 def rows_of(loss: WholeBatch, examples: int) -> Rows:
-    return [
+    rows = [
         Piece(
-            tensor.detach().to("cpu", copy=True),
+            tensor.detach().clone(),
             tensor.requires_grad,
             is_whole=isinstance(tensor, nn.Parameter) or not tensor.dim(),
             fits_the_examples=tensor.dim() > 0 and len(tensor) % examples == 0,
         )
         for tensor in loss.tensors
     ]
+    ask_for(piece.tensor for piece in rows)
+    return rows
 
 
 def as_leaves(rows: Rows) -> list[Tensor]:
@@ -83,7 +86,7 @@ def joined(
 def _why_not_joined(pieces: Sequence[Piece]) -> str | None:
     """Any of these would make the loss depend on the number of shards."""
     first, *others = pieces
-    are_equal = all(same(first.tensor, other.tensor) for other in others)
+    are_equal = all(same(on_host(first.tensor), on_host(other.tensor)) for other in others)
     if first.is_whole:
         return None if are_equal else "it has no rows, and differs between shards. Pass its rows."
     if len(shapes := {piece.tensor.shape[1:] for piece in pieces}) > 1:
@@ -96,16 +99,27 @@ def _why_not_joined(pieces: Sequence[Piece]) -> str | None:
     return None
 
 
-def pass_back(loss: WholeBatch, rows: Rows, gradients: Sequence[Tensor | None]) -> None:
-    """`rows` are what the first pass gave for this shard."""
-    for first, second in zip(rows, loss.tensors, strict=True):
-        if not same(first.tensor, second.detach().cpu()):
-            raise ReprotrainError(
-                "Computed twice for a WholeBatch, a shard gave other tensors. loss() must not "
-                "change its batch in place, or anything that it reads and that is not registered."
-            )
+def pass_back(loss: WholeBatch, gradients: Sequence[Tensor | None]) -> None:
     pairs = [
         (t, g.to(t.device)) for t, g in zip(loss.tensors, gradients, strict=True) if g is not None
     ]
     if pairs:
         torch.autograd.backward([t for t, _ in pairs], [g for _, g in pairs])
+
+
+def check_passes(first: Rows, second: Rows) -> None:
+    """Of one shard."""
+    for a, b in zip(first, second, strict=True):
+        if not same(on_host(a.tensor), on_host(b.tensor)):
+            raise ReprotrainError(
+                "Computed twice for a WholeBatch, a shard gave other tensors. loss() must not "
+                "change its batch in place, or anything that it reads and that is not registered."
+            )
+
+
+def check_function(changes: Callable[[], Changes]) -> None:
+    if changed := changes():
+        raise ReprotrainError(
+            f"A WholeBatch's function has changed the {next(iter(changed))}. With several "
+            "shards it must change nothing: do that in loss(), update() or a hook."
+        )

@@ -98,7 +98,8 @@ def _next_shard(
     step.backward.trainer = caller or state.trainer
     batch, terms, gradients = step.share(shards), [], ""
     for phase in {phase.name: phase for phase in step.phases.of_this_step()}.values():
-        terms += [report.terms for report in step.gradients(batch, phase)]
+        reports = step.gradients(batch, phase)
+        terms += [[(name, float(mean), n) for name, mean, n in r.terms] for r in reports]
         gradients += WeightsDigest(gradient_values(step.parameters))()
     return {
         "next batch": digest([indices, [shard.digest for shard in shards]]),

@@ -1,7 +1,8 @@
 """Running jobs in new processes, under a chosen hash seed.
 
 Importing torch takes seconds, so one new interpreter does that and then forks for each
-job. The user's code is loaded only after the fork.
+job. The user's code is loaded only after the fork. macOS ends a fork that touches its libraries,
+so there each job has a new interpreter.
 """
 
 import contextlib
@@ -36,13 +37,18 @@ class JobFailed(ReprotrainError):
 
 class Interpreter:
     def __init__(self, hash_seed: int) -> None:
+        self.hash_seed, self.forks = hash_seed, sys.platform == "linux"
+        self._start()
+
+    def _start(self) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         with theirs:
             self.process = run_fresh(
                 _serve,
                 theirs.fileno(),
                 os.getpid(),
-                environment={"PYTHONHASHSEED": str(hash_seed)},
+                self.forks,
+                environment={"PYTHONHASHSEED": str(self.hash_seed)},
                 descriptors=[theirs.fileno()],
             )
 
@@ -61,6 +67,9 @@ class Interpreter:
                 message := self.connection.recv()
             ) is not None:  # None: the job's process is gone
                 answer = message
+        if not self.forks:
+            self.close()
+            self._start()
         if answer is None:
             raise ProcessLost("The process that verify started has died.")
         fault, result = answer
@@ -74,7 +83,7 @@ class Interpreter:
         self.connection.close()
 
 
-def _serve(descriptor: int, parent: int) -> None:
+def _serve(descriptor: int, parent: int, forks: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     log.setLevel(logging.ERROR)
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -87,7 +96,10 @@ def _serve(descriptor: int, parent: int) -> None:
     gc.freeze()  # else each job's first collection copies every page
     connection, server = Connection(descriptor), os.getpid()
     with contextlib.suppress(EOFError):
-        while True:
+        if not forks:
+            connection.send(_answer(connection.recv_bytes()))
+            connection.send(None)
+        while forks:
             job = connection.recv_bytes()
             if not (child := os.fork()):
                 with contextlib.suppress(BaseException):

@@ -1,0 +1,215 @@
+"""Peers that stop, the tasks of an `srun`, and the file systems that clusters have."""
+
+import errno
+import fcntl
+import os
+import signal
+import socket
+import stat
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from processes import Child, steps_made, wait_for
+from test_processes import _launched, free_port
+from toys import Toy, fit_until, outcome, result_of
+
+from reprotrain import ReprotrainError
+from reprotrain.parallel import slurm, tree_sum
+from reprotrain.storage import files, lock, saver
+
+
+class StopsOnce(Toy):
+    """The process that finds the file named after it stops itself at step 6."""
+
+    def on_step_end(self, model, metrics):
+        if self.step == 6 and dist.is_initialized() and Path(f"stop {dist.get_rank()}").exists():
+            os.kill(os.getpid(), int(Path(f"stop {dist.get_rank()}").read_text()))
+
+
+def goes_on_to_the_same_bits():
+    for file in Path().glob("stop *"):
+        file.unlink()
+    assert "Resuming from step 4" in Child(lambda: StopsOnce(shards=3).fit()).ok().err
+    StopsOnce("reference", shards=3).fit()
+    assert outcome("run") == outcome("reference")
+
+
+@pytest.mark.parametrize(
+    ("number", "said"),
+    [
+        (signal.SIGSTOP, "Process 2 of this run has given no sign of life"),
+        (signal.SIGKILL, "Process 2 was ended by SIGKILL, as when memory runs out"),
+    ],
+)
+def test_a_stopped_or_dead_process_ends_the_run_by_name_and_nothing_is_lost(
+    number, said, monkeypatch
+):
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", "6")
+    Path("stop 2").write_text(str(int(number)))
+    child = Child(lambda: StopsOnce(shards=3, procs=3).fit()).wait(60)
+    assert child.code != 0 and said in child.err
+    wait_for(lambda: not child.group())
+    goes_on_to_the_same_bits()
+
+
+def test_under_a_launcher_a_process_leaves_a_stopped_peer(monkeypatch):
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", "6")
+    Path("stop 1").write_text(str(int(signal.SIGSTOP)))
+    port = free_port()
+    first, second = (Child(_launched, r, port, lambda _: StopsOnce(shards=3).fit()) for r in (0, 1))
+    try:
+        assert first.wait(60).code == 3 and "Process 1 of this run has given no sign" in first.err
+    finally:
+        os.kill(second.pid, signal.SIGKILL)
+    goes_on_to_the_same_bits()
+
+
+def test_a_process_that_is_only_busy_is_waited_for(monkeypatch):
+    def train():
+        for epoch in Toy(shards=2, procs=2):
+            time.sleep(7 * (epoch.index == 1))
+
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", "4")
+    Child(train).ok()
+    assert result_of("run")["status"] == "finished"
+
+
+def test_a_failure_in_the_midst_of_the_gradients_exchange_is_reported(monkeypatch):
+    def train():
+        finish = tree_sum.TreeSum.finish
+
+        def failing(tree):
+            if tree.group.rank == 1:
+                raise torch.OutOfMemoryError("no room for the sum")
+            return finish(tree)
+
+        tree_sum.TreeSum.finish = failing
+        Toy(shards=2, procs=2).fit()
+
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", "20")
+    child = Child(train).wait(60)
+    assert "OutOfMemoryError: no room for the sum" in child.err and not steps_made("run")
+
+
+def as_a_task(rank, port, work):
+    os.environ.update(SLURM_PROCID=str(rank), SLURM_LOCALID=str(rank), MASTER_PORT=str(port))
+    os.environ.update(SLURM_STEP_NUM_TASKS="2", SLURM_STEP_NUM_NODES="1")
+    os.environ.update(SLURM_STEP_NODELIST="localhost")
+    work(rank)
+
+
+def srun(work, ranks=(0, 1)):
+    port = free_port()
+    return [child.ok() for child in [Child(as_a_task, rank, port, work) for rank in ranks]]
+
+
+def test_sruns_tasks_form_one_run_each_time():
+    first, _ = srun(lambda rank: [Toy(run, shards=2).fit() for run in "ab"])
+    assert first.err.count("processes: 2") == 2
+    Toy("alone", shards=2).fit()
+    assert outcome("a") == outcome("b") == outcome("alone")
+
+
+def test_sruns_tasks_with_settings_of_their_own_stay_apart():
+    for child in srun(lambda rank: Toy(f"seed {rank}", seed=rank).fit()):
+        assert "a run of its own" in child.err
+    assert outcome("seed 0") != outcome("seed 1")
+
+
+def test_a_task_whose_peers_never_train_goes_on_alone(monkeypatch):
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", "1")
+    [child] = srun(lambda rank: Toy().fit(), ranks=[0])
+    assert "goes on alone" in child.err and result_of("run")["status"] == "finished"
+
+
+@pytest.mark.parametrize(
+    ("hosts", "first"),
+    [("n1", "n1"), ("a,b[1-2]", "a"), ("gpu[07-09,12],cpu3", "gpu07"), ("r[1-2]n[03,5]", "r1n03")],
+)
+def test_the_first_of_slurms_hosts(hosts, first):
+    assert slurm.first_host(hosts) == first
+
+
+def without_flock(host):
+    def missing(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    fcntl.flock, socket.gethostname, lock.LEASE = missing, lambda: host, 2.0
+
+
+def test_without_flock_a_killed_run_goes_on_from_another_host():
+    def killed():
+        without_flock("first")
+        fit_until(Toy(), 6)
+
+    assert Child(killed).wait().code == -signal.SIGKILL
+    said = Child(lambda: (without_flock("second"), Toy().fit())).ok().err
+    assert "is still alive" in said and "Resuming from step 4" in said
+
+
+def test_without_flock_a_living_run_keeps_its_folder():
+    holder = Child(lambda: (without_flock("first"), [time.sleep(60) for _ in Toy()]))
+    wait_for(lambda: steps_made("run") == 4)
+    try:
+        assert "is in use" in Child(lambda: (without_flock("second"), Toy().fit())).wait().err
+    finally:
+        os.kill(holder.pid, signal.SIGKILL)
+
+
+def test_a_requeued_job_waits_for_the_lock_of_its_last_start(monkeypatch):
+    holder = Child(lambda: [(time.sleep(3), os._exit(0)) for _ in Toy()])
+    wait_for(lambda: steps_made("run") == 4)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert Toy().fit()["status"] == "finished"
+    holder.ok()
+
+
+def test_a_file_system_that_cannot_sync_a_folder_will_do(monkeypatch):
+    def only_files(descriptor, sync=os.fsync):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", only_files)
+    assert Toy().fit()["status"] == "finished"
+
+
+def test_a_checkpoint_that_another_host_sees_late_is_waited_for_and_not_trained_again():
+    class Worsens(Toy):
+        def score(self, outputs):
+            return {"loss": self.step}
+
+        def loss(self, model, batch):
+            print("x" * model.training * dist.get_rank(), end="", flush=True)
+            return super().loss(model, batch)
+
+    def work(rank):
+        misses = iter([False] * 3 * rank)
+        exists = Path.exists
+        Path.exists = lambda p: exists(p) and (p.name[:5] != "step-" or next(misses, True))
+        Worsens(shards=2).fit()
+        assert next(misses, None) is None
+
+    port = free_port()
+    _, second = (child.ok() for child in [Child(_launched, rank, port, work) for rank in (0, 1)])
+    assert second.out == "x" * 12
+    with pytest.raises(ReprotrainError, match="must share"):
+        files.wait_until_seen(Path("elsewhere"), seconds=0)
+
+
+def test_a_checkpoint_that_no_reader_would_open_is_not_written(monkeypatch):
+    class Hoards(Toy):
+        def build_model(self):
+            self.seen = self.register("seen", [])
+            return super().build_model()
+
+        def on_step_end(self, model, metrics):
+            self.seen += [torch.zeros(1) for _ in range(20 * (self.step > 4))]
+
+    monkeypatch.setattr(saver, "MOST_IN_A_HEADER", 3000)
+    with pytest.raises(ReprotrainError, match="too many for a checkpoint"):
+        Hoards().fit()
+    assert result_of("run")["step"] == 4 and Path("run", result_of("run")["checkpoint"]).exists()
