@@ -33,8 +33,7 @@ released: .venv/installed  ## the last release's bits, with this machine's own k
 	$(BIN)/python tests/released/record.py $(RELEASE) --check
 
 gpu: .venv/installed  ## needs a CUDA device
-	$(BIN)/python -m pytest -q -m gpu
-	$(BIN)/python tests/gpu_campaign.py
+	$(BIN)/python -m pytest -q -m gpu; tests=$$?; $(BIN)/python tests/gpu_campaign.py && exit $$tests
 
 torch-floor: .venv-floor/installed  ## the tests, on the oldest torch that we declare
 	.venv-floor/bin/python -m pytest -q -n 2

@@ -1,5 +1,6 @@
 """Run each contender in a fresh process, in turn, and print the ratios."""
 
+import itertools
 import json
 import os
 import shutil
@@ -28,7 +29,7 @@ OUR_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 28), "MALLOC_TRIM_THRESHOLD_": 
 
 
 def measure(module: str, *arguments: object, **environment: str) -> Any:
-    python = sys.executable if module == "ours" else ROOT / ".venv-peers/bin/python"
+    python = sys.executable if module in ("ours", "large") else ROOT / ".venv-peers/bin/python"
     command = [str(python), "-m", f"benchmarks.{module}", *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"} | environment
@@ -232,10 +233,40 @@ def prepare() -> Rows:
         )
 
 
+def stream() -> Rows:
+    """The first step on large data, from the process's start; and a resume on a stream."""
+    english, german = (
+        fetch("multi30k", f"train.lc.norm.tok.{side}").read_bytes().splitlines()
+        for side in ("en", "de")
+    )
+    texts = {
+        "transformer_lm": ("txt", fetch("wikitext2", "test.txt").read_bytes()),
+        "nmt_brnn": ("tsv", b"".join(b"%s\t%s\n" % p for p in zip(english, german, strict=True))),
+    }
+    for (recipe, (suffix, text)), files in itertools.product(texts.items(), (1, 100)):
+        with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryDirectory() as cache:
+            (first := Path(folder, f"0.{suffix}")).write_bytes(text * round(50e6 / len(text)))
+            for number in range(1, files):
+                first.with_stem(str(number)).hardlink_to(first)
+            seconds, peak = measure("large", "streamed", recipe, folder, REPROTRAIN_CACHE=cache)
+        yield f"{recipe}, {50 * files:,} MB", f"{seconds:.1f} s in {peak / 1e6:.0f} MB", ""
+    seconds, peak = measure("large", "billion")
+    yield "10^9 examples by index", f"{seconds:.1f} s in {peak / 1e6:.0f} MB", ""
+    early, late = measure("large", "resume")
+    yield "a resume at step 100,000", f"{late * 1e3:.0f} ms", f"{late / early:.2f} x at step 100"
+
+
+def memory() -> Rows:
+    """The host's peak with 1 GB of weights and AdamW."""
+    with tempfile.TemporaryDirectory() as folder:
+        for stage in ("save", "resume and test"):
+            yield stage, "", f"{measure('large', 'gigabyte', folder, stage):.2f} x the state"
+
+
 def main(names: list[str]) -> None:
     every = (
         *(nmt, step, save, resume, witness, epochs, lm, fine_tune, lora),
-        *(search, start, listing, portable, prepare),
+        *(search, start, listing, portable, prepare, stream, memory),
     )
     known = {benchmark.__name__: benchmark for benchmark in every}
     if unknown := set(names) - known.keys():

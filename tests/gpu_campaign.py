@@ -1,4 +1,4 @@
-"""Each recipe on a GPU: undisturbed, killed and resumed, and read on a CPU. See `make gpu`.
+"""Each recipe on a GPU: undisturbed, killed, on all GPUs, read on a CPU, and timed. See `make gpu`.
 
 The data sets are the public ones, downloaded or found under REPROTRAIN_DATA.
 """
@@ -10,14 +10,21 @@ import os
 import signal
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from processes import start_cli, wait_for
+from processes import Child, start_cli, wait_for
 from toys import outcome, result_of
 
+from reprotrain import to_device
+from reprotrain.cli.compose import compose
+from reprotrain.determinism.flags import autocast
+from reprotrain.run.session import driving
 from reprotrain.tables import format_table
+from reprotrain.training.events import StepBegins, Stepped
+from reprotrain.training.losses import terms_of
 
 RECIPES = {
     "nmt_brnn": "+recipe=nmt_brnn data=multi30k",
@@ -50,21 +57,68 @@ def killed_and_resumed(command, run):
     return outcome(run)
 
 
-def check(recipe, mode, device):
+def rates(command, warm_up=5):
+    """Steps a second: ours, and a plain loop's over the same model, batches and optimizer."""
+    trainer = compose([*command, "run.dir=timed", "run.quiet=true"]).trainer()
+    with driving(trainer) as driver:
+        state, ours, batches = driver.state, [], []
+        data, optimizer = driver.run.data.get(0, "train"), state.optimization.optimizer
+        for event in driver.events():
+            if isinstance(event, StepBegins):
+                batches.append(event.indices)
+            elif isinstance(event, Stepped):
+                ours.append(time.perf_counter())
+                if len(ours) == STEPS:
+                    break
+    scaler = torch.amp.GradScaler(
+        state.device.type, enabled=trainer.config.trainer.precision == "fp16"
+    )
+    torch.set_float32_matmul_precision("high" if trainer.config.trainer.tf32 else "highest")
+    plain = []
+    for indices in batches:
+        batch = to_device(trainer.collate([data[index] for index in indices]), state.device)
+        with autocast(trainer.config.trainer, state.device)():
+            loss = sum(terms_of(trainer.loss(state.model, batch)).values())
+        optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        loss.item()
+        plain.append(time.perf_counter())
+    print(*((len(ends) - 1 - warm_up) / (ends[-1] - ends[warm_up]) for ends in (ours, plain)))
+
+
+def timed(command):
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        child = Child(rates, command).wait(1800)
+    if child.code:
+        print(child.err, file=sys.stderr)
+        return ["FAILED", ""]
+    ours, plain = map(float, child.out.split())
+    return [f"{ours:.3g}", f"{ours / plain:.2f}"]
+
+
+def command_of(recipe, mode, device, procs):
+    sizes = f"trainer.epochs=2 trainer.steps_per_epoch={STEPS} trainer.shards={procs}"
+    return f"{RECIPES[recipe]} {MODES[mode]} {sizes} run.procs=1 run.device={device}".split()
+
+
+def check(recipe, mode, device, procs):
     """Return the table's row, and whether the promise held."""
-    run = f"{recipe}-{mode}"
-    sizes = f"trainer.epochs=2 trainer.steps_per_epoch={STEPS} run.procs=1 run.device={device}"
-    command = f"{RECIPES[recipe]} {MODES[mode]} {sizes}".split()
+    run, command = f"{recipe}-{mode}", command_of(recipe, mode, device, max(2, procs))
     try:
         finished(*command, f"run.dir={run}")
         same = killed_and_resumed(command, f"{run}-killed") == outcome(run)
+        if procs > 1:
+            finished(*command, f"run.dir={run}-all", f"run.procs={procs}")
+        spread = procs == 1 or outcome(f"{run}-all") == outcome(run)
         verified = start_cli("verify", run, "--steps=2").wait(1800).code == 0
         on_cpu = finished(
             "evaluate", run, "--split=valid", "run.device=cpu", "trainer.precision=fp32"
         )
     except AssertionError as error:
         print(f"{run} failed:\n{error}", file=sys.stderr, flush=True)
-        return [recipe, mode, "FAILED"], False
+        return [recipe, mode, "FAILED", *[""] * 6], False
     result = result_of(run)
     metric, score = next(iter(result["metrics"]["valid"].items()))
     row = [
@@ -72,13 +126,14 @@ def check(recipe, mode, device):
         mode,
         result["fingerprint"],
         "same" if same else "DIFFERENT",
+        "-" if procs == 1 else "same" if spread else "DIFFERENT",
         "held" if verified else "FAILED",
         metric,
         f"{score:.6g}",
         f"{json.loads(on_cpu.out)[metric]:.6g}",
     ]
     print(*row, file=sys.stderr, flush=True)
-    return row, same and verified
+    return row, same and spread and verified
 
 
 def main():
@@ -90,18 +145,24 @@ def main():
     options = parser.parse_args()
     if options.device != "cpu" and not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} finds no GPU.")
+    procs = 2 if options.device == "cpu" else torch.cuda.device_count()
     cases = [(recipe, mode) for mode in options.modes for recipe in options.recipes]
     with (
         tempfile.TemporaryDirectory() as scratch,
         contextlib.chdir(scratch),
         ThreadPoolExecutor(options.jobs) as pool,
     ):
-        checked = list(pool.map(lambda case: check(*case, options.device), cases))
+        checked = list(pool.map(lambda case: check(*case, options.device, procs), cases))
+    # Alone on the device, and with one shard, as the plain loop has.
+    rows = [
+        [*row, *timed(command_of(*case, options.device, 1))]
+        for case, (row, _) in zip(cases, checked, strict=True)
+    ]
     if options.device != "cpu":
         name, cudnn = torch.cuda.get_device_name(options.device), torch.backends.cudnn.version()
-        print(f"{name}, torch {torch.__version__}, cuDNN {cudnn}")
-    header = ["recipe", "mode", "fingerprint", "after a kill", "verify", "valid", "GPU", "CPU"]
-    print(format_table([header, *(row for row, _ in checked)]))
+        print(f"{procs} x {name}, torch {torch.__version__}, cuDNN {cudnn}")
+    checks = ["after a kill", f"on {procs} processes", "verify", "valid", "GPU", "CPU"]
+    print(format_table([["recipe", "mode", "fingerprint", *checks, "steps/s", "x plain"], *rows]))
     return int(not all(held for _, held in checked))
 
 

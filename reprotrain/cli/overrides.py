@@ -71,7 +71,7 @@ def of_one_job(arguments: Sequence[str]) -> list[str]:
 
 def without_glob(override: Override, folders: Sequence[Path]) -> Override:
     """With the options that it matches spelled out."""
-    if not isinstance(glob := override._value, Glob):
+    if not isinstance(glob := override.value(), Glob):
         return override
     if not (names := glob.filter(sorted(options(override.key_or_group, folders)))):
         raise ReprotrainError(f"'{override.input_line}' matches no option of a config group.")

@@ -45,7 +45,7 @@ class Sweep:
 
     @property
     def is_a_grid(self) -> bool:
-        return str(self.sweeper._target_).endswith(".BasicSweeper")
+        return str(self.sweeper["_target_"]).endswith(".BasicSweeper")
 
     def overrides(self) -> list[Override]:
         """Those in `hydra.sweeper.params` too. The typed ones win."""

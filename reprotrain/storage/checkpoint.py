@@ -96,17 +96,18 @@ class Checkpoint:
 
     def tensors(self, part: str) -> dict[str, "Tensor"]:
         """Read a part's tensors, to the CPU."""
-        from safetensors.torch import load_file
+        from safetensors import safe_open
 
-        files = self.frozen_files.get(part), self.file_of(part)
-        # Cloned: in the file's mapping a tensor is unaligned, which can change a kernel's bits.
-        return {
-            name: tensor.clone()
-            for file in files
-            if file is not None and file in self.state["files"]
-            for name, tensor in load_file(self.file(file)).items()
-            if file != SHARED_FILE or name.partition("/")[0] == part
-        }
+        tensors = {}
+        for file in (self.frozen_files.get(part), self.file_of(part)):
+            if file is not None and file in self.state["files"]:
+                # Not mapped, which would hold the file in memory beside its tensors.
+                with safe_open(self.file(file), "pt", backend="pread") as opened:
+                    for name in opened.offset_keys():
+                        if file != SHARED_FILE or name.partition("/")[0] == part:
+                            # As it is read a tensor is unaligned, which can change a kernel's bits.
+                            tensors[name] = opened.get_tensor(name).clone()
+        return tensors
 
     def part(self, part: str) -> Any:
         from ..state.encoding import decode

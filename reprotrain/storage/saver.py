@@ -21,6 +21,7 @@ from ..state.snapshot import Snapshot
 from .checkpoint import FORMAT, SHARED_FILE, Checkpoint, own_file_of
 from .files import sync_folder, write_synced, writing
 
+_MOST_COPIED = 1 << 30  # bytes
 MOST_IN_A_HEADER = 100_000_000  # bytes that the safetensors reader accepts
 
 
@@ -117,6 +118,12 @@ def delete(path: Path) -> None:
     shutil.rmtree(doomed)
 
 
+def _is_too_large_to_copy(snapshot: Snapshot) -> bool:
+    """A copy would double what the run needs of the host, so training waits for the save."""
+    parts = (part for name, part in snapshot.parts.items() if not snapshot.layouts[name].immutable)
+    return sum(t.nbytes for part in parts for t in part.tensors.values() if t.is_cpu) > _MOST_COPIED
+
+
 class Saver:
     """Runs at most one save at a time, so at most one copy of the state is held."""
 
@@ -127,12 +134,15 @@ class Saver:
 
     def start(self, snapshot: Snapshot, save: Callable[[], None]) -> None:
         self.wait()
-        snapshot.detach(self._buffers)
-        self._running = self._thread.submit(save)
+        if _is_too_large_to_copy(snapshot):
+            save()
+        else:
+            snapshot.detach(self._buffers)
+            self._running = self._thread.submit(save)
 
     def reserve(self, snapshot: Snapshot) -> None:
         """Touch the buffers beside training, so that the first save is as quick as the rest."""
-        if not self._buffers and self._running is None:
+        if not self._buffers and self._running is None and not _is_too_large_to_copy(snapshot):
             self._running = self._thread.submit(snapshot.detach, self._buffers)
 
     def poll(self) -> None:

@@ -24,10 +24,12 @@ def free_unused(device: torch.device) -> None:
 
 @contextlib.contextmanager
 def parked(state: State) -> Iterator[None]:
-    """The tensors keep their values, but not their addresses. So no step may follow."""
+    """The tensors keep their values, but no address or gradient. So no step may follow."""
+    for parameter in state.parameters():
+        parameter.grad = None
     places = {tensor: tensor.device for tensor in _tensors(state) if tensor.is_cuda}
     for tensor in places:
-        tensor.grad, tensor.data = None, tensor.data.cpu()
+        tensor.data = tensor.data.cpu()
     try:
         yield
     finally:
