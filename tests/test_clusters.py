@@ -125,6 +125,17 @@ def test_a_task_whose_peers_never_train_goes_on_alone(monkeypatch):
     assert "goes on alone" in child.err and result_of("run")["status"] == "finished"
 
 
+def test_a_late_task_does_not_join_one_that_has_given_up(monkeypatch):
+    def work(rank):
+        while rank and not Path("0/journal.jsonl").exists():
+            time.sleep(0.05)
+        Toy(str(rank), shards=2, procs=1).fit()
+
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", "1")
+    assert all("goes on alone" in child.err for child in srun(work))
+    assert outcome("0") == outcome("1")
+
+
 @pytest.mark.parametrize(
     ("hosts", "first"),
     [("n1", "n1"), ("a,b[1-2]", "a"), ("gpu[07-09,12],cpu3", "gpu07"), ("r[1-2]n[03,5]", "r1n03")],

@@ -43,16 +43,29 @@ def meet(purpose: str) -> tuple[Any, int, int] | None:
         shared = _store(rank)
         store = dist.PrefixStore(f"meeting {shared.add(f'meetings of {rank}', 1)}", shared)
         store.set(f"purpose {rank}", purpose)
-        if rank == 0:
-            purposes = {store.get(f"purpose {other}") for other in range(size)}
-            store.set("agreed", "yes" if len(purposes) == 1 else "no")
-        if store.get("agreed") == b"yes":
+        if (verdict := _verdict(store, size)) == "together":
+            store.set(f"alive {rank}", "")  # one may have died while it waited for the last
+            store.wait([f"alive {other}" for other in range(size)])
             return store, rank, size
+        if verdict == "late":
+            raise TimeoutError("one has waited for longer than REPROTRAIN_PATIENCE")
         log.info("The tasks of this srun have different settings, so each is a run of its own.")
     except (RuntimeError, OSError) as error:
         log.warning(f"Not all tasks of this srun have come, so this one goes on alone: {error}")
     del os.environ[SIZE]  # for the processes that this one starts too
     return None
+
+
+def _verdict(store: Any, size: int) -> str:
+    """The first one that is posted holds for all, so none joins a task that has given up."""
+    keys = [f"purpose {other}" for other in range(size)]
+    try:
+        store.wait(keys)
+        own = "together" if len(set(store.multi_get(keys))) == 1 else "apart"
+    except dist.DistStoreError:
+        own = "late"
+    verdict: bytes = store.compare_set("verdict", "", own)
+    return verdict.decode()
 
 
 @functools.cache
