@@ -226,9 +226,13 @@ class Curriculum(Toy):
         self.level = int(1000 * metrics["loss"]) % 11
 
 
-def test_a_stream_that_follows_training_is_replayed_or_refused(monkeypatch):
+def test_a_stream_that_follows_training_too_closely_is_replayed_or_refused(monkeypatch):
+    def with_room_for_one_change():
+        stream_pass._MOST_VIEWS = 1
+        return Curriculum(checkpoint_every=1)
+
     Curriculum("reference").fit()
-    killed(lambda: Curriculum(checkpoint_every=1), 9)
+    killed(with_room_for_one_change, 10)
     with monkeypatch.context() as slow:
         slow.setattr(resuming._Checks, "_from_the_seed", lambda self: None)
         slow.setattr(resuming._Checks, "_from_the_epochs_start", lambda self: None)
@@ -236,6 +240,85 @@ def test_a_stream_that_follows_training_is_replayed_or_refused(monkeypatch):
             Curriculum().fit()
     Curriculum().fit()
     assert outcome("run") == outcome("reference")
+
+
+class Growing(Toy):
+    """Each pass is longer than the last, by an attribute and by registered state."""
+
+    def __init__(self, run_dir="run", **settings):
+        super().__init__(run_dir, **settings)
+        self.limit, self.extra = 14, torch.zeros((), dtype=torch.long)
+        self.register("extra", self.extra)
+
+    def train_data(self):
+        return map(example, range(self.limit + int(self.extra)))
+
+    def on_epoch_end(self, *_):
+        self.limit += 5
+        self.extra += 2
+
+
+@pytest.mark.parametrize("cls", [Curriculum, Growing])
+def test_a_stream_that_reads_what_hooks_change_resumes_without_a_replay(cls):
+    cls("reference").fit()
+    for step in (3, 4, 8, 10):
+        assert "replayed" not in killed(lambda: cls(checkpoint_every=1), step).err
+    cls().fit(), cls().fit()
+    assert outcome("run") == outcome("reference")
+
+
+class ShuffledFiles(Counter):
+    """Its state has its place, but not the order of files that it draws as it starts."""
+
+    def __iter__(self):
+        files = random.sample(range(2), 2)
+        while self.next < 2000:
+            self.next += 1
+            yield example(1 if self.next < 900 else 5 + files[0])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_draw_that_a_state_lacks_is_not_made_anew(seed):
+    cls = streaming(lambda self: ShuffledFiles(), epochs=None, max_steps=11, seed=seed, **LONG)
+    cls("reference").fit()
+    killed(lambda: cls(checkpoint_every=1), 8)
+    cls().fit()
+    assert outcome("run") == outcome("reference")
+
+
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_a_change_beyond_the_place_in_a_later_pass_is_refused(is_finished):
+    cls, numbers = streaming(from_a_file, epochs=2, batch_size=30), [*map(str, range(300))]
+    Path("numbers").write_text(" ".join(numbers))
+    cls().fit() if is_finished else killed(lambda: cls(checkpoint_every=1), 13)
+    Path("numbers").write_text(" ".join([*numbers[:250], "0", *numbers[251:]]))
+    with pytest.raises(ReprotrainError, match="in pass 1"):
+        cls().fit()
+
+
+def test_a_shuffle_within_train_data_differs_in_each_pass():
+    cls = streaming(lambda self: map(example, random.sample(range(22), 22)), batch_size=22)
+    assert len({tuple(batch) for [batch] in trained_on(cls())}) == 3
+
+
+def test_a_stream_that_differs_between_processes_is_refused():
+    def own(self):
+        for number in range(200):
+            yield example(number + (number > 100 and torch.distributed.get_rank()))
+
+    child = Child(lambda: streaming(own, batch_size=50)(shards=2, procs=2).fit()).wait()
+    assert child.code and "the stream gave process 1 other examples than process 0" in child.err
+
+
+def test_a_fork_whose_stream_differs_begins_a_new_pass():
+    def scaled(self):
+        return (example(n + 1000 * (n > 70) * (self.config.optimizer.lr > 0.1)) for n in range(300))
+
+    cls = streaming(scaled, epochs=None, max_steps=6, batch_size=30)
+    cls().fit()
+    for run, lr, first in (("on", 0.01, 120), ("anew", 0.2, 0)):
+        reprotrain.fork("run", step=4, factory=cls, run_dir=run, lr=lr)
+        assert reprotrain.replay(run, 5, factory=cls).indices[0] == first
 
 
 def lanes(self):
@@ -257,6 +340,57 @@ def test_lanes_give_one_result_on_1_2_and_4_processes_and_across_kills():
     killed(lambda: cls(procs=2, checkpoint_every=1), 8)
     Child(lambda: cls(procs=4).fit()).ok()
     assert outcome("run") == outcome("reference")
+
+
+class HeldLanes(Toy):
+    def __init__(self, run_dir="run", **settings):
+        super().__init__(run_dir, shards=2, epochs=2, batch_size=200, **settings)
+        self.lanes = Lanes([Counter(1400, n, 2) for n in range(2)])
+
+    def train_data(self):
+        return self.lanes
+
+
+class LanesThatDraw(Toy):
+    def __init__(self, run_dir="run", **settings):
+        super().__init__(run_dir, shards=2, **settings)
+        self.generators = [np.random.default_rng(n) for n in range(2)]
+
+    def train_data(self):
+        return Lanes(map(self.lane, self.generators))
+
+    def lane(self, generator):
+        return (example(int(generator.integers(99))) for _ in range(12))
+
+
+@pytest.mark.parametrize("cls", [HeldLanes, LanesThatDraw])
+def test_lanes_that_the_trainer_holds_survive_kills_on_any_processes(cls):
+    cls("reference", procs=1).fit()
+    for procs, step in ((2, 6), (1, 9), (2, 11)):
+        killed(functools.partial(cls, procs=procs, checkpoint_every=1), step)
+    cls(procs=1).fit()
+    assert outcome("run") == outcome("reference")
+
+
+def test_lanes_of_two_processes_may_not_count_together():
+    class Together(OwnGenerator):
+        def train_data(self):
+            return Lanes(self.lane() for _ in range(2))
+
+        def lane(self):
+            while True:
+                self.made += 1
+                yield example(3)
+
+    child = Child(lambda: Together(shards=2, procs=2).fit()).wait()
+    assert child.code and "The lanes of several processes change self.made" in child.err
+
+
+def test_a_schedule_lasts_until_the_longest_lane_ends():
+    cls = streaming(lambda self: Lanes([[example(1)] * 3, [example(2)] * 30]), epochs=1)
+    cls(shards=2, procs=1, schedule={"name": "linear"}).fit()
+    rates = [line["lr"] for line in journal_of("run")]
+    assert len(rates) == 10 and rates == sorted(set(rates), reverse=True) and rates[-1] > 0
 
 
 def test_a_process_reads_only_its_own_lanes():
@@ -329,7 +463,8 @@ def write_tables():
 
 class Tables(Toy):
     def __init__(self, run_dir="run", kind="plain", **settings):
-        super().__init__(run_dir, batch_size=100, epochs=2, **settings)
+        steps = 10 if kind == "endless" else None
+        super().__init__(run_dir, batch_size=100, epochs=2, steps_per_epoch=steps, **settings)
         self.kind = kind
         self.held = self.table("parquet", "parquet")
 
@@ -352,6 +487,8 @@ class Tables(Toy):
                 return interleave_datasets(both, [0.8, 0.2], seed=1).select_columns("number")
             case "shuffled":
                 return self.table("json", "jsonl").shuffle(seed=1, buffer_size=64)
+            case "endless":
+                return self.held.shuffle(seed=1, buffer_size=64).repeat(None)
             case "loader":
                 rows = [{"number": number} for number in range(1000)]
                 return StatefulDataLoader(rows, batch_size=None, shuffle=True)
@@ -364,7 +501,7 @@ class Tables(Toy):
         return super().collate(rows)
 
 
-@pytest.mark.parametrize("kind", ["held", "mixed", "shuffled", "loader", "nodes"])
+@pytest.mark.parametrize("kind", ["held", "mixed", "shuffled", "endless", "loader", "nodes"])
 def test_the_streams_of_datasets_and_torchdata(kind, monkeypatch):
     monkeypatch.setenv("HF_HOME", str(Path("hf").absolute()))
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -389,7 +526,7 @@ def test_the_streams_of_datasets_and_torchdata(kind, monkeypatch):
     child = Child(interrupted_and_not).ok()
     assert outcome("run") == outcome("reference")
     assert "replayed" not in child.err and "Changed" not in child.err
-    assert ("from marks" in child.err) == (kind != "shuffled")
+    assert ("from marks" in child.err) == (kind not in ("shuffled", "endless"))
 
 
 @given(st.integers(1, 300), st.integers(1, 40), st.integers(0, 9))

@@ -46,6 +46,9 @@ class Holder:
     def holds(self, kept: Any) -> bool:
         return same(self.read(), kept)
 
+    def keep_anew(self) -> None:
+        self.kept = self.read()
+
     def put_back(self) -> None:
         if not self.holds(self.kept):
             Entry(self.target).write(copy.deepcopy(self.kept))
@@ -76,6 +79,11 @@ class Names(Holder):
         """Disregard all other names."""
         self.watched = names
         self.kept = {name: value for name, value in self.kept.items() if name in names}
+
+    def keep_anew(self) -> None:
+        super().keep_anew()
+        if self.watched is not None:
+            self.only(self.watched)
 
     def assign(self, name: Any, value: Any) -> None:
         if value is ABSENT:

@@ -126,6 +126,7 @@ def follow(history: History, manifest: Manifest, newest: Checkpoint, start: int 
     if start is None:
         drifts = history.trainer.config.run.allow_drift
         return building.restored_state(history.trainer, newest, history.data, drifts)
+    history.data.own_shards = None  # a replay reads all lanes
     checkpoint = Checkpoint(history.folder.checkpoint_path(start)) if start else None
     try:
         return Recheck(history, manifest, newest).recovered(checkpoint, math.inf)

@@ -216,6 +216,7 @@ class Session:
         if run is None:
             self.data.own_shards = self.group.share(self.trainer.config.trainer.shards)
             run = follow_run(self.trainer, self.data, description, stored)
+            self.data.own_shards = None
         if self.group.size > 1 and self._will_train(run):
             check_same_state(self.group, run.state.capture())
         if not self.read_only:

@@ -23,7 +23,7 @@ from ..program.long_containers import digest_within
 from ..program.memory import Memory
 from ..state import pruning
 from ..state.encoding import decode, encode
-from ..state.registry import GENERATORS, Entry
+from ..state.registry import GENERATORS, Entry, Registry
 from ..state.snapshot import Encoded, Layout
 from ..storage.checkpoint import Checkpoint
 from ..torch_private import MODULE_STRUCTURE
@@ -64,13 +64,14 @@ class Attributes(Part):
         self.from_earlier_tasks: dict[tuple[str, Any], Any] = {}  # values, by path and name
         self.left_to_the_loop: set[str] = set()  # paths that the body of the user's loop changes
         self.steering: set[str] = set()  # those of them that training seems to read
+        self.elsewhere: set[str] = set()  # paths whose value only another process has
 
     def watch(self, state: State, data: Data | None) -> None:
         """Note the attributes as built. Without `data`, the state has only its model to itself."""
         self.data, self.built = data, around_state(state, data)
         # Those that only loading names are the examples, which would take long to read.
         names = code.names_reached(self.built.functions, COMPUTING) if data else set()
-        declared = _declared(state)
+        declared = declared_ids(state.registry)
         self.within = {
             path: (container, digest_within(container, self.built.seen))
             for container, path, name in self.built.long
@@ -113,6 +114,8 @@ class Attributes(Part):
             if _is_models(holder) and holder.name in MODULE_STRUCTURE:
                 if pruning.unpruned(holder.kept) != pruning.unpruned(holder.read()):
                     unsaved.append(f"the layers or hooks of {holder.path.rpartition('.')[0]}")
+            elif path in self.elsewhere:
+                unsaved.append(path)
             elif path not in self.left_to_the_loop:
                 try:
                     entries.append(_entry(holder, name, value, met, tensors))
@@ -142,6 +145,18 @@ class Attributes(Part):
             if (holder := holders.get(entry["path"])) is not None:
                 _write(holder, entry, tensors)
 
+    def undo_what_is_saved(self, checkpoint: Checkpoint) -> None:
+        """Before `load`, which writes only what the checkpoint has otherwise than as built."""
+        unsaved = stored_list(checkpoint, "unsaved")
+        for holder, name in [*self._changes()]:
+            with contextlib.suppress(ReprotrainError):
+                if holder.path_of(name) not in unsaved:
+                    _entry(holder, name, holder.value_of(name), set(), {})
+                    if isinstance(holder, Names) and name is not WHOLE:
+                        holder.assign(name, holder.kept.get(name, ABSENT))
+                    else:
+                        holder.put_back()
+
     def _own(self, state: State) -> Iterator[Holder]:
         scope = scope_of(state.trainer)
         trainers = (scope.original or scope).untrained.memory.seen  # such as a shared backbone
@@ -168,7 +183,7 @@ class Attributes(Part):
         changed = [h for h in shared if not h.holds(h.kept)]
         names = code.names_reached(self.built.functions, UNWITNESSED) if changed else set()
         readers = [found for found in self.built.functions if found.name in names]
-        declared = _declared(state) if changed else ()
+        declared = declared_ids(state.registry) if changed else ()
         return [
             holder.path_of(name)
             for holder in changed
@@ -211,9 +226,9 @@ def _is_models(holder: Holder) -> bool:
     return holder.root is not None and holder.root.partition(".")[0] in (MODEL, OPTIMIZER)
 
 
-def _declared(state: State) -> Collection[int]:
+def declared_ids(registry: Registry) -> Collection[int]:
     """The ids of the registered objects, and of all within them."""
-    return Memory().add({name: entry.target for name, entry in state.registry.items()}).seen
+    return Memory().add({name: entry.target for name, entry in registry.items()}).seen
 
 
 def _entry(
@@ -228,8 +243,7 @@ def _entry(
     else:
         if name is not WHOLE and isinstance(value, _MUTABLE) and id(value) in met:
             raise ReprotrainError("It is another name for an object, and a copy would not follow.")
-        if _count(value, MOST_ITEMS) > MOST_ITEMS:
-            raise ReprotrainError("It has too many items.")
+        check_size(value)
         met.add(id(value))
     own = dict(tensors)
     entry["value"] = encode(value, f"{Attributes.name}/{holder.path_of(name)}", own)
@@ -243,6 +257,11 @@ def _write(holder: Holder, entry: dict[str, Any], tensors: dict[str, Tensor]) ->
         Entry(holder.target).write(value)
     elif isinstance(holder, Names):
         holder.assign(entry["name"], value)
+
+
+def check_size(value: Any) -> None:
+    if _count(value, MOST_ITEMS) > MOST_ITEMS:
+        raise ReprotrainError("It has too many items.")
 
 
 def _count(value: Any, most: int, depth: int = 0) -> int:

@@ -51,6 +51,7 @@ def initial_state(
         log.warning(f"Not in the parent run, so newly initialised: {', '.join(new)}.")
     state.progress.horizon = planned_steps(trainer, state.progress, data, plan)
     state.optimizations = _build_optimizations(state)
+    state.part(StreamPass).watch(state, data)
     if parent is not None:
         with state.calling("inherit"):
             for part in state.parts:
@@ -87,9 +88,8 @@ def _loaded(state: State, checkpoint: Checkpoint, data: Data | None, drifts: boo
             f"{checkpoint.path} holds the registered state {sorted(stored)}, but the trainer "
             f"registers {sorted(state.registry)}."
         )
-    attributes = state.part(Attributes)
-    attributes.watch(state, data)
-    state.part(StreamPass).load_first(state, checkpoint, data, attributes.built, drifts)
+    state.part(Attributes).watch(state, data)
+    state.part(StreamPass).load_first(state, checkpoint, data, drifts)
     state.load(checkpoint)
     return state
 

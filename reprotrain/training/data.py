@@ -27,7 +27,7 @@ class Data:
         self.most_eval_batches = most_eval_batches  # `verify` cuts its trials' validations short
         self._sets: dict[tuple[int, str], Any] = {}
         self.has_told_of_workers = False
-        self.own_shards = range(trainer.config.trainer.shards)  # whose lanes a resume finds
+        self.own_shards: range | None = None  # while a process follows process 0 into a run
         self._drawn: set[tuple[int, str]] = set()
 
     def prepare(self, inherited: Mapping[str, Any]) -> None:

@@ -33,7 +33,7 @@ class Upload:
         self.device, self.tensors = device, list[Tensor]()
         stream = _upload_stream(device)
         with torch.cuda.stream(stream):
-            self.batch = _mapped(self._send, batch)
+            self.batch = _mapped(self._send, batch, _filled_copy)
         self.event = stream.record_event()
         self.is_used = False
 
@@ -48,7 +48,7 @@ class Upload:
     def _send(self, leaf: Any) -> Any:
         if isinstance(leaf, collections.UserDict):  # as a tokenizer returns
             leaf = copy.copy(leaf)
-            leaf.data = _mapped(self._send, leaf.data)
+            leaf.data = _mapped(self._send, leaf.data, _filled_copy)
         elif type(leaf) is Tensor and leaf.is_cpu and is_dense(leaf) and not leaf.requires_grad:
             self.tensors.append(leaf := sent(leaf, self.device))
         return leaf
@@ -59,19 +59,29 @@ def _upload_stream(device: torch.device) -> Any:
     return torch.cuda.Stream(device)
 
 
-def _mapped(function: Callable[[Any], Any], value: Any) -> Any:
+def _filled_copy(value: Any, **fields: Any) -> Any:
+    """Unlike `dataclasses.replace` it calls no `__post_init__`, which `to_device` will."""
+    changed = copy.copy(value)
+    for name, item in fields.items():
+        object.__setattr__(changed, name, item)
+    return changed
+
+
+def _mapped(
+    function: Callable[[Any], Any], value: Any, replace: Callable[..., Any] = dataclasses.replace
+) -> Any:
     if hasattr(value, "to"):
         return function(value)
     if isinstance(value, list | tuple):
-        items = [_mapped(function, item) for item in value]
+        items = [_mapped(function, item, replace) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, dict):
         changed = copy.copy(value)
         for key, item in value.items():
-            changed[key] = _mapped(function, item)
+            changed[key] = _mapped(function, item, replace)
         return changed
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         names = (field.name for field in dataclasses.fields(value) if field.init)
-        fields = {name: _mapped(function, getattr(value, name)) for name in names}
-        return dataclasses.replace(value, **fields)
+        fields = {name: _mapped(function, getattr(value, name), replace) for name in names}
+        return replace(value, **fields)
     return value

@@ -146,7 +146,7 @@ def planned_steps(trainer: TrainerProtocol, progress: Progress, data: Data, plan
 def _planned_for_a_stream(stream: Stream, epochs: int, left: float) -> int:
     """0 if that is not known, and nothing asks for it."""
     trainer, config = stream.trainer, stream.trainer.config.trainer
-    length = config.steps_per_epoch or math.ceil((stream.stated_length() or 0) / config.batch_size)
+    length = config.steps_per_epoch or stream.stated_batches()
     steps = min(left, length * epochs if length else math.inf) if epochs else 0
     if steps < math.inf:
         return int(steps)

@@ -7,7 +7,8 @@ of the seed and its own number, as an order is.
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Sized
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -15,6 +16,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..errors import ReprotrainError
 from ..program import code
 from .door import calling
+from .loader import shard_of
 from .protocol import TrainerProtocol
 from .scope import Counters
 
@@ -48,6 +50,7 @@ class Stream:
         self.trainer, self.task, self.first = trainer, task, first
         self.has_lanes = isinstance(first, Lanes)
         self.head: list[Any] = []  # its first examples, once they have been read
+        self.confirmed: set[Any] = set()  # the ends of the earlier passes that it has given again
         self._at_the_start: dict[int, Any] = {}  # by id, the states of lanes that are used again
         self._check()
 
@@ -56,23 +59,36 @@ class Stream:
         """How many parts of a batch are read apart from each other."""
         return self.trainer.config.trainer.shards if self.has_lanes else 1
 
-    def stated_length(self) -> int | None:
-        """The examples of a pass, if it tells them. It may be wrong, so it only sets a schedule."""
-        lanes = _lanes_of(self.first)
+    @property
+    def has_digest(self) -> bool:
+        return all(callable(getattr(lane, "digest", None)) for lane in _lanes_of(self.first))
+
+    def of(self, trainer: TrainerProtocol) -> "Stream":
+        """The same for a twin of the trainer, whose hooks change the twin's attributes."""
+        if trainer is self.trainer:
+            return self
+        twins = copy.copy(self)
+        twins.trainer = trainer
+        return twins
+
+    def stated_batches(self) -> int | None:
+        """Those of a pass, if all lanes have a length. It only sets a schedule, so may be wrong."""
         try:
-            return sum(len(lane) for lane in lanes if isinstance(lane, Sized)) or None
+            lengths = [len(lane) for lane in _lanes_of(self.first)]
         except TypeError:  # a wrapper may pass the question on to a stream that has no answer
             return None
+        batch, count = range(self.trainer.config.trainer.batch_size), self.pieces
+        shares = (sum(lengths[n::count]) / len(shard_of(batch, count, n)) for n in range(count))
+        return math.ceil(max(shares))
 
     def own_digest(self) -> list[Any] | None:
-        """What the lanes' `digest()` methods return, if each has one."""
-        methods = [getattr(lane, "digest", None) for lane in _lanes_of(self.first)]
-        digests = [method() for method in methods if callable(method)]
-        return digests if len(digests) == len(methods) else None
+        return [lane.digest() for lane in _lanes_of(self.first)] if self.has_digest else None
 
     def open(self, data_pass: int) -> list[list[Any]]:
         """For each piece, its lanes as they are at the start of a pass."""
-        with calling(self.trainer, Counters(0, data_pass, self.task), "data/train", self.task):
+        counters = Counters(0, data_pass, self.task)
+        variant = f"/{data_pass}" if data_pass > 1 else ""
+        with calling(self.trainer, counters, "data/train", self.task, variant=variant):
             lanes = [self._rewound(lane) for lane in _lanes_of(self.trainer.train_data())]
             for lane in lanes:
                 if callable(getattr(lane, "set_epoch", None)):

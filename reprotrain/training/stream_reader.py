@@ -8,12 +8,17 @@ examples before the place. A resume reads on from there, and compares a digest o
 import collections
 import itertools
 import json
+import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
+
 from ..determinism.contents import content_digest
 from ..errors import ReprotrainError
+from ..program import code
 from ..state.snapshot import Encoded
 from .stream import saves_its_place
 
@@ -86,6 +91,8 @@ class Reader:
         self.lanes, self.door = lanes, door
         self.point = mark.point if mark else Point()
         self.takes_marks = all(map(saves_its_place, lanes))
+        is_users = any(code.is_users_class(type(lane)) for lane in lanes)
+        self.notes_draws = self.takes_marks and is_users
         spacing = mark.spacing if mark else self._least_spacing
         self.next_mark = self.point.examples + spacing
         turns = mark.turns if mark else range(len(lanes))
@@ -97,20 +104,28 @@ class Reader:
 
     def read(self, size: int) -> tuple[list[Any], Advance]:
         """The next batch. It is empty once all lanes have ended."""
-        first, rest = self.ahead, []
-        if first:
-            with self.door("rest", self.point.batches):
-                rest = list(itertools.islice(self._in_turn(), size - 1))
+        first = self.ahead
+        rest = self._next("rest", size - 1 if first else 0)
         batches, examples, digest = self.point
-        self.point = Point(batches + 1, examples + len(first + rest), _chained(digest, rest))
+        self.point = Point(batches + 1, examples + len(first + rest), digest)
         mark = self._mark() if self.takes_marks and self.point.examples >= self.next_mark else None
         self._look_ahead()
         return first + rest, Advance(self.point, not self.ahead, mark)
 
     def _look_ahead(self) -> None:
-        with self.door("first", self.point.batches):
-            self.ahead = list(itertools.islice(self._in_turn(), 1))
-        self.point = self.point._replace(digest=_chained(self.point.digest, self.ahead))
+        self.ahead = self._next("first", 1)
+
+    def _next(self, purpose: str, count: int) -> list[Any]:
+        """A stream that draws as it starts, such as an order of files, draws again at a mark. That
+        may show in no example for long, so the digest also has where the generators then stand.
+        """
+        with self.door(purpose, self.point.batches):
+            examples = list(itertools.islice(self._in_turn(), count))
+            draws = _one_of_each_generator() if self.notes_draws else None
+        self.point = self.point._replace(
+            digest=content_digest([self.point.digest, examples, draws])
+        )
+        return examples
 
     def _in_turn(self) -> Iterator[Any]:
         while self.turns:
@@ -142,5 +157,5 @@ class Reader:
         return max(_BETWEEN_MARKS, 16 * len(self.lanes))
 
 
-def _chained(digest: str, examples: list[Any]) -> str:
-    return content_digest([digest, examples])
+def _one_of_each_generator() -> tuple[float, ...]:
+    return random.random(), np.random.random(), torch.rand((), device="cpu").item()

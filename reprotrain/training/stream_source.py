@@ -21,7 +21,7 @@ from .progress import Position
 from .state import State
 from .stream import Stream
 from .stream_pass import Pass, StreamPass
-from .stream_reader import Place
+from .stream_reader import Advance, Place
 from .surroundings import around_trainer, silenced, undone
 
 HEAD = 64  # the first examples, by which a stream is known
@@ -29,7 +29,7 @@ HEAD = 64  # the first examples, by which a stream is known
 
 class StreamSource:
     def __init__(self, state: State, data: Data, stream: Stream) -> None:
-        self.state, self.data, self.stream = state, data, stream
+        self.state, self.data, self.stream = state, data, stream.of(state.trainer)
         self.progress, self.config = state.progress, state.config.trainer
         self.part = state.part(StreamPass)
 
@@ -76,8 +76,12 @@ class StreamSource:
             error.add_note(f"While reading the stream for step {self.progress.step + 1}")
             raise
         advances = [advance for _, advance in read.values()]
-        if self.stream.has_lanes:
-            advances = [advance for each in group.gather(advances) for advance in each]
+        if group.size == 1:
+            self.part.sight.note()
+        elif self.stream.has_lanes:
+            advances = self._of_all_lanes(advances, group)
+        else:
+            self._check_all_read_alike(advances[0], group)
         numbers = []  # of each piece's examples, within the pass
         for piece, advance in enumerate(advances):
             count = advance.point.examples - current.places[piece].point.examples
@@ -96,14 +100,35 @@ class StreamSource:
     def _at_the_next_batch(self, pieces: range) -> Pass:
         """The pass that has it, with a reader for each of the pieces."""
         part, progress, current = self.part, self.progress, self._current()
+        changed = part.sight.note()
         if current is None or current.has_ended:
             number = progress.data_pass + (current is not None)
-            part.readers = {}
-            part.current = current = _new_pass(self.stream, number, progress.step)
-        part.readers = {piece: part.readers[piece] for piece in pieces if piece in part.readers}
-        if missing := [piece for piece in pieces if piece not in part.readers]:
-            part.find(self.stream, missing, self.state.part(Attributes).built)
+            current = _new_pass(self.stream, number, progress.step)
+            part.begin(current, self.stream, pieces)
+        elif view := part.sight.view(changed):
+            current.add_view(current.places[0].point.batches, view)
+        part.readers = {piece: part.readers[piece] for piece in pieces}
         return current
+
+    def _of_all_lanes(self, own: list[Advance], group: Group) -> list[Advance]:
+        """Process 0 saves the trainer, so it must learn what the others' lanes did to that."""
+        sight, attributes = self.part.sight, self.state.part(Attributes)
+        advances, changes = zip(*group.gather((own, sight.changes())), strict=True)
+        sight.join([*changes], group.rank)
+        for theirs in (each for rank, each in enumerate(changes) if rank != group.rank):
+            attributes.elsewhere -= sight.paths_of(theirs.view)
+            attributes.elsewhere |= theirs.unsent
+        return [advance for each in advances for advance in each]
+
+    def _check_all_read_alike(self, own: Advance, group: Group) -> None:
+        self.part.sight.note()
+        points = group.gather(own.point)
+        if strays := [rank for rank, point in enumerate(points) if point != points[0]]:
+            raise ReprotrainError(
+                f"For step {self.progress.step + 1}, the stream gave process {strays[0]} other "
+                "examples than process 0. Each process must read all of it, in one order. "
+                "reprotrain.Lanes shares the reading."
+            )
 
 
 def head_of(stream: Stream, data: Data) -> list[Any]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...determinism import editions
 from ...errors import ReprotrainError
+from ...log import log
 from ...optim.optimization import ONLY, by_name, one_or_all
 from ...run.history import History
 from ...run.identity import Description
@@ -32,6 +33,7 @@ from ...training.parts import Moments, Schedule
 from ...training.progress import Progress
 from ...training.protocol import TrainerProtocol
 from ...training.state import State
+from ...training.stream_pass import OtherExamples, StreamPass
 from ...training.witness import witness_of
 from .built import Built, as_built, merged_groups, merged_schedule, planned_length
 from .point import Point
@@ -50,7 +52,7 @@ class _Adapted(Checkpoint):
         return copy.deepcopy(self.counters.to_plain())
 
     def part(self, part: str) -> Any:
-        return self.replaced[part] if part in self.replaced else super().part(part)
+        return copy.deepcopy(self.replaced[part]) if part in self.replaced else super().part(part)
 
 
 class Graft:
@@ -104,6 +106,8 @@ class Graft:
             manifest, built = new_manifest(blank, self.description, self.edition), as_built(blank)
         self.changed.check_built(point.built, built)
         self._adapt_optimizers(base, point.built, built)
+        if self.changed.every and self.data.streams():
+            self._adapt_stream(base)
         state = building.restored_state(self.trainer, base, self.data)
         state.reopen()
         if state.progress.finished(state.config):
@@ -152,6 +156,22 @@ class Graft:
             if self.changed.rescores:  # a plateau's best score is of another kind
                 schedules[name] = now.schedule
         base.replaced = {Moments.name: one_or_all(moments), Schedule.name: one_or_all(schedules)}
+
+    def _adapt_stream(self, base: _Adapted) -> None:
+        """Earlier passes are the parent's. The present one goes on if the stream gives it again."""
+        progress, stored = base.counters, base.part(StreamPass.name)
+        which = progress.task, progress.data_pass
+        present = [p for p in stored.get("passes", ()) if (p["task"], p["number"]) == which]
+        goes_on = present and not self.changed.reorders
+        base.replaced[StreamPass.name] = {"passes": present} if goes_on else {}
+        try:
+            with self.history.rehearsal():
+                building.restored_state(self.trainer, base, self.data)
+        except OtherExamples:
+            base.replaced[StreamPass.name] = {}
+            if progress.pass_goes_on(self.trainer.config):
+                progress.data_pass, progress.cursor = progress.data_pass + 1, 0
+            log.info("The stream gives other examples in the fork, so it begins a new pass.")
 
     def _keep_best(self, best: Checkpoint, old: Built, new: Built, folder: RunFolder) -> None:
         """Only its weights and moments are used, but the fork's schedule must load it."""
