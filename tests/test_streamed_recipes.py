@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 from processes import Child, cli
-from reprotrain.recipes.text import streamed_records
+from reprotrain.recipes.nmt_brnn import streamed_files
+from reprotrain.recipes.text import blocks
 from reprotrain.recipes.text.batching import in_batches_of_like_length
 from toys import fit_until, outcome
 
@@ -42,6 +43,17 @@ def parallel_folder():
         write(f"corpus/{name}.en", lines)
         write(f"corpus/{name}.de.gz", map(str.upper, lines))
     return "data.train=corpus data.source=en data.target=de"
+
+
+def plain_pair():
+    write("pair.en", ["\ufeff" + LINES[0], *LINES[1:], ""], "\r\n")
+    write("pair.de", map(str.upper, LINES))
+    return "data.train=pair data.source=en data.target=de"
+
+
+def json_lines():
+    write("pairs.jsonl", (json.dumps({"source": x, "target": x.upper()}) for x in LINES))
+    return "data.train=pairs.jsonl"
 
 
 def table():
@@ -90,7 +102,7 @@ def one_pass(command, epoch=1):
     return trainer, stream, data.get(0, "valid")
 
 
-@pytest.mark.parametrize("corpus", [parallel_folder, table])
+@pytest.mark.parametrize("corpus", [parallel_folder, plain_pair, json_lines, table])
 def test_each_pair_is_trained_on_once_or_held_out(corpus):
     command = f"{NMT} {corpus()}"
     _, stream, valid = one_pass(command)
@@ -101,7 +113,7 @@ def test_each_pair_is_trained_on_once_or_held_out(corpus):
 
 @pytest.mark.parametrize("document", ["stream", "line"])
 def test_each_token_is_a_target_once(document, monkeypatch):
-    monkeypatch.setattr(streamed_records, "_BLOCK", 100)
+    monkeypatch.setattr(blocks, "_BLOCK", 100)
     settings = "data.valid_share=0 data.sample=99999 vocabulary.min_count=1"
     trainer, stream, _ = one_pass(f"{LM} {texts_folder()} {settings} data.document={document}")
     targets = collections.Counter(int(n) for piece in stream for n in piece.ids[1:])
@@ -109,14 +121,39 @@ def test_each_token_is_a_target_once(document, monkeypatch):
     assert targets == wanted
 
 
-def test_a_saved_place_gives_the_rest_of_the_pass():
-    command = f"{NMT} {parallel_folder()}"
+@pytest.mark.parametrize("corpus", [parallel_folder, plain_pair, json_lines])
+def test_a_saved_place_gives_the_rest_of_the_pass(corpus):
+    command = f"{NMT} {corpus()}"
     whole = [pair[2:] for pair in one_pass(command)[1]]
     for taken in (1, 52, 53, 400, len(whole)):
         first, second = one_pass(command)[1], one_pass(command)[1]
         list(itertools.islice(first, taken))
         second.load_state_dict(json.loads(json.dumps(first.state_dict())))
         assert [pair[2:] for pair in second] == whole[taken:]
+
+
+def test_plain_parallel_files_are_entered_at_the_saved_place():
+    command = f"{NMT} {plain_pair()}"
+    first, second = one_pass(command)[1], one_pass(command)[1]
+    examples = iter(first)
+    list(itertools.islice(examples, 400))
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    rest = [pair[2:] for pair in examples]
+    with open("pair.de", "r+b") as file:
+        file.write(b"\xff\n\n")
+    assert [pair[2:] for pair in second] == rest
+
+
+def test_a_line_that_a_large_file_lacks_is_noticed_soon(monkeypatch, capfd):
+    monkeypatch.setattr(streamed_files, "_COUNTED", 0)
+    monkeypatch.setattr(streamed_files, "_WATCHED", 100)
+    command = f"{NMT} {plain_pair()}"
+    list(one_pass(command)[1])
+    assert "matching" not in capfd.readouterr().err
+    write("pair.de", map(str.upper, LINES[:300] + LINES[301:]))
+    with pytest.raises(ReprotrainError, match=r"pair\.de has no line 900"):
+        list(one_pass(command)[1])
+    assert capfd.readouterr().err.count("Before line 400, the lines of") == 1
 
 
 def test_batches_cut_from_pools_have_like_lengths():
@@ -127,12 +164,33 @@ def test_batches_cut_from_pools_have_like_lengths():
     assert max(max(batch) - min(batch) for batch in batches) <= 1
 
 
-def test_another_file_makes_another_run():
-    command = f"{LM} {texts_folder()} trainer.max_steps=1 run.dir=run generation.tokens=1"
-    trainer_of(command).fit()
-    write("corpus/c.jsonl", (json.dumps({"text": line}) for line in LINES[600:-1]))
-    with pytest.raises(ReprotrainError, match=r"assets\.stream"):
+@pytest.mark.parametrize(
+    ("corpus", "file"), [(texts_folder, "corpus/c.jsonl"), (dataset, "set/train-2.jsonl")]
+)
+def test_other_text_of_the_same_size_makes_another_run(corpus, file):
+    settings = "data.sample=300 trainer.max_steps=1 run.dir=run generation.tokens=1"
+    command = f"{LM} {corpus()} {settings}"
+
+    def before_and_after():
         trainer_of(command).fit()
+        Path(file).write_text(Path(file).read_text().replace("899 of", "898 of"))
+        with pytest.raises(ReprotrainError, match=r"assets\.stream"):
+            trainer_of(command).fit()
+
+    Child(before_and_after).ok()
+
+
+def test_a_large_corpus_is_known_by_blocks_from_all_over_it(monkeypatch):
+    for name, value in {"READ_AT_ONCE": 0, "_BLOCK": 1, "_PROBES": 10}.items():
+        monkeypatch.setattr(blocks, name, value)
+
+    def digest(changed):
+        data = bytes(place == changed for place in range(100))
+        for name, part in {"a": data[:33], "b": data[33:36], "c": data[36:]}.items():
+            Path(name).write_bytes(part)
+        return blocks.digest_of([*map(Path, "abc")])
+
+    assert [place for place in range(100) if digest(place) != digest(None)] == [*range(0, 100, 10)]
 
 
 @pytest.mark.parametrize(
@@ -141,13 +199,15 @@ def test_another_file_makes_another_run():
         (LM, "needs either data.train"),
         (f"{LM} data.train=absent", "no file or folder .*absent"),
         (f"{LM} data.train=latin.txt", "not UTF-8 at byte 1"),
-        (f"{NMT} data.train=odd data.source=en data.target=de", "odd.de has no line 2"),
+        (f"{NMT} data.train=odd data.source=en data.target=de", "odd.de has 1"),
+        (f"{LM} data.train=torn.jsonl", "line 2001: not valid JSON"),
         ("+recipe=textcat data=stream", "is for the recipes nmt_brnn and transformer_lm"),
         ("+recipe=transformer_lm data=stream model=pretrained", "cannot be used with"),
     ],
 )
 def test_bad_input_is_named(command, message):
     Path("latin.txt").write_bytes("línea\n".encode("latin-1"))
+    write("torn.jsonl", ['{"text": "' + "a " * 20 + '"}'] * 2000 + ['{"text": "a'])
     write("odd.en", ["a", "b"]), write("odd.de", ["a"])
     with pytest.raises(ReprotrainError, match=message):
         trainer_of(command).fit()

@@ -1,7 +1,7 @@
 """Parallel text: two files with a line for each sentence, or two columns of one."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -151,15 +151,19 @@ def _read(corpus: Parallel) -> Iterator[tuple[int, Any]]:
     files, config = corpus.files, corpus.settings
     if len(files) == 1:
         return read_table(files[0], fields_of(config), config)
-    counts = [_count_lines(file, config.encoding) for file in files]
+    check_line_counts(files, config.encoding)
+    sides = (read_lines(file, config.encoding) for file in files)
+    return enumerate(itertools.zip_longest(*sides, fillvalue=""), 1)
+
+
+def check_line_counts(files: Sequence[Path], encoding: str | None) -> None:
+    counts = [_count_lines(file, encoding) for file in files]
     # Blank lines at the end of one file are no mismatch.
     if max(filled for _, filled in counts) > min(lines for lines, _ in counts):
         raise ReprotrainError(
             f"{files[0]} has {counts[0][0]} lines, but {files[1]} has {counts[1][0]}. "
             "Parallel files need one line each for every pair."
         )
-    sides = (read_lines(file, config.encoding) for file in files)
-    return enumerate(itertools.zip_longest(*sides, fillvalue=""), 1)
 
 
 def side_of(prefix: Path, suffix: str) -> Path:

@@ -1,7 +1,6 @@
 """`data=stream`: translation on a corpus that is never read whole."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,17 +8,16 @@ from typing import Any
 import numpy as np
 
 from reprotrain import ReprotrainError
-from reprotrain.lines import read_lines
 from reprotrain.log import log
 
 from ..text import overflow, streamed, streamed_records
 from ..text.batching import in_batches_of_like_length
 from ..text.sources import unless_empty
-from ..text.streamed_records import Piece, Record, Records, corpus_files
-from ..text.tables import read_table
+from ..text.streamed_records import Record, Records
 from ..text.vocabulary import Vocabulary, normalized
-from .config import StreamedParallelConfig, StreamedTranslatorConfig
-from .data import Pair, Pairs, fields_of, find, shown, side_of, vocabularies_of
+from .config import StreamedTranslatorConfig
+from .data import Pair, Pairs, fields_of, find, shown, vocabularies_of
+from .streamed_files import check_small_pairs, pieces_in
 from .trainer import Translator
 
 
@@ -30,6 +28,7 @@ class StreamedTranslator(Translator):
         assets, max_len = self.assets, self.config.model.max_len
         for task in self.config.trainer.tasks:
             records = self._records(task)
+            check_small_pairs(records, self.config.data.encoding)
             sample = streamed.Sample.of(records, self.config.data)
             if not (pairs := list(_whole_pairs(sample.rest))):
                 raise ReprotrainError("The corpus begins with no pair that has both its sides.")
@@ -61,7 +60,7 @@ class StreamedTranslator(Translator):
 
     def _records(self, task: str) -> Records:
         data = self.config.data
-        return streamed_records.locate(data, task, fields_of(data), lambda p: _pieces(p, data))
+        return streamed_records.locate(data, task, fields_of(data), lambda p: pieces_in(p, data))
 
     def _pool(self, records: list[Record], key: int, given: int) -> Sequence[Pair]:
         config, pairs = self.config, []
@@ -91,41 +90,3 @@ def _whole_pairs(records: Iterable[Record]) -> Iterator[tuple[str, str]]:
         source, target = (normalized(" ".join(side.split())) for side in record)
         if source and target:
             yield source, target
-
-
-def _pieces(root: Path, data: StreamedParallelConfig) -> list[Piece]:
-    """Tables; or files in pairs, if `data.source` and `data.target` are their suffixes."""
-    suffixes = [str(data.source), str(data.target)]
-    if not root.exists() and data.source is not None:
-        return [_pair_of_files(root, suffixes, data.encoding)]
-    files = corpus_files(root)
-    plain = (Path(str(path).removesuffix(".gz")) for path in files)
-    stems = {path.with_suffix("") for path in plain if path.suffix[1:] in suffixes}
-    if stems:
-        return [_pair_of_files(stem, suffixes, data.encoding) for stem in sorted(stems)]
-    return [_table(path, data) for path in files]
-
-
-def _table(path: Path, data: StreamedParallelConfig) -> Piece:
-    return Piece(
-        [path], 1, lambda _: (tuple(v) for _, v in read_table(path, fields_of(data), data))
-    )
-
-
-def _pair_of_files(stem: Path, suffixes: list[str], encoding: str | None) -> Piece:
-    paths = [side_of(stem, suffix) for suffix in suffixes]
-    if missing := [path for path in paths if not path.is_file()]:
-        raise ReprotrainError(f"There is no file {missing[0]}.")
-
-    def read(_: int) -> Iterator[Record]:
-        sides = itertools.zip_longest(*(read_lines(path, encoding) for path in paths))
-        for line, pair in enumerate(sides, 1):
-            if None not in pair:
-                yield pair
-            elif any(text and text.strip() for text in pair):
-                raise ReprotrainError(
-                    f"{paths[pair.index(None)]} has no line {line}, but its other side has. "
-                    "Parallel files need one line each for every pair."
-                )
-
-    return Piece(paths, 1, read)

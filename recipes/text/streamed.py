@@ -40,8 +40,8 @@ class Sample(NamedTuple):
 
 
 def with_stream(assets: Mapping[str, Any], task: str, records: Records, sample: Sample) -> Any:
-    """The assets, with a task's corpus. Since they are in the identity, a new file is a new run."""
-    listing = xxhash.xxh3_64_hexdigest(json.dumps(records.listing()).encode())
+    """The assets, with a task's corpus. Since they are in the identity, other text is a new run."""
+    listing = xxhash.xxh3_64_hexdigest(json.dumps([records.listing(), sample]).encode())
     entry = {"listing": listing, "held_out": " ".join(map(_name, sample.held))}
     return {**assets, _ASSET: {**assets.get(_ASSET, {}), task: entry}}
 

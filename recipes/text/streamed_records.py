@@ -4,21 +4,21 @@ A *record* is some texts that stay together: a sentence pair, a document, or a b
 """
 
 import bisect
-import codecs
+import collections
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from reprotrain import ReprotrainError, order
-from reprotrain.lines import MAX_RECORD
 
+from .blocks import block_of, count_blocks, digest_of, is_plain
 from .config import StreamConfig
 from .corpus import files_in
-from .tables import Field
+from .rows import suffix_of
+from .tables import Field, read_json_lines, read_table
 
 Record = tuple[str, ...]
-_BLOCK = 1 << 15  # bytes of a plain text file that are read at one place
 
 
 class Records(Protocol):
@@ -29,15 +29,18 @@ class Records(Protocol):
         """The place after the last record read."""
 
     def listing(self) -> Any:
-        """What tells this corpus from another, short of reading it."""
+        """What tells this corpus from another, short of reading all of a large one."""
 
 
 class Piece(NamedTuple):
-    """Files that are read together, as parts that can each be reached at once."""
+    """Files that are read together, as parts that can each be reached at once.
+
+    `read(part, place)` gives the records after a place, or all for None, each with its own place.
+    """
 
     paths: Sequence[Path]
     parts: int
-    read: Callable[[int], Iterable[Record]]
+    read: Callable[[int, Any], Iterable[tuple[Any, Record]]]
 
 
 class Files:
@@ -46,17 +49,17 @@ class Files:
     def __init__(self, root: Path, pieces: Sequence[Piece]) -> None:
         self.root, self.pieces = root, pieces
         self.starts = [0, *itertools.accumulate(piece.parts for piece in pieces)]
-        self.place = [0, 0]  # parts that are finished, and records taken from the next
+        self.place: list[Any] = [0, None]  # parts that are finished, and the place in the next
 
     def read(self, seed: int, epoch: int, state: Any) -> Iterator[Record]:
-        first, taken = state or (0, 0)
+        first, within = state or (0, None)
         turns = order.scattered(self.starts[-1], 1, seed, epoch)
         for turn in range(first, len(turns)):
             [part] = turns[turn]
             number = bisect.bisect_right(self.starts, part) - 1
-            records = enumerate(self.pieces[number].read(part - self.starts[number]), 1)
-            for count, record in itertools.islice(records, taken if turn == first else 0, None):
-                self.place = [turn, count]
+            piece, start = self.pieces[number], within if turn == first else None
+            for place, record in piece.read(part - self.starts[number], start):
+                self.place = [turn, place]
                 yield record
 
     def state(self) -> Any:
@@ -64,8 +67,8 @@ class Files:
 
     def listing(self) -> Any:
         paths = [path for piece in self.pieces for path in piece.paths]
-        is_folder = self.root.is_dir()
-        return [(is_folder and str(p.relative_to(self.root)), p.stat().st_size) for p in paths]
+        names = [str(path.relative_to(self.root)) for path in paths] if self.root.is_dir() else []
+        return names, digest_of(paths)
 
 
 def corpus_files(root: Path) -> list[Path]:
@@ -76,38 +79,38 @@ def corpus_files(root: Path) -> list[Path]:
     return files
 
 
-def count_blocks(path: Path, encoding: str | None) -> int | None:
-    """None unless the file is UTF-8 with lines, which can be entered at any byte."""
-    with open(path, "rb") as file:
-        start = file.read(_BLOCK)
-    is_packed = start.startswith(b"\x1f\x8b") or b"\0" in start
-    is_utf8 = (encoding or "").lower().replace("_", "-") in ("utf-8", "utf8")
-    if is_packed or not is_utf8 or (b"\n" not in start and b"\r" in start):
-        return None
-    return -(-path.stat().st_size // _BLOCK)
+def sequential(paths: Sequence[Path], records: Callable[[], Iterable[Record]]) -> Piece:
+    """Files that can only be read from their start. A place is a count of records."""
+    return Piece(paths, 1, lambda _, taken: _after(records(), taken))
 
 
-def block_of(path: Path, number: int) -> Record:
-    """The lines that begin within a block."""
-    with open(path, "rb") as file:
-        if number:
-            file.seek(number * _BLOCK - 1)
-            file.readline(_BLOCK + 1)
-        start = file.tell()
-        data = file.read(max(0, (number + 1) * _BLOCK - start))
-        if data and not data.endswith(b"\n"):
-            data += file.readline(MAX_RECORD)
-    if len(data) > MAX_RECORD:
-        raise ReprotrainError(
-            f"{path} has a line of over {MAX_RECORD:,} bytes after byte {start:,}. Break it up."
-        )
-    try:
-        text = data.removeprefix(codecs.BOM_UTF8).decode()
-    except UnicodeDecodeError as error:
-        raise ReprotrainError(
-            f"{path} is not UTF-8 at byte {start + error.start:,}. Set data.encoding."
-        ) from None
-    return tuple(line.rstrip("\r") for line in text.removesuffix("\n").split("\n") if text)
+def in_blocks(path: Path, records: Callable[[list[str]], Iterable[Record]]) -> Piece:
+    """A plain file, whose parts are the `records` of each block's lines."""
+    return Piece(
+        [path], count_blocks(path), lambda n, taken: _after(records(block_of(path, n)), taken)
+    )
+
+
+def table(path: Path, fields: Sequence[Field], config: StreamConfig) -> Piece:
+    """Only JSON Lines can be entered anywhere: a CSV's line may lie within a quoted text."""
+
+    def whole() -> Iterator[Record]:
+        return (tuple(texts) for _, texts in read_table(path, fields, config))
+
+    def of_lines(lines: list[str]) -> list[Record]:
+        try:
+            return [tuple(texts) for _, texts in read_json_lines(path, lines, fields)]
+        except ReprotrainError:
+            collections.deque(whole(), maxlen=0)  # it fails too, with the line's true number
+            raise
+
+    if suffix_of(path) in (".jsonl", ".ndjson") and is_plain(path, config.encoding):
+        return in_blocks(path, of_lines)
+    return sequential([path], whole)
+
+
+def _after(records: Iterable[Record], taken: int | None) -> Iterator[tuple[int, Record]]:
+    return itertools.islice(enumerate(records, 1), taken, None)
 
 
 class Dataset:
@@ -115,16 +118,18 @@ class Dataset:
 
     def __init__(self, config: StreamConfig, task: str, fields: Sequence[Field]) -> None:
         try:
-            from datasets import load_dataset
+            from datasets import load_dataset_builder
         except ImportError:
             raise ReprotrainError(
                 "data.dataset needs a package: pip install 'reprotrain[datasets]'"
             ) from None
         self.name, self.fields = str(config.dataset).replace("{task}", task), fields
         try:
-            self.rows = load_dataset(self.name, config.subset, split=config.split, streaming=True)
+            builder = load_dataset_builder(self.name, config.subset)
+            self.rows = builder.as_streaming_dataset(config.split)
         except (OSError, ValueError) as error:
             raise ReprotrainError(f"Cannot open data.dataset={self.name}: {error}") from None
+        self.files = [*map(str, (builder.config.data_files or {}).get(config.split, []))]
 
     def read(self, seed: int, epoch: int, state: Any) -> Iterator[Record]:
         self.rows.set_epoch(1 + int(order.draws(1, "files", seed, epoch)[0]) % 1_000_000)
@@ -136,7 +141,10 @@ class Dataset:
         return self.rows.state_dict()
 
     def listing(self) -> Any:
-        return self.rows.num_shards
+        """The address of a file on the hub has its revision."""
+        addresses = [file for file in self.files if not Path(file).is_file()]
+        local = [Path(file) for file in self.files if Path(file).is_file()]
+        return self.rows.num_shards, addresses, digest_of(local)
 
     def _record(self, row: dict[str, Any]) -> Record:
         row = row["translation"] if isinstance(row.get("translation"), dict) else row

@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,22 +62,25 @@ def read_table(path: Path, fields: Sequence[Field], config: TableConfig) -> Iter
     if first is None:
         raise ReprotrainError(f"{path} is empty.")
     if suffix_of(path) in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*".*\}\s*$', first):
-        return _read_json(path, fields, config.encoding, first.lstrip().startswith("["))
+        lines = read_lines(path, config.encoding)
+        if suffix_of(path) == ".json" and first.lstrip().startswith("["):  # numbered as records
+            return _fields_of(path, enumerate(_parse(path, 1, "\n".join(lines)), 1), fields)
+        return read_json_lines(path, lines, fields)
     return _read_delimited(path, fields, config)
+
+
+def read_json_lines(path: Path, lines: Iterable[str], fields: Sequence[Field]) -> Iterator[Record]:
+    records = ((n, _parse(path, n, text)) for n, text in enumerate(lines, 1) if text.strip())
+    return _fields_of(path, records, fields)
 
 
 def _folded(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
-def _read_json(
-    path: Path, fields: Sequence[Field], encoding: str | None, array: bool
+def _fields_of(
+    path: Path, records: Iterable[tuple[int, Any]], fields: Sequence[Field]
 ) -> Iterator[Record]:
-    lines = read_lines(path, encoding)
-    if array and suffix_of(path) == ".json":
-        records = enumerate(_parse(path, 1, "\n".join(lines)), 1)  # numbered as records, not lines
-    else:
-        records = ((n, _parse(path, n, text)) for n, text in enumerate(lines, 1) if text.strip())  # type: ignore[assignment]
     for line, record in records:
         if isinstance(record, dict) and isinstance(record.get("translation"), dict):
             record = record["translation"]

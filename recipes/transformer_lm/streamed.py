@@ -14,9 +14,10 @@ from reprotrain.lines import read_lines
 
 from ..text import overflow, streamed, streamed_records
 from ..text.batching import in_batches_of_like_length
+from ..text.blocks import is_plain
 from ..text.sources import unless_empty
-from ..text.streamed_records import Record, Records, block_of, corpus_files, count_blocks
-from ..text.tables import TEXT_NAMES, Field, is_table, read_table
+from ..text.streamed_records import Record, Records, corpus_files
+from ..text.tables import TEXT_NAMES, Field, is_table
 from ..text.vocabulary import END, START, empty_vocabulary, extended
 from .config import StreamedLanguageModelConfig, StreamedTextConfig
 from .corpus import find, whole_text, with_listed
@@ -99,17 +100,15 @@ class StreamedLanguageModel(LanguageModel):
 
 
 def _piece(path: Path, field: Field, data: StreamedTextConfig) -> streamed_records.Piece:
-    def read_whole(_: int) -> Iterator[Record]:
-        if is_table(path) or data.text is not None:
-            yield from (tuple(texts) for _, texts in read_table(path, [field], data))
-        elif data.document == "file":
-            yield (whole_text(path, data.encoding),)
-        else:
-            lines = read_lines(path, data.encoding)
-            while record := tuple(itertools.islice(lines, _LINES_IN_A_RECORD)):
-                yield record
+    def runs_of_lines() -> Iterator[Record]:
+        lines = read_lines(path, data.encoding)
+        while record := tuple(itertools.islice(lines, _LINES_IN_A_RECORD)):
+            yield record
 
-    has_lines = not is_table(path) and data.text is None and data.document != "file"
-    if has_lines and (blocks := count_blocks(path, data.encoding)):
-        return streamed_records.Piece([path], blocks, lambda number: [block_of(path, number)])
-    return streamed_records.Piece([path], 1, read_whole)
+    if is_table(path) or data.text is not None:
+        return streamed_records.table(path, [field], data)
+    if data.document == "file":
+        return streamed_records.sequential([path], lambda: [(whole_text(path, data.encoding),)])
+    if is_plain(path, data.encoding):
+        return streamed_records.in_blocks(path, lambda lines: [tuple(lines)])
+    return streamed_records.sequential([path], runs_of_lines)
