@@ -144,16 +144,17 @@ def test_plain_parallel_files_are_entered_at_the_saved_place():
     assert [pair[2:] for pair in second] == rest
 
 
-def test_a_line_that_a_large_file_lacks_is_noticed_soon(monkeypatch, capfd):
+@pytest.mark.parametrize("line", [0, 300])
+def test_a_line_that_a_large_file_lacks_is_noticed_soon(line, monkeypatch, capfd):
     monkeypatch.setattr(streamed_files, "_COUNTED", 0)
     monkeypatch.setattr(streamed_files, "_WATCHED", 100)
     command = f"{NMT} {plain_pair()}"
     list(one_pass(command)[1])
     assert "matching" not in capfd.readouterr().err
-    write("pair.de", map(str.upper, LINES[:300] + LINES[301:]))
+    write("pair.de", map(str.upper, LINES[:line] + LINES[line + 1 :]))
     with pytest.raises(ReprotrainError, match=r"pair\.de has no line 900"):
         list(one_pass(command)[1])
-    assert capfd.readouterr().err.count("Before line 400, the lines of") == 1
+    assert capfd.readouterr().err.count(f"Before line {line + 100}, the lines of") == 1
 
 
 def test_batches_cut_from_pools_have_like_lengths():

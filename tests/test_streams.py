@@ -258,13 +258,105 @@ class Growing(Toy):
         self.extra += 2
 
 
-@pytest.mark.parametrize("cls", [Curriculum, Growing])
+class Mixture(Toy):
+    """The stream holds a list that one hook replaces, and another changes."""
+
+    def on_epoch_start(self, *_):
+        self.weights = {"sources": [1.0] * 4}
+
+    def train_data(self):
+        weights = getattr(self, "weights", {"sources": [1.0] * 4})["sources"]
+        return (example(random.choices(range(4), weights)[0]) for _ in range(30))
+
+    def on_step_end(self, *_):
+        self.weights["sources"][self.step % 4] *= 3
+
+
+class Tallied(Toy):
+    """The stream holds an array that `train_data` has made, and `loss` reads it."""
+
+    tally = np.zeros(4)
+
+    def train_data(self):
+        self.tally = np.zeros(4)
+        return self.counted(self.tally)
+
+    def counted(self, counts):
+        for number in range(30):
+            counts[number % 4] += 1
+            yield example(number)
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) / (1 + float(self.tally.sum()))
+
+
+@pytest.mark.parametrize("cls", [Curriculum, Growing, Mixture, Tallied])
 def test_a_stream_that_reads_what_hooks_change_resumes_without_a_replay(cls):
     cls("reference").fit()
     for step in (3, 4, 8, 10):
         assert "replayed" not in killed(lambda: cls(checkpoint_every=1), step).err
     cls().fit(), cls().fit()
     assert outcome("run") == outcome("reference")
+
+
+class Scaled:
+    def __init__(self, level):
+        self.level = level
+
+    def __iter__(self):
+        return (example(self.level * number) for number in range(48))
+
+
+class MadeAndKept(Toy):
+    def train_data(self):
+        self.stream = Scaled(1)
+        return self.stream
+
+    def on_step_end(self, *_):
+        self.stream.level += 1
+
+
+class MadeByAHook(Toy):
+    stream = Scaled(1)
+
+    def on_epoch_start(self, *_):
+        self.stream = Scaled(self.epoch + 1)
+
+    def train_data(self):
+        return iter(self.stream)
+
+
+@pytest.fixture
+def too_long_to_replay(monkeypatch):
+    monkeypatch.setattr(resuming._Checks, "_from_the_seed", lambda self: None)
+    monkeypatch.setattr(resuming._Checks, "_whole_run_agrees", lambda self: False)
+
+
+@pytest.mark.parametrize("cls", [MadeAndKept, MadeByAHook])
+def test_a_stream_that_no_checkpoint_can_hold(cls, too_long_to_replay):
+    cls("reference").fit()
+    killed(lambda: cls(checkpoint_every=1), 11)
+    cls().fit(), cls().fit()
+    assert outcome("run") == outcome("reference")
+
+
+def test_a_changed_file_is_found_by_a_replay_if_the_pass_cannot_be_read_again(
+    monkeypatch, request, capfd
+):
+    class FromAFile(Curriculum):
+        def train_data(self):
+            return (example(self.level + number) for *_, number in from_a_file(self))
+
+    monkeypatch.setattr(stream_pass, "_MOST_VIEWS", 1)
+    Path("numbers").write_text(" ".join(map(str, range(120))))
+    FromAFile(epochs=1).fit(), FromAFile(epochs=1).fit()
+    assert "too closely" not in capfd.readouterr().err
+    Path("numbers").write_text(" ".join(map(str, [*range(100), *range(20)])))
+    with pytest.raises(ReprotrainError, match="step 17, computed again"):
+        FromAFile(epochs=1).fit()
+    request.getfixturevalue("too_long_to_replay")
+    FromAFile(epochs=1).fit()
+    assert "a change to its data would go unseen" in capfd.readouterr().err
 
 
 class ShuffledFiles(Counter):
@@ -292,8 +384,9 @@ def test_a_change_beyond_the_place_in_a_later_pass_is_refused(is_finished):
     Path("numbers").write_text(" ".join(numbers))
     cls().fit() if is_finished else killed(lambda: cls(checkpoint_every=1), 13)
     Path("numbers").write_text(" ".join([*numbers[:250], "0", *numbers[251:]]))
-    with pytest.raises(ReprotrainError, match="in pass 1"):
+    with pytest.raises(ReprotrainError, match=r"(?s)(in pass 1|step 9).*allow_drift"):
         cls().fit()
+    assert not cls(allow_drift=True).fit()["exact"]
 
 
 def test_a_shuffle_within_train_data_differs_in_each_pass():
@@ -372,8 +465,17 @@ def test_lanes_that_the_trainer_holds_survive_kills_on_any_processes(cls):
     assert outcome("run") == outcome("reference")
 
 
-def test_lanes_of_two_processes_may_not_count_together():
-    class Together(OwnGenerator):
+@pytest.mark.parametrize("reader", ["loss", "collate"])
+def test_lanes_of_two_processes_may_not_count_together(reader):
+    class Collating(Toy):
+        def __init__(self, **settings):
+            super().__init__(steps_per_epoch=4, **settings)
+            self.made = 0
+
+        def collate(self, examples):
+            return super().collate([(x * self.made, y) for x, y, _ in examples])
+
+    class Together(OwnGenerator if reader == "loss" else Collating):
         def train_data(self):
             return Lanes(self.lane() for _ in range(2))
 

@@ -4,7 +4,9 @@ A line that one side lacks spoils every pair after it, and a stream would learn 
 file's end. So small files are counted first, and all are watched while they are read.
 """
 
+import functools
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,7 @@ _COUNTED = READ_AT_ONCE // 4  # bytes. Lines are read more slowly than blocks
 _PACKING = 4  # about how much gzip shrinks text
 _WATCHED = 5_000  # pairs at a time
 _LEAST_CORRELATION = 0.2  # of their sides' lengths. Translations have about 0.9
+_warn_once = functools.cache(log.warning)
 
 
 def pieces_in(root: Path, data: StreamedParallelConfig) -> list[Piece]:
@@ -88,19 +91,20 @@ def _pairs(
 def _watched(
     pairs: Iterator[tuple[list[int], Record]], paths: Sequence[Path]
 ) -> Iterator[tuple[list[int], Record]]:
-    """Warn once, where sides whose lengths went together stop doing so."""
+    """Warn once, if the sides' lengths do not go together, but did so or would after a shift."""
     lengths, were_alike = [], False
     for place, pair in pairs:
         yield place, pair
         lengths.append([*map(len, pair)])
         if len(lengths) == _WATCHED:
+            (source, target), lengths = np.array(lengths).T, []
             with np.errstate(invalid="ignore"):  # a side of one length has no correlation
-                correlation, lengths = np.corrcoef(np.array(lengths).T)[0, 1], []
-            if were_alike and correlation < _LEAST_CORRELATION:
-                log.warning(
+                alike = {n: np.corrcoef(source, np.roll(target, n))[0, 1] for n in range(-3, 4)}
+            were_alike |= max(alike.values()) > 2 * _LEAST_CORRELATION
+            if were_alike and alike[0] < _LEAST_CORRELATION and log.isEnabledFor(logging.WARNING):
+                _warn_once(
                     f"Before line {place[0]:,}, the lines of {paths[0]} and {paths[1]} stop "
                     "matching in length. One of them may lack a line."
                 )
                 break
-            were_alike |= correlation > 2 * _LEAST_CORRELATION
     yield from pairs

@@ -168,7 +168,7 @@ class Recheck:
         except Damaged:
             raise
         except OtherExamples as error:
-            raise Mismatch(f"t{str(error)[1:-1]}") from None
+            raise _as_mismatch(error) from None
         except ReprotrainError as error:
             raise Mismatch(
                 f"{checkpoint.path.name} cannot be loaded: {error}".rstrip(".")
@@ -191,7 +191,10 @@ class Recheck:
                     break
 
     def _replayed(self, start: Checkpoint | None, seconds: float) -> State:
-        state = self.history.own_state(start)
+        try:
+            state = self.history.own_state(start)
+        except OtherExamples as error:
+            raise _as_mismatch(error) from None
         goal = Progress.from_plain(self.newest.progress())
         is_extended = goal.reopen(state.config)
         first, began = state.progress.step, time.monotonic()
@@ -261,6 +264,10 @@ class Recheck:
             if kind + name not in self.unsteady and not journal.agree(value, now.get(name)):
                 finding = f"at step {step}, computed again, {kind}{name} is another"
                 raise Mismatch(finding, (kind + name, repr(now.get(name))))
+
+
+def _as_mismatch(error: OtherExamples) -> Mismatch:
+    return Mismatch(f"t{str(error)[1:-1]}")
 
 
 def _limits(checkpoint: Checkpoint) -> dict[str, Any]:

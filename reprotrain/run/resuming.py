@@ -29,6 +29,7 @@ from ..storage.records import read_records
 from ..training import building
 from ..training.attributes import stored_list
 from ..training.state import State
+from ..training.stream_pass import UNREAD, cannot_be_read_again
 from ..training.surroundings import iterators_in_use, silenced
 from .changes import Changes, Present
 from .history import History
@@ -98,6 +99,7 @@ def _is_plain(
     """Whether the newest checkpoint is whole by itself, and fits the model of the first step."""
     config = history.trainer.config
     lost = any(stored_list(newest, key) for key in ("unsaved", "missing", "steering"))
+    lost = lost or cannot_be_read_again(newest, history.data)
     return (
         bool(newest.state.get("witness") and newest.state["step"])
         and not (lost or iterators_in_use(description.memory) or newest.progress()["task"])
@@ -175,7 +177,9 @@ class _Checks:
             self.recheck.first_steps(self.first_steps)
         if self.unsaved and (recovered := self._from_the_seed()):
             return self._accept(recovered, "Every step gives")
-        is_whole = bool(changes.doubtful) and not self.unsaved and self._whole_run_agrees()
+        is_unread = cannot_be_read_again(self.newest, self.history.data)
+        is_in_doubt = bool(changes.doubtful) or is_unread
+        is_whole = is_in_doubt and not self.unsaved and self._whole_run_agrees()
         if changes.every and not is_whole and not self.iterators:
             try:
                 self.recheck.kept_checkpoints(self.since, with_steps=not self.is_piecewise)
@@ -189,6 +193,8 @@ class _Checks:
                 "Only some steps were computed again, and such a change may act at others:\n"
                 f"{listed(changes.doubtful)}\nrun.recheck=all computes every step."
             )
+        if is_unread and not is_whole:
+            log.warning(UNREAD)
         return self._accept(resumed, "Every step gives" if is_whole else "The steps checked give")
 
     def _accept(self, resumed: Resumed, steps: str) -> Resumed:

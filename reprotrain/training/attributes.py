@@ -21,6 +21,7 @@ from ..program import code
 from ..program.holders import ABSENT, WHOLE, Class, Holder, Names, Stateful, is_same_value
 from ..program.long_containers import digest_within
 from ..program.memory import Memory
+from ..program.overwriting import overwritten
 from ..state import pruning
 from ..state.encoding import decode, encode
 from ..state.registry import GENERATORS, Entry, Registry
@@ -65,6 +66,7 @@ class Attributes(Part):
         self.left_to_the_loop: set[str] = set()  # paths that the body of the user's loop changes
         self.steering: set[str] = set()  # those of them that training seems to read
         self.elsewhere: set[str] = set()  # paths whose value only another process has
+        self.in_use: dict[tuple[str, Any], Any] = {}  # objects that a reopened stream may hold
 
     def watch(self, state: State, data: Data | None) -> None:
         """Note the attributes as built. Without `data`, the state has only its model to itself."""
@@ -143,7 +145,8 @@ class Attributes(Part):
         holders = {holder.path: holder for holder in self._own(state)}
         for entry in tree["changed"]:
             if (holder := holders.get(entry["path"])) is not None:
-                _write(holder, entry, tensors)
+                _write(holder, entry, tensors, self.in_use.get((holder.path, entry.get("name"))))
+        self.in_use = {}
 
     def undo_what_is_saved(self, checkpoint: Checkpoint) -> None:
         """Before `load`, which writes only what the checkpoint has otherwise than as built."""
@@ -151,8 +154,10 @@ class Attributes(Part):
         for holder, name in [*self._changes()]:
             with contextlib.suppress(ReprotrainError):
                 if holder.path_of(name) not in unsaved:
-                    _entry(holder, name, holder.value_of(name), set(), {})
+                    _entry(holder, name, value := holder.value_of(name), set(), {})
                     if isinstance(holder, Names) and name is not WHOLE:
+                        if id(value) not in self.built.seen:
+                            self.in_use[holder.path, name] = value
                         holder.assign(name, holder.kept.get(name, ABSENT))
                     else:
                         holder.put_back()
@@ -251,12 +256,12 @@ def _entry(
     return entry
 
 
-def _write(holder: Holder, entry: dict[str, Any], tensors: dict[str, Tensor]) -> None:
+def _write(holder: Holder, entry: dict[str, Any], tensors: dict[str, Tensor], live: Any) -> None:
     value = decode(entry["value"], tensors) if "value" in entry else ABSENT
     if "name" not in entry:
         Entry(holder.target).write(value)
     elif isinstance(holder, Names):
-        holder.assign(entry["name"], value)
+        holder.assign(entry["name"], overwritten(live, value))
 
 
 def check_size(value: Any) -> None:

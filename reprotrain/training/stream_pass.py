@@ -22,9 +22,13 @@ from .scope import Counters
 from .state import Part, State
 from .stream import Stream
 from .stream_reader import Mark, Place, Point, Reader
-from .stream_sight import Sight, View
+from .stream_sight import Key, Sight, View
 
 _MOST_VIEWS = 256  # of a pass. One with large tensors counts as several
+UNREAD = (
+    "The stream follows training too closely to be read again alone, so a change to its data would "
+    "go unseen. Give it a digest() method, or check with run.recheck=all."
+)
 
 
 @dataclasses.dataclass
@@ -38,6 +42,7 @@ class Pass:
     # What training has changed of that, each with the batch before which it did, and its weight.
     views: list[tuple[int, View, int]] = dataclasses.field(default_factory=list)
     has_all_views: bool = True
+    closing: View = dataclasses.field(default_factory=dict)  # what changed after the last batch
 
     @property
     def has_ended(self) -> bool:
@@ -85,6 +90,7 @@ class StreamPass(Part):
         self.current: Pass | None = None
         self.earlier: list[Pass] = []  # each task's first, which has seen all of its data
         self.readers: dict[int, Reader] = {}  # by piece, of those that this process reads
+        self.unseen: dict[Key, Any] = {}  # what training has changed since the last batch
 
     def watch(self, state: State, data: Data | None) -> None:
         """Call it while the trainer is still as it was built."""
@@ -93,12 +99,24 @@ class StreamPass(Part):
 
     def begin(self, new: Pass, stream: Stream, pieces: range) -> None:
         self._leave_the_pass()
-        self.current, new.opening = new, self.sight.view(self.sight.ever)
+        self.sight.note()
+        self.current, self.unseen, new.opening = new, {}, self.sight.view(self.sight.ever)
+        new.has_all_views = not self.sight.lacks(new.opening, self.sight.ever)
         lanes = stream.open(new.number)
         self.sight.note()  # every process has done that alike
         self.readers = {piece: new.reader(stream, lanes[piece], piece, None) for piece in pieces}
 
+    def go_on(self, current: Pass) -> None:
+        """Before each further batch."""
+        changed, self.unseen = self.unseen | self.sight.note(), {}
+        if view := self.sight.view(changed):
+            current.add_view(current.places[0].point.batches, view)
+        current.has_all_views &= not self.sight.lacks(view, changed)
+
     def read(self, state: State) -> Encoded:
+        if self.current and self.readers:
+            self.unseen |= self.sight.note()
+            self.current.closing = self.sight.view(self.unseen)
         passes = [*self.earlier, *([self.current] if self.current else [])]
         return Encoded.of({"passes": [*map(Pass.to_plain, passes)]} if passes else {}, self.name)
 
@@ -124,8 +142,9 @@ class StreamPass(Part):
 
     def _leave_the_pass(self) -> None:
         left, self.current = self.current, None
-        if left and left.has_all_views and all(each.task != left.task for each in self.earlier):
-            self.earlier.append(left)
+        if left and all(each.task != left.task for each in self.earlier):
+            views = left.views if left.has_all_views else []
+            self.earlier.append(dataclasses.replace(left, views=views, closing={}))
 
     def _find_the_place(self, state: State, data: Data, drifts: bool) -> None:
         built = state.part(Attributes).built, self.sight.memory()
@@ -137,7 +156,8 @@ class StreamPass(Part):
 
         for past in self.earlier if data.own_shards is None else ():
             stream, end = streams.get(past.task), tuple(place.point for place in past.places)
-            if stream and not stream.has_digest and end not in stream.confirmed:
+            is_wanted = stream and not stream.has_digest and end not in stream.confirmed
+            if stream and is_wanted and past.has_all_views:
                 self._found(past, stream, range(stream.pieces), put_back)
                 stream.confirmed.add(end)
                 put_back()
@@ -147,6 +167,8 @@ class StreamPass(Part):
             pieces = range(stream.pieces) if reads_all else data.own_shards or ()
             if current.has_all_views or not current.has_ended:
                 self.readers = self._found(current, stream, pieces, put_back, drifts)
+                self.sight.write(current.closing)
+                self.unseen = dict.fromkeys(current.closing)
         self.sight.note()
 
     def _found(
@@ -165,6 +187,14 @@ class StreamPass(Part):
                 return _read_again(past, stream, self.sight, pieces, from_marks=True)
             put_back()
         return _read_again(past, stream, self.sight, pieces, drifts=drifts)
+
+
+def cannot_be_read_again(checkpoint: Checkpoint, data: Data) -> bool:
+    """Whether only a replay can tell if a stream's first pass is what it was."""
+    tasks = {stream.task for stream in data.streams() if not stream.has_digest}
+    stored = checkpoint.part(StreamPass.name) if tasks and checkpoint.has(StreamPass.name) else {}
+    first = {each["task"]: each for each in reversed(stored.get("passes", []))}
+    return any(not first[task]["has_all_views"] for task in tasks & first.keys())
 
 
 def _read_again(

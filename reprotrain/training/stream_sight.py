@@ -42,7 +42,7 @@ class Sight:
         self.trainer = trainer
         functions = around_trainer(trainer, None, self._modules()).functions
         self.names = code.names_reached(functions, _STREAMING)
-        self.computing = code.names_reached(functions, COMPUTING)
+        self.computing = code.names_reached(functions, ["collate", "counts", *COMPUTING])
         self.ever: dict[Key, None] = {}  # all that has changed since the trainer was built
         self._look()
 
@@ -77,6 +77,10 @@ class Sight:
                     view[path, name] = value
         return view
 
+    def lacks(self, view: View, keys: Iterable[Key]) -> bool:
+        """Whether one of the keys has a value that the view could not take, such as a function."""
+        return any(key not in view and key[0] in self.holders for key in keys)
+
     def write(self, view: View) -> None:
         for (path, name), value in copy.deepcopy(view).items():
             self.note()
@@ -106,7 +110,7 @@ class Sight:
             if times[key] > 1:
                 raise ReprotrainError(
                     f"The lanes of several processes change {path}, and training reads it. "
-                    "Give each lane its own, or set run.procs=1."
+                    "Give each lane its own, which no other lane reads, or set run.procs=1."
                 )
         theirs = (each.view for number, each in enumerate(everyone) if number != rank)
         if view := {k: v for each in theirs for k, v in each.items() if times[k] == 1}:

@@ -100,13 +100,12 @@ class StreamSource:
     def _at_the_next_batch(self, pieces: range) -> Pass:
         """The pass that has it, with a reader for each of the pieces."""
         part, progress, current = self.part, self.progress, self._current()
-        changed = part.sight.note()
         if current is None or current.has_ended:
             number = progress.data_pass + (current is not None)
             current = _new_pass(self.stream, number, progress.step)
             part.begin(current, self.stream, pieces)
-        elif view := part.sight.view(changed):
-            current.add_view(current.places[0].point.batches, view)
+        else:
+            part.go_on(current)
         part.readers = {piece: part.readers[piece] for piece in pieces}
         return current
 
