@@ -1,42 +1,27 @@
-"""Run each contender in a fresh process, in turn, and print the ratios."""
+"""Run each contender in a fresh process, in turn, and print the ratios. bench.json gets all."""
 
 import itertools
 import json
-import os
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from reprotrain.recipes.text.sources import fetch
 
 from reprotrain.tables import format_table
 
-ROOT = Path(__file__).parents[1]
-Rows = Iterator[tuple[str, str, str]]  # contender, measurement, ratio
+from .measuring import OUR_MALLOC, ROOT, TAKEN, Rows, compared, contender, in_turn, measure, ratio
+
 NMT = "+experiment=opennmt_multi30k"
+WAYS = "run.procs=2", "trainer.shards=1 trainer.threads=2"  # of using two cores
 NMT_STEPS = 3, 18  # the warm-up, and all
 # Each weight of a matrix costs 6 operations a token: 3.0M of them in the encoder, which reads
 # 1.05 source tokens for each target token, and 15.1M in the decoder and its softmax.
 NMT_OPERATIONS = 6 * (1.05 * 3.0e6 + 15.1e6)
-# What our command line sets for itself.
-OUR_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 28), "MALLOC_TRIM_THRESHOLD_": str((1 << 31) - 1)}
-
-
-def measure(module: str, *arguments: object, **environment: str) -> Any:
-    python = sys.executable if module in ("ours", "large") else ROOT / ".venv-peers/bin/python"
-    command = [str(python), "-m", f"benchmarks.{module}", *map(str, arguments)]
-    with tempfile.TemporaryDirectory() as folder:
-        env = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"} | environment
-        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
-    return json.loads(done.stdout.splitlines()[-1])
 
 
 def _multi30k() -> Path:
@@ -46,32 +31,39 @@ def _multi30k() -> Path:
 
 def nmt() -> Rows:
     """Training OpenNMT-py's brnn model on Multi30k."""
-    peer = measure("opennmt", "train", _multi30k(), *NMT_STEPS)
-    two, one = (measure("ours", "recipe", *NMT_STEPS, NMT, f"run.procs={n}") for n in (2, 1))
-    rate = measure("ours", "product_rate")
-    yield "OpenNMT-py, 2 threads", f"{peer:.0f} tokens/s", ""
-    yield "reprotrain, 1 process", f"{one:.0f} tokens/s", ""
-    yield (
-        "reprotrain, 2 processes",
-        f"{two:.0f} tokens/s",
-        f"{two / peer:.2f} x OpenNMT-py, {two / one:.2f} x 1 process",
+    peer, one, two = "OpenNMT-py, 2 threads", "reprotrain, 1 process", "reprotrain, 2 processes"
+    rates = in_turn(
+        {
+            peer: contender("opennmt", "train", _multi30k(), *NMT_STEPS, **OUR_MALLOC),
+            one: contender("ours", "recipe", *NMT_STEPS, NMT, "run.procs=1"),
+            two: contender("ours", "recipe", *NMT_STEPS, NMT, "run.procs=2"),
+        }
     )
-    yield (
-        "a large matrix product",
-        f"{rate / 1e9:.0f} GFLOP/s",
-        f"we reach {two * NMT_OPERATIONS / rate:.0%} of it",
-    )
+    yield from compared(rates, "{:.0f}", "tokens/s", peer)
+    yield "2 processes over 1", "", ratio(rates[two], rates[one])
+    for library, rate in measure("ours", "product_rates").items():
+        share = statistics.median(rates[two]) * NMT_OPERATIONS / rate
+        yield f"a large product by {library}", f"{rate / 1e9:.0f} GFLOP/s", f"we reach {share:.0%}"
+
+
+def bleu() -> Rows:
+    """The default recipe on Multi30k, once in each edition: the time to BLEU 37 in validation."""
+    first = 0.0
+    for edition in (1, 2):
+        job = "+recipe=nmt_brnn", "data=multi30k", f"trainer.edition={edition}"
+        reached, whole, score = measure("ours", "time_to_bleu", 37, *job)
+        first = first or reached
+        said = f"{reached:.0f} s; test BLEU {score:.1f} after {whole:.0f} s"
+        yield f"edition {edition}", said, f"{reached / first:.2f} x edition 1"
 
 
 def step() -> Rows:
-    """A step of a 40K-parameter model; the median of three turns for the close ones."""
-    turns = [(measure("peers", "step", "bare"), measure("ours", "step")) for _ in range(3)]
-    bare, ours = map(statistics.median, zip(*turns, strict=True))
-    peers = {
-        name: measure("peers", "step", name) for name in ("Ignite", "Hugging Face", "Lightning")
-    }
-    for name, seconds in {"a bare loop": bare, "reprotrain": ours, **peers}.items():
-        yield name, f"{seconds * 1e6:.0f} us", f"{seconds / bare:.2f} x the bare loop"
+    """A step of a 40K-parameter model."""
+    names = "a bare loop", "Ignite", "Hugging Face", "Lightning"
+    contenders = {name: contender("peers", "step", name) for name in names}
+    seconds = in_turn(contenders | {"reprotrain": contender("ours", "step")})
+    micros = {name: [1e6 * each for each in turns] for name, turns in seconds.items()}
+    yield from compared(micros, "{:.0f}", "us", names[0])
 
 
 def save() -> Rows:
@@ -111,33 +103,26 @@ def epochs() -> Rows:
 
 def lm() -> Rows:
     """transformer_lm at nanoGPT's CPU size."""
-    plain = measure("ours", "plain_language_model", 10, 110)
-    yield "a plain loop, 2 threads", f"{plain:.0f} tokens/s", ""
-    job = "recipe", 10, 110, "+recipe=transformer_lm", "data=tinyshakespeare"
-    for settings in ("run.procs=2", "trainer.shards=1 trainer.threads=2"):
-        ours = measure("ours", *job, *settings.split())
-        yield settings, f"{ours:.0f} tokens/s", f"{ours / plain:.2f} x the plain loop"
+    plain, steps = "a plain loop, 2 threads", (20, 220)
+    job = "ours", "recipe", *steps, "+recipe=transformer_lm", "data=tinyshakespeare"
+    rates = in_turn(
+        {plain: contender("ours", "plain_language_model", *steps)}
+        | {way: contender(*job, *way.split()) for way in WAYS}
+    )
+    yield from compared(rates, "{:.0f}", "tokens/s", plain)
 
 
 def fine_tune() -> Rows:
-    """MiniLM on Banking77; the median of five turns."""
-    name, steps = "sentence-transformers/all-MiniLM-L6-v2", (5, 45)
+    """MiniLM on Banking77."""
+    name, steps, peer = "sentence-transformers/all-MiniLM-L6-v2", (5, 45), "Hugging Face, 2 threads"
     job = "+recipe=textcat", "model=pretrained", f"model.name={name}", "data=banking77"
-    ways = "run.procs=2", "trainer.shards=1 trainer.threads=2"
     with tempfile.NamedTemporaryFile() as file:
         measure("ours", "batches", file.name, steps[1], *job, HF_HUB_OFFLINE="0")
-        turns = [
-            (
-                measure("fine_tuning", "classifier", name, file.name, steps[0], **OUR_MALLOC),
-                *(measure("ours", "recipe", *steps, *job, *way.split()) for way in ways),
-            )
-            for _ in range(5)
-        ]
-    peer = statistics.median(turn[0] for turn in turns)
-    for who, *rates in zip(("Hugging Face, 2 threads", *ways), *turns, strict=True):
-        middle = statistics.median(rates)
-        speed = f"{middle:.0f} examples/s ({min(rates):.0f} to {max(rates):.0f})"
-        yield who, speed, f"{middle / peer:.2f} x Hugging Face"
+        rates = in_turn(
+            {peer: contender("fine_tuning", "classifier", name, file.name, steps[0], **OUR_MALLOC)}
+            | {way: contender("ours", "recipe", *steps, *job, *way.split()) for way in WAYS}
+        )
+    yield from compared(rates, "{:.0f}", "examples/s", peer)
 
 
 def lora() -> Rows:
@@ -265,15 +250,19 @@ def memory() -> Rows:
 
 def main(names: list[str]) -> None:
     every = (
-        *(nmt, step, save, resume, witness, epochs, lm, fine_tune, lora),
+        *(nmt, bleu, step, save, resume, witness, epochs, lm, fine_tune, lora),
         *(search, start, listing, portable, prepare, stream, memory),
     )
     known = {benchmark.__name__: benchmark for benchmark in every}
     if unknown := set(names) - known.keys():
         sys.exit(f"There is no benchmark {unknown.pop()}. Choose from: {' '.join(known)}.")
+    report = {}
     for name in names or known:
         print(f"\n{name}: {known[name].__doc__}", flush=True)
-        print(format_table(known[name]()), flush=True)
+        TAKEN.clear()
+        print(format_table(rows := list(known[name]())), flush=True)
+        report[name] = {"rows": rows, "measurements": list(TAKEN)}
+        Path("bench.json").write_text(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":

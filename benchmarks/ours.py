@@ -2,10 +2,13 @@
 
 import collections
 import contextlib
+import functools
 import itertools
+import math
 import resource
 import statistics
 import time
+import timeit
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 import reprotrain
-from reprotrain import Trainer
+from reprotrain import Trainer, kernels
 from reprotrain.cli.compose import compose
 from reprotrain.cli.fitting import keep_freed_memory
 from reprotrain.run import opening
@@ -211,6 +214,7 @@ def plain_language_model(warm_up: str, steps: str) -> float:
     """Tokens a second of the same model in a plain loop on two threads."""
     from reprotrain.recipes.transformer_lm.causal import CausalModel
 
+    keep_freed_memory()
     torch.set_num_threads(2)
     config: Any = compose(["+recipe=transformer_lm", "data=tinyshakespeare"]).config
     model, stamps = CausalModel(68, config.model), []
@@ -227,15 +231,24 @@ def plain_language_model(warm_up: str, steps: str) -> float:
     return 12 * 63 * (int(steps) - int(warm_up)) / (stamps[-1] - stamps[int(warm_up) - 1])
 
 
-def product_rate() -> float:
+def product_rates() -> dict[str, float]:
     """Floating-point operations a second in a large matrix product on two threads."""
     torch.set_num_threads(2)
-    a, times = torch.randn(2048, 2048), []
-    for _ in range(5):
-        start = time.perf_counter()
-        a @ a
-        times.append(time.perf_counter() - start)
-    return 2 * 2048**3 / min(times)
+    a = torch.randn(2048, 2048)
+    return {
+        name: 2 * 2048**3 / min(timeit.repeat(functools.partial(multiply, a, a), number=1))
+        for name, multiply in {"torch": torch.matmul, "oneDNN": kernels.product}.items()
+    }
+
+
+def time_to_bleu(wanted: str, *overrides: str) -> list[float]:
+    """Seconds until a validation has that score and until the run's end, and its test score."""
+    keep_freed_memory()
+    start, trainer = time.perf_counter(), compose(overrides).trainer()
+    scores = [(time.perf_counter() - start, epoch.metrics["valid/bleu"]) for epoch in trainer]
+    whole = time.perf_counter() - start
+    reached = next((seconds for seconds, score in scores if score >= float(wanted)), math.inf)
+    return [reached, whole, compose(overrides).trainer().fit()["metrics"]["test"]["bleu"]]
 
 
 def translate(source: str) -> float:

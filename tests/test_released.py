@@ -21,6 +21,7 @@ import reprotrain
 
 RELEASED = Path(__file__).parent / "released"
 RECORDS = RELEASED / "edition-1"
+CHANGED = programs.CORRECTED + programs.TUNED
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
 
 on_the_recorded_platform = pytest.mark.skipif(
@@ -42,14 +43,14 @@ def differences_after_training(name, *settings, plant=lambda: None):
 
 
 @on_the_recorded_platform
-@pytest.mark.parametrize("name", [n for n in programs.NAMES if n not in programs.CORRECTED])
+@pytest.mark.parametrize("name", [n for n in programs.NAMES if n not in CHANGED])
 def test_a_new_run_has_the_released_bits(name):
     assert differences_after_training(name)[0] == []
 
 
 @on_the_recorded_platform
-@pytest.mark.parametrize("name", programs.CORRECTED)
-def test_a_corrected_program_has_them_in_edition_1_and_a_folder_of_its_own(name):
+@pytest.mark.parametrize("name", CHANGED)
+def test_a_corrected_or_tuned_program_has_them_in_edition_1_and_a_folder_of_its_own(name):
     assert differences_after_training(name, "trainer.edition=1")[0] == ["the default folder's name"]
 
 

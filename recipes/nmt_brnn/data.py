@@ -86,6 +86,16 @@ def vocabularies_of(
     }
 
 
+def by_both_lengths(sources: NDArray[Any], targets: NDArray[Any]) -> NDArray[np.int64]:
+    """A key to sort by. The decoder then makes fewer steps, and a batch's shards take like time.
+
+    Targets grow within one source length and shrink within the next, so a batch that has both
+    source lengths has like targets too.
+    """
+    sources, most = sources.astype(np.int64), int(targets.max(initial=0))
+    return np.asarray(sources * (most + 1) + np.where(sources % 2, most - targets, targets))
+
+
 def shown(pair: Pair) -> str:
     return f"{pair.source_text} -> {pair.target_text}"
 

@@ -14,6 +14,7 @@ from torch.distributions import Categorical
 from reprotrain import Trainer, order
 from reprotrain.log import log
 
+from ..layers.editions import has_tuned_model, is_tuned
 from ..layers.softmax_loss import softmax_loss
 from ..text import overflow
 from ..text.batching import length_mask, padded
@@ -22,9 +23,12 @@ from ..text.output import note_synthetic, suggest_next
 from ..text.sources import unless_empty
 from ..text.vocabulary import END, START, UNKNOWN, Vocabulary
 from .config import TranslatorConfig
-from .data import Pair, Pairs, extended_vocabularies, find
+from .data import Pair, Pairs, by_both_lengths, extended_vocabularies, find
 from .model import Brnn
 from .search import beam_search
+from .tuned import TunedBrnn
+
+MOST_HELD_OUT = 2_000  # pairs that a validation translates, unless the user has chosen them
 
 
 class Batch(NamedTuple):
@@ -54,7 +58,8 @@ class Translator(Trainer):
         return Vocabulary(self.assets["source"]), Vocabulary(self.assets["target"])
 
     def build_model(self) -> Brnn:
-        return Brnn(len(self._words[0]), len(self._words[1]), self.config.model)
+        kind = TunedBrnn if has_tuned_model(self) else Brnn
+        return kind(len(self._words[0]), len(self._words[1]), self.config.model)
 
     def train_data(self) -> Pairs | None:
         return self.eval_data("train")
@@ -66,10 +71,14 @@ class Translator(Trainer):
 
     def batches(self, data: Pairs, epoch: int) -> Iterable[Sequence[int]]:
         size = self.config.trainer.batch_size
-        return order.bucketed(data.lengths[0], self.config.seed, epoch, batch_size=size)
+        lengths = by_both_lengths(*data.lengths) if is_tuned(self) else data.lengths[0]
+        return order.bucketed(lengths, self.config.seed, epoch, batch_size=size)
 
     def eval_batches(self, data: Pairs) -> Iterable[Sequence[int]]:
-        return self._by_length(data.lengths[0])
+        """A share of a large corpus would take long to translate, so that is thinned evenly."""
+        is_capped = is_tuned(self) and data.source.part == "held"
+        stride = math.ceil(len(data) / MOST_HELD_OUT) if is_capped else 1
+        return [[stride * i for i in batch] for batch in self._by_length(data.lengths[0][::stride])]
 
     def collate(self, examples: list[Pair]) -> Batch:
         examples = sorted(examples, key=lambda pair: -len(pair.target))
@@ -91,7 +100,7 @@ class Translator(Trainer):
         hidden, output = model(*batch[:3], batch.alive), model.decoder.generator
         smoothing = self.config.model.label_smoothing
         total, nll, hits = softmax_loss(
-            hidden, output.weight, output.bias, batch.targets, smoothing
+            hidden, output.weight, output.bias, batch.targets, smoothing, model.products
         )
         self.log("nll", nll.mean(), len(nll))
         self.log("accuracy", hits.float().mean(), len(hits))

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from reprotrain.kernels import product
 
+from ..layers.dropout import dropout
 from .tokens import Inputs
 
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -41,16 +42,6 @@ class _QuickKernels(TorchFunctionMode):
         if function is torch.addmm and not kwargs and args[0].dim() == 1:  # GPT-2's layers
             return _Linear.apply(args[1], args[2].T, args[0])  # type: ignore[no-untyped-call]
         return function(*args, **kwargs or {})
-
-
-def dropout(x: Tensor, share: float) -> Tensor:
-    """Torch draws 64 bits for each element. 16 are enough, to within 1 in 65,536 of the share."""
-    dropped = round(share * 2**16)
-    if dropped in (0, 2**16):
-        return F.dropout(x, share)
-    draws = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None)
-    kept = draws.view(torch.int16)[: x.numel()].view(x.shape) >= dropped - 2**15
-    return x * kept.to(x.dtype).mul_(2**16 / (2**16 - dropped))
 
 
 class _Linear(torch.autograd.Function):

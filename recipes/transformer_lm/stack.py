@@ -20,20 +20,28 @@ def angles(positions: int, width: int) -> Tensor:
 
 
 class Block(nn.Module):
+    linear = nn.Linear
+
     def __init__(self, config: TransformerConfig, classic: bool) -> None:
         super().__init__()
         width, inner = config.width, config.feedforward or 4 * config.width
         self.heads, self.classic = config.heads, classic
         self.attention_norm = nn.LayerNorm(width, bias=classic)
-        self.attention_in = nn.Linear(width, 3 * width, bias=classic)
-        self.attention_out = nn.Linear(width, width, bias=classic)
+        self.attention_in = self.linear(width, 3 * width, bias=classic)
+        self.attention_out = self.linear(width, width, bias=classic)
         self.feedforward_norm = nn.LayerNorm(width, bias=classic)
-        self.feedforward_in = nn.Linear(width, inner, bias=classic)
-        self.feedforward_out = nn.Linear(inner, width, bias=classic)
+        self.feedforward_in = self.linear(width, inner, bias=classic)
+        self.feedforward_out = self.linear(inner, width, bias=classic)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, turns: Tensor | None, cache: Cache | None) -> Tensor:
         projected = self.attention_in(self.attention_norm(x)).unflatten(2, (3, self.heads, -1))
+        x = x + self.dropout(self.attention_out(self.attend(projected, turns, cache)))
+        inner = self.activate(self.feedforward_in(self.feedforward_norm(x)))
+        output: Tensor = x + self.dropout(self.feedforward_out(inner))
+        return output
+
+    def attend(self, projected: Tensor, turns: Tensor | None, cache: Cache | None) -> Tensor:
         query, key, value = projected.unbind(2)  # [B, T, heads, H / heads]
         if turns is not None:
             query, key = _rotated(query, turns), _rotated(key, turns)
@@ -43,13 +51,12 @@ class Block(nn.Module):
                 key, value = (torch.cat(p, 2) for p in zip(cache[self], (key, value), strict=True))
             cache[self] = key, value
         # Padding lies to the right, where the causal mask hides it already.
-        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=x.shape[1] > 1)
-        x = x + self.dropout(self.attention_out(mixed.transpose(1, 2).flatten(2)))
-        inner = self.feedforward_in(self.feedforward_norm(x)).relu_()
-        output: Tensor = x + self.dropout(
-            self.feedforward_out(inner if self.classic else inner * inner)
-        )
-        return output
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=query.shape[2] > 1)
+        return mixed.transpose(1, 2).flatten(2)
+
+    def activate(self, inner: Tensor) -> Tensor:
+        inner = inner.relu_()
+        return inner if self.classic else inner * inner
 
 
 def _rotated(x: Tensor, turns: Tensor) -> Tensor:
@@ -61,10 +68,12 @@ def _rotated(x: Tensor, turns: Tensor) -> Tensor:
 class Stack(nn.Module):
     """`classic` has sinusoidal positions, biases and ReLU; else rotary, none, and squared ReLU."""
 
-    def __init__(self, config: TransformerConfig, classic: bool) -> None:
+    def __init__(
+        self, config: TransformerConfig, classic: bool, block: type[Block] = Block
+    ) -> None:
         super().__init__()
         self.config, self.classic = config, classic
-        self.blocks = nn.ModuleList(Block(config, classic) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(block(config, classic) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width, bias=classic)
         self.dropout = nn.Dropout(config.dropout)
 

@@ -12,6 +12,7 @@ from torch.distributions import Categorical
 from reprotrain import ReprotrainError, Trainer, order
 from reprotrain.log import log
 
+from ..layers.editions import has_tuned_model
 from ..text import overflow
 from ..text.derived import from_assets
 from ..text.output import note_synthetic, suggest_next
@@ -23,6 +24,7 @@ from .corpus import extended_vocabulary, find
 from .data import Batch, Piece, Pieces, batch_of
 from .elmo import Elmo
 from .generation import continuation
+from .tuned import TunedCausalModel
 
 
 class LanguageModel(Trainer):
@@ -44,7 +46,8 @@ class LanguageModel(Trainer):
         return Vocabulary(self.assets["vocabulary"])
 
     def build_model(self) -> CausalModel | Elmo:
-        kind = Elmo if self.config.model.kind == "elmo" else CausalModel
+        causal = TunedCausalModel if has_tuned_model(self) else CausalModel
+        kind = Elmo if self.config.model.kind == "elmo" else causal
         return kind(len(self._words), self.config.model)
 
     def train_data(self) -> Pieces | None:

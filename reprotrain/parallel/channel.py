@@ -19,7 +19,7 @@ _ENVELOPE = 4096  # bytes; a message that fits needs one round, a longer one two
 
 
 class Unreachable(Exception):
-    def __init__(self, peer: int | None, cause: RuntimeError) -> None:
+    def __init__(self, peer: int | None, cause: Exception) -> None:
         super().__init__(str(cause))
         self.who = "Another process" if peer is None else f"Process {peer}"
 

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from ..errors import Interrupted, ProcessLost, ReprotrainError
 from .channel import Channel, Transfer, Unreachable
 from .pulse import Pulse, lost, patience
+from .shared_memory import if_on_one_host
 from .signals import StopRequest
 
 T = TypeVar("T")
@@ -78,12 +79,13 @@ class Group:
             kind, limit = ("nccl", 2 * brief) if on_gpu else ("gloo", _ENDLESS)
             tensors = dist.new_group(backend=kind, timeout=limit)
             pulse = Channel(dist.new_group(backend="gloo", timeout=brief), rank, size)
-        except RuntimeError as error:
+            for_messages, for_tensors = Channel(messages, rank, size), Channel(tensors, rank, size)
+            for_messages = if_on_one_host(for_messages)
+            for_tensors = for_tensors if on_gpu else if_on_one_host(for_tensors)
+        except (RuntimeError, Unreachable) as error:
             raise lost(Unreachable(None, error)) from error
         sys.excepthook = hook
-        self._links = _Links(
-            Channel(messages, rank, size), Channel(tensors, rank, size), Pulse(pulse)
-        )
+        self._links = _Links(for_messages, for_tensors, Pulse(pulse))
         self.rank, self.size = rank, size
 
     def if_stuck(self, unblock: Callable[[], None]) -> None:

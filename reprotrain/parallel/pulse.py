@@ -82,7 +82,7 @@ class Pulse:
 def lost(error: Unreachable) -> ProcessLost:
     return ProcessLost(
         f"{error.who} of this run died or cannot be reached. "
-        f"The same command goes on from the newest checkpoint.\nTorch says: {error}"
+        f"The same command goes on from the newest checkpoint.\nThe connection says: {error}"
     )
 
 

@@ -250,6 +250,7 @@ RECIPES = {
 }
 NAMES = [*RECIPES, *SUBCLASSES]
 CORRECTED = ["miscounted"]  # a new run of these has other bits, unless it asks for edition 1
+TUNED = ["nmt_brnn", "transformer_lm"]  # so has one of these, by faster kernels
 KILLED_AT = dict.fromkeys(NAMES, 4) | {"two_tasks": 8}  # each within an epoch
 
 

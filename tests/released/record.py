@@ -19,10 +19,11 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from programs import CORRECTED, NAMES
+from programs import CORRECTED, NAMES, TUNED
 
 HERE = Path(__file__).absolute().parent
 ROOT = HERE.parents[1]
+FOLDER = "the default folder's name"  # a run that asks for an edition has its own
 VARIANTS = ["trainer.precision=fp32", "trainer.precision=bf16", "trainer.precision=fp16"]
 
 
@@ -69,7 +70,7 @@ def differences(run, recorded):
     if (run / "journal.jsonl").read_bytes() != (recorded / "journal.jsonl").read_bytes():
         found.append("journal.jsonl")
     if not (recorded / "runs" / run.name).exists():
-        found.append("the default folder's name")
+        found.append(FOLDER)
     return found
 
 
@@ -78,10 +79,12 @@ def check(source, name, settings):
         recorded, fresh, resumed = (Path(scratch, part) for part in ("record", "fresh", "resumed"))
         record(source, name, settings, recorded)
         shutil.copytree(recorded / "runs", resumed / "runs")
+        first = ["trainer.edition=1"] if name in CORRECTED + TUNED else []
         found = [
             f"{folder.name}, {difference}"
-            for folder in ([resumed] if name in CORRECTED else [fresh, resumed])
-            for difference in differences(train(ROOT, folder, name, *settings), recorded)
+            for folder, edition in ((fresh, first), (resumed, []))
+            for difference in differences(train(ROOT, folder, name, *settings, *edition), recorded)
+            if not (edition and difference == FOLDER)
         ]
     print(name, *settings, "; ".join(found) or "the same", flush=True)
     return found

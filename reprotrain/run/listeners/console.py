@@ -27,6 +27,7 @@ from ...waiting import LINE_SECONDS, bar
 from ..data_digests import SAMPLED, STREAMED, counts_by_split
 from ..opening import Run
 from ..result import task_summary
+from .forecast import Forecast
 
 _BAR_SECONDS = 0.5
 
@@ -50,6 +51,7 @@ class Console:
         self.bar: Any = None
         self.window = _Window()
         self.epoch_length: int | None = None
+        self.forecast = Forecast(state)
 
     def hear(self, event: Event) -> None:
         match event:
@@ -81,6 +83,8 @@ class Console:
     def _stepped(self, result: StepResult) -> None:
         progress, every, window = self.state.progress, self.state.config.run.log_every, self.window
         window.add(result)
+        if forecast := self.forecast.after_step(self.epoch_length):
+            log.info(forecast)
         seconds = time.perf_counter() - window.began
         line_is_due = progress.step % every == 0 if every else seconds > LINE_SECONDS
         if self.bar is not None:
