@@ -235,9 +235,10 @@ def product_rates() -> dict[str, float]:
     """Floating-point operations a second in a large matrix product on two threads."""
     torch.set_num_threads(2)
     a = torch.randn(2048, 2048)
+    ways: dict[str, Any] = {"torch": torch.matmul, "oneDNN": kernels.product}
     return {
         name: 2 * 2048**3 / min(timeit.repeat(functools.partial(multiply, a, a), number=1))
-        for name, multiply in {"torch": torch.matmul, "oneDNN": kernels.product}.items()
+        for name, multiply in ways.items()
     }
 
 

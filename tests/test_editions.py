@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 from test_tools import RELEASED, Released
+from tiny_recipes import tiny
 from torch import nn
 from toys import Toy, outcome, result_of
 
 import reprotrain
 from reprotrain import Config, ReprotrainError
+from reprotrain.cli.compose import compose
 from reprotrain.config import RunConfig, TrainerConfig
 from reprotrain.determinism import editions
 
@@ -83,6 +85,17 @@ def test_a_users_subclass_has_the_same_bits_in_every_edition(upgrade):
     first = Toy("first").fit()["fingerprint"]
     upgrade()
     assert Toy("second").fit()["fingerprint"] == first
+
+
+@pytest.mark.parametrize("recipe", ["nmt_brnn", "transformer_lm"])
+def test_a_tuned_recipe_has_new_bits_and_a_users_subclass_of_it_the_old(recipe):
+    def fingerprint(edition, is_subclass):
+        settings = f"trainer.edition={edition}", f"run.dir={edition}-{is_subclass}"
+        trainer = compose([*tiny(recipe), "trainer.epochs=1", *settings]).trainer()
+        own = type("Own", (type(trainer),), {"__module__": __name__})
+        return (own(trainer.config) if is_subclass else trainer).fit()["fingerprint"]
+
+    assert fingerprint(1, False) == fingerprint(2, True) != fingerprint(2, False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """Each step reaches each logger once. These are the real libraries, with stores on the disk."""
 
+import itertools
 import json
 import os
+import re
 import shutil
 import signal
 import struct
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -13,6 +16,7 @@ from processes import Child
 from toys import Toy, contents, fit_until, journal_of, outcome
 
 from reprotrain import ReprotrainError, events, verify
+from reprotrain.run.listeners import forecast
 from reprotrain.run.listeners.loggers import DASHBOARDS, feed
 
 LOGGERS = list(DASHBOARDS)
@@ -196,3 +200,19 @@ def test_a_listener_hears_each_event_once_and_changes_no_bit(caplog):
     assert verify("run").ok and verify(Listening).ok
     Listening(shards=2).fit()
     assert Path("heard").read_text().split() == [*kinds, "Started", "Finished"]
+
+
+@pytest.mark.parametrize(
+    ("limits", "said"),
+    [
+        ({"epochs": 5}, ["the 12 steps left in the run take 02:00"]),
+        ({"epochs": 5, "max_steps": 15}, ["the 7 steps left in the run take 01:10"]),
+        ({"epochs": 3}, []),
+    ],
+)
+def test_a_long_run_says_once_how_long_it_will_take(limits, said, monkeypatch, caplog):
+    clock = types.SimpleNamespace(perf_counter=itertools.count(0, 10).__next__)
+    monkeypatch.setattr(forecast, "time", clock)
+    caplog.set_level("INFO")
+    Toy(**limits).fit()
+    assert re.findall(r"At this pace, (.*),", caplog.text) == said

@@ -3,6 +3,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import weakref
 from pathlib import Path
@@ -17,7 +18,9 @@ from toys import Toy, fit_until, outcome, result_of
 
 from reprotrain import ReprotrainError
 from reprotrain.determinism import portable_math
+from reprotrain.parallel import shared_memory
 from reprotrain.parallel.group import Group
+from reprotrain.parallel.shared_memory import SharedMemory
 from reprotrain.parallel.tree_sum import Gradients, TreeSum
 
 
@@ -96,6 +99,28 @@ def test_traffic_stays_near_an_all_reduces():
 
     all_reduce = 2 * (3 / 4) * 4 * 4 * 70_001
     assert all_reduce < int(Child(train).ok().out) < 1.3 * all_reduce
+
+
+@pytest.mark.parametrize("has_socket", [True, False])
+def test_one_host_shares_memory_if_it_can_and_the_bits_are_the_same(has_socket):
+    def train():
+        transfer, largest = SharedMemory.transfer, [0]
+
+        def counting(self, sends, receives):
+            largest.extend(tensor.nbytes for tensor, _ in sends)
+            transfer(self, sends, receives)
+
+        SharedMemory.transfer = counting
+        shared_memory._ROOM = 3 * 50_001  # many rounds, which end within a number
+        if not has_socket:  # its path would be too long
+            tempfile.tempdir = tempfile.mkdtemp(prefix="long" * 30, dir=Path.cwd())
+        Mixed(shards=3, procs=3, epochs=1).fit()
+        print(max(largest))
+
+    largest = int(Child(train).ok().out)
+    assert largest > 50_001 if has_socket else largest == 0
+    Mixed("reference", shards=3, epochs=1).fit()
+    assert outcome("run") == outcome("reference")
 
 
 class Buffered(Toy):

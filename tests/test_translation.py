@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from reprotrain.recipes.nmt_brnn import trainer as translator
 from reprotrain.recipes.nmt_brnn.config import BrnnConfig, SearchConfig
 from reprotrain.recipes.nmt_brnn.data import find, pairs
 from reprotrain.recipes.nmt_brnn.model import Brnn
@@ -109,3 +110,21 @@ def test_predict_computes_in_the_runs_precision():
     trained.model.decoder.word_gates.register_forward_hook(lambda *call: seen.add(call[2].dtype))
     trained.predict(["The king sees the otter."])
     assert seen == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    ("settings", "scored"),
+    [("data.valid_share=0.5", 7), ("data.valid_share=0.5 trainer.edition=1", 20), ("", 40)],
+)
+def test_only_a_held_out_share_is_thinned_for_validation(settings, scored, monkeypatch):
+    monkeypatch.setattr(translator, "MOST_HELD_OUT", 8)
+    translated, eval_step = set(), translator.Translator.eval_step
+
+    def counting(self, model, batch):
+        translated.update(batch.texts)
+        return eval_step(self, model, batch)
+
+    monkeypatch.setattr(translator.Translator, "eval_step", counting)
+    command = [*tiny("nmt_brnn"), *(settings or "data.valid=pairs.tsv").split(), "trainer.epochs=1"]
+    compose(command).trainer().fit()
+    assert len(translated) == scored

@@ -44,7 +44,7 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight.T`, within autograd."""
     if not (x.is_cpu and _prefers_onednn()):
         return nn.functional.linear(x, weight)
-    rows: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight)
+    rows: Tensor = _Linear.apply(x.reshape(-1, x.shape[-1]), weight)  # type: ignore[no-untyped-call]
     return rows.view(*x.shape[:-1], len(weight))
 
 

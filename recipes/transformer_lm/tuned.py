@@ -51,7 +51,7 @@ class _Attention(torch.autograd.Function):
         query, key, value = parts.flatten(1, 2)
         future = projected.new_full((tokens, tokens), -torch.inf).triu_(1)
         weights = torch.baddbmm(future, query, key.mT).softmax(-1)
-        mixed = weights @ value
+        mixed: Tensor = weights @ value
         ctx.save_for_backward(parts, turns, weights, mixed)
         return mixed.view(rows, heads, tokens, width).transpose(1, 2).flatten(2)
 

@@ -5,8 +5,8 @@ resumed under either would end at neither the old result nor the new. So a run g
 it is created, and keeps it. From then on `config.trainer.edition` holds that number.
 
 To add one, give it a row below, name its difference in `Edition`, and read that in one place. The
-edition is known only once the run's folder is, so `prepare` and the data sets, which name that
-folder, cannot depend on it.
+recipes read the number, in their `layers/editions.py`. The edition is known only once the run's
+folder is, so `prepare` and the data sets, which name that folder, cannot depend on it.
 """
 
 import copy
@@ -20,7 +20,7 @@ from ..settings import is_inherited
 
 @dataclasses.dataclass(frozen=True)
 class Edition:
-    """All that editions differ in."""
+    """All that editions differ in, outside the recipes."""
 
     minimises_error_rates: bool = True  # `validation.mode=auto` knows "wer", "MSE" and the like
     puts_renormed_rows_back: bool = True  # that a validation has shortened, by `max_norm`
