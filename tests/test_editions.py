@@ -103,6 +103,15 @@ class OwnTrainerSection(TrainerConfig):
     edition: str = "paperback"
 
 
+def test_a_recipe_is_not_tuned_by_a_users_own_setting_of_that_name():
+    trainer = compose([*tiny("nmt_brnn"), "trainer.edition=1", "run.dir=first"]).trainer()
+    settings = vars(trainer.config.trainer) | {"edition": "paperback"}
+    own = dataclasses.replace(
+        trainer.config, trainer=OwnTrainerSection(**settings), run=RunConfig(dir="own", procs=1)
+    )
+    assert type(trainer)(own).fit()["fingerprint"] == trainer.fit()["fingerprint"]
+
+
 @dataclasses.dataclass(frozen=True)
 class InTheTrainerSection(Config):
     trainer: OwnTrainerSection = dataclasses.field(default_factory=OwnTrainerSection)

@@ -139,6 +139,9 @@ def test_the_crf_against_all_paths():
     assert_alike(crf(emissions, tags, lengths), torch.stack(plain), [emissions, *crf.parameters()])
 
 
+NO_DROPOUT = {"dropout": 0.0, "embedding_dropout": 0.0}
+
+
 def twin(kind, plain, *arguments):
     """A model of another class, on the same parameters."""
     tuned = kind(*arguments).train(plain.training)
@@ -156,16 +159,16 @@ def each_maker(request, monkeypatch):
 
 @pytest.mark.parametrize("layers", [1, 3])
 def test_the_decoder_with_its_own_backward_pass(layers, each_maker):
-    arguments = 9, 9, BrnnConfig(width=6, layers=layers, init_range=0.5)
-    plain = Brnn(*arguments).eval()
+    arguments = 9, 9, BrnnConfig(width=6, layers=layers, init_range=0.5, **NO_DROPOUT)
+    plain = Brnn(*arguments)
     batch = torch.randint(9, (3, 4)), torch.tensor([2, 4, 3]), torch.randint(9, (9,)), [3, 3, 2, 1]
     assert_alike(twin(TunedBrnn, plain, *arguments)(*batch), plain(*batch), plain.parameters())
 
 
 def test_that_decoder_with_dropout(monkeypatch):
     """The plain one is given the same masks: for each position, between layers and at the end."""
-    arguments = 9, 9, BrnnConfig(width=6, layers=3, init_range=0.5)
-    plain, alive = Brnn(*arguments).eval(), [3, 3, 2, 1]
+    arguments = 9, 9, BrnnConfig(width=6, layers=3, init_range=0.5, **NO_DROPOUT)
+    plain, alive = Brnn(*arguments), [3, 3, 2, 1]
     tuned, factors = (
         twin(TunedBrnn, plain, *arguments),
         dropout_factors(torch.ones(1), (3, 9, 6), 0.5),
@@ -179,12 +182,30 @@ def test_that_decoder_with_dropout(monkeypatch):
 
 @pytest.mark.parametrize("shape", [(3, 7), (1, 5), (2, 1), (1, 130)])
 def test_the_tuned_language_model(shape, each_maker):
-    arguments = 9, TransformerConfig(width=8, heads=2, layers=2)
-    plain, tokens = CausalModel(*arguments).eval(), torch.randint(9, shape)
+    arguments = 9, TransformerConfig(width=8, heads=2, layers=2, dropout=0.0)
+    plain, tokens = CausalModel(*arguments), torch.randint(9, shape)
     for parameter in plain.parameters():
         nn.init.normal_(parameter, std=0.5)
     tuned = twin(TunedCausalModel, plain, *arguments)
     assert_alike(tuned(tokens), plain(tokens), plain.parameters())
+
+
+def test_a_second_derivative_is_right_in_eval_mode_and_refused_in_train_mode(each_maker):
+    def second(model):
+        weight = model.stack.blocks[0].feedforward_in.weight
+        [first] = torch.autograd.grad(model(tokens).square().sum(), weight, create_graph=True)
+        weight.grad = None
+        first.square().sum().backward()
+        return weight.grad
+
+    arguments = 9, TransformerConfig(width=8, heads=2, layers=1)
+    plain, tokens = CausalModel(*arguments).eval(), torch.randint(9, (2, 5))
+    tuned = twin(TunedCausalModel, plain, *arguments)
+    assert torch.equal(second(tuned), second(plain)) and second(plain).any()
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        second(tuned.train())
+    with torch.autocast("cpu"):
+        tuned(tokens).sum().backward()
 
 
 @pytest.mark.parametrize("rows", [32, 100])

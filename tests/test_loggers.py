@@ -205,8 +205,9 @@ def test_a_listener_hears_each_event_once_and_changes_no_bit(caplog):
 @pytest.mark.parametrize(
     ("limits", "said"),
     [
-        ({"epochs": 5}, ["the 12 steps left in the run take 02:00"]),
-        ({"epochs": 5, "max_steps": 15}, ["the 7 steps left in the run take 01:10"]),
+        ({"epochs": 5}, [("12", "the run", "02:00")]),
+        ({"epochs": 5, "max_steps": 15}, [("7", "the run", "01:10")]),
+        ({"epochs": 4, "tasks": ["a", "b"]}, [("8", "this task", "01:20")] * 2),
         ({"epochs": 3}, []),
     ],
 )
@@ -215,4 +216,7 @@ def test_a_long_run_says_once_how_long_it_will_take(limits, said, monkeypatch, c
     monkeypatch.setattr(forecast, "time", clock)
     caplog.set_level("INFO")
     Toy(**limits).fit()
-    assert re.findall(r"At this pace, (.*),", caplog.text) == said
+    assert (
+        re.findall(r"up to (\d+) more steps in (.*)\. At this pace they take (.*),", caplog.text)
+        == said
+    )

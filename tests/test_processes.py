@@ -123,6 +123,22 @@ def test_one_host_shares_memory_if_it_can_and_the_bits_are_the_same(has_socket):
     assert outcome("run") == outcome("reference")
 
 
+def test_a_gradient_of_one_element_may_have_any_stride():
+    class Stacked(Toy):
+        def build_model(self):
+            model = nn.Linear(4, 1)
+            model.gain = nn.Parameter(torch.ones(1, dtype=torch.float64))
+            return model
+
+        def loss(self, model, batch):
+            pair = torch.stack([model.gain, torch.ones_like(model.gain)], 1)
+            return (model(batch[0]) * pair).square().mean()
+
+    Child(lambda: Stacked(shards=2, procs=2, epochs=1).fit()).ok()
+    Stacked("reference", shards=2, epochs=1).fit()
+    assert outcome("run") == outcome("reference")
+
+
 class Buffered(Toy):
     def __init__(self, change, **settings):
         super().__init__(shards=2, batch_size=3, max_steps=1, **settings)

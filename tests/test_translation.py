@@ -128,3 +128,25 @@ def test_only_a_held_out_share_is_thinned_for_validation(settings, scored, monke
     command = [*tiny("nmt_brnn"), *(settings or "data.valid=pairs.tsv").split(), "trainer.epochs=1"]
     compose(command).trainer().fit()
     assert len(translated) == scored
+
+
+def test_a_subclass_may_bring_a_model_of_its_own():
+    class Wrapper(torch.nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner, self.decoder = inner, inner.decoder
+
+        def encode(self, *source):
+            return self.inner.encode(*source)
+
+        def forward(self, *batch):
+            return self.inner(*batch)
+
+    class Wrapped(translator.Translator):
+        name = "wrapped"
+
+        def build_model(self):
+            return Wrapper(super().build_model())
+
+    plain = compose([*tiny("nmt_brnn"), "trainer.edition=1"]).trainer()
+    assert Wrapped(plain.config).fit()["metrics"] == plain.fit()["metrics"]

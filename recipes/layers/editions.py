@@ -1,16 +1,27 @@
 """Which runs get the recipes' tuned models and orders. Those round differently, and draw anew."""
 
-from reprotrain import Trainer
+import torch
+from torch import Tensor, nn
 
-_RECIPES = __name__.rpartition(".layers.")[0] + "."
+from reprotrain import Trainer
 
 
 def is_tuned(trainer: Trainer) -> bool:
-    """From edition 2. A user's subclass of a recipe has the same bits in every edition."""
-    return trainer.config.trainer.edition != 1 and type(trainer).__module__.startswith(_RECIPES)
+    """From edition 2. A user's subclass of a recipe has the same bits in every edition.
+
+    So has one of the settings' section, where `edition` and `compile` may mean something else.
+    """
+    config = trainer.config.trainer
+    are_ours = all(type(each).__module__.startswith("reprotrain.") for each in (trainer, config))
+    return are_ours and config.edition != 1
 
 
 def has_tuned_model(trainer: Trainer) -> bool:
     """The hand-written backward passes are for float32. A compiler does better without them."""
     config = trainer.config.trainer
     return is_tuned(trainer) and config.precision == "fp32" and not config.compile
+
+
+def takes_tuned_path(module: nn.Module, x: Tensor) -> bool:
+    """In eval mode a tuned model is the plain one, so all of torch works on a loaded model."""
+    return module.training and not torch.is_autocast_enabled(x.device.type)

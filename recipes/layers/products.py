@@ -12,8 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 
 from reprotrain import kernels
+
+from .editions import takes_tuned_path
 
 _THIN = 64  # rows up to which MKL is quicker with the larger matrix on the left
 _LARGE = 1 << 22  # multiplications from which that pays for a copy of the thin one
@@ -50,6 +53,8 @@ def linear(x: Tensor, weight: Tensor) -> Tensor:
 
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
+        if not takes_tuned_path(self, input):
+            return super().forward(input)
         output = linear(input, self.weight)
         return output if self.bias is None else output + self.bias
 
@@ -61,6 +66,7 @@ class _Linear(torch.autograd.Function):
         return product(x, weight.T)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         x, weight = ctx.saved_tensors
         return product(gradient, weight), product(gradient.T, x)

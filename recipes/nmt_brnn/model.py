@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.bilstm import BiLSTM
-from ..layers.products import PLAIN
 from ..layers.recurrent_linear import RecurrentLinear
 from .config import BrnnConfig
 
@@ -108,8 +107,6 @@ class Stepper:
 
 
 class Brnn(nn.Module):
-    products = PLAIN
-
     def __init__(self, source_words: int, target_words: int, config: BrnnConfig) -> None:
         super().__init__()
         self.encoder = Encoder(source_words, config)
@@ -122,9 +119,9 @@ class Brnn(nn.Module):
         values, state = self.encoder(source, lengths)
         padding = torch.arange(source.shape[1], device=source.device) >= lengths[:, None]
         mask = values.new_zeros(padding.shape).masked_fill(padding, -torch.inf)[:, None]
-        return Memory(self.keys_of(values), values, mask), state
+        return Memory(self._keys_of(values), values, mask), state
 
-    def keys_of(self, values: Tensor) -> Tensor:
+    def _keys_of(self, values: Tensor) -> Tensor:
         """(W h) . v = h . (v W): the source goes through W once, not each query in turn."""
         return values @ self.decoder.attention_in.weight
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..text.vocabulary import END, PAD, START, UNKNOWN
 from .config import SearchConfig
 from .model import Brnn, Memory, Stepper
+from .tuned import products_for
 
 
 class Hypothesis(NamedTuple):
@@ -27,6 +28,7 @@ def beam_search(
     device = source.device
     memory, state = model.encode(source, lengths)
     step, generator = Stepper(model.decoder), model.decoder.generator
+    product = products_for(model).wide
     limits = (lengths * config.max_ratio + config.max_extra).long().clamp(max=max_len - 2)
     best = [Hypothesis(-torch.inf, [], [])] * len(source)
     sentence = torch.arange(len(source), device=device)  # [B], those still being searched
@@ -39,7 +41,7 @@ def beam_search(
         length, (rows, beams) = history.shape[1], scores.shape
         distinct, position = tokens.unique(return_inverse=True)  # beams share many words
         state, attention = step(model.decoder.embed(distinct)[position], state, memory)
-        logits = model.products.wide(state.feed, generator.weight.T).float().add_(generator.bias)
+        logits = product(state.feed, generator.weight.T).float().add_(generator.bias)
         logp = logits.log_softmax(-1)  # [B * K, V]
         ending = scores + logp[:, END].view(rows, beams)
         logp[:, [*banned, END]] = -torch.inf

@@ -26,7 +26,7 @@ from .config import TranslatorConfig
 from .data import Pair, Pairs, by_both_lengths, extended_vocabularies, find
 from .model import Brnn
 from .search import beam_search
-from .tuned import TunedBrnn
+from .tuned import TunedBrnn, products_for
 
 MOST_HELD_OUT = 2_000  # pairs that a validation translates, unless the user has chosen them
 
@@ -100,7 +100,7 @@ class Translator(Trainer):
         hidden, output = model(*batch[:3], batch.alive), model.decoder.generator
         smoothing = self.config.model.label_smoothing
         total, nll, hits = softmax_loss(
-            hidden, output.weight, output.bias, batch.targets, smoothing, model.products
+            hidden, output.weight, output.bias, batch.targets, smoothing, products_for(model)
         )
         self.log("nll", nll.mean(), len(nll))
         self.log("accuracy", hits.float().mean(), len(hits))

@@ -12,25 +12,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn.utils.rnn import pad_sequence
 
 from ..layers.dropout import dropout_factors, replace_dropout
-from ..layers.products import TUNED, linear, product
+from ..layers.editions import takes_tuned_path
+from ..layers.products import PLAIN, TUNED, Products, linear, product
 from .config import BrnnConfig
 from .model import Brnn
 
 
 class TunedBrnn(Brnn):
-    products = TUNED
-
     def __init__(self, source_words: int, target_words: int, config: BrnnConfig) -> None:
         super().__init__(source_words, target_words, config)
         replace_dropout(self)
 
-    def keys_of(self, values: Tensor) -> Tensor:
+    def _keys_of(self, values: Tensor) -> Tensor:
+        if not takes_tuned_path(self, values):
+            return super()._keys_of(values)
         return linear(values, self.decoder.attention_in.weight.T)
 
     def forward(self, source: Tensor, lengths: Tensor, inputs: Tensor, alive: list[int]) -> Tensor:
+        if not takes_tuned_path(self, source):
+            return super().forward(source, lengths, inputs, alive)
         decoder, (memory, state) = self.decoder, self.encode(source, lengths)
         shape = len(decoder.cells), len(inputs), state.feed.shape[1]
         share = decoder.dropout.p if decoder.dropout.training else 0.0
@@ -46,6 +50,11 @@ class TunedBrnn(Brnn):
             *(cell.weight for cell in decoder.cells),
         )
         return outputs
+
+
+def products_for(model: object) -> Products:
+    """Those of its output layer. A user's model need not be a `Brnn`."""
+    return TUNED if isinstance(model, TunedBrnn) else PLAIN
 
 
 class _Decoding(torch.autograd.Function):
@@ -95,6 +104,7 @@ class _Decoding(torch.autograd.Function):
         return outputs * kept[-1]
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         inputs, gates, old_c, new_c, attention, joined, outputs, *given = ctx.saved_tensors
         kept, keys, values, out_weight, *weights = given

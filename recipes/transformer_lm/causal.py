@@ -10,13 +10,13 @@ from .stack import Block, Cache, Stack, check_length
 
 
 class CausalModel(nn.Module):
-    block = Block
+    _block = Block
 
     def __init__(self, words: int, config: TransformerConfig) -> None:
         super().__init__()
         self.max_len = config.max_len
         self.embedding = nn.Embedding(words, config.width)
-        self.stack = Stack(config, classic=False, block=self.block)
+        self.stack = Stack(config, classic=False, block=self._block)
         nn.init.normal_(self.embedding.weight, std=0.5 * config.width**-0.5)
         for name, parameter in self.stack.named_parameters():
             if name.endswith("_out.weight"):  # each block starts out close to the identity

@@ -20,28 +20,28 @@ def angles(positions: int, width: int) -> Tensor:
 
 
 class Block(nn.Module):
-    linear = nn.Linear
+    _linear = nn.Linear
 
     def __init__(self, config: TransformerConfig, classic: bool) -> None:
         super().__init__()
         width, inner = config.width, config.feedforward or 4 * config.width
         self.heads, self.classic = config.heads, classic
         self.attention_norm = nn.LayerNorm(width, bias=classic)
-        self.attention_in = self.linear(width, 3 * width, bias=classic)
-        self.attention_out = self.linear(width, width, bias=classic)
+        self.attention_in = self._linear(width, 3 * width, bias=classic)
+        self.attention_out = self._linear(width, width, bias=classic)
         self.feedforward_norm = nn.LayerNorm(width, bias=classic)
-        self.feedforward_in = self.linear(width, inner, bias=classic)
-        self.feedforward_out = self.linear(inner, width, bias=classic)
+        self.feedforward_in = self._linear(width, inner, bias=classic)
+        self.feedforward_out = self._linear(inner, width, bias=classic)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, turns: Tensor | None, cache: Cache | None) -> Tensor:
         projected = self.attention_in(self.attention_norm(x)).unflatten(2, (3, self.heads, -1))
-        x = x + self.dropout(self.attention_out(self.attend(projected, turns, cache)))
-        inner = self.activate(self.feedforward_in(self.feedforward_norm(x)))
+        x = x + self.dropout(self.attention_out(self._attend(projected, turns, cache)))
+        inner = self._activate(self.feedforward_in(self.feedforward_norm(x)))
         output: Tensor = x + self.dropout(self.feedforward_out(inner))
         return output
 
-    def attend(self, projected: Tensor, turns: Tensor | None, cache: Cache | None) -> Tensor:
+    def _attend(self, projected: Tensor, turns: Tensor | None, cache: Cache | None) -> Tensor:
         query, key, value = projected.unbind(2)  # [B, T, heads, H / heads]
         if turns is not None:
             query, key = _rotated(query, turns), _rotated(key, turns)
@@ -54,7 +54,7 @@ class Block(nn.Module):
         mixed = F.scaled_dot_product_attention(query, key, value, is_causal=query.shape[2] > 1)
         return mixed.transpose(1, 2).flatten(2)
 
-    def activate(self, inner: Tensor) -> Tensor:
+    def _activate(self, inner: Tensor) -> Tensor:
         inner = inner.relu_()
         return inner if self.classic else inner * inner
 

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 from ..layers.dropout import replace_dropout
+from ..layers.editions import takes_tuned_path
 from ..layers.products import Linear
 from .causal import CausalModel
 from .config import TransformerConfig
@@ -19,19 +21,22 @@ _SHORT = 128  # tokens up to which all scores are held. Beyond that, torch's ker
 
 
 class TunedBlock(Block):
-    linear = Linear
+    _linear = Linear
 
-    def attend(self, projected: Tensor, turns: Tensor | None, cache: Cache | None) -> Tensor:
-        if cache is not None or turns is None or projected.shape[1] > _SHORT:
-            return super().attend(projected, turns, cache)
+    def _attend(self, projected: Tensor, turns: Tensor | None, cache: Cache | None) -> Tensor:
+        is_short = cache is None and projected.shape[1] <= _SHORT
+        if turns is None or not (is_short and takes_tuned_path(self, projected)):
+            return super()._attend(projected, turns, cache)
         return _Attention.apply(projected, turns[:, 0])  # type: ignore[no-untyped-call, no-any-return]
 
-    def activate(self, inner: Tensor) -> Tensor:
+    def _activate(self, inner: Tensor) -> Tensor:
+        if not takes_tuned_path(self, inner):
+            return super()._activate(inner)
         return _SquaredRelu.apply(inner)  # type: ignore[no-untyped-call, no-any-return]
 
 
 class TunedCausalModel(CausalModel):
-    block = TunedBlock
+    _block = TunedBlock
 
     def __init__(self, words: int, config: TransformerConfig) -> None:
         super().__init__(words, config)
@@ -56,6 +61,7 @@ class _Attention(torch.autograd.Function):
         return mixed.view(rows, heads, tokens, width).transpose(1, 2).flatten(2)
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         parts, turns, weights, mixed = ctx.saved_tensors
         (query, key, value), d_parts = parts.flatten(1, 2), torch.empty_like(parts)
@@ -84,5 +90,6 @@ class _SquaredRelu(torch.autograd.Function):
         return positive * positive
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return torch.addcmul(gradient.new_zeros(()), gradient, *ctx.saved_tensors, value=2)

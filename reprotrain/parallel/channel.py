@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..transfers import on_host, sent
@@ -81,17 +82,23 @@ class Channel:
             dist.destroy_process_group(self.process_group)
 
 
+def bytes_in(tensor: Tensor) -> NDArray[np.uint8]:
+    """A contiguous tensor's own memory. One element counts as contiguous whatever its stride."""
+    assert tensor.is_contiguous()
+    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+
+
 class _Pickler(pickle.Pickler):
     """Sends a tensor's own values, not its whole storage or its device's number."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.layout is torch.strided:
-            data = on_host(value).detach().contiguous().reshape(-1).view(torch.uint8).numpy()
+            data = bytes_in(on_host(value).contiguous())
             return _tensor, (data, value.dtype, value.shape, value.device.type)
         return NotImplemented
 
 
 def _tensor(data: Any, dtype: torch.dtype, shape: torch.Size, device: str) -> Tensor:
     tensor = torch.empty(shape, dtype=dtype)
-    tensor.view(-1).view(torch.uint8).numpy()[:] = data
+    bytes_in(tensor)[:] = data
     return sent(tensor, torch.device(device))

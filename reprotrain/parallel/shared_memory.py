@@ -15,9 +15,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 
-import torch
-
-from .channel import Channel, Transfer, Unreachable
+from .channel import Channel, Transfer, Unreachable, bytes_in
 
 _ROOM = 1 << 21  # bytes that a process hands to all others in one round; they stay in the cache
 _NOTHING = memoryview(bytearray())
@@ -77,7 +75,7 @@ class SharedMemory(Channel):
         pieces: dict[int, list[memoryview]] = {peer: [] for peer in self.peers}
         for tensor, peer in reversed(transfers):
             if tensor.numel():
-                data, room = tensor.detach().view(-1).view(torch.uint8).numpy().data, self._room
+                data, room = bytes_in(tensor).data, self._room
                 pieces[peer] += [data[at : at + room] for at in range(0, len(data), room)][::-1]
         return pieces
 

@@ -1,5 +1,7 @@
-"""How long a run will take, said once, while it is still cheap to stop it."""
+"""How long a task will take, said once, while it is still cheap to stop it."""
 
+import itertools
+import statistics
 import time
 
 from tqdm import tqdm
@@ -14,26 +16,30 @@ _WORTH_SAYING = 60.0  # seconds
 
 class Forecast:
     def __init__(self, state: State) -> None:
-        self.state, self.steps, self.began, self.is_made = state, -_WARM_UP, 0.0, False
+        self.state, self.task = state, state.progress.task
+        self.ends: list[float] | None = []  # of the task's steps, until the forecast is made
 
     def after_step(self, epoch_length: int | None) -> str | None:
-        if self.is_made:
+        if self.task != self.state.progress.task:
+            self.task, self.ends = self.state.progress.task, []
+        if (ends := self.ends) is None:
             return None
-        self.steps, now = self.steps + 1, time.perf_counter()
-        self.began = self.began if self.steps > 0 else now
-        if self.steps < _LEAST_STEPS or now - self.began < _LEAST_SECONDS:
+        ends.append(time.perf_counter())
+        if len(ends) < _WARM_UP + _LEAST_STEPS or ends[-1] - ends[_WARM_UP - 1] < _LEAST_SECONDS:
             return None
-        self.is_made, left = True, self._steps_left(epoch_length)
-        if (seconds := left * (now - self.began) / self.steps) < _WORTH_SAYING:
+        self.ends = None
+        # The median passes over the steps that a validation or a save has held up.
+        pace = statistics.median(b - a for a, b in itertools.pairwise(ends[_WARM_UP - 1 :]))
+        if (left := self._most_steps_left(epoch_length)) * pace < _WORTH_SAYING:
             return None
         whose = "this task" if len(self.state.config.trainer.tasks) > 1 else "the run"
         return (
-            f"At this pace, the {left:,} steps left in {whose} take "
-            f"{tqdm.format_interval(seconds)}, and validations add to that."
+            f"There are up to {left:,} more steps in {whose}. At this pace they take "
+            f"{tqdm.format_interval(left * pace)}, and validations add to that."
         )
 
-    def _steps_left(self, epoch_length: int | None) -> int:
-        """0 if that cannot be told."""
+    def _most_steps_left(self, epoch_length: int | None) -> int:
+        """A stream's end or early stopping may come first. 0 if it cannot be told."""
         limits, progress, counts = limits_of(self.state.config.trainer), self.state.progress, []
         if limits["max_steps"] is not None:
             counts.append(limits["max_steps"] - progress.step)
