@@ -322,6 +322,32 @@ def test_a_pruned_epoch_is_replayed_beside_training_without_touching_it():
     assert outcome("run") == never_witnessed(ByHistory, validation={"every_epochs": 0})
 
 
+def test_a_new_run_never_begins_with_an_iterator_that_a_recheck_has_used():
+    class Ticketed(Toy):
+        def __init__(self, run_dir, delta):
+            super().__init__(run_dir, epochs=1)
+            self.criterion, self.tickets = nn.HuberLoss(delta=delta), itertools.count()
+
+        def loss(self, model, batch):
+            return self.criterion(model(batch[0]), batch[1]) * (1 + next(self.tickets))
+
+    class Remade(Ticketed):
+        def __init__(self, run_dir, delta):
+            super().__init__(run_dir, delta)
+            del self.tickets
+
+        def build_model(self):
+            self.tickets = itertools.count()
+            return super().build_model()
+
+    for kind in (Ticketed, Remade):
+        kind(None, 0.1).fit()
+    with pytest.raises(reprotrain.ReprotrainError, match=r"self\.tickets was used"):
+        Ticketed(None, 0.2).fit()
+    fresh = Ticketed("fresh", 0.2).fit()["fingerprint"]
+    assert Remade(None, 0.2).fit()["fingerprint"] == fresh
+
+
 def test_one_object_can_leave_its_run_and_open_it_again():
     trainer = Counting()
     next(iter(trainer))

@@ -25,6 +25,7 @@ from ..training.data import Data
 from ..training.protocol import TrainerProtocol
 from ..training.selection import maximizes
 from ..training.state import State
+from ..training.surroundings import iterators_in_use
 from . import provenance
 from .changes import Present
 from .history import History
@@ -87,6 +88,12 @@ def open_run(
         is_variant = folder.existing_manifest().variant not in (None, variant_of(description))
         if config.run.dir is not None or refusal.is_edited or not is_variant:
             raise
+        if used := iterators_in_use(description.memory):  # the new run would begin with them spent
+            raise NotThisRun(
+                refusal.finding,
+                f"So this is another run. To find that out, {', '.join(used)} was used, and an "
+                "iterator cannot be put back. Choose a run.dir, or make it in build_model.",
+            ) from None
         log.info(f"{refusal.finding}\nSo this is another run, in a folder of its own.")
     reconfigure(trainer, config)
     return _open(choose_folder(trainer, description, True), trainer, data, description, lock)
