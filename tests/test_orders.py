@@ -47,10 +47,11 @@ def test_an_order_that_reads_the_state_resumes_as_it_was(cls, settings):
 
 
 @pytest.mark.parametrize("cls", [ByTheStep, HardestFirst])
-def test_and_so_it_does_when_a_run_is_extended_within_an_epoch(cls):
-    cls("reference").fit()
-    cls(max_steps=9).fit()
-    cls().fit()
+@pytest.mark.parametrize(("cut", "steps"), [(9, None), (2, 20), (9, 7), (5, 4)])
+def test_and_so_it_does_when_a_run_is_extended_within_an_epoch(cls, cut, steps):
+    cls("reference", steps_per_epoch=steps).fit()
+    cls(max_steps=cut, steps_per_epoch=steps).fit()
+    cls(steps_per_epoch=steps).fit()
     assert outcome("run") == outcome("reference")
 
 

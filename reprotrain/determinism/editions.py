@@ -27,6 +27,7 @@ class Edition:
     totals_own_eval_step: bool = True  # one that builds on the default still reports "loss"
     holds_own_schedule: bool = True  # at its last rate, when a run is extended past its length
     follows_new_layers: bool = True  # at once, and not from the next epoch, if a hook adds some
+    passes_asked_ahead: int = 100  # of an epoch that `max_steps` cuts short
     longest_table: int = 1 << 27  # examples up to which the default order is held in memory
 
 
@@ -38,6 +39,7 @@ EDITIONS = {
         totals_own_eval_step=False,
         holds_own_schedule=False,
         follows_new_layers=False,
+        passes_asked_ahead=0,
         longest_table=sys.maxsize,
     ),
     2: Edition(),

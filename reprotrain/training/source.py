@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+from ..determinism.editions import edition_of
 from ..errors import ReprotrainError
 from ..parallel.group import Group
 from ..program import code
@@ -74,6 +75,7 @@ class BatchSource:
         shards = group.share(trainer.config.trainer.shards)
         loader = Loader(trainer, progress.counters(), self.data.get(progress.task, "train"), shards)
         batches = self.batches(progress.position, count)
+        self._ask_past_the_limit(count)
         is_stale = watch_loading(trainer, self.data) if workers else bool
         with loader.reading(batches, workers, is_stale) as upcoming:
             yield (functools.partial(Taken, *taken) for taken in upcoming)
@@ -102,6 +104,16 @@ class BatchSource:
         if not goes_on or cursor >= len(self._order(data_pass)):
             data_pass, cursor = data_pass + 1, 0
         return self.data.get(self.progress.task, "train"), as_list(self._order(data_pass)[cursor])
+
+    def _ask_past_the_limit(self, count: int) -> None:
+        """For the epoch's passes that `max_steps` cuts off. An extended run would ask too late."""
+        trainer, (first, cursor) = self.trainer, self.progress.position
+        steps = (trainer.config.trainer.steps_per_epoch or 0) - self.progress.epoch_steps
+        if 0 < count < steps and overrides(trainer, "batches"):
+            left = cursor + steps
+            for data_pass in range(first, first + edition_of(trainer.config).passes_asked_ahead):
+                if (left := left - len(self._order(data_pass))) <= 0:
+                    break
 
     def _order(self, data_pass: int) -> Order:
         progress = self.progress
