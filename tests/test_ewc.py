@@ -88,7 +88,8 @@ def test_the_collapsed_penalty_is_the_sum_of_the_terms(decay):
         1.5 * factor * (term.fisher["w"] * (weight - anchor) ** 2).sum()
         for factor, term, anchor in zip(factors, all_terms, anchors, strict=True)
     )
-    assert Penalty(all_terms, {"w": weight}, 3.0, decay).apply() == pytest.approx(plain.item())
+    value = float(Penalty(all_terms, {"w": weight}, 3.0, decay).apply())
+    assert value == pytest.approx(plain.item())
     torch.testing.assert_close(weight.grad, torch.autograd.grad(plain, weight)[0])
 
 
@@ -106,8 +107,8 @@ def test_a_sparse_table_is_pulled_as_a_dense_one_but_only_in_rows_with_a_fisher(
     if start is not None:
         dense.grad = own.clone()
         table.grad = own.to_sparse(1) if start == "sparse" else own.clone()
-    whole = Penalty(all_terms, {"w": dense}, 3.0, decay).apply()
-    assert Penalty(all_terms, {"w": table}, 3.0, decay, {table}).apply() == whole
+    whole = float(Penalty(all_terms, {"w": dense}, 3.0, decay).apply())
+    assert float(Penalty(all_terms, {"w": table}, 3.0, decay, {table}).apply()) == whole
     assert torch.equal(table.grad.to_dense(), dense.grad)
     if start is None:
         assert table.grad.indices().tolist() == [[1, 3, 4]]

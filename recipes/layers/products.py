@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from reprotrain import kernels
+from reprotrain.kernels import product as onednn_product
 
 from .editions import takes_tuned_path
 
@@ -27,7 +27,7 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     if not a.is_cpu:
         return a @ b
     if _prefers_onednn():
-        return kernels.product(a.contiguous(), b)
+        return onednn_product(a.contiguous(), b)
     if len(a) <= _THIN and a.numel() * b.shape[1] >= _LARGE and b.T.is_contiguous():
         return (b.T @ a.T.contiguous()).T
     return a @ b
@@ -40,7 +40,7 @@ class Products(NamedTuple):
     summed: Callable[[Tensor, Tensor], Tensor]
 
 
-PLAIN, TUNED = Products(kernels.product, torch.matmul), Products(product, product)
+PLAIN, TUNED = Products(onednn_product, torch.matmul), Products(product, product)
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:
