@@ -152,7 +152,7 @@ def twin(kind, plain, *arguments):
 
 @pytest.fixture(params=["Intel", "AMD"])
 def each_maker(request, monkeypatch):
-    monkeypatch.setattr(products, "_is_amd", lambda: request.param == "AMD")
+    monkeypatch.setattr(products, "_is_wide_amd", lambda: request.param == "AMD")
     monkeypatch.setattr(products, "_LARGE", 0)
     monkeypatch.setattr("reprotrain.kernels._SMALL", 0)
 
@@ -219,6 +219,6 @@ def test_without_onednn_the_maker_changes_no_bit(monkeypatch):
     a, b, results = torch.randn(32, 512), torch.randn(1024, 512).T, []
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     for is_amd in (False, True):
-        monkeypatch.setattr(products, "_is_amd", lambda is_amd=is_amd: is_amd)
+        monkeypatch.setattr(products, "_is_wide_amd", lambda is_amd=is_amd: is_amd)
         results.append(products.product(a, b))
     assert torch.equal(*results) and results[0].stride() == results[1].stride()

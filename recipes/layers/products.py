@@ -1,7 +1,7 @@
-"""Matrix products on the library that is the quicker for the CPU's maker.
+"""Matrix products on the library that is the quicker for the CPU.
 
-Torch sends float32 products to MKL. On Intel's cores that is the best choice, and on AMD's oneDNN
-is up to twice as fast.
+Torch sends float32 products to MKL. That is the best choice except on AMD's cores with AVX-512,
+where oneDNN is twice as fast.
 """
 
 import functools
@@ -74,10 +74,12 @@ class _Linear(torch.autograd.Function):
 
 def _prefers_onednn() -> bool:
     """`trainer.portable` switches oneDNN off, and then the maker decides no bit."""
-    return _is_amd() and bool(torch.backends.mkldnn.enabled)
+    return _is_wide_amd() and bool(torch.backends.mkldnn.enabled)
 
 
 @functools.cache
-def _is_amd() -> bool:
+def _is_wide_amd() -> bool:
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
     cpus = Path("/proc/cpuinfo")
     return "AuthenticAMD" in (cpus.read_text() if cpus.exists() else platform.processor())
