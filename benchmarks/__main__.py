@@ -47,14 +47,25 @@ def nmt() -> Rows:
 
 
 def bleu() -> Rows:
-    """The default recipe on Multi30k, once in each edition: the time to BLEU 37 in validation."""
-    first = 0.0
-    for edition in (1, 2):
-        job = "+recipe=nmt_brnn", "data=multi30k", f"trainer.edition={edition}"
-        reached, whole, score = measure("ours", "time_to_bleu", 37, *job)
-        first = first or reached
-        said = f"{reached:.0f} s; test BLEU {score:.1f} after {whole:.0f} s"
-        yield f"edition {edition}", said, f"{reached / first:.2f} x edition 1"
+    """The default recipe on Multi30k: the time of the steps up to BLEU 37 in validation.
+
+    No load on the machine changes how many steps that takes, so each edition is trained once, in
+    runs/, where it is kept. Their speeds are measured in turns.
+    """
+    jobs = {
+        f"edition {n}": ("+recipe=nmt_brnn", "data=multi30k", f"trainer.edition={n}")
+        for n in (1, 2)
+    }
+    kept = {name: (*job, f"run.dir={ROOT}/runs/bleu-{name[-1]}") for name, job in jobs.items()}
+    needed = {name: measure("ours", "tokens_to_bleu", 37, *job) for name, job in kept.items()}
+    rates = in_turn({name: contender("ours", "recipe", 3, 33, *job) for name, job in jobs.items()})
+    seconds = {
+        f"{name}, {epochs} epochs": [tokens / rate for rate in rates[name]]
+        for name, (epochs, tokens) in needed.items()
+    }
+    yield from compared(seconds, "{:.0f}", "s", next(iter(seconds)))
+    score = measure("ours", "bleu_on_test", *kept["edition 2"])
+    yield "edition 2, to its end", f"test BLEU {score:.1f}", ""
 
 
 def step() -> Rows:

@@ -242,14 +242,19 @@ def product_rates() -> dict[str, float]:
     }
 
 
-def time_to_bleu(wanted: str, *overrides: str) -> list[float]:
-    """Seconds until a validation has that score and until the run's end, and its test score."""
+def tokens_to_bleu(wanted: str, *overrides: str) -> list[float]:
+    """The epochs, and the target tokens, that are trained until a validation has that score."""
     keep_freed_memory()
-    start, trainer = time.perf_counter(), compose(overrides).trainer()
-    scores = [(time.perf_counter() - start, epoch.metrics["valid/bleu"]) for epoch in trainer]
-    whole = time.perf_counter() - start
-    reached = next((seconds for seconds, score in scores if score >= float(wanted)), math.inf)
-    return [reached, whole, compose(overrides).trainer().fit()["metrics"]["test"]["bleu"]]
+    trainer: Any = compose(overrides).trainer()
+    for epoch in trainer:
+        if epoch.metrics["valid/bleu"] >= float(wanted):
+            return [epoch.index, epoch.index * int((trainer.train_data().lengths[1] + 1).sum())]
+    return [math.inf, math.inf]
+
+
+def bleu_on_test(*overrides: str) -> float:
+    keep_freed_memory()
+    return float(compose(overrides).trainer().fit()["metrics"]["test"]["bleu"])
 
 
 def translate(source: str) -> float:

@@ -37,7 +37,7 @@ class TrainerConfig:
     # None is a stored run's own, or the newest. These came after the first release, so they shift
     # no subclass's arguments, and are not in a `repr` that a program may have put in its identity.
     edition: Count | None = field(default=None, kw_only=True, repr=False, compare=False)
-    ema_decay: Fraction | None = field(default=None, kw_only=True, repr=False)
+    ema_decay: Fraction | Literal["growing"] | None = field(default=None, kw_only=True, repr=False)
     compile: bool = field(default=False, kw_only=True, repr=False)
 
     def __post_init__(self) -> None:

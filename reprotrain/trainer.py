@@ -227,6 +227,14 @@ class Trainer:
     _reprotrain_origin: Origin
     _reprotrain_loop: UsersLoop
 
+    @property
+    def _reprotrain_averages(self) -> bool:
+        """Whether an unset `trainer.ema_decay` means "growing".
+
+        A recipe says so here. As a default of its config, that would rename its older runs.
+        """
+        return False
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Not in `__init__`: `register` works before `super().__init__`, and another process
         # repeats the call with the subclass's own arguments.

@@ -84,8 +84,8 @@ class Averaged(Extension):
     name = "averaged"
 
     @classmethod
-    def is_used(cls, config):
-        return config.seed == 5
+    def is_used(cls, trainer):
+        return trainer.config.seed == 5
 
     def begin_task(self, state):
         self.mean = state.model[0].bias.detach().clone()

@@ -185,6 +185,25 @@ def test_averaged_weights_are_torchs_and_are_what_is_scored_and_shipped():
         assert_close(dict(each.state_dict()), wanted)
 
 
+def test_a_growing_average_gives_the_newest_weights_ten_over_the_steps_and_resumes():
+    settings = {"ema_decay": "growing", "optimizer": {"name": "sgd"}, "epochs": 5}
+    [first, *_, last] = Steady("whole", **settings).iter_train(initial=True)
+    model, mean, steps = first.model(), 0.0, 0
+    optimizer, trainer = torch.optim.SGD(model.parameters(), 0.02), Steady(**settings)
+    for epoch in range(1, 6):
+        for rows in trainer.batches(X, epoch):
+            optimizer.zero_grad()
+            trainer.loss(model, (X[list(rows)], Y[list(rows)])).backward()
+            optimizer.step()
+            steps += 1
+            raw = nn.utils.parameters_to_vector(model.parameters()).detach()
+            mean += (raw - mean) * min(1, 10 / steps)
+    assert steps > 15 and not torch.allclose(mean, raw, atol=1e-4)
+    assert_close(nn.utils.parameters_to_vector(last.model().parameters()), mean)
+    Steady("parts", **settings | {"epochs": 3}).fit()
+    assert Steady("parts", **settings).fit()["fingerprint"] == last.fingerprint
+
+
 def noisy(cls):
     class Noisy(cls):
         def build_model(self):

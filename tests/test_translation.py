@@ -10,6 +10,7 @@ from reprotrain.recipes.nmt_brnn.model import Brnn
 from reprotrain.recipes.nmt_brnn.search import beam_search
 from reprotrain.recipes.text.config import VocabularyConfig
 from reprotrain.recipes.text.vocabulary import END, START, Vocabulary, empty_vocabulary, extended
+from safetensors.torch import load_file
 from test_layers import plain_decoder
 from tiny_recipes import tiny
 
@@ -150,3 +151,18 @@ def test_a_subclass_may_bring_a_model_of_its_own():
 
     plain = compose([*tiny("nmt_brnn"), "trainer.edition=1"]).trainer()
     assert Wrapped(plain.config).fit()["metrics"] == plain.fit()["metrics"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_averaged"),
+    [
+        ("seed=0", True),
+        ("trainer.edition=1", False),
+        ("trainer.ema_decay=0", False),
+        ("model.sparse_embeddings=true", False),
+    ],
+)
+def test_averaged_weights_are_the_default_of_edition_2(setting, is_averaged):
+    [*_, last] = compose([*tiny("nmt_brnn"), "trainer.steps_per_epoch=7", setting]).trainer()
+    raw = load_file(last.checkpoint / "model.safetensors")["decoder.generator.bias"]
+    assert torch.equal(last.model().decoder.generator.bias, raw) != is_averaged

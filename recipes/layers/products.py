@@ -1,7 +1,7 @@
 """Matrix products on the library that is the quicker for the CPU.
 
 Torch sends float32 products to MKL. That is the best choice except on AMD's cores with AVX-512,
-where oneDNN is twice as fast.
+where oneDNN is twice as fast, and for results as large as an output layer's.
 """
 
 import functools
@@ -40,7 +40,7 @@ class Products(NamedTuple):
     summed: Callable[[Tensor, Tensor], Tensor]
 
 
-PLAIN, TUNED = Products(onednn_product, torch.matmul), Products(product, product)
+PLAIN, TUNED = Products(onednn_product, torch.matmul), Products(onednn_product, product)
 
 
 def linear(x: Tensor, weight: Tensor) -> Tensor:

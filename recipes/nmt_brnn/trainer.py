@@ -45,6 +45,11 @@ class Translator(Trainer):
     name = "nmt_brnn"
     unit = "tokens"
 
+    @property
+    def _reprotrain_averages(self) -> bool:
+        """An average changes every row at each step, which sparse gradients are there to spare."""
+        return is_tuned(self) and not self.config.model.sparse_embeddings
+
     def prepare(self) -> Mapping[str, Any]:
         note_synthetic(self.config.data, "multi30k")
         assets = self.assets

@@ -10,12 +10,15 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..config import Config, TrainerConfig
+from ..config import TrainerConfig
 from ..settings import is_inherited
 from ..state import weights
 from ..state.snapshot import Encoded, Layout
 from ..storage.checkpoint import Checkpoint
+from .protocol import TrainerProtocol
 from .state import Extension, State
+
+_GROWTH = 10  # a growing average covers about the last tenth of its steps
 
 
 class Average(Extension):
@@ -25,11 +28,11 @@ class Average(Extension):
 
     def __init__(self) -> None:
         self.means: dict[str, Tensor] = {}  # of the parameters that are, or have been, trained
+        self.updates = 0  # of a growing average, in this task
 
     @classmethod
-    def is_used(cls, config: Config) -> bool:
-        rule = config.trainer
-        return is_inherited(rule, TrainerConfig, "ema_decay") and rule.ema_decay is not None
+    def is_used(cls, trainer: TrainerProtocol) -> bool:
+        return _decay_of(trainer) is not None
 
     def read(self, state: State) -> Encoded:
         encoded = Encoded.named(dict(sorted(self.means.items())))
@@ -40,22 +43,32 @@ class Average(Extension):
             for name, p in state.model.named_parameters(remove_duplicate=False)
             if first_names[p] in self.means
         }
+        if self.updates:
+            encoded.notes["averaged_updates"] = self.updates
         return encoded
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
         self.means = {k: t.to(state.device) for k, t in checkpoint.tensors(self.name).items()}
+        self.updates = checkpoint.state.get("averaged_updates", 0)
 
     def tensors(self) -> list[Tensor]:
         return list(self.means.values())
 
     def begin_task(self, state: State) -> None:
-        self.means = {}
-        self.after_update(state)
+        self.means, self.updates = {}, 0
+        self._move(state, 1.0)
+
+    def after_update(self, state: State) -> None:
+        decay = _decay_of(state.trainer)
+        if isinstance(decay, str):
+            self.updates += 1
+            self._move(state, min(1.0, _GROWTH / self.updates))
+        else:
+            self._move(state, 1 - (decay or 0.0))
 
     @torch.no_grad()
-    def after_update(self, state: State) -> None:
+    def _move(self, state: State, share: float) -> None:
         """In float32 at least: in bf16, so small a change would be rounded away."""
-        share = 1 - (state.config.trainer.ema_decay or 0.0)
         means = {}
         for name, parameter in weights.parameters(state.model).items():
             mean = self.means.get(name)
@@ -77,6 +90,13 @@ class Average(Extension):
         finally:
             for name, value in raw.items():
                 named[name].detach().copy_(value)
+
+
+def _decay_of(trainer: TrainerProtocol) -> float | str | None:
+    rule = trainer.config.trainer
+    if not is_inherited(rule, TrainerConfig, "ema_decay"):
+        return None
+    return "growing" if rule.ema_decay is None and trainer._reprotrain_averages else rule.ema_decay
 
 
 def final_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -150,7 +150,7 @@ def _with_model(trainer: TrainerProtocol, progress: Progress) -> State:
 
 
 def _new_parts(trainer: TrainerProtocol) -> list[Part]:
-    return [part() for part in PARTS if part.is_used(trainer.config)]
+    return [part() for part in PARTS if part.is_used(trainer)]
 
 
 def _begin_task(state: State, data: Data) -> None:

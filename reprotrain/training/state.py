@@ -39,7 +39,7 @@ class Part:
     for_prediction: ClassVar[bool] = False  # `load` loads it, and `export` keeps it
 
     @classmethod
-    def is_used(cls, config: Config) -> bool:
+    def is_used(cls, trainer: TrainerProtocol) -> bool:
         """A new part must be unused at the default settings, so that older runs keep their bits."""
         return True
 
