@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 RELEASE := 04548ec
 ARGS ?= +recipe=nmt_brnn
+FLOOR ?= .venv-floor/bin/python
 
-.PHONY: run test lint bench crash generated portable released gpu torch-floor
+.PHONY: run test lint bench crash generated portable universal released gpu torch-floor
 
 run: .venv/installed  ## train; ARGS holds the overrides
 	$(BIN)/python -m reprotrain $(ARGS)
@@ -29,6 +30,9 @@ generated: .venv/installed  ## 2,000 generated programs, each disturbed and comp
 portable: .venv/installed  ## needs qemu-x86_64, from Debian's qemu-user
 	$(BIN)/python tests/under_emulation.py
 
+universal: .venv/installed $(FLOOR) .venv-arm/python  ## needs Debian 12, and its qemu-user
+	$(BIN)/python tests/universal_everywhere.py $(FLOOR) .venv-arm/python
+
 released: .venv/installed  ## the last release's bits, with this machine's own kernels
 	$(BIN)/python tests/released/record.py $(RELEASE) --check
 
@@ -48,6 +52,11 @@ torch-floor: .venv-floor/installed  ## the tests, on the oldest torch that we de
 	$(PYTHON) -m venv .venv-floor
 	.venv-floor/bin/pip install -q "torch==2.9.*" -r requirements-dev.txt
 	touch $@
+
+.venv-floor/bin/python: | .venv-floor/installed
+
+.venv-arm/python:
+	PYTHON=$(BIN)/python tests/make_arm_python.sh .venv-arm
 
 .venv-peers/installed: benchmarks/peers.txt
 	$(PYTHON) -m venv .venv-peers

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
-from .settings import Bounds, Count, Fraction, NonNegative, Positive
+from .settings import Bounds, Count, Fraction, NonNegative, Positive, is_inherited
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class TrainerConfig:
     edition: Count | None = field(default=None, kw_only=True, repr=False, compare=False)
     ema_decay: Fraction | Literal["growing"] | None = field(default=None, kw_only=True, repr=False)
     compile: bool = field(default=False, kw_only=True, repr=False)
+    arithmetic: Literal["native", "universal"] = field(default="native", kw_only=True, repr=False)
 
     def __post_init__(self) -> None:
         if not self.tasks or len(set(self.tasks)) < len(self.tasks):
@@ -49,6 +50,15 @@ class TrainerConfig:
             raise ValueError("epochs must be set, or the first task would take all of max_steps")
         if self.init_optimizer and self.init_from is None:
             raise ValueError("init_optimizer needs init_from")
+        if is_universal(self) and (self.precision != "fp32" or self.compile or self.portable):
+            raise ValueError(
+                "arithmetic=universal needs precision=fp32, compile=false and portable=false"
+            )
+
+
+def is_universal(config: TrainerConfig) -> bool:
+    """A subclass may have had a setting of that name before we did."""
+    return config.arithmetic == "universal" and is_inherited(config, TrainerConfig, "arithmetic")
 
 
 @dataclass(frozen=True)

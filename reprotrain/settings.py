@@ -59,7 +59,8 @@ _SHORT_NAMES = {
     "checkpoint_every": "checkpoint.every_steps",
     "keep_checkpoints": "checkpoint.keep",
 }
-_LATER_KEYWORDS = ("edition", "ema_decay", "compile")  # a subclass of RunConfig may have them too
+# A subclass of RunConfig may have these too.
+_LATER_KEYWORDS = ("edition", "ema_decay", "compile", "arithmetic")
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 

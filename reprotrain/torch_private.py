@@ -4,9 +4,11 @@ Scattered over the code, one of them would break some rarely used path after an 
 can be read in a minute, and a test calls each. `make torch-floor` runs it on the oldest torch.
 """
 
+import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -18,7 +20,7 @@ from torch.optim.optimizer import (
     _global_optimizer_post_hooks,
     _global_optimizer_pre_hooks,
 )
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 __all__ = ["TorchDispatchMode", "tree_flatten", "tree_leaves", "tree_map_only", "tree_unflatten"]
@@ -56,9 +58,97 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch._foreach_norm(list(tensors))
 
 
+def fused_adam_on_cpu(
+    parameters: Sequence[Tensor], states: Sequence[dict[str, Tensor]], group: dict[str, Any]
+) -> None:
+    """The kernel that torch's `adam` ends in. The way there costs a small model 5% of its step."""
+    steps, one = [state["step"] for state in states], torch.ones((), device="cpu")
+    for step in steps:
+        step.add_(one)
+    kernel: Any = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    kernel(
+        parameters,
+        [parameter.grad for parameter in parameters],
+        [state["exp_avg"] for state in states],
+        [state["exp_avg_sq"] for state in states],
+        [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
+        steps,
+        lr=group["lr"],
+        beta1=group["betas"][0],
+        beta2=group["betas"][1],
+        weight_decay=group["weight_decay"],
+        eps=group["eps"],
+        amsgrad=group["amsgrad"],
+        maximize=group["maximize"],
+    )
+
+
 def times_written(tensor: Tensor) -> int:
     """Autograd's count of the operations in place. It misses those through `.data`."""
     return 0 if tensor.is_inference() else tensor._version
+
+
+def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """Its indices and values, whether it is coalesced or not."""
+    return tensor._indices(), tensor._values()
+
+
+def softmax_or_zeros(scores: Tensor) -> Tensor:
+    """Over the last dimension. A row that is all -inf gives zeros."""
+    weights: Tensor = torch.ops.aten._safe_softmax(scores, -1)
+    return weights
+
+
+# Standing in for torch's operations
+
+
+class _Forwarding(TorchDispatchMode):
+    def __init__(self, handle: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.handle = handle
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which spares each operation a wrapper
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handle(func, args, kwargs or {})
+
+
+@contextlib.contextmanager
+def dispatching_to(handle: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
+    """Have each operation go to a function, with its arguments and keywords.
+
+    For this thread alone: a mode's own `with` sets flags for the whole process too.
+    """
+    _push_mode(_Forwarding(handle))
+    try:
+        yield
+    finally:
+        _pop_mode()
+
+
+@contextlib.contextmanager
+def composites_replaced(functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """A composite is an operation that torch writes in terms of others, above autograd."""
+    library = torch.library.Library("aten", "IMPL")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
+            for name, function in functions.items():
+                library.impl(name, function, "CompositeImplicitAutograd")
+        yield
+    finally:
+        library._destroy()
+
+
+def composite_of(operation: Any) -> Callable[..., Any] | None:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    is_one = torch._C._dispatch_has_kernel_for_dispatch_key(operation.name(), key)
+    return functools.partial(operation._op_dk, key) if is_one else None
+
+
+def out_arguments(operation: Any) -> list[str]:
+    return [argument.name for argument in operation._schema.arguments if argument.is_out]
 
 
 # Modules and optimizers

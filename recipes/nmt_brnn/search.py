@@ -1,5 +1,6 @@
 """Beam search over a batch of sentences."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -52,7 +53,7 @@ def beam_search(
         out_of_room = limits[sentence] <= length
         finishes = (ending >= scores[:, -1:]) | out_of_room[:, None]
         for row, beam in finishes.nonzero().tolist():
-            score = ending[row, beam].item() / (length + 1) ** config.length_penalty
+            score = ending[row, beam].item() / math.pow(length + 1, config.length_penalty)
             if score > best[index := int(sentence[row])].score:
                 best[index] = Hypothesis(score, *history[row * beams + beam].T.tolist())
 

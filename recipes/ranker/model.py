@@ -3,6 +3,7 @@
 Shapes: N pairs, Q query and D document tokens, K kernels.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -48,7 +49,7 @@ class Knrm(nn.Module):
     def __init__(self, words: int, config: KnrmConfig) -> None:
         super().__init__()
         self.embedding = nn.Embedding(1 + words, config.width, padding_idx=0)
-        self.embedding.weight.detach().mul_(config.width**-0.5)
+        self.embedding.weight.detach().mul_(math.pow(config.width, -0.5))
         self.register_buffer("started", torch.zeros(1 + words, dtype=torch.bool))  # see lsa.py
         self.linear = nn.Linear(len(CENTRES) + 1, 1)
         with torch.no_grad():  # untrained, the model ranks as the first stage does

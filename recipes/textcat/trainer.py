@@ -84,7 +84,7 @@ class Classifier(Trainer):
         indices, batches, at = order.permutation(len(data), "order", self.config.seed, epoch), [], 0
         while at < len(data):  # the size follows the examples seen, so it needs no state
             grown = min(1.0, (epoch - 1 + at / len(data)) / growth.epochs)
-            size = round(growth.start * (full / growth.start) ** grown)
+            size = round(growth.start * math.pow(full / growth.start, grown))
             batches.append(indices[at : at + size].tolist())
             at += size
         return batches

@@ -1,5 +1,7 @@
 """The causal language model, with tied embeddings."""
 
+import math
+
 from torch import Tensor, nn
 
 from ..layers.softmax_loss import softmax_loss
@@ -17,7 +19,7 @@ class CausalModel(nn.Module):
         self.max_len = config.max_len
         self.embedding = nn.Embedding(words, config.width)
         self.stack = Stack(config, classic=False, block=self._block)
-        nn.init.normal_(self.embedding.weight, std=0.5 * config.width**-0.5)
+        nn.init.normal_(self.embedding.weight, std=0.5 * math.pow(config.width, -0.5))
         for name, parameter in self.stack.named_parameters():
             if name.endswith("_out.weight"):  # each block starts out close to the identity
                 parameter.detach().mul_(0.1)

@@ -15,7 +15,7 @@ Cache = dict[nn.Module, tuple[Tensor, Tensor]]  # each block's keys and values s
 
 def angles(positions: int, width: int) -> Tensor:
     """[positions, width / 2]: each position times frequencies from 1 down to 1/10,000."""
-    rates = [10_000 ** (-i / width) for i in range(0, width, 2)]
+    rates = [math.pow(10_000, -i / width) for i in range(0, width, 2)]
     return torch.outer(torch.arange(positions).double(), torch.tensor(rates, dtype=torch.float64))
 
 

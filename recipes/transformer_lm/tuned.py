@@ -4,6 +4,7 @@ At a small width, half of a step goes on what lies between the matrix products: 
 keys where they lie scattered, an attention kernel that is made for long rows, and the activation.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ class _Attention(torch.autograd.Function):
         rows, tokens, _, heads, width = projected.shape
         parts = projected.new_empty(3, rows, heads, tokens, width)
         parts.copy_(projected.permute(2, 0, 3, 1, 4))
-        turns = turns * width**-0.25  # on both queries and keys, which scales the scores
+        turns = turns * math.pow(width, -0.25)  # on both queries and keys, which scales the scores
         _turn(parts[:2], turns)
         query, key, value = parts.flatten(1, 2)
         future = projected.new_full((tokens, tokens), -torch.inf).triu_(1)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..config import TrainerConfig
+from ..config import TrainerConfig, is_universal
 from ..errors import ReprotrainError
 from ..torch_private import (
     attention_order,
@@ -87,6 +87,10 @@ def deterministic_mode(config: TrainerConfig, device: torch.device) -> Iterator[
         for kind in {"cpu", device.type}:
             if torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, enabled=False))
+        if is_universal(config):
+            from ..universal.mode import universal_arithmetic  # no other run waits for it to load
+
+            stack.enter_context(universal_arithmetic())
         try:
             yield
         except RuntimeError as error:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 from ..config import OptimizerConfig
-from ..torch_private import wrapped_only_for_hooks
+from ..torch_private import fused_adam_on_cpu, wrapped_only_for_hooks
 
 _ADAMW_DECAY = 0.01  # torch's default
 
@@ -71,6 +71,9 @@ class Adam(torch.optim.Adam):
     def _step_dense(self, used: list[Any], group: dict[str, Any]) -> None:
         """By torch's function. The base class's `step` would run the optimizer's hooks again."""
         states = [self.state.get(p) or self._new_state(p, group) for p in used]
+        if group["fused"] and used and all(p.is_cpu and p.dtype is torch.float32 for p in used):
+            fused_adam_on_cpu(used, states, group)
+            return
         if group["fused"] and used and used[0].is_cuda:  # a gradient may have been sparse before
             for parameter, state in zip(used, states, strict=True):
                 state["step"] = state["step"].to(parameter.device)
@@ -119,8 +122,8 @@ class Adam(torch.optim.Adam):
             values = values.add(weight, alpha=decay)
         mean.lerp_(values, 1 - beta1)
         square.mul_(beta2).addcmul_(values, values, value=1 - beta2)
-        spread = square.sqrt().div_(math.sqrt(1 - beta2**step)).add_(group["eps"])
-        weight.addcdiv_(mean, spread, value=-rate / (1 - beta1**step))
+        spread = square.sqrt().div_(math.sqrt(1 - math.pow(beta2, step))).add_(group["eps"])
+        weight.addcdiv_(mean, spread, value=-rate / (1 - math.pow(beta1, step)))
         for table, piece in zip(tables, pieces, strict=True):
             table.index_copy_(0, rows, piece)
 

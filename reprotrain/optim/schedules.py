@@ -1,4 +1,7 @@
-"""The learning-rate schedules that the config can name."""
+"""The learning-rate schedules that the config can name.
+
+Powers go through `math`, which universal arithmetic can replace. It cannot replace `**`.
+"""
 
 import math
 
@@ -29,12 +32,13 @@ def rate_factor(config: ScheduleConfig, step: int, steps: int) -> float:
     """The factor on `optimizer.lr` at a step, counted from 1, of a schedule `steps` long."""
     warmup = config.warmup_steps
     if config.name == "noam":
-        return float(config.width**-0.5 * min(step**-0.5, step * warmup**-1.5))
+        falling, rising = math.pow(step, -0.5), step * math.pow(warmup, -1.5)
+        return math.pow(config.width, -0.5) * min(falling, rising)
     if step <= warmup:
         return step / warmup
     if config.name == "step":
         start = config.start_step or config.every_steps + 1
-        return config.factor ** max(0, (step - start) // config.every_steps + 1)
+        return math.pow(config.factor, max(0, (step - start) // config.every_steps + 1))
     if config.name == "constant":
         return 1.0
     # Past its end, in an extended run, a schedule stays at the rate of its last step.

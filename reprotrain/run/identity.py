@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Any
 
-from ..config import Config
+from ..config import Config, is_universal
 from ..determinism import editions
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
@@ -145,6 +145,8 @@ def _settings_of(config: Config) -> dict[str, Any]:
     """The settings that decide the result, less the limits and the edition."""
     plain = without_later_settings(to_plain(config, paths=False), config)
     del plain["run"], plain["checkpoint"], plain["trainer"]["epochs"], plain["trainer"]["max_steps"]
+    if is_universal(config.trainer):
+        del plain["trainer"]["threads"]
     # As text, since JSON has no infinity.
     return {k: repr(v) if v in (math.inf, -math.inf) else v for k, v in flatten(plain).items()}
 

@@ -15,6 +15,7 @@ _LATER: list[tuple[str, Any, str, tuple[Any, ...] | None]] = [
     ("trainer", TrainerConfig, "edition", (None, *EDITIONS)),
     ("trainer", TrainerConfig, "ema_decay", (None,)),
     ("trainer", TrainerConfig, "compile", (False,)),
+    ("trainer", TrainerConfig, "arithmetic", ("native",)),
     ("run", RunConfig, "recheck", None),
     ("run", RunConfig, "loggers", None),
     ("checkpoint", CheckpointConfig, "frozen", ("always", "once")),

@@ -1,0 +1,181 @@
+"""Putting our operations in torch's place, and refusing those that we lack.
+
+A dispatch mode sees each of torch's operations below autograd, so backward passes go through it as
+forward ones do. Our kernels run outside it: what they call is torch's own.
+"""
+
+import contextlib
+import functools
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import torch_private
+from ..errors import ReprotrainError
+from ..installation import PACKAGE
+from . import products, scalars
+from .operations import AS_THEY_ARE, COMPOSITES, KERNELS
+from .operations.table import Kernel, Unsupported, is_basic
+
+Handler = Callable[..., Any]
+_active = threading.Event()  # a global, as the flags and `math` are the whole process's
+
+
+@contextlib.contextmanager
+def universal_arithmetic() -> Iterator[None]:
+    """For this thread, and those that it starts. Within itself it does nothing more."""
+    if _active.is_set():
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        # Each of these would take a layer past the operations that we know.
+        for owner, name, value in [
+            (torch.backends.mkldnn, "enabled", False),
+            (torch.backends.cudnn, "enabled", False),
+            (threading.Thread, "start", _starting_within(threading.Thread.start)),
+            *scalars.replacements(_active.is_set),
+        ]:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+        attention = torch.backends.mha
+        stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
+        attention.set_fastpath_enabled(False)
+        stack.enter_context(torch_private.composites_replaced(COMPOSITES))
+        stack.enter_context(torch_private.dispatching_to(_dispatch))
+        stack.callback(products.forget)
+        stack.callback(_active.clear)
+        _active.set()
+        yield
+
+
+def _starting_within(start: Callable[..., None]) -> Callable[..., None]:
+    def start_within(thread: threading.Thread) -> None:
+        vars(thread)["run"] = torch_private.dispatching_to(_dispatch)(thread.run)
+        start(thread)
+
+    return start_within
+
+
+def _dispatch(operation: Any, args: Any, kwargs: Any) -> Any:
+    handler = _handler_for(operation) if _active.is_set() else operation  # a thread may outlive us
+    try:
+        return handler(*args, **kwargs)
+    except Unsupported as error:
+        raise _refusal(operation, str(error)) from None
+
+
+@functools.cache
+def _handler_for(operation: Any) -> Handler:
+    library, name, _ = str(operation).split(".")
+    functional = name if name.endswith("__") else name.removesuffix("_")
+    full = functional if library == "aten" else f"{library}.{functional}"
+    if full in AS_THEY_ARE:
+        return operation  # type: ignore[no-any-return]
+    if full.startswith("_foreach_"):
+        return _within(functools.partial(_one_by_one, name.removeprefix("_foreach_")))
+    if library == "aten" and (kernel := KERNELS.get(name) or KERNELS.get(functional)):
+        return _by_kernel(operation, kernel, in_place=name not in KERNELS)
+    if composite := torch_private.composite_of(operation):  # these come whole in inference mode
+        return _within(composite)
+    return functools.partial(_on_whole_numbers_only, operation)
+
+
+def _within(function: Handler) -> Handler:
+    return torch_private.dispatching_to(_dispatch)(function)
+
+
+def _one_by_one(name: str, *args: Any, **kwargs: Any) -> list[Tensor] | None:
+    count = len(next(each for each in args if isinstance(each, list)))
+    results = []
+    for place in range(count):
+        own = [each[place] if isinstance(each, list) else each for each in args]
+        if name.startswith("addc") and len(own) > 3:
+            kwargs = {"value": own.pop()}
+        if name.startswith(("maximum", "minimum")):  # which take no plain number
+            name = name.replace("maximum", "clamp_min").replace("minimum", "clamp_max")
+        owner = Tensor if isinstance(own[0], Tensor) else torch
+        results.append(getattr(owner, name)(*own, **kwargs))
+    return None if name.endswith("_") else results
+
+
+def _by_kernel(operation: Any, kernel: Kernel, in_place: bool) -> Handler:
+    outs = torch_private.out_arguments(operation)
+
+    def handle(*args: Any, **kwargs: Any) -> Any:
+        if kernel.is_exact is not None and kernel.is_exact(*args, **kwargs):
+            return operation(*args, **kwargs)
+        tensors = _tensors_in(*args, *kwargs.values())
+        if any(tensor.is_meta for tensor in tensors):
+            return operation(*args, **kwargs)
+        if not kernel.for_whole_numbers and not any(map(_has_fractions, tensors)):
+            result = operation(*args, **kwargs)
+            if not any(map(_has_fractions, _tensors_in(result))):
+                return result
+        for tensor in tensors:
+            if not (is_basic(tensor) or kernel.takes(tensor)):
+                kind = tensor.dtype if tensor.layout is torch.strided else tensor.layout
+                raise Unsupported(f"for {kind}")
+        targets = [kwargs.pop(name) for name in outs] or args[:in_place]
+        result = kernel.compute(*args, **kwargs)
+        return _stored(result, targets, may_resize=not in_place) if targets else result
+
+    return handle
+
+
+def _stored(result: Any, targets: Any, may_resize: bool) -> Any:
+    for value, target in zip(_tensors_in(result), targets, strict=True):
+        if not torch.can_cast(value.dtype, target.dtype):
+            raise RuntimeError(f"A result of {value.dtype} cannot be stored as {target.dtype}.")
+        if may_resize and target.shape != value.shape:
+            target.resize_(value.shape)
+        target.copy_(value)
+    return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _on_whole_numbers_only(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    """Torch's arithmetic on integers is exact."""
+    is_doubtful = (
+        operation.namespace != "aten" or torch.Tag.nondeterministic_seeded in operation.tags
+    )
+    if is_doubtful or any(map(_has_fractions, _tensors_in(*args, *kwargs.values()))):
+        raise Unsupported
+    result = operation(*args, **kwargs)
+    if any(map(_has_fractions, _tensors_in(result))):
+        raise Unsupported
+    return result
+
+
+def _tensors_in(*values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += [each for each in value if isinstance(each, Tensor)]
+    return found
+
+
+def _has_fractions(tensor: Tensor) -> bool:
+    return (tensor.dtype.is_floating_point or tensor.dtype.is_complex) and not tensor.is_meta
+
+
+def _refusal(operation: Any, case: str) -> ReprotrainError:
+    """It names the innermost line that is neither torch's nor ours."""
+    folders = Path(torch.__file__).parent, PACKAGE
+    lines = [each for each in traceback.extract_stack() if each.filename != contextlib.__file__]
+    others = [each for each in lines if not any(map(Path(each.filename).is_relative_to, folders))]
+    line = (others or lines)[-1]
+    where = f"{line.filename}, line {line.lineno}:\n    {line.line}"
+    if torch_private.running_autograd_node() is not None:
+        where = f"a backward pass, under {where}"
+    name = f"{operation.overloadpacket} {case}".strip()
+    return ReprotrainError(
+        f"trainer.arithmetic=universal has no {name}, and torch's own may give other bits on "
+        f"another machine. It was called in {where}\n"
+        "Write it with the operations that docs/universal.md lists, or use native arithmetic."
+    )
