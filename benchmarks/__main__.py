@@ -213,6 +213,21 @@ def portable() -> Rows:
         yield name, f"{same:.0f} against {usual:.0f} tokens/s", f"{usual / same:.2f} x the time"
 
 
+def universal() -> Rows:
+    """The time of a step in universal arithmetic, over that in native."""
+    shakespeare = "+recipe=transformer_lm", "data=tinyshakespeare"
+    wide = "model.width=512 model.layers=2 model.max_len=128 trainer.batch_size=8".split()
+    jobs = {
+        "the reference NMT model": (1, 4, NMT),
+        "transformer_lm, 512 wide": (2, 8, *shakespeare, *wide),
+        "nmt_brnn": (1, 6, "+recipe=nmt_brnn", "data=multi30k"),
+        "transformer_lm": (3, 28, *shakespeare),
+        "textcat": (3, 33, "+recipe=textcat", "data=banking77"),
+    }
+    for name, job in jobs.items():
+        yield name, "", ratio(*measure("ours", "arithmetics", *job))
+
+
 def prepare() -> Rows:
     """Tokenising WikiText-2's test file, repeated to 50 MB and to 500 MB."""
     text, first = fetch("wikitext2", "test.txt").read_bytes(), 0.0
@@ -262,7 +277,7 @@ def memory() -> Rows:
 def main(names: list[str]) -> None:
     every = (
         *(nmt, bleu, step, save, resume, witness, epochs, lm, fine_tune, lora),
-        *(search, start, listing, portable, prepare, stream, memory),
+        *(search, start, listing, portable, universal, prepare, stream, memory),
     )
     known = {benchmark.__name__: benchmark for benchmark in every}
     if unknown := set(names) - known.keys():

@@ -176,6 +176,13 @@ def recipe(warm_up: str, steps: str, *overrides: str) -> float:
     return sum(tokens for _, tokens in timed[1:]) / (timed[-1][0] - timed[0][0])
 
 
+def arithmetics(*job: str) -> list[list[float]]:
+    """The rates in native and in universal arithmetic, on the same batches, in five turns."""
+    kinds = [f"trainer.arithmetic={kind}" for kind in ("native", "universal")]
+    turns = [[recipe(*job, kind) for kind in kinds] for _ in range(5)]
+    return [list(rates) for rates in zip(*turns, strict=True)]
+
+
 def batches(path: str, steps: str, *overrides: str) -> None:
     """Store a fine-tune's first batches, and its validation's, as `transformers` takes them."""
 

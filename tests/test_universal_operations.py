@@ -90,7 +90,9 @@ def test_a_function_is_within_a_few_roundings_of_its_input_and_result(name, dtyp
     [slope] = torch.autograd.grad(true.sum(), x)
     true, found = true.detach(), universally(function, x.detach().to(dtype)).double()
     is_finite = true.to(dtype).isfinite()
-    torch.testing.assert_close(found[~is_finite], true.to(dtype).double()[~is_finite], equal_nan=True)
+    torch.testing.assert_close(
+        found[~is_finite], true.to(dtype).double()[~is_finite], equal_nan=True
+    )
     # What rounding the input once would change. Angles are exact, however large.
     moved = 0 if name in ("sin", "cos", "tan") else (x.detach() * slope).nan_to_num(0, 0, 0).abs()
     roundings = 6 if dtype is torch.float32 else 12 + 200 * ("power" in name)
@@ -232,7 +234,12 @@ def test_pythons_functions_are_rounded_once_and_are_given_back():
         assert found == pytest.approx([getattr(math, name)(*each) for each in arguments], 1e-13)
     with universal_arithmetic():
         found = [math.cos(x) for x in numbers]
-        assert (math.pow(-2, 3), math.log(8, 2), math.exp(-INF), math.hypot(3, 0, 4)) == (-8, 3, 0, 5)
+        assert (math.pow(-2, 3), math.log(8, 2), math.exp(-INF), math.hypot(3, 0, 4)) == (
+            -8,
+            3,
+            0,
+            5,
+        )
         with pytest.raises(ValueError, match=r"domain|positive"):
             math.log(-1)
     with mpmath.workprec(300):
@@ -257,11 +264,15 @@ def test_what_is_not_known_is_refused_with_its_name_and_line(function, name, con
     with pytest.raises(ReprotrainError) as caught, context():
         universally(function, torch.ones(2, 2))
     line = function.__code__.co_firstlineno
-    assert f"has no {name}," in str(caught.value) and f"{__file__}, line {line}:" in str(caught.value)
+    assert f"has no {name}," in str(caught.value) and f"{__file__}, line {line}:" in str(
+        caught.value
+    )
 
 
 def test_threads_inference_mode_and_eval_mode_do_not_escape_it():
-    model = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.GRU(8, 8)).eval()
+    model = nn.Sequential(
+        nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.GRU(8, 8)
+    ).eval()
     x, found = torch.randn(3, 5, 8), []
     native = model(x)[0]
     with universal_arithmetic():

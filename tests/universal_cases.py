@@ -31,7 +31,8 @@ def layer(make, *shapes, call=lambda run, *inputs: run(*inputs)):
     def function(*inputs):
         weights = {n: w * 0.4 for n, w in zip(names, inputs[len(shapes) :], strict=True)}
         return call(
-            lambda *a, **k: torch.func.functional_call(module, weights, a, k), *inputs[: len(shapes)]
+            lambda *a, **k: torch.func.functional_call(module, weights, a, k),
+            *inputs[: len(shapes)],
         )
 
     return function, *shapes, *sizes
@@ -51,7 +52,9 @@ def batch_norm(training):
 
 
 def bag(mode, **options):
-    return lambda table: F.embedding_bag(at(ROWS, table), table, at(STARTS, table), mode=mode, **options), M
+    return lambda table: F.embedding_bag(
+        at(ROWS, table), table, at(STARTS, table), mode=mode, **options
+    ), M
 
 
 def optimizer(kind, **options):
@@ -107,21 +110,64 @@ def each_reduction(loss):
     return lambda *inputs: [loss(*inputs, reduction=how) for how in ("none", "mean", "sum")]
 
 
-# fmt: off
 CASES = {
     "linear": (F.linear, (2, 5, 33), (6, 33), (6,)),
-    "batched products": (lambda a, b, c: (a @ b, torch.baddbmm(c, a, b, beta=0.5, alpha=3)), (3, 4, 5), (3, 5, 2), (4, 2)),
-    "vectors": (lambda a, v, w: (a @ v, v @ v, torch.vdot(v, v), torch.addmv(w, a, v, alpha=2)), M, (11,), (7,)),
+    "batched products": (
+        lambda a, b, c: (a @ b, torch.baddbmm(c, a, b, beta=0.5, alpha=3)),
+        (3, 4, 5),
+        (3, 5, 2),
+        (4, 2),
+    ),
+    "vectors": (
+        lambda a, v, w: (a @ v, v @ v, torch.vdot(v, v), torch.addmv(w, a, v, alpha=2)),
+        M,
+        (11,),
+        (7,),
+    ),
     "conv1d": layer(lambda: nn.Conv1d(4, 6, 3, padding="same", dilation=2), (3, 4, 9)),
     "conv2d": layer(lambda: nn.Conv2d(4, 6, (3, 2), 2, (1, 2), groups=2), IMAGES),
     "conv3d": layer(lambda: nn.Conv3d(2, 3, 2, bias=False), (2, 2, 3, 4, 3)),
     "transposed": layer(lambda: nn.ConvTranspose2d(4, 6, 3, 2, 1, 1, groups=2, dilation=2), IMAGES),
     "unfolding": (lambda x: x.unfold(1, 4, 2), M),
-    "padding": (lambda x: [F.pad(y, [1, 2] * (y.dim() - 2), how) for y in (x[0], x, x[None]) for how in ("reflect", "replicate", "circular")], IMAGES),
-    "max pooling": (lambda x: (F.max_pool1d(x[0], 2), F.max_pool2d(x, 3, 2, 1), F.max_pool3d(x, 2, 1), F.adaptive_max_pool2d(x, 5), F.adaptive_max_pool3d(x, 3)), IMAGES),
-    "mean pooling": (lambda x: (F.avg_pool1d(x[0], 2), F.avg_pool2d(x, 3, 2, 1, True), F.avg_pool2d(x, 2, 3, 1, True, False), F.avg_pool2d(x, 3, divisor_override=2), F.avg_pool3d(x, 2)), IMAGES),
-    "adaptive pooling": (lambda x: (F.adaptive_avg_pool2d(x, 1), F.adaptive_avg_pool2d(x, (5, 11)), F.adaptive_avg_pool3d(x, 3)), IMAGES),
-    "lstm": layer(lambda: nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True, proj_size=3), (3, 5, 4)),
+    "padding": (
+        lambda x: [
+            F.pad(y, [1, 2] * (y.dim() - 2), how)
+            for y in (x[0], x, x[None])
+            for how in ("reflect", "replicate", "circular")
+        ],
+        IMAGES,
+    ),
+    "max pooling": (
+        lambda x: (
+            F.max_pool1d(x[0], 2),
+            F.max_pool2d(x, 3, 2, 1),
+            F.max_pool3d(x, 2, 1),
+            F.adaptive_max_pool2d(x, 5),
+            F.adaptive_max_pool3d(x, 3),
+        ),
+        IMAGES,
+    ),
+    "mean pooling": (
+        lambda x: (
+            F.avg_pool1d(x[0], 2),
+            F.avg_pool2d(x, 3, 2, 1, True),
+            F.avg_pool2d(x, 2, 3, 1, True, False),
+            F.avg_pool2d(x, 3, divisor_override=2),
+            F.avg_pool3d(x, 2),
+        ),
+        IMAGES,
+    ),
+    "adaptive pooling": (
+        lambda x: (
+            F.adaptive_avg_pool2d(x, 1),
+            F.adaptive_avg_pool2d(x, (5, 11)),
+            F.adaptive_avg_pool3d(x, 3),
+        ),
+        IMAGES,
+    ),
+    "lstm": layer(
+        lambda: nn.LSTM(4, 5, 2, batch_first=True, bidirectional=True, proj_size=3), (3, 5, 4)
+    ),
     "packed lstm": layer(lambda: nn.LSTM(4, 5, bidirectional=True), (5, 3, 4), call=packed),
     "gru": layer(lambda: nn.GRU(4, 5, 2, bias=False), (5, 3, 4), (2, 3, 5)),
     "packed gru": layer(lambda: nn.GRU(4, 5, bidirectional=True), (5, 3, 4), call=packed),
@@ -129,51 +175,272 @@ CASES = {
     "lstm cell": layer(lambda: nn.LSTMCell(4, 5), (3, 4)),
     "gru cell": layer(lambda: nn.GRUCell(4, 5), (3, 4), (3, 5)),
     "rnn cell": layer(lambda: nn.RNNCell(4, 5), (3, 4)),
-    "attention": (lambda q, k, v, mask: [F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **how) for how in ({"is_causal": True}, {"attn_mask": mask.detach(), "scale": 0.3}, {"attn_mask": mask > 0.8})], (2, 4, 5, 8), (2, 2, 5, 8), (2, 2, 5, 8), (5, 5)),
-    "transformer": layer(lambda: nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True), (2, 5, 8)),
-    "embedding": (lambda table: F.embedding(at(ROWS, table).view(3, 3), table, padding_idx=1, scale_grad_by_freq=True), M),
+    "attention": (
+        lambda q, k, v, mask: [
+            F.scaled_dot_product_attention(q, k, v, enable_gqa=True, **how)
+            for how in (
+                {"is_causal": True},
+                {"attn_mask": mask.detach(), "scale": 0.3},
+                {"attn_mask": mask > 0.8},
+            )
+        ],
+        (2, 4, 5, 8),
+        (2, 2, 5, 8),
+        (2, 2, 5, 8),
+        (5, 5),
+    ),
+    "transformer": layer(
+        lambda: nn.TransformerEncoderLayer(8, 2, 16, 0.0, "gelu", batch_first=True), (2, 5, 8)
+    ),
+    "embedding": (
+        lambda table: F.embedding(
+            at(ROWS, table).view(3, 3), table, padding_idx=1, scale_grad_by_freq=True
+        ),
+        M,
+    ),
     "short embedding": (renormed, M),
     "sparse embedding": (sparse, M),
-    "summed bag": (lambda table, weights: F.embedding_bag(at(ROWS, table), table, at(STARTS, table), mode="sum", per_sample_weights=weights), M, (9,)),
+    "summed bag": (
+        lambda table, weights: F.embedding_bag(
+            at(ROWS, table), table, at(STARTS, table), mode="sum", per_sample_weights=weights
+        ),
+        M,
+        (9,),
+    ),
     "mean bag": bag("mean", padding_idx=0),
     "max bag": bag("max"),
-    "layer norm": (lambda x, w, b: (F.layer_norm(x, (9, 8), w, b), F.layer_norm(x[0, 0], (9, 8), w), F.rms_norm(x, (9, 8), w, 1e-5)), IMAGES, (9, 8), (9, 8)),
-    "group norm": (lambda x, w, b: (F.group_norm(x, 2, w, b), F.instance_norm(x, weight=w, bias=b)), IMAGES, (4,), (4,)),
+    "layer norm": (
+        lambda x, w, b: (
+            F.layer_norm(x, (9, 8), w, b),
+            F.layer_norm(x[0, 0], (9, 8), w),
+            F.rms_norm(x, (9, 8), w, 1e-5),
+        ),
+        IMAGES,
+        (9, 8),
+        (9, 8),
+    ),
+    "group norm": (
+        lambda x, w, b: (F.group_norm(x, 2, w, b), F.instance_norm(x, weight=w, bias=b)),
+        IMAGES,
+        (4,),
+        (4,),
+    ),
     "batch norm": batch_norm(True),
     "fixed batch norm": batch_norm(False),
     "weight norm": (lambda v, g: torch._weight_norm(v, g), M, (7, 1)),
-    "activations": (with_functions("relu relu6 leaky_relu elu selu celu gelu silu mish softplus hardtanh hardsigmoid hardswish logsigmoid sigmoid tanh softsign"), V),
-    "more activations": (lambda x, w: (F.gelu(x, approximate="tanh"), F.glu(x), F.prelu(x, w), F.elu(x * 1, 0.5, True), F.softplus(x, 2, 1), x.sigmoid().logit(0.2)), IMAGES, (4,)),
-    "softmax": (lambda x: (x.softmax(1), x.log_softmax(-1), x.logsumexp((0, 2)), x.logaddexp(x[0])), IMAGES),
-    "cross entropy": (each_reduction(lambda x, w, **how: F.cross_entropy(x, at(CLASSES, x), w.detach().abs(), ignore_index=3, label_smoothing=0.1, **how)), M, (11,)),
-    "pixels' cross entropy": (each_reduction(lambda x, y, **how: F.cross_entropy(x, y.argmax(1), **how)), IMAGES, IMAGES),
-    "gaps": (lambda a, b: [each_reduction(f)(a, b) for f in (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)], M, M),
-    "binary": (lambda a, b, w: (F.binary_cross_entropy(a.sigmoid(), b.sigmoid(), w.detach()), F.binary_cross_entropy_with_logits(a, b.sigmoid(), w.detach(), pos_weight=w.detach().abs())), M, M, (11,)),
-    "distances": (lambda a, b: (F.kl_div(a.log_softmax(1), b.softmax(1), reduction="batchmean"), F.cosine_similarity(a, b), F.normalize(a), F.triplet_margin_loss(a, b, a.flip(0))), M, M),
+    "activations": (
+        with_functions(
+            "relu relu6 leaky_relu elu selu celu gelu silu mish softplus "
+            "hardtanh hardsigmoid hardswish logsigmoid sigmoid tanh softsign"
+        ),
+        V,
+    ),
+    "more activations": (
+        lambda x, w: (
+            F.gelu(x, approximate="tanh"),
+            F.glu(x),
+            F.prelu(x, w),
+            F.elu(x * 1, 0.5, True),
+            F.softplus(x, 2, 1),
+            x.sigmoid().logit(0.2),
+        ),
+        IMAGES,
+        (4,),
+    ),
+    "softmax": (
+        lambda x: (x.softmax(1), x.log_softmax(-1), x.logsumexp((0, 2)), x.logaddexp(x[0])),
+        IMAGES,
+    ),
+    "cross entropy": (
+        each_reduction(
+            lambda x, w, **how: F.cross_entropy(
+                x, at(CLASSES, x), w.detach().abs(), ignore_index=3, label_smoothing=0.1, **how
+            )
+        ),
+        M,
+        (11,),
+    ),
+    "pixels' cross entropy": (
+        each_reduction(lambda x, y, **how: F.cross_entropy(x, y.argmax(1), **how)),
+        IMAGES,
+        IMAGES,
+    ),
+    "gaps": (
+        lambda a, b: [
+            each_reduction(f)(a, b) for f in (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+        ],
+        M,
+        M,
+    ),
+    "binary": (
+        lambda a, b, w: (
+            F.binary_cross_entropy(a.sigmoid(), b.sigmoid(), w.detach()),
+            F.binary_cross_entropy_with_logits(
+                a, b.sigmoid(), w.detach(), pos_weight=w.detach().abs()
+            ),
+        ),
+        M,
+        M,
+        (11,),
+    ),
+    "distances": (
+        lambda a, b: (
+            F.kl_div(a.log_softmax(1), b.softmax(1), reduction="batchmean"),
+            F.cosine_similarity(a, b),
+            F.normalize(a),
+            F.triplet_margin_loss(a, b, a.flip(0)),
+        ),
+        M,
+        M,
+    ),
     "adamw": optimizer(torch.optim.AdamW, fused=True),
     "amsgrad": optimizer(torch.optim.Adam, fused=True, amsgrad=True, maximize=True),
     "plain adam": optimizer(torch.optim.Adam, foreach=False),
     "adam on lists": optimizer(torch.optim.AdamW, foreach=True, amsgrad=True),
     "sgd": optimizer(torch.optim.SGD, momentum=0.9, nesterov=True, foreach=True),
     "rmsprop": optimizer(torch.optim.RMSprop, centered=True, foreach=False),
-    "functions": (with_methods("exp exp2 expm1 erf erfc sin cos abs sign sgn floor ceil round trunc frac"), V),
-    "of positives": (lambda x: with_methods("log log2 log10 log1p sqrt rsqrt reciprocal")(x.abs() + 0.1), V),
+    "functions": (
+        with_methods("exp exp2 expm1 erf erfc sin cos abs sign sgn floor ceil round trunc frac"),
+        V,
+    ),
+    "of positives": (
+        lambda x: with_methods("log log2 log10 log1p sqrt rsqrt reciprocal")(x.abs() + 0.1),
+        V,
+    ),
     "of small ones": (lambda x: with_methods("erfinv tan")(x.tanh() * 0.9), V),
-    "powers": (lambda x, y: [*(x.abs().add(0.5) ** n for n in (1, 2, 3, 0.5, -0.5, -1, -2, 1.7, y)), x**5, 1.5**x, torch.xlogy(x, y.abs())], V, V),
-    "arithmetic": (lambda a, b, c: (a.add(b, alpha=0.3), a.sub(b, alpha=3), torch.rsub(a, b, alpha=0.3), a / 7, a.addcmul(b, c, value=0.3), a.addcdiv(b, c.abs() + 1, value=3), a.lerp(b, 0.3), a.lerp(b, 0.8), a.lerp(b, c), a.copysign(b), a.round(decimals=1)), V, V, V),
-    "remainders": (lambda x: (x % 0.5, x.fmod(0.5), x.detach() // 0.5, [x.div(0.5, rounding_mode=how) for how in ("floor", "trunc")]), V),
-    "choosing": (lambda a, b: (a.clamp(-0.5, 0.7), a.clamp(min=b), a.clamp_min(0), a.clamp_max(0), a.maximum(b), a.minimum(b), a.fmax(b), a.fmin(b)), V, V),
-    "ranges": (lambda x: (torch.arange(0.5, 9, 0.3, device=x.device), torch.linspace(-1, 2, 23, device=x.device), torch.arange(9, device=x.device) / 7, (x * 9).long()), V),
+    "powers": (
+        lambda x, y: [
+            *(x.abs().add(0.5) ** n for n in (1, 2, 3, 0.5, -0.5, -1, -2, 1.7, y)),
+            x**5,
+            1.5**x,
+            torch.xlogy(x, y.abs()),
+        ],
+        V,
+        V,
+    ),
+    "arithmetic": (
+        lambda a, b, c: (
+            a.add(b, alpha=0.3),
+            a.sub(b, alpha=3),
+            torch.rsub(a, b, alpha=0.3),
+            a / 7,
+            a.addcmul(b, c, value=0.3),
+            a.addcdiv(b, c.abs() + 1, value=3),
+            a.lerp(b, 0.3),
+            a.lerp(b, 0.8),
+            a.lerp(b, c),
+            a.copysign(b),
+            a.round(decimals=1),
+        ),
+        V,
+        V,
+        V,
+    ),
+    "remainders": (
+        lambda x: (
+            x % 0.5,
+            x.fmod(0.5),
+            x.detach() // 0.5,
+            [x.div(0.5, rounding_mode=how) for how in ("floor", "trunc")],
+        ),
+        V,
+    ),
+    "choosing": (
+        lambda a, b: (
+            a.clamp(-0.5, 0.7),
+            a.clamp(min=b),
+            a.clamp_min(0),
+            a.clamp_max(0),
+            a.maximum(b),
+            a.minimum(b),
+            a.fmax(b),
+            a.fmin(b),
+        ),
+        V,
+        V,
+    ),
+    "ranges": (
+        lambda x: (
+            torch.arange(0.5, 9, 0.3, device=x.device),
+            torch.linspace(-1, 2, 23, device=x.device),
+            torch.arange(9, device=x.device) / 7,
+            (x * 9).long(),
+        ),
+        V,
+    ),
     "complex": (rotary, (7, 2), (7,)),
-    "sums": (lambda x: (x.sum(), x.sum((0, 3)), x.mean(-2, True), x.nansum(1), x.prod(1), x.cumsum(2), x.cumprod(1), x.double().sum(2), x[:0].sum(0), x[0, 0, 0, 0].sum(0)), IMAGES),
-    "spreads": (lambda x: (x.var(), x.std(1, correction=0), torch.var_mean(x, 0), torch.std_mean(x, 1, keepdim=True), [x.norm(p, 1) for p in (0, 1, 2, 3, torch.inf)], x.norm()), M),
-    "ordering": (lambda x: (x.sort(0, True), x.topk(3), x.topk(11, 1, False), x.median(), x.median(1), x.max(), x.min(1), x.amax(0), x.amin(1), x.detach().aminmax(dim=1), x.argmax(), x.argmin(0), x.detach().round().unique(return_counts=True)), M),
-    "indexing": (lambda x, y: (x[at(ROWS, x)], x[:, at(ROWS, x)], x[x > 0], x.index_select(1, at(ROWS, x)), x.index_add(0, at(ROWS, x), y, alpha=2), x.gather(0, at(ROWS, x).view(3, 3)), x.repeat(2, 3)), M, (9, 11)),
-    "scattering": (lambda x, y: [x.scatter(0, at(STARTS[:2], x)[None], y[:1, :2]), *(x.scatter_reduce(0, at(ROWS, x).view(3, 3), y, how, include_self=own) for how in ("sum", "mean", "amax") for own in (True, False))], M, (3, 3)),
+    "sums": (
+        lambda x: (
+            x.sum(),
+            x.sum((0, 3)),
+            x.mean(-2, True),
+            x.nansum(1),
+            x.prod(1),
+            x.cumsum(2),
+            x.cumprod(1),
+            x.double().sum(2),
+            x[:0].sum(0),
+            x[0, 0, 0, 0].sum(0),
+        ),
+        IMAGES,
+    ),
+    "spreads": (
+        lambda x: (
+            x.var(),
+            x.std(1, correction=0),
+            torch.var_mean(x, 0),
+            torch.std_mean(x, 1, keepdim=True),
+            [x.norm(p, 1) for p in (0, 1, 2, 3, torch.inf)],
+            x.norm(),
+        ),
+        M,
+    ),
+    "ordering": (
+        lambda x: (
+            x.sort(0, True),
+            x.topk(3),
+            x.topk(11, 1, False),
+            x.median(),
+            x.median(1),
+            x.max(),
+            x.min(1),
+            x.amax(0),
+            x.amin(1),
+            x.detach().aminmax(dim=1),
+            x.argmax(),
+            x.argmin(0),
+            x.detach().round().unique(return_counts=True),
+        ),
+        M,
+    ),
+    "indexing": (
+        lambda x, y: (
+            x[at(ROWS, x)],
+            x[:, at(ROWS, x)],
+            x[x > 0],
+            x.index_select(1, at(ROWS, x)),
+            x.index_add(0, at(ROWS, x), y, alpha=2),
+            x.gather(0, at(ROWS, x).view(3, 3)),
+            x.repeat(2, 3),
+        ),
+        M,
+        (9, 11),
+    ),
+    "scattering": (
+        lambda x, y: [
+            x.scatter(0, at(STARTS[:2], x)[None], y[:1, :2]),
+            *(
+                x.scatter_reduce(0, at(ROWS, x).view(3, 3), y, how, include_self=own)
+                for how in ("sum", "mean", "amax")
+                for own in (True, False)
+            ),
+        ],
+        M,
+        (3, 3),
+    ),
     "in place and out": (in_place_and_out, M, M),
     "second derivative": (second_derivative, M, (11, 3)),
 }
-# fmt: on
 
 
 def random_draws(device):

@@ -1,6 +1,6 @@
-"""The same runs under other kernels, threads, versions of torch and processors. See `make universal`.
+"""The same runs on other kernels, threads, versions of torch and processors. See `make universal`.
 
-    python tests/universal_everywhere.py PYTHON_WITH_TORCH_2.9 ARM_PYTHON
+python tests/universal_everywhere.py PYTHON_WITH_TORCH_2.9 ARM_PYTHON
 """
 
 import contextlib
@@ -73,7 +73,9 @@ def main(floor, arm):
         faults.append("the native twin is the same everywhere, so this has shown nothing")
     print(*(f"DIFFERENT {fault}" for fault in faults), sep="\n")
     if not faults:
-        print(f"All are the same, as are their journals and {len(stored['operations'])} operations.")
+        print(
+            f"All are the same, as are their journals and {len(stored['operations'])} operations."
+        )
     return int(bool(faults))
 
 

@@ -1,6 +1,6 @@
 """Runs in universal arithmetic, whose bits are stored in universal_bits.json.
 
-    python tests/universal_programs.py --record      after a change that is meant to change them
+python tests/universal_programs.py --record      after a change that is meant to change them
 """
 
 import contextlib
@@ -61,8 +61,11 @@ class Images(Trainer):
 
 
 def tutorials_class():
-    blocks = re.findall(r"```python\n(.*?)```", (HERE.parent / "docs/tutorial.md").read_text(), re.S)
-    Path("tutorial.py").write_text(next(block for block in blocks if "class Signs(" in block))
+    blocks = re.findall(
+        r"```python\n(.*?)```", (HERE.parent / "docs/tutorial.md").read_text(), re.S
+    )
+    block = next(block for block in blocks if "class Signs(" in block)
+    Path("tutorial.py").write_text(block.partition("\nfor epoch in")[0])
     sys.path.insert(0, ".")
     try:
         return __import__("tutorial").Signs
@@ -107,4 +110,6 @@ if __name__ == "__main__":
     assert sys.argv[1:] == ["--record"], __doc__
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         bits = {name: bits_of(name) for name in PROGRAMS}
-    STORED.write_text(json.dumps({"runs": bits, "operations": bits_of_operations()}, indent=1) + "\n")
+    STORED.write_text(
+        json.dumps({"runs": bits, "operations": bits_of_operations()}, indent=1) + "\n"
+    )

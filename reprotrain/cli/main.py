@@ -25,6 +25,7 @@ common settings (--cfg job shows all):
   data.train=FILE data.valid=FILE data.test=FILE     your own data
   seed  optimizer.lr  trainer.epochs  trainer.max_steps  trainer.batch_size
   trainer.shards  trainer.threads  trainer.portable  what is computed
+  trainer.arithmetic=universal                       the same bits on any machine, more slowly
   run.device                                         cpu or cuda; each gives its own bits
   run.dir  run.procs  run.workers                    where and how; never changes the bits
   checkpoint.every_steps  checkpoint.keep            how often to save, how many to keep

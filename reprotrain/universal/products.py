@@ -25,8 +25,6 @@ _SAMPLED = 8  # results along each side that are looked at for that
 _THIN, _WORTH_KEEPING, _MOST_KEPT = 64, 1 << 14, 1 << 26  # rows; elements; elements
 
 
-
-
 class _Rounded(NamedTuple):
     values: Array  # float64, on the grid
     shifts: Array  # 1.5 * 2^52 times each grid's step

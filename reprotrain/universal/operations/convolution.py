@@ -71,8 +71,11 @@ class _Geometry(NamedTuple):
                     place, positions, self.axes, strict=True
                 )
             ]
-            result[..., *window].add_(patches[..., *place])
-        inner: list[Any] = [slice(axis[2], axis[2] + n) for n, axis in zip(sizes, self.axes, strict=True)]
+            at_place: Any = (..., *place)
+            result[..., *window].add_(patches[at_place])
+        inner: list[Any] = [
+            slice(axis[2], axis[2] + n) for n, axis in zip(sizes, self.axes, strict=True)
+        ]
         return result[..., *inner].contiguous()
 
 

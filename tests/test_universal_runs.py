@@ -1,0 +1,122 @@
+"""Whole runs in universal arithmetic. The stored bits came from another machine than yours."""
+
+import dataclasses
+import doctest
+import json
+import signal
+import textwrap
+
+import pytest
+import torch
+from processes import Child
+from tiny_models import pretrained, save_model
+from tiny_recipes import tiny
+from toys import Toy, fit_until, journal_of, outcome
+from universal_programs import HERE, PROGRAMS, STORED, bits_of, bits_of_operations, trainer_for
+
+import reprotrain
+from reprotrain import Config, ReprotrainError
+from reprotrain.cli.compose import compose
+from reprotrain.config import TrainerConfig
+from reprotrain.universal.operations import AS_THEY_ARE, COMPOSITES, KERNELS
+
+BITS = json.loads(STORED.read_text())
+PAGE = HERE.parent / "docs/universal.md"
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_a_run_has_the_stored_bits(name, device):
+    found = Child(lambda: print(bits_of(name, device=device))).ok().out
+    assert found.strip() == BITS["runs"][name]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_operation_has_the_stored_bits(device):
+    found = Child(lambda: print(json.dumps(bits_of_operations(device)))).ok().out
+    assert json.loads(found) == BITS["operations"]
+
+
+@pytest.mark.parametrize(
+    ("name", "change"), [("two tasks", {"threads": 2}), ("textcat", {"procs": 2})]
+)
+def test_a_killed_run_ends_with_them_on_other_threads_or_processes(name, change):
+    assert Child(lambda: fit_until(trainer_for(name, name), 5)).wait().code == -signal.SIGKILL
+    assert Child(lambda: print(bits_of(name, **change))).ok().out.strip() == BITS["runs"][name]
+
+
+@pytest.mark.parametrize("recipe", ["bert", "gpt2", "tagger", "ranker", "elmo"])
+def test_other_models_have_the_same_bits_on_two_threads(recipe):
+    if recipe in ("bert", "gpt2"):
+        folder = save_model("model", recipe)
+        command = pretrained("textcat" if recipe == "bert" else "transformer_lm", folder)
+    else:
+        command = tiny(recipe)
+    command += ["trainer.arithmetic=universal", "trainer.epochs=1", "trainer.shards=1"]
+
+    def train():
+        for n in (1, 2):
+            compose([*command, f"trainer.threads={n}", f"run.dir={n}"]).trainer().fit()
+
+    Child(train).ok()
+    assert outcome("1") == outcome("2")
+
+
+def test_the_tools_compute_in_it_too():
+    result = Toy(arithmetic="universal", shards=2).fit()
+    assert reprotrain.replay("run", 7).record == journal_of("run")[6]
+    assert reprotrain.load("run").evaluate("test") == result["metrics"]["test"]
+    assert Toy("native", shards=2).fit()["fingerprint"] != result["fingerprint"]
+    with pytest.raises(ReprotrainError, match=r"trainer\.arithmetic"):
+        Toy(shards=2).fit()
+
+
+def test_a_refusal_stops_the_run_and_leaves_torch_as_it_was():
+    class Counts(Toy):
+        def loss(self, model, batch):
+            return model(batch[0]).exp().lgamma().mean()
+
+    with pytest.raises(ReprotrainError, match=r"aten\.lgamma.*\n.*return model\(batch"):
+        Counts(arithmetic="universal").fit()
+    assert torch.ones(1).lgamma() == 0 and torch.backends.mkldnn.enabled
+
+
+@pytest.mark.parametrize("setting", [{"precision": "bf16"}, {"compile": True}, {"portable": True}])
+def test_settings_that_it_cannot_have(setting):
+    with pytest.raises(ReprotrainError, match="arithmetic=universal needs"):
+        Toy(arithmetic="universal", **setting)
+
+
+def test_a_subclass_keeps_its_own_setting_of_that_name():
+    @dataclasses.dataclass(frozen=True)
+    class Section(TrainerConfig):
+        arithmetic: str = "universal"
+
+    @dataclasses.dataclass(frozen=True)
+    class Own(Config):
+        trainer: Section = dataclasses.field(default_factory=Section)
+
+    class Older(Toy):
+        config: Own
+
+    assert Older("older").fit()["fingerprint"] == Toy().fit()["fingerprint"]
+
+
+def listing():
+    def paragraph(title, names):
+        words = ", ".join(f"`{name}`" for name in sorted(names, key=lambda n: (n.strip("_"), n)))
+        return textwrap.fill(f"**{title}** {words}.", 120, break_long_words=False)
+
+    ours = {name.partition(".")[0] for name in [*KERNELS, *COMPOSITES]}
+    return f"{paragraph('Ours:', ours)}\n\n{paragraph('Exact as they are:', AS_THEY_ARE)}\n"
+
+
+def test_the_page_lists_what_is_covered_and_its_example_runs():
+    """`python tests/test_universal_runs.py` writes the list."""
+    assert PAGE.read_text().endswith(listing())
+    assert doctest.testfile(str(PAGE), module_relative=False) == (0, 7)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(PAGE.read_text().partition("**Ours:**")[0] + listing())
