@@ -106,6 +106,17 @@ def test_each_of_those_names_still_does_its_job():
     doubled.sum().backward()
     assert seen == [node] and torch_private.running_autograd_node() is None
 
+    indices, values = torch_private.sparse_parts(torch.tensor([0, 3.0]).to_sparse())
+    assert (indices.tolist(), values.tolist()) == ([[1]], [3])
+    assert torch_private.softmax_or_zeros(torch.tensor([-torch.inf])).tolist() == [0]
+    assert torch_private.out_arguments(torch.ops.aten.max.dim_max) == ["max", "max_values"]
+    assert torch_private.composite_of(torch.ops.aten.mm.default) is None
+    with torch_private.composites_replaced({"square": torch.neg}):
+        assert torch_private.composite_of(torch.ops.aten.square.default)(values) == -3
+    with torch_private.dispatching_to(lambda operation, args, _: operation(*args) + 1):
+        found = values.square()
+    assert (found, values.square()) == (10, 9)
+
     assert torch_private.has_avx2() == ("AVX" in torch.backends.cpu.get_cpu_capability())
     assert (torch_private.mkl_mode() is not None) == torch.backends.mkl.is_available()
     a, b = torch.randn(3, 4), torch.randn(5, 4)

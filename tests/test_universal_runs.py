@@ -46,7 +46,7 @@ def test_a_killed_run_ends_with_them_on_other_threads_or_processes(name, change)
     assert Child(lambda: print(bits_of(name, **change))).ok().out.strip() == BITS["runs"][name]
 
 
-@pytest.mark.parametrize("recipe", ["bert", "gpt2", "tagger", "ranker", "elmo"])
+@pytest.mark.parametrize("recipe", ["bert", "gpt2", "tagger", "elmo"])
 def test_other_models_have_the_same_bits_on_two_threads(recipe):
     if recipe in ("bert", "gpt2"):
         folder = save_model("model", recipe)

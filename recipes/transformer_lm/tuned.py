@@ -1,4 +1,4 @@
-"""The same causal model, with two backward passes written by hand.
+"""The same causal model, with two backward passes written by hand, and larger initial weights.
 
 At a small width, half of a step goes on what lies between the matrix products: turning queries and
 keys where they lie scattered, an attention kernel that is made for long rows, and the activation.
@@ -19,6 +19,7 @@ from .config import TransformerConfig
 from .stack import Block, Cache
 
 _SHORT = 128  # tokens up to which all scores are held. Beyond that, torch's kernel is the quicker
+_GAIN = 1.732  # on torch's initial weights, so that a layer keeps its input's variance
 
 
 class TunedBlock(Block):
@@ -42,6 +43,9 @@ class TunedCausalModel(CausalModel):
     def __init__(self, words: int, config: TransformerConfig) -> None:
         super().__init__(words, config)
         replace_dropout(self)
+        for name, parameter in self.stack.named_parameters():
+            if name.endswith("_in.weight"):
+                parameter.detach().mul_(_GAIN)
 
 
 class _Attention(torch.autograd.Function):
