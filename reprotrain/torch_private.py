@@ -121,7 +121,8 @@ def dispatching_to(handle: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
 
     For this thread alone: a mode's own `with` sets flags for the whole process too.
     """
-    _push_mode(_Forwarding(handle))
+    mode = _Forwarding(handle)  # named, or torch 2.9 would free it and then return it
+    _push_mode(mode)
     try:
         yield
     finally:

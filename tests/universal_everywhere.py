@@ -55,6 +55,7 @@ def main(floor, arm):
                 "PYTHONPATH": str(HERE.parent),
                 "REPROTRAIN_CACHE": f"{scratch}/cache-{label}",
                 "ATEN_CPU_CAPABILITY": kernels,
+                "OMP_WAIT_POLICY": "passive",  # or two threads crawl on a busy machine
             }
             command = [python, HERE / "universal_everywhere.py", "report", label, str(threads)]
             subprocess.run(command, check=True, env=environment)
