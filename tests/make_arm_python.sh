@@ -16,7 +16,7 @@ for_arm install --yes --download-only --no-install-recommends python3.11 libstdc
 find "$folder/apt/archives" -name '*.deb' -exec dpkg --extract {} "$folder/system" \;
 
 # pip would choose the dependencies of this machine, CUDA's among them, so they are listed.
-install="${PYTHON:-python3} -m pip install --quiet --no-deps --no-compile --target $folder/packages"
+install="${PYTHON:-python3} -m pip install --quiet --no-deps --target $folder/packages"
 $install --only-binary :all: --python-version 3.11 \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
     "torch==2.9.*" "hydra-core<1.4" "omegaconf<2.4" "mpmath<1.4" cloudpickle colorama filelock fsspec jinja2 \

@@ -153,9 +153,17 @@ def test_clip_value_bounds_each_entry_of_the_update():
     torch.testing.assert_close(moves[1], moves[0].clamp(-0.01, 0.01), rtol=0, atol=1e-5)
 
 
-@pytest.mark.parametrize("options", [
-        {"amsgrad": True}, {"maximize": True}, {"foreach": True}, {},
-        {"fused": True, "decoupled_weight_decay": True}, {"fused": True, "amsgrad": True, "maximize": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"amsgrad": True},
+        {"maximize": True},
+        {"foreach": True},
+        {},
+        {"fused": True, "decoupled_weight_decay": True},
+        {"fused": True, "amsgrad": True, "maximize": True},
+    ],
+)
 def test_our_adam_takes_a_closure_and_torchs_options(options):
     results = []
     for kind in (Adam, torch.optim.Adam):

@@ -13,6 +13,7 @@ from reprotrain.recipes.text.vocabulary import END, START, Vocabulary, empty_voc
 from safetensors.torch import load_file
 from test_layers import plain_decoder
 from tiny_recipes import tiny
+from toys import result_of
 
 import reprotrain
 from reprotrain import ReprotrainError
@@ -166,3 +167,11 @@ def test_averaged_weights_are_the_default_of_edition_2(setting, is_averaged):
     [*_, last] = compose([*tiny("nmt_brnn"), "trainer.steps_per_epoch=7", setting]).trainer()
     raw = load_file(last.checkpoint / "model.safetensors")["decoder.generator.bias"]
     assert torch.equal(last.model().decoder.generator.bias, raw) != is_averaged
+
+
+def test_a_fork_that_loses_the_default_average_forgets_its_scores():
+    compose(
+        [*tiny("nmt_brnn"), "run.dir=run", "validation.mode=min", "trainer.epochs=3"]
+    ).trainer().fit()
+    assert result_of("run")["best"]["step"] == 3
+    assert reprotrain.fork("run", 3, **{"model.sparse_embeddings": True}).fit()["best"]["step"] > 3

@@ -1,7 +1,9 @@
 """Universal arithmetic against float64, within the bounds that docs/universal.md states."""
 
+import contextlib
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import mpmath
@@ -68,7 +70,7 @@ def test_those_cases_use_every_kernel(monkeypatch):
 FUNCTIONS = {
     name: getattr(torch, name)
     for name in """exp exp2 expm1 log log2 log10 log1p sqrt rsqrt reciprocal sin cos tan erf erfc
-    erfinv sigmoid tanh""".split()
+    erfinv sigmoid tanh atanh""".split()
 } | {
     "softplus": F.softplus,
     "logsigmoid": F.logsigmoid,
@@ -200,6 +202,8 @@ def test_ties_and_signed_zeros_have_one_answer():
         chosen = zeros.max(), zeros.amin(0), zeros.relu(), zeros.minimum(-zeros), zeros.clamp(0, 1)
         chosen += (zeros[None] @ -zeros.abs()[:, None].abs(),)
         whole = torch.tensor([NAN, 1e30, -INF, -2.7]).int()
+        assert torch.tensor([NAN]).sum(dtype=torch.int32) == 0
+        assert torch.ones(2).copysign(torch.tensor([NAN, -NAN])).tolist() == [1, 1]
     assert not any(each.signbit().any() for each in chosen)
     assert whole.tolist() == [0, 2**31 - 1, -(2**31), -2]
 
@@ -284,3 +288,49 @@ def test_threads_inference_mode_and_eval_mode_do_not_escape_it():
         thread.join()
     assert [torch.equal(each, usual) for each in (*found, native)] == [True, True, False]
     assert torch.equal(model(x)[0], native)
+
+
+def test_a_thread_from_before_may_enter_it_too_and_stay_for_longer():
+    x = torch.randn(1000)
+    with ThreadPoolExecutor(1) as pool:
+        other = universal_arithmetic()
+        native = pool.submit(x.exp).result()
+        with universal_arithmetic():
+            ours = x.exp()
+            pool.submit(other.__enter__).result()
+        found = pool.submit(x.exp).result()
+        pool.submit(other.__exit__, None, None, None).result()
+        torch.backends.mkldnn.enabled = True  # as a run's own flags do, last of all
+        assert torch.equal(found, ours) and not torch.equal(ours, native)
+        assert torch.equal(pool.submit(x.exp).result(), native)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.sum(2),
+        lambda x: x.var(-3),
+        lambda x: x.expand(4, 3, 3).bmm(x[None]),
+        lambda x: F.nll_loss(x, x[:, :1].long()),
+        lambda x: F.cross_entropy(x, x[0].long(), torch.ones(4)),
+    ],
+)
+def test_what_torch_takes_for_a_mistake_is_one(function):
+    for context in contextlib.nullcontext, universal_arithmetic:
+        with pytest.raises((IndexError, RuntimeError)), context():
+            function(torch.ones(3, 3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: nn.BatchNorm1d(6)(x[0].transpose(1, 2)),
+        lambda x: nn.BatchNorm2d(4)(x.to(memory_format=torch.channels_last)),
+        lambda x: F.scaled_dot_product_attention(*[x.transpose(1, 2)] * 3),
+        lambda x: F.scaled_dot_product_attention(x, x, x),
+        lambda x: x.transpose(0, 2).exp(),
+    ],
+)
+def test_results_lie_in_memory_as_torchs_so_that_views_work(function):
+    x = torch.randn(2, 4, 5, 6)
+    assert universally(function, x).stride() == function(x).stride()

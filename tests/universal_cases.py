@@ -438,6 +438,47 @@ CASES = {
         M,
         (3, 3),
     ),
+    "resizing": (
+        lambda x: [
+            F.interpolate(y, mode=mode, **how)
+            for y, linear in ((x[0], "linear"), (x, "bilinear"), (x[None], "trilinear"))
+            for mode, how in (
+                ("nearest", {"scale_factor": 2}),
+                ("nearest", {"size": 5}),
+                (linear, {"scale_factor": 1.7}),
+                (linear, {"size": 5, "align_corners": True}),
+            )
+        ],
+        IMAGES,
+    ),
+    "patches": (
+        lambda x: (
+            F.unfold(x, 3, 1, 1, 2),
+            F.fold(x[0, :, :, :6], (3, 3), 3, 1, 1, (2, 1)),
+            x.take(at(ROWS, x)),
+        ),
+        IMAGES,
+    ),
+    "odds and ends": (
+        lambda x: (
+            x.sinh(),
+            x.cosh(),
+            (x / 3).atanh(),
+            x.trace(),
+            x.diag(),
+            x.signbit(),
+            F.softshrink(x),
+            F.hardshrink(x),
+        ),
+        M,
+    ),
+    "small integers": (
+        lambda x: (
+            x.sub((x.abs() * 99).byte(), alpha=3),
+            x.addcmul(*[(x.abs() * 99).byte()] * 2, value=3),
+        ),
+        V,
+    ),
     "in place and out": (in_place_and_out, M, M),
     "second derivative": (second_derivative, M, (11, 3)),
 }

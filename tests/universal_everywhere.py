@@ -39,11 +39,11 @@ def report(label, threads):
 
 def main(floor, arm):
     settings = {
+        "arm": (os.path.abspath(arm), 1, "default"),
         "avx2": (sys.executable, 1, "avx2"),
         "default-kernels": (sys.executable, 1, "default"),
         "two-threads": (sys.executable, 2, "avx2"),
         "oldest-torch": (os.path.abspath(floor), 1, "avx2"),
-        "arm": (os.path.abspath(arm), 1, "default"),
     }
     stored, found = json.loads(STORED.read_text()), {}
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

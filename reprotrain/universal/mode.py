@@ -6,6 +6,7 @@ forward ones do. Our kernels run outside it: what they call is torch's own.
 
 import contextlib
 import functools
+import importlib
 import threading
 import traceback
 from collections.abc import Callable, Iterator
@@ -23,46 +24,87 @@ from .operations import AS_THEY_ARE, COMPOSITES, KERNELS
 from .operations.table import Kernel, Unsupported, is_basic
 
 Handler = Callable[..., Any]
-_active = threading.Event()  # a global, as the flags and `math` are the whole process's
 
 
-@contextlib.contextmanager
-def universal_arithmetic() -> Iterator[None]:
-    """For this thread, and those that it starts. Within itself it does nothing more."""
-    if _active.is_set():
-        yield
-        return
-    with contextlib.ExitStack() as stack:
-        # Each of these would take a layer past the operations that we know.
-        for owner, name, value in [
-            (torch.backends.mkldnn, "enabled", False),
-            (torch.backends.cudnn, "enabled", False),
-            (threading.Thread, "start", _starting_within(threading.Thread.start)),
-            *scalars.replacements(_active.is_set),
-        ]:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, value)
+class _Replacements:
+    """Those that are the whole process's. They last while any thread is in a run."""
+
+    def __init__(self) -> None:
+        self.users, self.lock, self.undoing = 0, threading.Lock(), contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.users:
+                self._replace(self.undoing)
+            self.users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self.lock:
+            self.users -= 1
+            if not self.users:
+                self.undoing.close()
+
+    def _replace(self, stack: contextlib.ExitStack) -> None:
+        importlib.import_module(torch_private.COMPILER_MODULE)  # which notes `math`'s functions
+        starting = threading.Thread, "start", _starting_within(threading.Thread.start)
+        for owner, name, value in [starting, *scalars.replacements(lambda: self.users > 0)]:
+            stack.enter_context(_set(owner, name, value))
         attention = torch.backends.mha
         stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
         attention.set_fastpath_enabled(False)
         stack.enter_context(torch_private.composites_replaced(COMPOSITES))
-        stack.enter_context(torch_private.dispatching_to(_dispatch))
         stack.callback(products.forget)
-        stack.callback(_active.clear)
-        _active.set()
+
+
+_replacements = _Replacements()
+_this_thread = threading.local()
+
+
+@contextlib.contextmanager
+def universal_arithmetic() -> Iterator[None]:
+    """For this thread, and those that it starts."""
+    with (
+        _replacements,
+        # With these libraries, torch would take a layer past the operations that we know.
+        _set(torch.backends.mkldnn, "enabled", False),
+        _set(torch.backends.cudnn, "enabled", False),
+        contextlib.nullcontext() if vars(_this_thread) else _in_this_thread(),
+    ):
         yield
+
+
+@contextlib.contextmanager
+def _in_this_thread() -> Iterator[None]:
+    _this_thread.is_within = True
+    try:
+        with torch_private.dispatching_to(_dispatch):
+            yield
+    finally:
+        del _this_thread.is_within
+
+
+@contextlib.contextmanager
+def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
 
 
 def _starting_within(start: Callable[..., None]) -> Callable[..., None]:
     def start_within(thread: threading.Thread) -> None:
-        vars(thread)["run"] = torch_private.dispatching_to(_dispatch)(thread.run)
+        if vars(_this_thread):
+            vars(thread)["run"] = _in_this_thread()(thread.run)
         start(thread)
 
     return start_within
 
 
 def _dispatch(operation: Any, args: Any, kwargs: Any) -> Any:
-    handler = _handler_for(operation) if _active.is_set() else operation  # a thread may outlive us
+    # A thread may outlive the run that started it.
+    handler = _handler_for(operation) if _replacements.users else operation
     try:
         return handler(*args, **kwargs)
     except Unsupported as error:
@@ -121,6 +163,8 @@ def _by_kernel(operation: Any, kernel: Kernel, in_place: bool) -> Handler:
                 kind = tensor.dtype if tensor.layout is torch.strided else tensor.layout
                 raise Unsupported(f"for {kind}")
         targets = [kwargs.pop(name) for name in outs] or args[:in_place]
+        if outs and not _tensors_in(*args):  # it makes a tensor, of the type of `out`
+            kwargs["dtype"] = targets[0].dtype
         result = kernel.compute(*args, **kwargs)
         return _stored(result, targets, may_resize=not in_place) if targets else result
 

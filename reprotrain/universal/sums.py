@@ -24,7 +24,10 @@ def library_for(x: Tensor) -> Any:
 
 def dims_of(x: Tensor, dims: Dims) -> list[int]:
     named = [dims] if isinstance(dims, int) else dims or range(x.dim())
-    return sorted(dim % x.dim() for dim in named) if x.dim() else []
+    every = range(x.dim() or 1)
+    if not all(-len(every) <= dim < len(every) for dim in named):
+        raise IndexError(f"Dimension {dims} is out of range for the shape {list(x.shape)}.")
+    return sorted(every[dim] for dim in named) if x.dim() else []
 
 
 def total(

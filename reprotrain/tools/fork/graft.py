@@ -28,6 +28,7 @@ from ...storage.manifest import Fork, Manifest
 from ...storage.records import RecordsFile, read_records
 from ...storage.saver import copy_checkpoint, write_checkpoint
 from ...training import building
+from ...training.averaging import Average
 from ...training.data import Data
 from ...training.parts import Moments, Schedule
 from ...training.progress import Progress
@@ -130,6 +131,7 @@ class Graft:
         self.changed.stream = next(
             (s for s in self.data.streams() if s.task == progress.task), None
         )
+        self.changed.switches_average = base.has(Average.name) != Average.is_used(self.trainer)
         self.changed.check_settings(config, progress)
         if self.changed.rescores:
             name = config.trainer.tasks[progress.task]

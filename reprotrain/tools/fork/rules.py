@@ -38,6 +38,7 @@ class Changed:
         self.every = [*map(str, self.settings), *(f"an edit to {name}" for name in edited)]
         self.task = ""  # that is under way at the fork
         self.stream: Stream | None = None  # if that task has one
+        self.switches_average = False  # which a recipe may do by another setting
 
     def among(self, *keys: str) -> list[Change]:
         keys = tuple(key.format(self.task) for key in keys)
@@ -50,7 +51,7 @@ class Changed:
     @property
     def rescores(self) -> bool:
         """Whether earlier validations cannot be compared with later ones."""
-        return bool(self.among(*_SCORES))
+        return self.switches_average or bool(self.among(*_SCORES))
 
     def check_settings(self, config: Config, progress: Progress) -> None:
         refuse(self.among(*_AT_THE_START), "that is settled when a run begins")

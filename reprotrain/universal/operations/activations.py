@@ -117,6 +117,15 @@ _activation(
 )
 
 
+def _unless_near_zero(values: Tensor, x: Tensor, gap: float = 0.5) -> Tensor:
+    return values.masked_fill(x.abs() <= gap, 0)
+
+
+kernel("hardshrink_backward softshrink_backward")(_unless_near_zero)
+kernel("hardshrink")(lambda x, gap=0.5: _unless_near_zero(x, x, gap))
+kernel("softshrink")(lambda x, gap=0.5: _unless_near_zero(x - x.sign() * gap, x, gap))
+
+
 def _logit(p: Tensor, eps: float | None = None) -> Tensor:
     p = p if eps is None else p.clamp(eps, 1 - eps)
     return functions.log(p / (1 - p))
@@ -164,6 +173,8 @@ def _softmax(x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
 
 @kernel("_safe_softmax")
 def _softmax_or_zeros(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
+    if not x.numel():
+        return x.clone()
     is_all_masked = x.amax(dim, keepdim=True) == -math.inf
     weights = _softmax(x.to(dtype or x.dtype), dim)
     return weights.masked_fill_(is_all_masked, 0) if is_all_masked.any() else weights

@@ -18,13 +18,13 @@ _MAKING = """
     scalar_tensor set zero zeros zeros_like
 """
 _MOVING = """
-    _conj_physical _pack_padded_sequence _pin_memory _unsafe_index as_strided_scatter cat clone
-    complex conj_physical constant_pad_nd diag_embed diagonal_backward diagonal_scatter embedding
-    flip gather im2col index index_copy index_fill index_select lift_fresh_copy masked_fill
-    masked_scatter masked_scatter_backward masked_select pixel_shuffle pixel_unshuffle
-    reflection_pad1d reflection_pad2d reflection_pad3d repeat replication_pad1d replication_pad2d
-    replication_pad3d roll rot90 select_backward select_scatter slice_backward slice_scatter stack
-    take tril triu where
+    _conj_physical _pack_padded_sequence _pin_memory _unsafe_index as_strided_scatter cat
+    channel_shuffle clone complex conj_physical constant_pad_nd diag_embed diagonal_backward
+    diagonal_copy diagonal_scatter embedding flip gather im2col index index_copy index_fill
+    index_select lift_fresh_copy masked_fill masked_scatter masked_scatter_backward masked_select
+    pixel_shuffle pixel_unshuffle reflection_pad1d reflection_pad2d reflection_pad3d repeat
+    replication_pad1d replication_pad2d replication_pad3d roll rot90 select_backward select_scatter
+    slice_backward slice_scatter stack take tril triu where
 """
 _EXACT = """
     _assert_async _is_all_true _is_any_true _local_scalar_dense all allclose any bucketize
@@ -66,7 +66,7 @@ def _on_the_way(x: Tensor, dtype: torch.dtype) -> Tensor:
     is_exact=lambda x, dtype=None, **_: _is_defined(x, dtype or x.dtype),
     takes=Tensor.is_floating_point,
 )
-def _converted(x: Tensor, dtype: torch.dtype, device: Any = None, **_: Any) -> Tensor:
+def converted(x: Tensor, dtype: torch.dtype, device: Any = None, **_: Any) -> Tensor:
     return _on_the_way(x, dtype).to(device or x.device, dtype)
 
 

@@ -36,11 +36,18 @@ def unary(name: str, function: Callable[..., Tensor]) -> None:
         return in_pieces(lambda piece: function(piece, *settings, **named), x)
 
 
+def _in_float64(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    return lambda x: function(x.double()).to(x.dtype)
+
+
 for _name in "cos erf erfc erfinv exp expm1 log log1p log2 sin".split():
     unary(_name, getattr(functions, _name))
-unary("log10", lambda x: divided(functions.log(x.double()), functions.LN10).to(x.dtype))
+unary("log10", _in_float64(lambda x: divided(functions.log(x), functions.LN10)))
 unary("exp2", lambda x: functions.power(x.new_full((), 2), x))
 unary("tan", lambda x: functions.sin(x) / functions.cos(x))
+unary("sinh", _in_float64(lambda x: (functions.expm1(x) - functions.expm1(-x)) * 0.5))
+unary("cosh", _in_float64(lambda x: (functions.exp(x) + functions.exp(-x)) * 0.5))
+unary("atanh", lambda x: (functions.log1p(x) - functions.log1p(-x)) * 0.5)
 kernel("sqrt")(lambda x: functions.sqrt(floating(x)))
 kernel("rsqrt")(lambda x: functions.rsqrt(floating(x)))
 kernel("reciprocal")(lambda x: divided(1, floating(x)))
@@ -51,12 +58,26 @@ def _are_basic(*values: Any, **named: Any) -> bool:
 
 
 @kernel(
-    "abs ceil copysign floor frac round sgn sign trunc",
+    "abs ceil floor frac round sgn sign trunc",
     is_exact=lambda *values, decimals=0, **_: not decimals and _are_basic(*values),
 )
 def _to_decimals(x: Tensor, decimals: int) -> Tensor:
     scale = math.pow(10, decimals)
     return divided((x * scale).round_(), scale)
+
+
+def _is_negative(x: Tensor) -> Tensor:
+    """The sign of a NaN follows the processor that made it."""
+    return x.signbit() & ~x.isnan()
+
+
+kernel("signbit")(_is_negative)
+
+
+@kernel("copysign")
+def _copy_sign(sizes: Tensor, signs: Number) -> Tensor:
+    sizes, signs = _promoted(sizes, signs)
+    return torch.where(_is_negative(signs), -sizes.abs(), sizes.abs())
 
 
 def _is_one_operation(a: Number, b: Number, alpha: float = 1, **_: Any) -> bool:
@@ -68,6 +89,12 @@ def _is_sparse_or_complex(x: Tensor) -> bool:
     return is_sparse(x) or x.dtype in (torch.complex64, torch.complex128)
 
 
+def _in_common(x: Any, other: Number) -> Tensor:
+    """In the type of their result, so that a factor cannot overflow a smaller one."""
+    wider: Tensor = x.to(torch.result_type(x, other)) if isinstance(x, Tensor) else x
+    return wider
+
+
 @kernel("add", _is_one_operation, _is_sparse_or_complex)
 def _add(a: Tensor, b: Any, alpha: float = 1) -> Tensor:
     if isinstance(b, Tensor) and b.is_sparse:
@@ -75,11 +102,11 @@ def _add(a: Tensor, b: Any, alpha: float = 1) -> Tensor:
     if torch.result_type(a, b).is_complex:
         (p, q), (r, s) = _complex_parts(a, b)
         return torch.complex(p + r * alpha, q + s * alpha)
-    return a + b * alpha  # type: ignore[no-any-return]
+    return a + _in_common(b, a) * alpha
 
 
 kernel("sub", _is_one_operation, _is_sparse_or_complex)(lambda a, b, alpha=1: _add(a, b, -alpha))
-kernel("rsub", _is_one_operation)(lambda a, b, alpha=1: b - a * alpha)
+kernel("rsub", _is_one_operation)(lambda a, b, alpha=1: b - _in_common(a, b) * alpha)
 
 
 @kernel("mul", _are_basic, _is_sparse_or_complex)
@@ -135,10 +162,10 @@ kernel("remainder")(lambda a, b: _by_numpy(np.remainder, a, b))
 
 @kernel("addcmul")
 def _add_product(x: Tensor, a: Tensor, b: Tensor, value: float = 1) -> Tensor:
-    return x + (a if value == 1 else a * value) * b
+    return x + (_in_common(a, x) if value == 1 else _in_common(a, x) * value) * b
 
 
-kernel("addcdiv")(lambda x, a, b, value=1: x + a * value / b)
+kernel("addcdiv")(lambda x, a, b, value=1: x + _in_common(a, x) * value / b)
 
 
 @kernel("lerp")

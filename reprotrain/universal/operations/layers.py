@@ -1,4 +1,4 @@
-"""Attention, bags of embeddings, and the RMS and weight norms."""
+"""Attention, bags of embeddings, the RMS and weight norms, and resizing."""
 
 import math
 from collections.abc import Sequence
@@ -32,7 +32,10 @@ def _attention(
         scores = scores + scores.new_full(scores.shape[-2:], -math.inf).triu(1)
     if mask is not None:
         scores = scores.where(mask, -math.inf) if mask.dtype is torch.bool else scores + mask
-    return F.dropout(softmax_or_zeros(scores), dropout) @ value
+    mixed = F.dropout(softmax_or_zeros(scores), dropout) @ value
+    if query.dim() == 4 and query.stride(1) < query.stride(2) and not dropout:
+        return mixed.transpose(1, 2).contiguous().transpose(1, 2)  # as torch's, for a later `view`
+    return mixed
 
 
 @composite("embedding_bag")
@@ -77,3 +80,34 @@ def _rms_norm(
 @composite("_weight_norm")
 def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
     return direction * (length / torch.norm_except_dim(direction, 2, dim))
+
+
+def _resized(
+    x: Tensor, sizes: Sequence[int] | None, factors: Sequence[float] | None, corners: bool | None
+) -> Tensor:
+    """One axis at a time. Without `corners` it takes the nearest element, and else a mix of two."""
+    for axis, length in enumerate(x.shape[2:]):
+        size = sizes[axis] if sizes else math.floor(length * (factors or [])[axis])
+        step = 1 / factors[axis] if factors else length / size
+        places = torch.arange(size, dtype=x.dtype, device=x.device)
+        if corners is None:
+            x = x.index_select(2 + axis, (places * step).long().clamp(max=length - 1))
+            continue
+        if corners:
+            places = places * ((length - 1) / max(1, size - 1))
+        else:
+            places = ((places + 0.5) * step - 0.5).clamp(min=0)
+        below = places.long().clamp(max=length - 1)
+        low, high = (
+            x.index_select(2 + axis, n) for n in (below, (below + 1).clamp(max=length - 1))
+        )
+        x = low.lerp(high, (places - below).view(-1, *[1] * (x.dim() - 3 - axis)))
+    return x
+
+
+for _name in ("nearest1d", "nearest2d", "nearest3d"):
+    composite(f"upsample_{_name}.vec")(lambda x, sizes, factors: _resized(x, sizes, factors, None))
+for _name in ("linear1d", "bilinear2d", "trilinear3d"):
+    composite(f"upsample_{_name}.vec")(
+        lambda x, sizes, corners, factors: _resized(x, sizes, factors, corners)
+    )

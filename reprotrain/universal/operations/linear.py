@@ -10,8 +10,9 @@ from .table import Unsupported, kernel
 
 @kernel("bmm mm")
 def matrix_product(a: Tensor, b: Tensor) -> Tensor:
-    if a.dtype != b.dtype:
-        raise RuntimeError(f"The matrices must have one type, not {a.dtype} and {b.dtype}.")
+    if a.dtype != b.dtype or a.shape[:-2] != b.shape[:-2]:
+        both = (f"{list(each.shape)} of {each.dtype}" for each in (a, b))
+        raise RuntimeError(f"These matrices cannot be multiplied: {' and '.join(both)}.")
     if a.dtype is not torch.float32:  # its exact sums would need a still wider type
         raise Unsupported(f"for {a.dtype}")
     return product(a, b)

@@ -100,9 +100,12 @@ def _targets(
 def _negative_likelihood(
     x: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignored: int
 ) -> tuple[Tensor, Tensor]:
-    if target.is_floating_point():
-        raise RuntimeError(f"nll_loss needs classes as integers, not {target.dtype}.")
+    if target.is_floating_point() or (x.dim() > 1 and target.shape != x.shape[:1] + x.shape[2:]):
+        found = f"{list(target.shape)} of {target.dtype}"
+        raise RuntimeError(f"nll_loss needs one integer for each row of {list(x.shape)}: {found}.")
     dim, classes, is_used, weights = _targets(x, target, weight, ignored)
+    if weight is not None and len(weight) != x.shape[dim]:
+        raise RuntimeError(f"nll_loss has {len(weight)} weights for {x.shape[dim]} classes.")
     losses = (x.gather(dim, classes).neg_() * weights).where(is_used, 0).squeeze(dim)
     count = total(weights, keepdim=False)
     if reduction == _NONE:

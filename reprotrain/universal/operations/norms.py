@@ -82,7 +82,9 @@ def _group_norm(
     groups: int,
     eps: float,
 ) -> tuple[Tensor, ...]:
-    centred, middle, variance = _moments(x.contiguous().view(rows, groups, -1), [2])
+    centred, middle, variance = _moments(
+        x.contiguous().view(rows, groups, channels // groups * size), [2]
+    )
     scale = rsqrt(variance.add_(eps))
     y = _affine(centred.mul_(scale).view(rows, channels, size), weight, bias, (-1, 1))
     return y.view(x.shape), middle[..., 0], scale[..., 0]
@@ -125,6 +127,8 @@ def _batch_norm(
     eps: float,
 ) -> tuple[Tensor, ...]:
     dims, shape = _around_channels(x)
+    if x.dim() < 4 or not x.movedim(1, -1).is_contiguous():  # torch keeps only channels-last
+        x = x.contiguous()
     if training:
         centred, middle, variance = _moments(x, dims)
         count = x.numel() // x.shape[1]

@@ -42,6 +42,8 @@ def top(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = T
 def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | Found:
     if dim is None:
         return without_negative_zero(x.median())
+    if not x.dim():
+        return _sort(x, dim)
     place = torch.where(x.isnan().any(dim, keepdim=True), x.shape[dim] - 1, (x.shape[dim] - 1) // 2)
     values, places = (each.gather(dim, place) for each in _sort(x, dim))
     return (values, places) if keepdim else (values.squeeze(dim), places.squeeze(dim))

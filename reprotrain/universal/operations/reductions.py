@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from .. import functions
 from ..functions import divided
 from ..sums import Dims, dims_of, running, total
 from . import scattering
+from .copying import converted
 from .elementwise import in_pieces, power
-from .table import floating, is_sparse, kernel, without_negative_zero
+from .table import composite, floating, is_sparse, kernel, without_negative_zero
 
 
 def _count(x: Tensor, dims: Dims) -> int:
@@ -22,13 +24,16 @@ def _count(x: Tensor, dims: Dims) -> int:
 @kernel("sum")
 def _sum(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     if dtype is not None and not dtype.is_floating_point:
-        return total(x.to(dtype), dims, keepdim)
+        return total(converted(x, dtype), dims, keepdim)
     return total(floating(x, dtype), dims, keepdim)
 
 
 @kernel("mean")
 def mean(x: Tensor, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
     return divided(_sum(x, dims, keepdim, dtype), _count(x, dims))
+
+
+kernel("trace")(lambda x: _sum(x.diagonal()))
 
 
 @kernel("nansum")
@@ -48,6 +53,19 @@ def _running(x: Tensor, dim: int, dtype: Any, combine: Any) -> Tensor:
 
 kernel("cumsum")(lambda x, dim, dtype=None: _running(x, dim, dtype, torch.add))
 kernel("cumprod")(lambda x, dim, dtype=None: _running(x, dim, dtype, torch.mul))
+
+
+@composite("cumprod_backward")
+def _running_product_backward(gradient: Tensor, x: Tensor, dim: int, y: Tensor) -> Tensor:
+    """Torch's formula has changed between versions. This one doubles its reach, as `running`."""
+    if not x.dim() or x.shape[dim] < 2:
+        return gradient
+    sums, x, y = (each.movedim(dim, -1) for each in (gradient, x, y))
+    factors, reach = F.pad(x, (-1, 1)), 1
+    while reach < x.shape[-1]:
+        sums = sums + factors * F.pad(sums, (-reach, reach))
+        factors, reach = factors * F.pad(factors, (-reach, reach)), 2 * reach
+    return (sums * F.pad(y, (1, -1), value=1)).movedim(-1, dim)
 
 
 @kernel("var_mean")
@@ -90,6 +108,8 @@ def norm(
 @kernel("logsumexp")
 def _log_sum_exp(x: Tensor, dims: Dims, keepdim: bool = False) -> Tensor:
     x = floating(x)
+    if not x.numel():
+        return total(x, dims, keepdim).fill_(-math.inf)
     largest = without_negative_zero(x.amax(dims_of(x, dims), keepdim=True).nan_to_num_(0, 0, 0))
     sums = total(in_pieces(functions.exp, x - largest), dims, keepdim)
     return functions.log(sums).add_(largest.view(sums.shape))

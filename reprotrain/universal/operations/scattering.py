@@ -96,6 +96,21 @@ def _undoing(name: str) -> None:
         return added_at(gradient.new_zeros(shape), places.long(), gradient)
 
 
+@kernel("col2im")
+def _fold(patches: Tensor, sizes: Sequence[int], *settings: Any) -> Tensor:
+    """The padding has place 0, which is then dropped."""
+    shape = *patches.shape[:-2], patches.shape[-2] // math.prod(settings[0]), *sizes
+    places = torch.ops.aten.im2col(places_in(shape, patches).double() + 1, *settings).long()
+    return (
+        added_at(patches.new_zeros(1 + math.prod(shape)), places, patches)[1:].view(shape).clone()
+    )
+
+
+@kernel("put", is_exact=lambda *given: not any(given[3:4]))
+def _put(x: Tensor, places: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    return added_at(x, places_in(x.shape, x).take(places).flatten(), values.flatten())
+
+
 _undoing("unfold")
 for _count in (1, 2, 3):
     _undoing(f"reflection_pad{_count}d")
