@@ -126,3 +126,16 @@ def test_evaluating_other_queries_and_training_queries(capsys):
     for file, flattered in (("run/test.qrels", False), ("qrels.txt", True)):
         reprotrain.load("run", **{"data.test": file}).evaluate()
         assert ("scores are too high" in capsys.readouterr().err) == flattered
+
+
+def test_a_long_query_is_reported_or_refused(capsys):
+    command = [*tiny("ranker"), "model.max_len=12", "trainer.max_steps=1"]
+    with open("queries.tsv", "a") as file:
+        file.write(f"long\t{'common ' * 13}\n")
+    compose(command).trainer().fit()
+    assert (
+        "queries.tsv: truncated 1 texts to model.max_len=12, which cuts 3"
+        in capsys.readouterr().err
+    )
+    with pytest.raises(ReprotrainError, match=r"queries.tsv: query long has 13 tokens"):
+        compose([*command, "data.overflow=error"]).trainer().fit()

@@ -116,3 +116,8 @@ def test_doubtful_judgements(capsys):
 def test_runs(text):
     scores = read_run(saved(text), None)["7"]
     assert scores["a"] > scores["b"]
+
+
+def test_comments_among_the_judgements():
+    text = "# round 1\nq1 0 d1 1\n# judged in round 2\n#by hand, 3 times\n#7 0 d2 2\n# a 1\n"
+    assert read_judgements(saved(text), None) == {"q1": {"d1": 1}, "#7": {"d2": 2}}

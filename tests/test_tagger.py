@@ -149,3 +149,19 @@ def test_checkpoints_scored_in_a_loop_equal_their_scores_in_fresh_processes():
     assert [epoch.model().memory.counts.sum() for epoch in epochs] == [tokens] * 3
     state.model.memory.empty()
     assert evaluate(state, data, "valid", Group()) != fresh[2]
+
+
+def test_span_tags_may_stand_before_the_words():
+    text = "O\tshow\nB-ACTOR\tanna\nI-ACTOR\tberg\n"
+    words, tags = ["show", "anna", "berg"], ["O", "B-ACTOR", "I-ACTOR"]
+    assert sentences(text) == [(words, tags)]
+    assert read_untagged(Path("a"), ColumnsConfig(), tags) == [words]
+    assert sentences(text, word=1) == [(tags, words)]
+
+
+@pytest.mark.parametrize(
+    "lines", [["The dog barks ."], ["It barks .", "It bites ."], ["Generation X"], ["X a", "X b"]]
+)
+def test_a_sentence_with_a_word_that_is_a_tag_is_no_row_of_columns(lines):
+    Path("a").write_text("\n".join(lines))
+    assert read_untagged(Path("a"), ColumnsConfig(), {"DT", "X", "."}) == lines

@@ -229,3 +229,9 @@ def test_a_download_is_checked_and_kept(monkeypatch, tmp_path):
     assert sources.fetch("set", "good").read_text() == "content" and list(
         path.parent.iterdir()
     ) == [path]
+
+
+def test_a_list_of_numbers_in_a_cell_is_several_labels():
+    content = b'text,labels\nfirst,"[1, 5]"\nsecond,[2]\nthird,[]\n'
+    assert [[*labels] for _, labels in records("a.csv", content)] == [["1", "5"], ["2"], []]
+    assert [*records("a.csv", content, multilabel=False)[0][1]] == ["[1, 5]"]

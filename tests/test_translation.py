@@ -174,4 +174,4 @@ def test_a_fork_that_loses_the_default_average_forgets_its_scores():
         [*tiny("nmt_brnn"), "run.dir=run", "validation.mode=min", "trainer.epochs=3"]
     ).trainer().fit()
     assert result_of("run")["best"]["step"] == 3
-    assert reprotrain.fork("run", 3, **{"model.sparse_embeddings": True}).fit()["best"]["step"] > 3
+    assert reprotrain.fork("run", 3, **{"model.sparse_embeddings": True})["best"]["step"] > 3

@@ -16,6 +16,12 @@ def is_tuned(trainer: Trainer) -> bool:
     return are_ours and config.edition != 1
 
 
+def is_corrected(trainer: Trainer) -> bool:
+    """From edition 2, in a user's subclass too: the first one's result was wrong."""
+    config = trainer.config.trainer
+    return type(config).__module__.startswith("reprotrain.") and config.edition != 1
+
+
 def has_tuned_model(trainer: Trainer) -> bool:
     """The hand-written backward passes are for float32. A compiler does better without them."""
     config = trainer.config.trainer

@@ -14,12 +14,13 @@ from torch.distributions import Categorical
 from reprotrain import Trainer, order
 from reprotrain.log import log
 
-from ..layers.editions import has_tuned_model, is_tuned
+from ..layers.editions import has_tuned_model, is_corrected, is_tuned
 from ..layers.softmax_loss import softmax_loss
 from ..text import overflow
 from ..text.batching import length_mask, padded
 from ..text.derived import from_assets
 from ..text.output import note_synthetic, suggest_next
+from ..text.scripts import bleu_tokenizer
 from ..text.sources import unless_empty
 from ..text.vocabulary import END, START, UNKNOWN, Vocabulary
 from .config import TranslatorConfig
@@ -132,13 +133,17 @@ class Translator(Trainer):
 
         losses, counts = zip(*(output["loss"] for output in outputs), strict=True)
         translations, references = zip(*(pair for o in outputs for pair in o["texts"]), strict=True)
-        tokenize = "none" if self.config.data.tokenized else "13a"
-        bleu = BLEU(self.config.vocabulary.lowercase, force=True, tokenize=tokenize)
+        bleu = BLEU(self.config.vocabulary.lowercase, force=True, tokenize=self._bleu_tokenizer())
         return {
             "loss": math.fsum(loss * n for loss, n in zip(losses, counts, strict=True))
             / sum(counts),
             "bleu": min(100.0, bleu.corpus_score(translations, [references]).score),
         }
+
+    def _bleu_tokenizer(self) -> str:
+        if self.config.data.tokenized:
+            return "none"
+        return bleu_tokenizer(self._words[1].tokens) if is_corrected(self) else "13a"
 
     def predict(self, model: Brnn, inputs: list[str]) -> list[str]:
         sizes = [len(self._words[0].split(text)) for text in inputs]

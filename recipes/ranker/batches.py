@@ -1,6 +1,6 @@
 """Queries and their candidates as tensors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +54,16 @@ class IndexedCollection:
         truncated, cut = int((cuts > 0).sum()), int(cuts.sum())
         overflow.report_cut(where, truncated, cut, int(sizes.sum()), self.model.max_len)
         return truncated, cut
+
+    def check_queries(self, where: str, texts: Mapping[str, str], policy: str) -> None:
+        """Refuse, or report, those that are too long. Words that no document has do not count."""
+        max_len, number = self.model.max_len, self.collection.number
+        sizes = {name: len(number(terms_of(text, self.language))) for name, text in texts.items()}
+        cuts = {name: size - (max_len - 2) for name, size in sizes.items() if size > max_len - 2}
+        if cuts and policy == "error":
+            name = next(iter(cuts))
+            raise overflow.too_long(f"{where}: query {name}", sizes[name], max_len)
+        overflow.report_cut(where, len(cuts), sum(cuts.values()), sum(sizes.values()), max_len)
 
     def terms(self, text: str) -> list[int]:
         return self.collection.number(terms_of(text, self.language))[: self.model.max_len - 2]

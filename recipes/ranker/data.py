@@ -27,6 +27,7 @@ class JudgedQueries:
         self.unmatched: dict[Path, int] = {}
         self._files: dict[Path, Scores] = {}
         self._splits: dict[str, list[Query]] = {}
+        indexed.check_queries(str(config.queries), self.texts, config.overflow)
         cut = indexed.report_cut(str(config.documents), self.texts.values())
         self.truncated, self.tokens_cut = cut
 

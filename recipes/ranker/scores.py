@@ -69,6 +69,10 @@ def _read(
     for index, (line, cells) in enumerate(rows):
         if header and (line <= header[0] or _folded(cells) == _folded(_cells(header[2]))):
             continue
+        if cells[0].startswith("#") and not _holds_a_number(
+            cells, places or layouts.get(len(cells))
+        ):
+            continue  # a comment, as in trec_eval; but "#7" may be a query's name
         if not header and not index and not any(map(str.isdigit, "".join(cells))):
             continue  # a title, or a header of unknown names
         try:
@@ -94,6 +98,11 @@ def _read(
             f"the first on line {conflicts[0]}. The later one counts."
         )
     return scores, name
+
+
+def _holds_a_number(cells: list[str], places: Places | None) -> bool:
+    is_row = cells[0] != "#" and places is not None and places[2] < len(cells)
+    return bool(is_row and places and re.fullmatch(r"[-+.\deE]*\d\.?", cells[places[2]]))
 
 
 def _find_header(

@@ -158,6 +158,7 @@ class Ranker(Trainer):
         )
         indexed = self._indexed(self._collection(self.task))
         data = located(self.config.data, self.task)
+        indexed.check_queries("input", texts, data.overflow)
         found = first_stage.for_inputs(indexed, data, texts, self._own_queries())
         if empty := [name for name in texts if not found[name]]:
             log.warning(f"No document matches these queries: {', '.join(empty)}.")
@@ -177,6 +178,7 @@ class Ranker(Trainer):
         language = self.config.data.language
         known = [term for term in terms_of(text, language) if term in self._words]
         indexed = self._indexed(Collection.of_texts(documents, language, known))
+        indexed.check_queries("input", {f"'{text[:40]}'": text}, self.config.data.overflow)
         names, bm25 = indexed.collection.names, indexed.collection.bm25(indexed.terms(text))
         first = first_stage.standardised(dict(zip(names, bm25.tolist(), strict=True)))
         scores = list(self._rank(model, indexed, Query("", text, first, {})).values())

@@ -11,7 +11,7 @@ from reprotrain.lines import MAX_RECORD, read_lines, too_long
 from ..text.rows import Row, suffix_of
 from ..text.vocabulary import normalized
 from .config import ColumnsConfig
-from .layout import Layout, find_layout
+from .layout import Layout, are_span_tags, find_layout
 
 _SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".tsv", ".annotated")
 _SAMPLE = 2000  # lines
@@ -35,9 +35,12 @@ def read_untagged(
     lines = list(read_lines(path, config.encoding))
     sample = [line for line in lines[:_SAMPLE] if line.strip() and not line.startswith("#")]
     rows = [Layout().cells(line) for line in sample if not line.startswith("-DOCSTART-")]
-    even = len({*map(len, rows)}) == 1
-    columns = [*zip(*rows, strict=True)][1:] if even else []
-    has_tags = any(2 * sum(cell in labels for cell in cells) > len(cells) for cells in columns)
+    even = len(rows) > 1 and len({*map(len, rows)}) == 1 and len(rows[0]) > 1
+    columns = [*zip(*rows, strict=True)] if even else []
+    # A sentence may end in the tag ".", or begin with the tag "I".
+    telling = {label for label in labels if any(map(str.isalnum, label))}
+    has_tags = any(2 * sum(c in telling for c in cells) > len(cells) for cells in columns[1:])
+    has_tags = has_tags or (bool(columns) and are_span_tags(columns[0]))
     by_suffix = suffix_of(path) in _SUFFIXES
     if suffix_of(path) == ".tsv" and not any("\t" in line for line in sample):
         by_suffix = all(len(row) == 1 for row in rows)

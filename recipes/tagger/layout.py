@@ -107,12 +107,21 @@ def _without_header(layout: Layout, body: list[str], filled: list[str]) -> None:
         columns = zip(*(row for rows in sentences for row in rows), strict=False)
         spans = (i for i, cells in enumerate(columns) if i > 1 and "O" in cells)
         layout.tag = next(spans, layout.tag)
+    rows = [row for rows in sentences for row in rows]
+    if are_span_tags([row[0] for row in rows]) and not are_span_tags([row[-1] for row in rows]):
+        layout.word, layout.tag = layout.width - 1, 0  # as in MIT's corpora
+
+
+def are_span_tags(cells: Sequence[str]) -> bool:
+    return all(re.fullmatch(r"O|[BIESLUM]-.+", cell) for cell in cells) and {*cells} > {"O"}
 
 
 def _apply_settings(layout: Layout, where: str, config: ColumnsConfig, tagged: bool) -> None:
     width = layout.width
     if config.word and (tagged or width > 1):
         layout.word = config.word - 1
+        if layout.word == layout.tag == 0:  # they looked like tags, but are words
+            layout.tag = width - 1
         if layout.numbered and not layout.universal:
             layout.tag = width - 1
     if not tagged:

@@ -1,18 +1,20 @@
 """Training, scoring and using the tagger."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from reprotrain import Trainer, on_host, order, to_device
+from reprotrain.log import log
 
 from ..text import overflow
 from ..text.derived import from_assets
 from ..text.labels import grown_labels
 from ..text.output import note_synthetic, suggest_next
+from ..text.scripts import UNSPACED, by_character
 from ..text.sources import unless_empty
 from ..text.vocabulary import normalized, split_words
 from .config import TaggerConfig
@@ -22,6 +24,7 @@ from .model import BiLstmCrf
 from .spans import scheme_of, scores, spans_of
 
 Scored = tuple[float, list[tuple[list[str], list[str]]]]  # summed loss; predicted and gold tags
+_LONGEST_WORD = 6  # characters without spaces. More are likely to be several words
 
 
 class Tagger(Trainer):
@@ -100,7 +103,7 @@ class Tagger(Trainer):
 
     def predict(self, model: BiLstmCrf, inputs: list[str | list[str]]) -> list[dict[str, Any]]:
         """Tag texts, or lists of words. Every word gets a tag: a long sentence goes in pieces."""
-        sentences = words_in(inputs)
+        sentences = words_in(inputs, self.assets["forms"])
         if self.config.data.overflow == "error":
             overflow.check_inputs([*map(len, sentences)], self.config.model.max_len, "error")
         room, outputs = self.config.model.max_len - 2, []
@@ -123,8 +126,26 @@ class Tagger(Trainer):
         ]
 
 
-def words_in(inputs: list[str | list[str]]) -> list[list[str]]:
-    return [split_words(normalized(item)) if isinstance(item, str) else item for item in inputs]
+def words_in(inputs: list[str | list[str]], forms: Collection[str] = ()) -> list[list[str]]:
+    """Text without spaces is split into characters, if the training data's `forms` were."""
+    sentences = [split_words(normalized(x)) if isinstance(x, str) else x for x in inputs]
+    texts = [words for words, x in zip(sentences, inputs, strict=True) if isinstance(x, str)]
+    runs = [word for words in texts for word in words if _unspaced_length(word) > 1]
+    if runs and max(map(_unspaced_length, forms), default=0) == 1:
+        for words in texts:
+            words[:] = [piece for word in words for piece in by_character(word)]
+    elif long := [
+        run for run in runs if _unspaced_length(run) > _LONGEST_WORD and run not in forms
+    ]:
+        log.warning(
+            f"'{long[0][:40]}' is tagged as one word. Put spaces between the words of such a "
+            "text, as the training data has them on lines of their own."
+        )
+    return sentences
+
+
+def _unspaced_length(word: str) -> int:
+    return len(by_character(word)) if UNSPACED.search(word) else 0
 
 
 def tagged(words: list[str], tags: list[str], labels: list[str]) -> dict[str, Any]:

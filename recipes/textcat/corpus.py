@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -97,10 +98,16 @@ def _all_labels(corpus: Corpus[LabelledConfig]) -> tuple[list[str], int | None]:
     return sorted(labels), several
 
 
+def _is_json(cell: str, config: LabelledConfig) -> bool:
+    """With `multilabel=false`, "[0, 10]" is the name of a class, such as a range."""
+    is_numbers = config.multilabel is not False and re.fullmatch(r"\s*\[[\d\s,]*\]\s*", cell)
+    return bool(is_numbers or re.match(r'\s*[\[{]\s*"', cell))
+
+
 def _labels_in(cell: Any, config: LabelledConfig, where: str) -> dict[str, float]:
-    if isinstance(cell, str) and cell.lstrip().startswith(('{"', '["')):
-        with contextlib.suppress(ValueError):
-            cell = json.loads(cell)
+    if isinstance(cell, str) and _is_json(cell, config):
+        with contextlib.suppress(ValueError, RecursionError):
+            cell = json.loads(cell, parse_int=str, parse_float=str)  # numbers keep their spelling
     if isinstance(cell, str):
         cell = cell.split(config.separator) if config.multilabel else [cell]
     with contextlib.suppress(TypeError, ValueError):

@@ -29,6 +29,7 @@ def advice(state: State, data: Data, callers_dtype: torch.dtype) -> Iterator[str
         )
     yield from _untrained_parameters(state)
     yield from _unknown_direction(state, data)
+    yield from _all_warm_up(state)
     for task in range(len(state.config.trainer.tasks)):
         for split in ("valid", "test"):
             yield from _leak(data, task, split)
@@ -56,6 +57,18 @@ def _unknown_direction(state: State, data: Data) -> Iterator[str]:
         yield (
             f"Taking a higher '{rule.metric}' for a better one. "
             "Set validation.mode to max or min, to say which it is."
+        )
+
+
+def _all_warm_up(state: State) -> Iterator[str]:
+    """Of a new run. One that `max_steps` ends is a trial, and meant to be short."""
+    steps, warm_up = state.progress.horizon, state.config.schedule.warmup_steps
+    is_trial = steps == state.config.trainer.max_steps
+    is_ours = not overrides(state.trainer, "build_scheduler")
+    if 0 < steps < warm_up and is_ours and not (is_trial or state.progress.step):
+        yield (
+            f"All {steps:,} steps lie within the warm-up of {warm_up:,}, so the rate never reaches "
+            "its height. Lower schedule.warmup_steps, or raise trainer.epochs."
         )
 
 

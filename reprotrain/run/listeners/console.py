@@ -196,6 +196,7 @@ def conclude(run: Run, result: Mapping[str, Any], was_finished: bool) -> None:
         log.info(
             f"Stopped early: the {rule.metric} did not improve in {rule.patience} validations."
         )
+    _tell_of_a_tie(run.state)
     best = run.state.progress.best_step(config)
     where = f"the best step, {best}" if result["best"] else "the end"
     for split in ("valid", "test"):
@@ -203,6 +204,17 @@ def conclude(run: Run, result: Mapping[str, Any], was_finished: bool) -> None:
             log.info(f"{split}, at {where}: {format_metrics(metrics)}")
     inexact = "" if result["exact"] else " (inexact: see drift in manifest.json)"
     log.info(f"fingerprint {result['fingerprint']}{inexact}")
+
+
+def _tell_of_a_tie(state: State) -> None:
+    best, metric = state.progress.best(state.config), state.config.validation.metric
+    if best is None or (last := state.progress.validations[-1]) is best:
+        return
+    if metric in best["metrics"] and last["metrics"].get(metric) == best["metrics"][metric]:
+        log.info(
+            f"The {metric} cannot tell step {best['step']} from step {last['step']}, so the earlier "
+            "counts as the best. validation.metric can name another score."
+        )
 
 
 def _short(path: Path) -> Path:

@@ -1,0 +1,63 @@
+"""Text in other scripts than Latin, and settings that do not suit the data."""
+
+import pytest
+from reprotrain.recipes.tagger.trainer import words_in
+from reprotrain.recipes.text.scripts import bleu_tokenizer
+from tiny_recipes import tiny
+from toys import Toy
+
+from reprotrain.cli.compose import compose
+
+
+@pytest.mark.parametrize(
+    ("text", "tokenizer"),
+    [
+        ("我们在 IBM 工作。", "zh"),
+        ("私は東京に住んでいます。", "char"),
+        ("ฉันทำงานที่บ้าน", "char"),
+        ("मैं घर जा रहा हूँ।", "intl"),
+        ("هل أنت بخير؟", "intl"),
+        ("나는 집에 간다.", "13a"),
+        ("Über den Fluss, sagt 李 leise.", "13a"),
+        ("", "13a"),
+    ],
+)
+def test_bleu_has_the_scripts_tokenizer(text, tokenizer):
+    assert bleu_tokenizer(text.split()) == tokenizer
+
+
+@pytest.mark.parametrize(("edition", "bleu"), [(1, 0), (2, 100)])
+def test_a_perfect_chinese_translation_scores_100(edition, bleu, tmp_path):
+    command = [*tiny("nmt_brnn"), f"trainer.edition={edition}", "data.valid_share=0"]
+    (tmp_path / "pairs.tsv").write_text("source\ttarget\nwe drink tea\t我们今天喝绿茶。\n", "utf-8")
+    (trainer := compose([*command, "trainer.max_steps=1"]).trainer()).fit()
+    outputs = [{"loss": (0.0, 1), "texts": [("我们今天喝绿茶。",) * 2]}]
+    assert trainer.score(outputs)["bleu"] == pytest.approx(bleu)
+
+
+def test_unspaced_text_is_split_as_the_taggers_training_data_was(capsys):
+    text = "王明在IBM工作了很多年。"
+    by_characters = words_in([text, ["王明"]], ["王", "IBM", "。"])
+    assert by_characters == [[*"王明在", "IBM", *"工作了很多年。"], ["王明"]]
+    assert words_in(["王明 在 北京"], ["王明", "在"]) == [["王明", "在", "北京"]]
+    assert not capsys.readouterr().err
+    assert words_in([text], ["王明", "在"]) == [[text[:-1], "。"]]
+    assert "is tagged as one word" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "warns"), [({}, True), ({"epochs": 4}, False), ({"max_steps": 2}, False)]
+)
+def test_a_run_that_ends_within_its_warm_up_says_so(settings, warns, capsys):
+    Toy(schedule={"warmup_steps": 16}, **settings).fit()
+    assert ("All 12 steps lie within the warm-up" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.02])
+def test_a_score_that_cannot_tell_the_epochs_apart_is_named(rate, capsys):
+    class Fixed(Toy):
+        def eval_data(self, split):
+            return list(super().eval_data(split))
+
+    Fixed(lr=rate).fit()
+    assert ("The loss cannot tell step 4 from step 12" in capsys.readouterr().err) == (rate == 0)
