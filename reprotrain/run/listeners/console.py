@@ -212,8 +212,8 @@ def _tell_of_a_tie(state: State) -> None:
         return
     if metric in best["metrics"] and last["metrics"].get(metric) == best["metrics"][metric]:
         log.info(
-            f"The {metric} cannot tell step {best['step']} from step {last['step']}, so the earlier "
-            "counts as the best. validation.metric can name another score."
+            f"The {metric} cannot tell step {best['step']} from step {last['step']}, so the "
+            "earlier counts as the best. validation.metric can name another score."
         )
 
 
