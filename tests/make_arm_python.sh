@@ -15,8 +15,9 @@ for_arm update
 for_arm install --yes --download-only --no-install-recommends python3.11 libstdc++6
 find "$folder/apt/archives" -name '*.deb' -exec dpkg --extract {} "$folder/system" \;
 
+# Code outside a folder called site-packages would be taken for the user's, and looked into.
 # pip would choose the dependencies of this machine, CUDA's among them, so they are listed.
-install="${PYTHON:-python3} -m pip install --quiet --no-deps --target $folder/packages"
+install="${PYTHON:-python3} -m pip install --quiet --no-deps --target $folder/site-packages"
 $install --only-binary :all: --python-version 3.11 \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
     "torch==2.9.*" "hydra-core<1.4" "omegaconf<2.4" "mpmath<1.4" cloudpickle colorama filelock fsspec jinja2 \
@@ -26,7 +27,7 @@ $install "antlr4-python3-runtime==4.9.*"  # pure Python, without a wheel
 
 cat > "$folder/python" << END
 #!/bin/sh
-export PYTHONHOME="$folder/system/usr" PYTHONPATH="$folder/packages:\${PYTHONPATH:-}"
+export PYTHONHOME="$folder/system/usr" PYTHONPATH="$folder/site-packages:\${PYTHONPATH:-}"
 exec qemu-aarch64 -cpu neoverse-n1 -L "$folder/system" "$folder/system/usr/bin/python3.11" "\$@"
 END
 chmod +x "$folder/python"
