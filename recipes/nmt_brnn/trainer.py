@@ -77,7 +77,9 @@ class Translator(Trainer):
 
     def batches(self, data: Pairs, epoch: int) -> Iterable[Sequence[int]]:
         size = self.config.trainer.batch_size
-        lengths = by_both_lengths(*data.lengths) if is_tuned(self) else data.lengths[0]
+        # With the loss as a mean over tokens, batches of like targets were seen to learn less.
+        by_both = is_tuned(self) and self.config.model.loss_per == "sentence"
+        lengths = by_both_lengths(*data.lengths) if by_both else data.lengths[0]
         return order.bucketed(lengths, self.config.seed, epoch, batch_size=size)
 
     def eval_batches(self, data: Pairs) -> Iterable[Sequence[int]]:
