@@ -1,16 +1,18 @@
 """Losses. Torch builds the others, such as cross-entropy and L1, from basic operations."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from ..functions import divided, log, log1p
 from ..sums import total
 from .activations import log_sigmoid
 from .reductions import mean
-from .table import kernel
+from .table import composite, floating, kernel
 
 _NONE, _MEAN, _SUM = range(3)  # torch's numbers for `reduction`
 
@@ -129,3 +131,32 @@ def _negative_likelihood_backward(
         gradient = gradient.reshape(classes.shape)
     slopes = -weights * (gradient / count if reduction == _MEAN else gradient)
     return x.new_zeros(x.shape).scatter_(dim, classes, slopes.where(is_used, 0))
+
+
+# Torch has these as one C++ expression each, whose sides x86's compiler and Arm's evaluate in
+# opposite orders. Autograd adds a tensor's gradients in the order in which its uses were made.
+
+
+def _reduced_within(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
+
+
+@composite("kl_div")
+def _divergence(x: Tensor, target: Tensor, how: int = _MEAN, *, log_target: bool = False) -> Tensor:
+    losses = target.exp() * (target - x) if log_target else target.xlogy(target) - target * x
+    return _reduced_within(losses, how)
+
+
+@composite("poisson_nll_loss")
+def _poisson(x: Tensor, target: Tensor, is_log: bool, full: bool, eps: float, how: int) -> Tensor:
+    losses = x.exp() - target * x if is_log else x - target * (x + eps).log()
+    if full:
+        stirling = target * target.log() - target + 0.5 * (2 * math.pi * target).log()
+        losses = losses + stirling.masked_fill(target <= 1, 0)
+    return _reduced_within(losses, how)
+
+
+@composite("cosine_similarity")
+def _cosine(a: Tensor, b: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    a, b = (F.normalize(floating(x), dim=dim, eps=eps) for x in torch.broadcast_tensors(a, b))
+    return (a * b).sum(dim)
