@@ -86,12 +86,14 @@ def vocabularies_of(
     }
 
 
-def by_both_lengths(sources: NDArray[Any], targets: NDArray[Any]) -> NDArray[np.int64]:
-    """A key to sort by. The decoder then makes fewer steps, and a batch's shards take like time.
+def length_key(sources: NDArray[Any], targets: NDArray[Any], loss_per: str) -> NDArray[Any]:
+    """What to sort by. With like targets the decoder makes fewer steps, and shards take like time.
 
     Targets grow within one source length and shrink within the next, so a batch that has both
     source lengths has like targets too.
     """
+    if loss_per == "token":  # such batches were seen to learn less, by as much as they save
+        return sources
     sources, most = sources.astype(np.int64), int(targets.max(initial=0))
     return np.asarray(sources * (most + 1) + np.where(sources % 2, most - targets, targets))
 

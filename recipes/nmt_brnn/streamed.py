@@ -16,7 +16,7 @@ from ..text.sources import unless_empty
 from ..text.streamed_records import Record, Records
 from ..text.vocabulary import Vocabulary, normalized
 from .config import StreamedTranslatorConfig
-from .data import Pair, Pairs, by_both_lengths, fields_of, find, shown, vocabularies_of
+from .data import Pair, Pairs, fields_of, find, length_key, shown, vocabularies_of
 from .streamed_files import check_small_pairs, pieces_in
 from .trainer import Translator
 
@@ -72,7 +72,8 @@ class StreamedTranslator(Translator):
             source, target = (np.array(side[: max_len - 2], np.int32) for side in ids)
             pairs.append(Pair(source, target, *texts))
         sizes = np.array([(len(pair.source), len(pair.target)) for pair in pairs]).reshape(-1, 2)
-        lengths, size = by_both_lengths(*sizes.T).tolist(), config.trainer.batch_size
+        lengths = length_key(sizes[:, 0], sizes[:, 1], config.model.loss_per).tolist()
+        size = config.trainer.batch_size
         return [pairs[i] for i in in_batches_of_like_length(lengths, size, given, config.seed, key)]
 
     def _report_cut(self, pairs: list[tuple[str, str]], assets: Any, max_len: int) -> None:

@@ -24,7 +24,7 @@ from ..text.scripts import bleu_tokenizer
 from ..text.sources import unless_empty
 from ..text.vocabulary import END, START, UNKNOWN, Vocabulary
 from .config import TranslatorConfig
-from .data import Pair, Pairs, by_both_lengths, extended_vocabularies, find
+from .data import Pair, Pairs, extended_vocabularies, find, length_key
 from .model import Brnn
 from .search import beam_search
 from .tuned import TunedBrnn, products_for
@@ -77,9 +77,9 @@ class Translator(Trainer):
 
     def batches(self, data: Pairs, epoch: int) -> Iterable[Sequence[int]]:
         size = self.config.trainer.batch_size
-        # With the loss as a mean over tokens, batches of like targets were seen to learn less.
-        by_both = is_tuned(self) and self.config.model.loss_per == "sentence"
-        lengths = by_both_lengths(*data.lengths) if by_both else data.lengths[0]
+        lengths, targets = data.lengths
+        if is_tuned(self):
+            lengths = length_key(lengths, targets, self.config.model.loss_per)
         return order.bucketed(lengths, self.config.seed, epoch, batch_size=size)
 
     def eval_batches(self, data: Pairs) -> Iterable[Sequence[int]]:
