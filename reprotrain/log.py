@@ -50,6 +50,14 @@ def log_level(level: int) -> Iterator[None]:
         log.setLevel(before)
 
 
+def warn_once(message: str) -> None:
+    """For what is found each time that a file is read."""
+    if message not in _warned and log.isEnabledFor(logging.WARNING):
+        _warned.add(message)
+        log.warning(message)
+
+
+_warned: set[str] = set()
 log = logging.getLogger("reprotrain")
 log.addFilter(_make_printable)
 log.addHandler(_Console())

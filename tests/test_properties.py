@@ -11,7 +11,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reprotrain.recipes.text.config import TableConfig
-from reprotrain.recipes.text.tables import Field, read_table
+from reprotrain.recipes.text.fields import Field
+from reprotrain.recipes.text.tables import read_table
 
 from reprotrain import order
 from reprotrain.determinism.keys import seeds

@@ -8,6 +8,7 @@ from reprotrain.recipes.tagger.config import ColumnsConfig
 from reprotrain.recipes.tagger.conll import read_sentences, read_untagged
 from reprotrain.recipes.tagger.memory import Memory
 from reprotrain.recipes.tagger.spans import scheme_of, scores, spans_of
+from reprotrain.recipes.text.rows import Lines
 from tiny_recipes import tiny
 
 import reprotrain
@@ -21,7 +22,10 @@ from reprotrain.training.evaluation import evaluate
 
 def sentences(text, **settings):
     Path("a").write_text(text)
-    return [(s.words, s.tags) for s in read_sentences(Path("a"), ColumnsConfig(**settings))]
+    return [
+        (s.words, s.tags)
+        for s in read_sentences(Lines(Path("a"), None), ColumnsConfig(**settings), {})
+    ]
 
 
 def test_conll_columns():
@@ -82,7 +86,7 @@ def test_a_hash_that_opens_a_sentence_is_a_word_if_its_row_fits():
 )
 def test_predict_tells_columns_from_text(name, text, inputs):
     Path(name).write_text(text)
-    assert read_untagged(Path(name), ColumnsConfig(word=2), {"O", "B-X"}) == inputs
+    assert list(read_untagged(Path(name), ColumnsConfig(word=2), {"O", "B-X"})) == inputs
 
 
 @pytest.mark.parametrize(
@@ -155,7 +159,7 @@ def test_span_tags_may_stand_before_the_words():
     text = "O\tshow\nB-ACTOR\tanna\nI-ACTOR\tberg\n"
     words, tags = ["show", "anna", "berg"], ["O", "B-ACTOR", "I-ACTOR"]
     assert sentences(text) == [(words, tags)]
-    assert read_untagged(Path("a"), ColumnsConfig(), tags) == [words]
+    assert list(read_untagged(Path("a"), ColumnsConfig(), tags)) == [words]
     assert sentences(text, word=1) == [(tags, words)]
 
 
@@ -164,4 +168,4 @@ def test_span_tags_may_stand_before_the_words():
 )
 def test_a_sentence_with_a_word_that_is_a_tag_is_no_row_of_columns(lines):
     Path("a").write_text("\n".join(lines))
-    assert read_untagged(Path("a"), ColumnsConfig(), {"DT", "X", "."}) == lines
+    assert list(read_untagged(Path("a"), ColumnsConfig(), {"DT", "X", "."})) == lines

@@ -15,7 +15,8 @@ from ..text import overflow, sources
 from ..text.cache import Notes, Skipped
 from ..text.config import VocabularyConfig
 from ..text.corpus import Corpus, Rows, Tokenised
-from ..text.tables import Field, read_table
+from ..text.fields import Field
+from ..text.tables import read_table
 from ..text.vocabulary import Vocabulary, empty_vocabulary, extended, normalized
 from .config import ParallelConfig
 from .grammar import sentence_pairs

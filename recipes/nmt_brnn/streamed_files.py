@@ -4,9 +4,7 @@ A line that one side lacks spoils every pair after it, and a stream would learn 
 file's end. So small files are counted first, and all are watched while they are read.
 """
 
-import functools
 import itertools
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +13,7 @@ import numpy as np
 
 from reprotrain import ReprotrainError
 from reprotrain.lines import read_lines
-from reprotrain.log import log
+from reprotrain.log import warn_once
 
 from ..text.blocks import READ_AT_ONCE, is_plain, lines_from
 from ..text.streamed_records import Files, Piece, Record, Records, corpus_files, sequential, table
@@ -26,7 +24,6 @@ _COUNTED = READ_AT_ONCE // 4  # bytes. Lines are read more slowly than blocks
 _PACKING = 4  # about how much gzip shrinks text
 _WATCHED = 5_000  # pairs at a time
 _LEAST_CORRELATION = 0.2  # of their sides' lengths. Translations have about 0.9
-_warn_once = functools.cache(log.warning)
 
 
 def pieces_in(root: Path, data: StreamedParallelConfig) -> list[Piece]:
@@ -101,8 +98,8 @@ def _watched(
             with np.errstate(invalid="ignore"):  # a side of one length has no correlation
                 alike = {n: np.corrcoef(source, np.roll(target, n))[0, 1] for n in range(-3, 4)}
             were_alike |= max(alike.values()) > 2 * _LEAST_CORRELATION
-            if were_alike and alike[0] < _LEAST_CORRELATION and log.isEnabledFor(logging.WARNING):
-                _warn_once(
+            if were_alike and alike[0] < _LEAST_CORRELATION:
+                warn_once(
                     f"Before line {place[0]:,}, the lines of {paths[0]} and {paths[1]} stop "
                     "matching in length. One of them may lack a line."
                 )

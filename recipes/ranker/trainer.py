@@ -1,9 +1,8 @@
 """Training, scoring and using the re-ranker."""
 
 import contextlib
-import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +10,14 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from reprotrain import ReprotrainError, Trainer, to_device
-from reprotrain.lines import read_lines
 from reprotrain.log import log
+from reprotrain.pipes import is_open_pipe
 
+from ..text import objects
 from ..text.cache import publishing
 from ..text.derived import from_assets
 from ..text.output import note_synthetic, suggest_next
-from ..text.sources import generated
+from ..text.rows import Lines
 from . import first_stage
 from .batches import Batch, IndexedCollection, Query
 from .collection import Collection, library, terms_of
@@ -25,7 +25,7 @@ from .config import CollectionConfig, RankerConfig
 from .data import JudgedQueries, Pairs, Rankings
 from .lsa import start_new_words
 from .model import Knrm, ranking_loss
-from .records import read_queries
+from .records import named, queries_in, read_queries
 from .scores import run_lines
 from .sources import located
 
@@ -121,24 +121,22 @@ class Ranker(Trainer):
                 metrics[prefix + name] = math.fsum(metric.value for metric in each) / len(qrels)
         return metrics
 
-    def read_inputs(self, path: Path) -> list[Any]:
+    def read_inputs(self, path: Path) -> Iterable[Any]:
         """Queries, to be run on the collection; or JSON lines that bring their own documents."""
-        lines = list(read_lines(path, self.config.data.encoding))
-        first = [line for line in lines if line.strip()][:1]
-        if any(line.lstrip().startswith("{") and '"documents"' in line for line in first):
-            return [
-                _own_documents(line, f"{path}, line {n}")
-                for n, line in enumerate(lines, 1)
-                if line.strip()
-            ]
-        if str(path) == "-":  # it cannot be read twice
-            path = generated("queries.txt", lines)
-        data, texts = self.config.data, read_queries(path, self.config.data, False)
+        data = self.config.data
+        lines = Lines(path, data.encoding)
+        if any(line.lstrip().startswith("{") and '"documents"' in line for line in lines.sample(1)):
+            return (_own_documents(path, *item) for item in objects.on_lines(path, lines))
+        queries = queries_in(lines, data)
+        if is_open_pipe(path):
+            return named(path, queries, data.number_queries)
+        entries = list(queries)
+        texts = dict(named(path, entries, False))
         own, judged = self._own_queries(by_position=False), self._own_queries()
         if texts.items() <= own.items():  # they get the ids that the judgements know them by
             ids = dict(zip(own, judged, strict=True))
             return [(ids[name], text) for name, text in texts.items()]
-        return list(read_queries(path, data, data.number_queries).items())
+        return list(named(path, entries, data.number_queries))
 
     def _own_queries(self, by_position: bool = True) -> dict[str, str]:
         """The collection's queries, if their file is still there."""
@@ -214,13 +212,10 @@ def check_settings(data: CollectionConfig) -> None:
     library("ir_measures")  # a missing package is reported now, not at the first validation
 
 
-def _own_documents(line: str, where: str) -> dict[str, Any]:
-    try:
-        item = json.loads(line)
-        if isinstance(item["documents"], list) and all(
-            isinstance(x, str) for x in [item["query"], *item["documents"]]
-        ):
+def _own_documents(path: Path, line: int, item: Any) -> dict[str, Any]:
+    match item:
+        case {"query": str(), "documents": [*texts]} if all(isinstance(x, str) for x in texts):
             return dict(item)
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise ReprotrainError(f'{where}: expected {{"query": "...", "documents": ["...", ...]}}.')
+    raise ReprotrainError(
+        f'{path}, line {line}: expected {{"query": "...", "documents": ["...", ...]}}.'
+    )

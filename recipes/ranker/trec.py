@@ -6,25 +6,31 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from reprotrain import ReprotrainError
-from reprotrain.lines import MAX_RECORD, read_lines, too_long
+from reprotrain.lines import MAX_RECORD, too_long
+
+from ..text.rows import Lines
 
 Entry = tuple[int, str, str]  # line, id, text
+# A search for the end stops at the next start, so that many without an end take no longer.
+_NOT_TEXT = re.compile(r"<(docno|docid|dochdr|author|bib)>(?:(?!</?\1>).)*+</\1>", re.I | re.S)
+_MARKUP = re.compile(r"<!--(?:(?!-->|<!--).)*+-->|</?[A-Za-z][^<>]*>|&(?:hyph|blank);", re.S)
 
 
-def has_tag(lines: list[str], tag: str) -> bool:
-    return any(re.match(rf"\s*(<[^<>]*>\s*)*<{tag}[\s>]", line, re.I) for line in lines[:20])
+def has_tag(lines: Lines, tag: str) -> bool:
+    opening = re.compile(rf"\s*(<[^<>]*>\s*)*<{tag}[\s>]", re.I)
+    return any(opening.match(line[:10_000]) for line in lines.sample(20))
 
 
-def documents(path: Path, encoding: str | None) -> Iterator[Entry]:
-    for line, _, block in _blocks(path, "doc", encoding):
-        body = re.sub(r"<(docno|docid|dochdr|author|bib)>.*?</\1>", " ", block, flags=re.I | re.S)
-        body = re.sub(r"<!--.*?-->|</?[A-Za-z][^<>]*>|&(?:hyph|blank);", " ", body, flags=re.S)
-        yield line, _id(block, "docno", path, line), html.unescape(body)
+def documents(lines: Lines) -> Iterator[Entry]:
+    for line, _, block in _blocks(lines, "doc"):
+        body = _MARKUP.sub(" ", _NOT_TEXT.sub(" ", block))
+        yield line, _id(block, "docno", lines.path, line), html.unescape(body)
 
 
-def topics(path: Path, tag: str, encoding: str | None) -> Iterator[Entry]:
+def topics(lines: Lines, tag: str) -> Iterator[Entry]:
     """`<top>` with `<num>` and `<title>`, or `<topic number=...>` with `<query>`."""
-    for line, opening, block in _blocks(path, tag, encoding):  # closing tags of fields are optional
+    path = lines.path
+    for line, opening, block in _blocks(lines, tag):  # closing tags of fields are optional
         field = "title" if tag == "top" or "<query>" not in block.lower() else "query"
         if not (title := re.search(rf"<{field}>\s*(?:Topic:)?([^<]*)", block, re.I)):
             raise ReprotrainError(f"{path}, line {line}: this topic has no <title> or <query>.")
@@ -32,11 +38,11 @@ def topics(path: Path, tag: str, encoding: str | None) -> Iterator[Entry]:
         yield line, number[1] if number else _id(block, "num", path, line), html.unescape(title[1])
 
 
-def _blocks(path: Path, tag: str, encoding: str | None) -> Iterator[tuple[int, str, str]]:
+def _blocks(lines: Lines, tag: str) -> Iterator[tuple[int, str, str]]:
     """Yield the line, the opening tag and the content of each."""
     held: list[str] | None = None
-    start, size, opening = 0, 0, ""
-    for number, line in enumerate(read_lines(path, encoding), 1):
+    path, start, size, opening = lines.path, 0, 0, ""
+    for number, line in enumerate(lines, 1):
         for place, part in enumerate(re.split(rf"(</?{tag}(?:\s[^<>]*)?>)", line, flags=re.I)):
             if place % 2 and (part[1] == "/") == (held is None):
                 raise ReprotrainError(
@@ -56,6 +62,6 @@ def _blocks(path: Path, tag: str, encoding: str | None) -> Iterator[tuple[int, s
 
 
 def _id(block: str, tag: str, path: Path, line: int) -> str:
-    if not (found := re.search(rf"<{tag}>\s*(?:Number:)?\s*([^<\s]+)", block, re.I)):
+    if not (found := re.search(rf"<{tag}>\s*+(?:Number:)?\s*+([^<\s]+)", block, re.I)):
         raise ReprotrainError(f"{path}, line {line}: there is no <{tag}>.")
     return found[1]

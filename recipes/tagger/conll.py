@@ -1,4 +1,4 @@
-"""Reading CoNLL's columns and CoNLL-U."""
+"""Tagged sentences: from CoNLL's columns, CoNLL-U, or records of two lists."""
 
 import itertools
 from collections.abc import Collection, Iterable, Iterator
@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reprotrain import ReprotrainError
-from reprotrain.lines import MAX_RECORD, read_lines, too_long
+from reprotrain.lines import MAX_RECORD, too_long
 
-from ..text.rows import Row, suffix_of
-from ..text.vocabulary import normalized
+from ..text import objects
+from ..text.cache import Notes
+from ..text.rows import BLANKS, Lines, Row, between_blanks, suffix_of
+from ..text.tables import Table
 from .config import ColumnsConfig
-from .layout import Layout, are_span_tags, find_layout
+from .layout import TAG, WORD, Layout, are_span_tags
 
 _SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".tsv", ".annotated")
 _SAMPLE = 2000  # lines
@@ -23,42 +25,63 @@ class Sentence(NamedTuple):
     tags: list[str]
 
 
-def read_sentences(path: Path, config: ColumnsConfig) -> Iterator[Sentence]:
+def read_sentences(
+    lines: Lines, config: ColumnsConfig, notes: Notes, tagged: bool = True
+) -> Iterator[Sentence]:
     """A line of white space ends a sentence. Comments and document marks are passed over."""
-    return _sentences(path, read_lines(path, config.encoding), config, tagged=True)
+    if objects.holds_them(lines):
+        return _of_records(lines, config, notes, tagged)
+    return _of_columns(lines, config, notes, tagged) if lines.sample(1) else iter(())
 
 
 def read_untagged(
     path: Path, config: ColumnsConfig, labels: Collection[str]
-) -> list[str] | list[list[str]]:
+) -> Iterable[str | list[str]]:
     """The words of each sentence of a file in columns, or else the file's lines."""
-    lines = list(read_lines(path, config.encoding))
-    sample = [line for line in lines[:_SAMPLE] if line.strip() and not line.startswith("#")]
-    rows = [Layout().cells(line) for line in sample if not line.startswith("-DOCSTART-")]
+    lines = Lines(path, config.encoding)
+    sample = [x for x in lines.sample(_SAMPLE) if not x.startswith(("#", "-DOCSTART-"))]
+    rows = [*map(between_blanks, sample)]
     even = len(rows) > 1 and len({*map(len, rows)}) == 1 and len(rows[0]) > 1
     columns = [*zip(*rows, strict=True)] if even else []
     # A sentence may end in the tag ".", or begin with the tag "I".
     telling = {label for label in labels if any(map(str.isalnum, label))}
     has_tags = any(2 * sum(c in telling for c in cells) > len(cells) for cells in columns[1:])
     has_tags = has_tags or (bool(columns) and are_span_tags(columns[0]))
-    by_suffix = suffix_of(path) in _SUFFIXES
+    by_suffix = suffix_of(path) in (*_SUFFIXES, *objects.SUFFIXES)
     if suffix_of(path) == ".tsv" and not any("\t" in line for line in sample):
         by_suffix = all(len(row) == 1 for row in rows)
     if not (has_tags or by_suffix):
         return lines
-    return [sentence.words for sentence in _sentences(path, lines, config, tagged=False)]
+    return (sentence.words for sentence in read_sentences(lines, config, {}, tagged=False))
 
 
-def _sentences(
-    path: Path, lines: Iterable[str], config: ColumnsConfig, tagged: bool
+def _of_records(
+    lines: Lines, config: ColumnsConfig, notes: Notes, tagged: bool
 ) -> Iterator[Sentence]:
-    lines = iter(lines)
-    sample = [*itertools.islice(lines, _SAMPLE)]
-    layout = find_layout(str(path), sample, config, tagged)
-    rows = _rows(itertools.chain(sample, lines), layout)
-    for blank, group in itertools.groupby(rows, lambda row: not row[1]):
+    fields = [WORD._replace(column=config.word, is_label=True), TAG._replace(column=config.tag)]
+    for line, lists in objects.fields_of(
+        lines.path, objects.read(lines), fields[: 1 + tagged], notes
+    ):
+        words, tags = lists[0], lists[-1]
+        is_pair = isinstance(words, list) and isinstance(tags, list) and len(words) == len(tags)
+        if not (is_pair and all(isinstance(x, str) and x and "\t" not in x for x in words + tags)):
+            raise ReprotrainError(
+                f"{lines.path}, line {line}: expected a list of words, and one of as many tags."
+            )
+        if words or not tagged:
+            yield Sentence(line, words, tags)
+
+
+def _of_columns(
+    lines: Lines, config: ColumnsConfig, notes: Notes, tagged: bool
+) -> Iterator[Sentence]:
+    table = Table(lines, [WORD, TAG], (BLANKS, ",", ";") if tagged else [BLANKS], None, _SAMPLE)
+    path, layout = lines.path, Layout(table.header, table.sample)
+    layout.apply(path, config, tagged)
+    table.note(notes, {WORD.key: layout.word, TAG.key: layout.tag})
+    for is_sentence, group in itertools.groupby(_words(table.rows, layout), lambda r: any(r.cells)):
         words, tags, start, size = [], [], 0, 0
-        for line, cells in () if blank else group:
+        for line, cells, _ in group if is_sentence else ():
             if len(cells) != layout.width or not (cells[layout.word] and cells[layout.tag]):
                 raise ReprotrainError(
                     f"{path}, line {line}: {sum(map(bool, cells))} columns, where earlier lines "
@@ -70,23 +93,21 @@ def _sentences(
             if (size := size + len(cells[layout.word]) + 1) > MAX_RECORD:
                 raise too_long(path, start)
             start = start or line
-            words.append(normalized(cells[layout.word]))
-            tags.append(normalized(cells[layout.tag]))
+            words.append(cells[layout.word].replace("\t", " "))
+            tags.append(cells[layout.tag].replace("\t", " "))
         if words:
             yield Sentence(start, words, tags)
 
 
-def _rows(lines: Iterable[str], layout: Layout) -> Iterator[Row]:
-    """Yield each word's cells, and no cells where a sentence ends."""
-    within, sentence, begun = False, "", layout.header is None
-    for number, line in enumerate(lines, 1):
-        cells = layout.cells(line)
-        begun = begun or cells == layout.header  # a title may stand above it
-        if not begun or cells == layout.header or layout.is_comment(line, within):
+def _words(rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
+    """Yield each word's row, and an empty one where a sentence ends."""
+    within, sentence = False, ""
+    for row in (row.in_columns(layout.width) if layout.universal else row for row in rows):
+        if layout.is_comment(row, within):
             continue
-        within = bool(line.strip()) and cells[0] != "-DOCSTART-"
-        if within and layout.sentence is not None and len(cells) == layout.width:
-            before, sentence = sentence, cells[layout.sentence] or sentence
+        within = row.is_filled and row.cells[0] != "-DOCSTART-"
+        if within and layout.sentence is not None and len(row.cells) == layout.width:
+            before, sentence = sentence, row.cells[layout.sentence] or sentence
             if sentence != before:
-                yield number, []
-        yield number, cells if within else []
+                yield Row(row.line, [])
+        yield row if within else Row(row.line, [])

@@ -12,7 +12,9 @@ from ..text.batching import padded
 from ..text.cache import Notes
 from ..text.corpus import Corpus, Rows, Tokenised
 from ..text.labels import report_unseen
+from ..text.rows import Lines
 from ..text.synthetic import ADJECTIVES, NOUNS, PREPOSITIONS, VERBS, StableRandom
+from ..text.vocabulary import normalized
 from .config import ColumnsConfig
 from .conll import Sentence, read_sentences
 
@@ -61,15 +63,17 @@ def find(config: ColumnsConfig, split: str, task: str) -> Corpus[ColumnsConfig] 
 def contents(corpus: Corpus[ColumnsConfig]) -> dict[str, list[str]]:
     """The different forms, words, characters and tags of a split."""
     forms, tags = set[str](), set[str]()
-    for sentence in sentences_of(corpus):
+    for sentence in sentences_of(corpus, {}):
         forms.update(sentence.words)
         tags.update(sentence.tags)
     found = forms, {form.lower() for form in forms}, set(" ".join([*forms, ""])), tags
     return dict(zip([*VOCABULARIES, "tags"], map(sorted, found), strict=True))
 
 
-def sentences_of(corpus: Corpus[ColumnsConfig]) -> Iterator[Sentence]:
-    return corpus.source.select(read_sentences(corpus.source.path, corpus.settings))
+def sentences_of(corpus: Corpus[ColumnsConfig], notes: Notes) -> Iterator[Sentence]:
+    lines = Lines(corpus.source.path, corpus.settings.encoding)
+    for line, words, tags in corpus.source.select(read_sentences(lines, corpus.settings, notes)):
+        yield Sentence(line, [*map(normalized, words)], [*map(normalized, tags)])
 
 
 def _cut_to_size(
@@ -78,7 +82,7 @@ def _cut_to_size(
     room, policy = max_len - 2, corpus.settings.overflow
     notes.update(tokens=0, truncated=0, tokens_cut=0)
     known, unseen = set(labels), dict[str, int]()
-    for line, words, tags in sentences_of(corpus):
+    for line, words, tags in sentences_of(corpus, notes):
         unseen = {tag: line for tag in tags if tag not in known} | unseen
         notes["tokens"] += len(words)
         if len(words) > room and policy == "error":

@@ -1,152 +1,80 @@
-"""Telling from a file's first lines which columns hold the words and the tags."""
+"""Telling from a table's first rows which columns hold the words and the tags."""
 
 import itertools
 import re
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from reprotrain import ReprotrainError
 
+from ..text.fields import Field
+from ..text.rows import Row
 from .config import ColumnsConfig
 
 _CONLLU = {"upos": 4, "xpos": 5, "deprel": 8}
-_WORD_NAMES = "word words token tokens form".split()
 _TAG_NAMES = "tag tags label labels ner ner_tag ner_tags entity upos pos pos_tag pos_tags".split()
-_SENTENCE_NAMES = ["sentence", "sentence_id", "sent_id", "sentence #"]
+WORD = Field("data.word", None, "word words token tokens form".split())
+TAG = Field("data.tag", None, _TAG_NAMES, is_label=True)
+_SENTENCE = Field("", None, ["sentence", "sentence_id", "sent_id", "sentence_#"])
 _COMMENT = re.compile(r"#(.*=| \S+ .*[a-z]| ?[a-z_]+\s*$| [a-z_]+\d+\s*$|\s*$)")
 
 
-@dataclass
 class Layout:
-    """Columns count from 0."""
+    """Columns count from 0. The `sentence` column's value changes where a sentence begins."""
 
-    width: int = 0
-    word: int = 0
-    tag: int = 0
-    sentence: int | None = None  # a column whose value changes where a sentence begins
-    header: list[str] | None = None
-    exact: bool = False  # each tab ends a cell; otherwise several count as one
-    quoted: bool = False  # as a spreadsheet does it
-    numbered: bool = False  # the first column counts the words
-    universal: bool = False
-    tags: frozenset[str] = frozenset()
+    def __init__(self, header: Row | None, sample: Sequence[Row]) -> None:
+        self.filled = [r for r in sample if not r.text.startswith(("#", "-DOCSTART-"))] or sample
+        first = (header or self.filled[0]).cells
+        self.width, self.word, self.tag = len(first), 0, len(first) - 1
+        self.sentence, self.numbered, self.universal = None, False, False
+        if header:
+            self.word, self.sentence = WORD.find(first) or 0, _SENTENCE.find(first)
+            self.tag = self.tag if TAG.find(first[-1:]) == 0 else TAG.find(first) or 0
+            return
+        tabs = self.filled[0].text.rstrip("\t").count("\t")
+        if re.fullmatch(r"[\d.-]+", first[0]) and (tabs >= 9 or self.width == 10):
+            self.width, self.word, self.tag = max(10, tabs + 1), 1, _CONLLU["upos"] - 1
+            self.numbered = self.universal = True
+            return
+        groups = itertools.groupby(enumerate(self.filled), lambda item: item[1].line - item[0])
+        counts = [(r.cells[0], str(n)) for _, rows in groups for n, (_, r) in enumerate(rows, 1)]
+        columns = [*zip(*(row.cells for row in self.filled), strict=False)]
+        if self.width > 2 and ("2", "2") in counts and all(a == b for a, b in counts):
+            spans = (at for at, cells in enumerate(columns) if at > 1 and "O" in cells)
+            self.numbered, self.word = True, 1
+            self.tag = next(spans, self.tag)  # notes may follow, as in GermEval and Universal NER
+        elif are_span_tags(columns[0]) and not are_span_tags([r.cells[-1] for r in self.filled]):
+            self.word, self.tag = self.tag, 0  # as in MIT's corpora
 
-    def cells(self, line: str) -> list[str]:
-        if self.exact and len(cells := line.split("\t")) == self.width:
-            cells = [cell.strip(" \r") for cell in cells]
-        else:
-            line = line.strip(" \t\r")
-            cells = re.split(r" *\t[ \t]*" if "\t" in line else " +", line)
-        return [*map(_unquoted, cells)] if self.quoted else cells
+    def apply(self, where: object, config: ColumnsConfig, tagged: bool) -> None:
+        if config.word and (tagged or self.width > 1):
+            self.word = config.word - 1
+            if self.word == self.tag == 0 or (self.numbered and not self.universal):
+                self.tag = self.width - 1
+        if not tagged:
+            self.tag = self.word
+        elif isinstance(config.tag, str) and not self.universal:
+            raise ReprotrainError(f"{where}: data.tag={config.tag} is for CoNLL-U. Give a number.")
+        elif config.tag:
+            self.tag = (_CONLLU[config.tag] if isinstance(config.tag, str) else config.tag) - 1
+        if max(self.word, self.tag) >= self.width or (tagged and self.word == self.tag):
+            raise ReprotrainError(
+                f"{where}: found {self.width} column{'s' * (self.width > 1)}, and need a word and "
+                "a tag. data.word and data.tag choose the columns, from 1."
+            )
 
-    def is_comment(self, line: str, within: bool) -> bool:
+    def is_comment(self, row: Row, within: bool) -> bool:
         """A comment stands before a sentence, and "#" or "#love" may be a word."""
+        line, cells = row.text[:1000], row.cells
         if not line.startswith("#") or self.numbered or within:
             return line.startswith("#") and self.numbered
-        cells = self.cells(line)
         if len(cells) != self.width:
             return line[1:2] in " \t#" or bool(_COMMENT.match(line))
         if self.word == self.tag or "=" in line:  # words alone have no tag to go by
             return self.width > 1 and "=" in line and "\t" not in line and line[1] == " "
-        is_tag = cells[self.tag] in self.tags or re.match("[BIES]-", cells[self.tag])
+        tags = (r.cells[self.tag] for r in self.filled if len(r.cells) == self.width)
+        is_tag = re.match("[BIES]-", cells[self.tag]) or cells[self.tag] in tags
         return not is_tag and "\t" not in line and bool(_COMMENT.match(line))
-
-
-def find_layout(where: str, lines: Sequence[str], config: ColumnsConfig, tagged: bool) -> Layout:
-    layout = Layout()
-    body = [x for x in lines if not x.startswith(("#", "-DOCSTART-"))]
-    filled = [x for x in body if x.strip()] or [x for x in lines if x.strip()]
-    if not filled:
-        return layout
-    layout.quoted = _is_quoted([layout.cells(line) for line in filled])
-    tabbed = next((place for place, line in enumerate(filled[:10]) if "\t" in line), 0)
-    if not any(_from_header(layout, filled[place:]) for place in (0, tabbed)):
-        _without_header(layout, body, filled)
-    _apply_settings(layout, where, config, tagged)
-    rows = (layout.cells(line) for line in filled)
-    layout.tags = frozenset(row[layout.tag] for row in rows if len(row) == layout.width)
-    return layout
-
-
-def _find(names: list[str], header: list[str]) -> int | None:
-    return next((header.index(name) for name in names if name in header), None)
-
-
-def _from_header(layout: Layout, lines: list[str]) -> bool:
-    """Take the columns from the first line, if it names them."""
-    first, *rows = map(layout.cells, lines)
-    names = [cell.casefold() for cell in first]
-    word, tag, sentence = (_find(n, names) for n in (_WORD_NAMES, _TAG_NAMES, _SENTENCE_NAMES))
-    tag = len(names) - 1 if names[-1] in _TAG_NAMES else tag
-    # The word "word" may have the tag "entity", but then other words have that tag too.
-    if word is None or tag is None or any(r != first and first[tag] in r[tag:][:1] for r in rows):
-        return False
-    layout.header, layout.exact, layout.sentence = first, True, sentence
-    layout.width, layout.word, layout.tag = len(first), word, tag
-    return True
-
-
-def _without_header(layout: Layout, body: list[str], filled: list[str]) -> None:
-    tabs = Counter(line.count("\t") + 1 for line in filled).most_common(1)[0][0]
-    layout.width = len(layout.cells(filled[0]))
-    if re.fullmatch(r"[\d.-]+", layout.cells(filled[0])[0]) and (tabs >= 10 or layout.width == 10):
-        layout.width = max(10, len(filled[0].rstrip("\t").split("\t")))
-        layout.exact = layout.numbered = layout.universal = True
-        layout.word, layout.tag = 1, _CONLLU["upos"] - 1
-        return
-    groups = itertools.groupby(body, lambda line: bool(line.strip()))
-    sentences = [[*map(layout.cells, lines)] for is_sentence, lines in groups if is_sentence]
-    layout.numbered = (
-        layout.width > 2
-        and any(len(rows) > 1 for rows in sentences)
-        and all(row[0] == str(n) for rows in sentences for n, row in enumerate(rows, 1))
-    )
-    layout.word, layout.tag = int(layout.numbered), layout.width - 1
-    if layout.numbered:  # notes may follow the tags, as in GermEval and Universal NER
-        columns = zip(*(row for rows in sentences for row in rows), strict=False)
-        spans = (i for i, cells in enumerate(columns) if i > 1 and "O" in cells)
-        layout.tag = next(spans, layout.tag)
-    rows = [row for rows in sentences for row in rows]
-    if are_span_tags([row[0] for row in rows]) and not are_span_tags([row[-1] for row in rows]):
-        layout.word, layout.tag = layout.width - 1, 0  # as in MIT's corpora
 
 
 def are_span_tags(cells: Sequence[str]) -> bool:
     return all(re.fullmatch(r"O|[BIESLUM]-.+", cell) for cell in cells) and {*cells} > {"O"}
-
-
-def _apply_settings(layout: Layout, where: str, config: ColumnsConfig, tagged: bool) -> None:
-    width = layout.width
-    if config.word and (tagged or width > 1):
-        layout.word = config.word - 1
-        if layout.word == layout.tag == 0:  # they looked like tags, but are words
-            layout.tag = width - 1
-        if layout.numbered and not layout.universal:
-            layout.tag = width - 1
-    if not tagged:
-        layout.tag = layout.word
-    elif isinstance(config.tag, str) and not layout.universal:
-        raise ReprotrainError(
-            f"{where}: data.tag={config.tag} is for CoNLL-U. Give a column's number."
-        )
-    elif config.tag:
-        layout.tag = (_CONLLU[config.tag] if isinstance(config.tag, str) else config.tag) - 1
-    if max(layout.word, layout.tag) >= width or (tagged and layout.word == layout.tag):
-        columns = f"{width} columns" if width > 1 else f"{width} column"
-        raise ReprotrainError(
-            f"{where}: found {columns}, and need a word and a tag, with "
-            "tabs or spaces between them. data.word and data.tag choose the columns, from 1."
-        )
-
-
-def _is_quoted(rows: list[list[str]]) -> bool:
-    """Whether every row's last cell is in quotes, or every cell that holds one."""
-    with_quotes = [cell for row in rows for cell in row if '"' in cell]
-    if not with_quotes or any(_unquoted(cell) == cell for cell in with_quotes):
-        return False
-    return all(row[-1].startswith('"') for row in rows) or '""""' in with_quotes
-
-
-def _unquoted(cell: str) -> str:
-    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")+"', cell) else cell

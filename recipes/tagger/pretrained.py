@@ -62,7 +62,7 @@ def _aligned(
 ) -> Rows:
     policy, known, unseen = corpus.settings.overflow, set(labels), dict[str, int]()
     notes.update(tokens=0, truncated=0, tokens_cut=0)
-    for line, words, tags in sentences_of(corpus):
+    for line, words, tags in sentences_of(corpus, notes):
         unseen = {tag: line for tag in tags if tag not in known} | unseen
         pieces = tokens.by_word(words)
         if (size := sum(map(len, pieces))) > tokens.room and policy == "error":

@@ -179,7 +179,7 @@ def _map(path: Path, code: str) -> NDArray[Any]:
 def _code_digest() -> list[str]:
     """Any change to the code that reads or tokenises starts new entries."""
     files = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(inspect.getfile(read_lines))]
-    libraries = ("regex", "sentencepiece", "bm25s", "PyStemmer")
+    libraries = ("chardet", "regex", "sentencepiece", "bm25s", "PyStemmer")
     versions = [
         d.version for name in libraries for d in importlib.metadata.distributions(name=name)
     ]

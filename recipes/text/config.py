@@ -41,11 +41,6 @@ class TableConfig(DataConfig):
         if self.delimiter not in (None, "tab") and len(self.delimiter or "") != 1:
             raise ValueError("delimiter must be one character, or 'tab'")
 
-    @property
-    def lines_to_judge(self) -> int | None:
-        """How much of a TSV file is read to tell whether its quotes are text. None: all."""
-        return None
-
 
 @dataclass(frozen=True)
 class StreamConfig(TableConfig):
@@ -57,10 +52,6 @@ class StreamConfig(TableConfig):
     split: str = not_for_readers("train")
     sample: Count = not_for_readers(4_000_000)  # characters, for the vocabulary and validation
     pool: Count = not_for_readers(1_000_000)  # characters that are shuffled together
-
-    @property
-    def lines_to_judge(self) -> int | None:
-        return 10_000
 
 
 @dataclass(frozen=True)

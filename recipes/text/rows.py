@@ -1,107 +1,158 @@
-"""Splitting a delimited file into rows of cells."""
+"""Splitting a file into rows of cells."""
 
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from reprotrain import ReprotrainError
-from reprotrain.lines import MAX_RECORD, read_lines, too_long
+from reprotrain.lines import MAX_RECORD, read_batches, too_long
+from reprotrain.pipes import is_open_pipe
 
-Row = tuple[int, list[str]]  # the line where it starts, and its cells
-_QUOTED = r'"[^"]*(?:""[^"]*)*"'
-_WELL_QUOTED = re.compile(rf'(?:{_QUOTED}|[^"\t]*)(?:\t(?:{_QUOTED}|[^"\t]*))*')
+BLANKS = "blanks"  # as a delimiter: tabs in a line that has any, and else spaces
+MAX_COLUMNS = 100_000
+_QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
+_WELL_QUOTED = re.compile(rf'(?:{_QUOTED}|[^"\t]*+)(?:\t(?:{_QUOTED}|[^"\t]*+))*+')
+
+
+class Row(NamedTuple):
+    line: int  # where it starts
+    cells: list[str]
+    text: str = ""  # its line, with BLANKS
+
+    @property
+    def is_filled(self) -> bool:
+        return any(map(str.strip, self.cells))
+
+    @property
+    def names_the_mark(self) -> bool:
+        """As Excel's first line may."""
+        return self.line == 1 and self.cells[0][:4].lower() == "sep="
+
+    def in_columns(self, width: int) -> "Row":
+        """Several tabs count as one, unless a row with empty cells then has the right width."""
+        if self.text and len(self.cells) < width == len(cells := self.text.split("\t")):
+            return self._replace(cells=[unquoted(cell.strip(" \r")) for cell in cells])
+        return self
+
+
+class BadQuote(ReprotrainError):
+    """Under another delimiter, the file may be sound."""
+
+
+class Lines:
+    """A file that is read once, and whose next lines can be looked at to tell its format."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
+        self.path, self._held = path, list[str]()
+        self._batches = iter(()) if suffix_of(path) == ".parquet" else read_batches(path, encoding)
+
+    def ahead(self) -> Iterator[str]:
+        """Up to about `MAX_RECORD` characters, and of an open pipe only what has come."""
+        room = MAX_RECORD
+        for place in itertools.count():
+            while place == len(self._held):
+                may_block = place and is_open_pipe(self.path)
+                if room < 0 or may_block or (batch := next(self._batches, None)) is None:
+                    return
+                self._held += batch
+            room -= len(self._held[place]) + 32  # a line costs time and memory, however short
+            yield self._held[place]
+
+    def sample(self, count: int) -> list[str]:
+        return [*itertools.islice(filter(str.strip, self.ahead()), count)]
+
+    def take_held(self) -> list[str]:
+        held, self._held = self._held, []
+        return held
+
+    def __iter__(self) -> Iterator[str]:
+        return itertools.chain(self.take_held(), itertools.chain.from_iterable(self._batches))
 
 
 def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_rows(
-    path: Path,
-    encoding: str | None,
-    delimiter: str,
-    quoted: bool | None = None,
-    judged: int | None = None,
-) -> Iterator[Row]:
-    """Yield the rows that hold anything. `judged` limits the lines that decide on `quoted`."""
-    if quoted is None:
-        quoted = delimiter != "\t" or _tsv_is_quoted(path, encoding, judged)
-    lines = read_lines(path, encoding)
-    rows = (
-        _quoted_rows(path, lines, delimiter)
-        if quoted
-        else enumerate((x.split(delimiter) for x in lines), 1)
-    )
-    for line, cells in rows:
-        if any(map(str.strip, cells)) and not (line == 1 and cells[0].lower().startswith("sep=")):
-            yield line, cells
+def read_rows(lines: Lines, delimiter: str, only_ahead: bool = False) -> Iterator[Row]:
+    """Empty rows come too. With `only_ahead`, the lines can still be read afterwards."""
+    start, quoted = 1, None if delimiter == "\t" else True
+    if delimiter == BLANKS:
+        quoted = _are_words_quoted(lines.sample(2000))
+    while quoted is None and (quoted := _is_tsv_quoted(lines.ahead())) is None:
+        if only_ahead or not (held := lines.take_held()):  # so far it has not mattered
+            break
+        yield from _split(lines.path, held, delimiter, False, start)
+        start += len(held)
+    rest = lines.ahead() if only_ahead else lines
+    yield from _split(lines.path, rest, delimiter, bool(quoted), start)
 
 
-def _quoted_rows(path: Path, lines: Iterator[str], delimiter: str) -> Iterator[Row]:
+def between_blanks(text: str) -> list[str]:
+    text = text.strip(" \t\r")
+    cells = text.split("\t" if "\t" in text else " ", MAX_COLUMNS)
+    return [word for cell in cells if (word := cell.strip(" "))]
+
+
+def unquoted(cell: str) -> str:
+    return cell[1:-1].replace('""', '"') if cell[2:] and re.fullmatch(_QUOTED, cell) else cell
+
+
+def _split(path: Path, lines: Iterable[str], mark: str, quoted: bool, start: int) -> Iterator[Row]:
+    if mark == BLANKS:
+        rows = (Row(n, between_blanks(text), text) for n, text in enumerate(lines, start))
+        return (r._replace(cells=[*map(unquoted, r.cells)]) for r in rows) if quoted else rows
+    if quoted:
+        return _by_csv(path, lines, mark, start)
+    return (Row(n, text.split(mark, MAX_COLUMNS)) for n, text in enumerate(lines, start))
+
+
+def _by_csv(path: Path, lines: Iterable[str], delimiter: str, first: int) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    reader = csv.reader(
-        (line.replace("\r", " ") + "\n" for line in lines),
-        delimiter=delimiter,
-        strict=True,
-        skipinitialspace=True,
+    whole = (line.replace("\r", " ") + "\n" for line in lines)
+    reader, start = (
+        csv.reader(whole, delimiter=delimiter, strict=True, skipinitialspace=True),
+        first,
     )
-    start = 1
     try:
         for cells in reader:
-            yield start, cells
-            start = reader.line_num + 1
+            yield Row(start, cells)
+            start = first + reader.line_num
     except csv.Error as error:
         if "field limit" in str(error):
-            raise too_long(path, start) from None
-        raise ReprotrainError(
+            raise BadQuote(*too_long(path, start).args) from None
+        raise BadQuote(
             f"{path}, line {start}: "
             f"a quote opens a field and does not close it properly ({error}). "
             'In CSV, put quotes around the whole field and double those inside: "He said ""hi""".'
         ) from None
 
 
-def _tsv_is_quoted(path: Path, encoding: str | None, judged: int | None) -> bool:
+def _is_tsv_quoted(lines: Iterable[str]) -> bool | None:
     """Tell a spreadsheet's TSV, which quotes as CSV does, from one whose quotes are text."""
-    pending: list[str] = []
-    needed, all_quoted, quotes, size = False, True, 0, 0
-    for number, line in enumerate(read_lines(path, encoding)):
-        if judged is not None and number >= judged and not pending:
-            break
+    pending, quotes, needed, lines_with = list[str](), 0, False, set[bool]()
+    for line in lines:
         pending.append(line)
-        quotes, size = quotes + line.count('"'), size + len(line)
-        if quotes % 2:
-            if size > MAX_RECORD:
-                return False
+        if (quotes := quotes + line.count('"')) % 2:
             continue
-        record = "\n".join(pending)
         if quotes:
+            record = "\n".join(pending)
             rows_of_their_own = len(pending) > 1 and all("\t" in x for x in pending if x.strip())
             if rows_of_their_own or not _WELL_QUOTED.fullmatch(record):
                 return False
-            needed = needed or any(
-                re.search('["\t\n]', f[1:-1]) for f in re.findall(_QUOTED, record)
-            )
-        elif record.strip():
-            all_quoted = False
-        pending, quotes, size = [], 0, 0
-    return not pending and (needed or all_quoted)
+            fields = re.findall(_QUOTED, record)
+            needed = needed or any(re.search('["\t\n]', field[1:-1]) for field in fields)
+        lines_with.update([bool(quotes)] if line.strip() else [])
+        pending, quotes = [], 0
+    return False if pending else needed or lines_with == {True} or None
 
 
-def sample(
-    path: Path, encoding: str | None, delimiter: str, count: int, judged: int | None = None
-) -> list[Row]:
-    """The first rows under a delimiter that may be wrong, as far as they can be read."""
-    rows: list[Row] = []
-    try:
-        quoted = (
-            None
-            if delimiter == "\t"
-            and "\t" in "".join(itertools.islice(read_lines(path, encoding), count))
-            else True
-        )
-        rows.extend(itertools.islice(read_rows(path, encoding, delimiter, quoted, judged), count))
-    except ReprotrainError:
-        pass
-    return rows
+def _are_words_quoted(lines: list[str]) -> bool:
+    """Whether every row's last cell is in quotes, or every cell that holds one."""
+    rows = [between_blanks(line) for line in lines if not line.startswith(("#", "-DOCSTART-"))]
+    with_quotes = [cell for row in rows for cell in row if '"' in cell]
+    if not with_quotes or any(unquoted(cell) == cell for cell in with_quotes):
+        return False
+    return all(row[-1].startswith('"') for row in rows) or '""""' in with_quotes

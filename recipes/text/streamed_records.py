@@ -12,11 +12,13 @@ from typing import Any, NamedTuple, Protocol
 
 from reprotrain import ReprotrainError, order
 
+from . import objects
 from .blocks import block_of, count_blocks, digest_of, is_plain
 from .config import StreamConfig
 from .corpus import files_in
+from .fields import Field
 from .rows import suffix_of
-from .tables import Field, read_json_lines, read_table
+from .tables import read_table
 
 Record = tuple[str, ...]
 
@@ -99,7 +101,8 @@ def table(path: Path, fields: Sequence[Field], config: StreamConfig) -> Piece:
 
     def of_lines(lines: list[str]) -> list[Record]:
         try:
-            return [tuple(texts) for _, texts in read_json_lines(path, lines, fields)]
+            records = objects.fields_of(path, objects.on_lines(path, lines), fields, {})
+            return [tuple(texts) for _, texts in records]
         except ReprotrainError:
             collections.deque(whole(), maxlen=0)  # it fails too, with the line's true number
             raise

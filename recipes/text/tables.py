@@ -1,36 +1,22 @@
-"""Reading named columns from CSV, TSV, JSON Lines or JSON."""
+"""The one reader of tables: it finds the delimiter and the header, and reads a file once."""
 
+import contextlib
 import itertools
-import json
-import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from reprotrain import ReprotrainError
-from reprotrain.lines import read_lines
-from reprotrain.log import log
+from reprotrain.log import warn_once
+from reprotrain.pipes import is_open_pipe
 
-from .config import Column, TableConfig
-from .rows import Row, read_rows, sample, suffix_of
+from . import objects
+from .cache import Notes
+from .config import TableConfig
+from .fields import Field, folded, places_of, usual_width
+from .rows import BLANKS, MAX_COLUMNS, BadQuote, Lines, Row, read_rows, suffix_of
 
-Record = tuple[int, list[Any]]  # a line number, and a value for each field
-TEXT_NAMES = (
-    "text",
-    "sentence",
-    "utterance",
-    "content",
-    "body",
-    "document",
-    "message",
-    "review",
-    "comment",
-    "tweet",
-    "query",
-    "question",
-    "input",
-)
+DELIMITERS = "\t", ",", ";", "|"
 _LANGUAGES = set(
     "ar cs de en es fi fr hi it ja ko nl pl pt ro ru sv tr zh arabic chinese czech dutch english "
     "french german hindi italian japanese korean polish portuguese russian spanish".split()
@@ -38,225 +24,107 @@ _LANGUAGES = set(
 _SAMPLE, _TITLE_ROWS = 200, 10
 
 
-class Field(NamedTuple):
-    key: str  # the setting that names its column
-    column: Column
-    names: tuple[str, ...]  # the usual ones, best first
-    is_label: bool = False
-
-    def find(self, header: Sequence[str]) -> int | None:
-        if isinstance(self.column, int):
-            return self.column - 1 if 0 < self.column <= len(header) else None
-        folded = [_folded(cell) for cell in header]
-        wanted = self.names if self.column is None else [_folded(self.column)]
-        return next((folded.index(name) for name in wanted if name in folded), None)
-
-
 def is_table(path: Path) -> bool:
-    return suffix_of(path) in (".csv", ".tsv", ".tab", ".jsonl", ".ndjson", ".json")
+    return suffix_of(path) in (".csv", ".tsv", ".tab", *objects.SUFFIXES)
 
 
-def read_table(path: Path, fields: Sequence[Field], config: TableConfig) -> Iterator[Record]:
-    """Yield each record's fields. Values are text, except JSON's lists and objects."""
-    first = next((line for line in read_lines(path, config.encoding) if line.strip()), None)
-    if first is None:
-        raise ReprotrainError(f"{path} is empty.")
-    if suffix_of(path) in (".jsonl", ".ndjson", ".json") or re.match(r'\s*\{\s*".*\}\s*$', first):
-        lines = read_lines(path, config.encoding)
-        if suffix_of(path) == ".json" and first.lstrip().startswith("["):  # numbered as records
-            return _fields_of(path, enumerate(_parse(path, 1, "\n".join(lines)), 1), fields)
-        return read_json_lines(path, lines, fields)
-    return _read_delimited(path, fields, config)
-
-
-def read_json_lines(path: Path, lines: Iterable[str], fields: Sequence[Field]) -> Iterator[Record]:
-    records = ((n, _parse(path, n, text)) for n, text in enumerate(lines, 1) if text.strip())
-    return _fields_of(path, records, fields)
-
-
-def _folded(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
-
-
-def _fields_of(
-    path: Path, records: Iterable[tuple[int, Any]], fields: Sequence[Field]
-) -> Iterator[Record]:
-    for line, record in records:
-        if isinstance(record, dict) and isinstance(record.get("translation"), dict):
-            record = record["translation"]
-        if not isinstance(record, dict):
-            raise ReprotrainError(f"{path}, line {line}: expected a JSON object with named fields.")
-        places = [field.find(list(record)) for field in fields]
-        for field, place in zip(fields, places, strict=True):
-            if place is None and not (field.is_label and line > 1):
-                raise _no_column(f"{path}, line {line}", field, list(record))
-        values = list(record.values())
-        found = [None if place is None else values[place] for place in places]
-        for field, value in zip(fields, found, strict=True):
-            if isinstance(value, list | dict) and not field.is_label:
-                raise ReprotrainError(
-                    f"{path}, line {line}: the field for {field.key} must be text."
-                )
-        yield line, [_as_text(value) for value in found]
-
-
-def _parse(path: Path, line: int, text: str) -> Any:
-    try:  # numbers keep their spelling, as they do in CSV
-        return json.loads(text, parse_int=str, parse_float=str, parse_constant=str)
-    except (ValueError, RecursionError) as error:
-        line += getattr(error, "lineno", 1) - 1
-        raise ReprotrainError(
-            f"{path}, line {line}: not valid JSON ({getattr(error, 'msg', error)}). "
-            "JSON Lines has one whole object on each line."
-        ) from None
-
-
-def _as_text(value: Any) -> Any:
-    if isinstance(value, str):  # JSON can spell half a surrogate pair, which no encoder takes
-        return value.encode(errors="replace").decode().replace("\r\n", "\n")
-    return "" if value is None else json.dumps(value) if isinstance(value, bool) else value
-
-
-def _read_delimited(path: Path, fields: Sequence[Field], config: TableConfig) -> Iterator[Record]:
-    delimiter, rows = _choose_delimiter(path, fields, config)
-    header = _find_header(rows, fields) if config.header is not False else None
-    if header is None and rows and (config.header or _names_languages(rows[0][1])):
-        header = rows[0]
-    body = [cells for line, cells in rows if header is None or line > header[0]]
-    places = _places(path, fields, header and header[1], body, config.header)
-    width = len(header[1]) if header else _usual_width(body)
-    if header and rows[0][0] < header[0]:
-        log.warning(
-            f"{path}: the header is on line {header[0]}; what stands above it is passed over."
-        )
-    for line, cells in read_rows(path, config.encoding, delimiter, judged=config.lines_to_judge):
-        if header and (line <= header[0] or cells == header[1]):
-            continue
-        if width == 1 and not header:  # lines of plain text, whatever commas they hold
-            cells = [delimiter.join(cells)]
-        if any(map(str.strip, cells[width:])):
+def read_table(
+    file: Path | Lines, fields: Sequence[Field], config: TableConfig, notes: Notes | None = None
+) -> objects.Numbered:
+    """Yield each record's line and fields. Values are text, except JSON's lists and objects."""
+    lines = file if isinstance(file, Lines) else Lines(file, config.encoding)
+    path, notes = lines.path, {} if notes is None else notes
+    if objects.holds_them(lines):
+        yield from objects.fields_of(path, objects.read(lines), fields, notes)
+        return
+    marks = [config.delimiter.replace("tab", "\t")] if config.delimiter else DELIMITERS
+    table = Table(lines, fields, marks, config.header)
+    header = table.header.cells if table.header else None
+    places = places_of(path, fields, header, [row.cells for row in table.sample], config.header)
+    table.note(notes, dict(zip((field.key for field in fields), places, strict=True)))
+    for line, cells, _ in (row for row in table.rows if row.is_filled):
+        if table.width == 1 and not header:  # lines of plain text, whatever commas they hold
+            cells = [table.delimiter.join(cells)]
+        if any(map(str.strip, cells[table.width :])):
             raise ReprotrainError(
-                f"{path}, line {line}: {len(cells)} fields, where {width} are expected. "
-                f"A text that holds {delimiter!r} must be in double quotes."
+                f"{path}, line {line}: {len(cells)} fields, where {table.width} are expected. "
+                f"A text that holds {table.delimiter!r} must be in double quotes."
             )
-        yield line, [cells[place] if place < len(cells) else "" for place in places]
+        yield line, [cells[at] if at is not None and at < len(cells) else "" for at in places]
 
 
-def _choose_delimiter(
-    path: Path, fields: Sequence[Field], config: TableConfig
-) -> tuple[str, list[Row]]:
+class Table:
+    """A file's `rows` below its `header`, empty ones included. `sample` has the first others."""
+
+    def __init__(
+        self,
+        lines: Lines,
+        fields: Sequence[Field],
+        marks: Sequence[str],
+        has_header: bool | None,
+        most: int = _SAMPLE,
+    ) -> None:
+        path, fields = lines.path, [field for field in fields if not field.is_optional]
+        self.delimiter = mark = max(marks, key=lambda mark: _merit(lines, fields, mark))
+        count = len(lines.sample(most)) if is_open_pipe(path) else most
+        rows, ahead = itertools.tee(read_rows(lines, mark))
+        if not (sample := list(_first(ahead, count))):
+            raise ReprotrainError(f"{path} is empty.")
+        if line := next((row.line for row in sample if len(row.cells) > MAX_COLUMNS), None):
+            raise ReprotrainError(
+                f"{path}, line {line}: over the limit of {MAX_COLUMNS:,} columns."
+            )
+        header = None if has_header is False else _header(sample, fields, mark)
+        first = sample[0].cells
+        names_languages = len(first) > 1 and all(folded(cell) in _LANGUAGES for cell in first)
+        if header is None and (has_header or (names_languages and BLANKS not in marks)):
+            header = sample[0]
+        if header and header is not sample[0] and mark != BLANKS:
+            warn_once(f"{path}: the header is on line {header.line}; what is above is passed over.")
+        self.header, start = header, header.line + 1 if header else sample[0].line
+        self.sample = [row for row in sample if row.line >= start]
+        self.width = len(header.cells) if header else usual_width([r.cells for r in self.sample])
+        body = (r for r in rows if r.line >= start and not (header and r.cells == header.cells))
+        self.rows = (row.in_columns(self.width) for row in body) if header else body
+
+    def note(self, notes: Notes, places: dict[str, int | None]) -> None:
+        notes["columns"] = {
+            key: f"'{self.header.cells[at][:40]}'" if self.header else f"column {at + 1}"
+            for key, at in places.items()
+            if at is not None
+        }
+
+
+def _merit(lines: Lines, fields: Sequence[Field], mark: str) -> tuple[Any, ...]:
     """Prefer the delimiter that reveals a header, then the one that gives even rows."""
-    options = [config.delimiter.replace("tab", "\t")] if config.delimiter else ["\t", ",", ";", "|"]
-    usual = "\t" if suffix_of(path) in (".tsv", ".tab") else ","
-
-    def merit(option: tuple[str, list[Row]]) -> tuple[bool, float, bool, bool]:
-        delimiter, rows = option
-        widths = [len(cells) for _, cells in rows]
-        width = _usual_width([cells for _, cells in rows])
-        even = widths.count(width) / len(widths) if width > 1 else 0.0
-        named = _find_header(rows, fields) is not None
-        even = even if even > 0.5 else 0.0
-        return named, even, delimiter == "\t" and even > 0, delimiter == usual
-
-    encoding, judged = config.encoding, config.lines_to_judge
-    delimiter, _ = max(
-        ((d, sample(path, encoding, d, _SAMPLE, judged)) for d in options), key=merit
-    )
-    # Read again, so that a fault which ended the sample is reported.
-    return delimiter, list(
-        itertools.islice(read_rows(path, encoding, delimiter, None, judged), _SAMPLE)
-    )
+    rows: list[Row] = []
+    with contextlib.suppress(BadQuote):
+        rows.extend(_first(read_rows(lines, mark, only_ahead=True), _SAMPLE))
+    cells = [row.cells for row in rows if not row.text.startswith("#")]
+    width = usual_width(cells)
+    even = [*map(len, cells)].count(width) / len(cells) if width >= max(2, len(fields)) else 0.0
+    even, is_named = even if even > 0.5 else 0.0, _header(rows, fields, mark) is not None
+    is_usual = mark in (BLANKS, "\t" if suffix_of(lines.path) in (".tsv", ".tab") else ",")
+    return is_named, mark == BLANKS and even > 0, even, mark == "\t" and even > 0, is_usual
 
 
-def _usual_width(rows: Sequence[Sequence[str]]) -> int:
-    return Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+def _first(rows: Iterator[Row], count: int) -> Iterator[Row]:
+    return itertools.islice((r for r in rows if r.is_filled and not r.names_the_mark), count)
 
 
-def _find_header(rows: list[Row], fields: Sequence[Field]) -> Row | None:
-    named = [field for field in fields if not isinstance(field.column, int)]
-    usual = [field._replace(column=None) for field in fields]
-    return next(
-        (r for r in rows[:_TITLE_ROWS] if all(f.find(r[1]) is not None for f in named or usual)),
-        None,
-    )
-
-
-def _names_languages(cells: Sequence[str]) -> bool:
-    return len(cells) > 1 and all(_folded(cell) in _LANGUAGES for cell in cells)
-
-
-def _places(
-    path: Path,
-    fields: Sequence[Field],
-    header: list[str] | None,
-    body: list[list[str]],
-    stated: bool | None,
-) -> list[int]:
-    """The position of each field's column."""
-    if not body:
-        raise ReprotrainError(f"{path} has no rows of data.")
-    first = header or body[0]
-    if header is not None:
-        places = [field.find(header) for field in fields]
-        for place in places:
-            if place is not None and [*map(_folded, header)].count(_folded(header[place])) > 1:
-                raise ReprotrainError(
-                    f"{path} has two columns called '{header[place]}'. Rename one."
-                )
-    else:
-        widest = max(body, key=len)
-        places = [f.find(widest) if isinstance(f.column, int) else None for f in fields]
-    open_fields = [field for field, place in zip(fields, places, strict=True) if place is None]
-    filled = sorted(
-        {i for cells in body for i, cell in enumerate(cells) if cell.strip()} - set(places)
-    )
-    if header is None and len(filled) > len(open_fields):  # a row that is too wide is named later
-        filled = [place for place in filled if place < _usual_width(body)]
-    if len(fields) == 1 and open_fields and header is None and _usual_width(body) == 1:
-        filled = [0]
-    if open_fields and (
-        len(filled) != len(open_fields) or any(f.column is not None for f in open_fields)
-    ):
-        raise _no_column(
-            str(path),
-            next((f for f in open_fields if f.find(first) is None), open_fields[0]),
-            first,
-        )
-    if len(open_fields) == 2 and open_fields[1].is_label:  # the column with the shorter cells
-        filled.sort(
-            key=lambda i: -sum(len(c) for c in {cells[i] for cells in body if i < len(cells)})
-        )
-    rest = iter(filled)
-    found = [next(rest) if place is None else place for place in places]
-    if header is None and stated is None and _looks_like_header(fields, found, body):
-        raise ReprotrainError(
-            f"{path}: cannot tell whether the first row, {first}, is a header. "
-            "Set data.header=true or data.header=false."
-        )
-    return found
-
-
-def _looks_like_header(fields: Sequence[Field], places: list[int], body: list[list[str]]) -> bool:
-    first, rest = body[0], body[1:]
-    if not rest or not all(
-        re.fullmatch(r"[^\W\d][\w .-]{0,24}", cell.strip()) for cell in first if cell
-    ):
-        return False
-    if any(field._replace(column=None).find(first) is not None for field in fields):
-        return True
-    for field, place in zip(fields, places, strict=True):
-        cell, below = first[place : place + 1], [row[place] for row in rest if place < len(row)]
-        if field.is_label and cell and cell[0] in below:
-            return False
-    longer = sum(len(" ".join(row).split()) > 2 * len(fields) for row in rest) > 0.9 * len(rest)
-    return longer and all(len(cell.split()) <= 2 for cell in first)
-
-
-def _no_column(where: str, field: Field, found: Sequence[str]) -> ReprotrainError:
-    wanted = (
-        f"'{field.column}'" if field.column is not None else f"such as {', '.join(field.names[:3])}"
-    )
-    return ReprotrainError(
-        f"{where}: found no column {wanted} in {[cell[:40] for cell in found[:12]]}. "
-        f"Set {field.key} to its name, or to its position from 1."
-    )
+def _header(rows: list[Row], fields: Sequence[Field], mark: str) -> Row | None:
+    wanted = [f for f in fields if not isinstance(f.column, int)]
+    wanted = wanted or [f._replace(column=None) for f in fields]
+    labels = [field for field in wanted if field.is_label and mark == BLANKS]
+    rows = [row for row in rows if not row.text.startswith(("# ", "#\t", "-DOCSTART-"))]
+    tops = rows[:_TITLE_ROWS]
+    if labels:  # among words and their tags, only the first row, or the first with tabs
+        tops = tops[:1] + [row for row in tops if "\t" in row.text][:1]
+    for top in tops:
+        if all(field.find(top.cells) is not None for field in wanted):
+            # The word "word" may have the tag "entity", but then other words have that tag too.
+            tags = [slice(at, at + 1) for f in labels if (at := f.find(top.cells)) is not None]
+            others = [row.cells for row in rows if row.cells != top.cells]
+            if not any(cells[tag] == top.cells[tag] for tag in tags for cells in others):
+                return top
+    return None

@@ -15,8 +15,9 @@ from reprotrain.lines import read_lines
 from ..text import sources
 from ..text.cache import Notes, Skipped
 from ..text.corpus import Corpus
+from ..text.fields import TEXT_NAMES, Field
 from ..text.synthetic import ADJECTIVES, NOUNS, VERBS, StableRandom
-from ..text.tables import TEXT_NAMES, Field, read_table
+from ..text.tables import read_table
 from ..text.vocabulary import normalized
 from .config import LabelledConfig
 

@@ -12,8 +12,9 @@ from reprotrain.lines import MAX_RECORD, read_lines, too_long
 
 from ..text import sources
 from ..text.corpus import Corpus, files_in
+from ..text.fields import TEXT_NAMES, Field
 from ..text.synthetic import ADJECTIVES, NOUNS, PREPOSITIONS, VERBS, StableRandom
-from ..text.tables import TEXT_NAMES, Field, is_table, read_table
+from ..text.tables import is_table, read_table
 from ..text.vocabulary import empty_vocabulary, extended, normalized
 from .config import TextConfig, WordsConfig
 

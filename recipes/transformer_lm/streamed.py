@@ -15,9 +15,10 @@ from reprotrain.lines import read_lines
 from ..text import overflow, streamed, streamed_records
 from ..text.batching import in_batches_of_like_length
 from ..text.blocks import is_plain
+from ..text.fields import TEXT_NAMES, Field
 from ..text.sources import unless_empty
 from ..text.streamed_records import Record, Records, corpus_files
-from ..text.tables import TEXT_NAMES, Field, is_table
+from ..text.tables import is_table
 from ..text.vocabulary import END, START, empty_vocabulary, extended
 from .config import StreamedLanguageModelConfig, StreamedTextConfig
 from .corpus import find, whole_text, with_listed

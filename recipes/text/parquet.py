@@ -1,0 +1,41 @@
+"""A Parquet file's rows, as JSON Lines would give them."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from reprotrain import ReprotrainError
+from reprotrain.lines import MAX_PACKING, STRETCH, too_packed
+
+
+def records(path: Path) -> Iterator[dict[str, Any]]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise ReprotrainError(f"{path} needs a package: pip install pyarrow") from None
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            meta, room = file.metadata, max(STRETCH, MAX_PACKING * path.stat().st_size)
+            unpacked = sum(meta.row_group(n).total_byte_size for n in range(meta.num_row_groups))
+            if max(unpacked, 64 * meta.num_rows) > room:
+                raise too_packed(path)
+            # The `datasets` library stores a class as its number, and lists the names here.
+            own = json.loads((meta.metadata or {}).get(b"huggingface", "{}"))
+            kinds = own.get("info", {}).get("features", {})
+            for batch in file.iter_batches(32):
+                if (room := room - batch.nbytes) < 0:
+                    raise too_packed(path)
+                for row in batch.to_pylist():
+                    yield {key: _spelled(value, kinds.get(key)) for key, value in row.items()}
+    except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
+        raise ReprotrainError(f"Cannot read {path} as Parquet: {error}") from None
+
+
+def _spelled(value: Any, kind: Any) -> Any:
+    kind = kind if isinstance(kind, dict) else {}
+    if isinstance(value, list):
+        return [_spelled(item, kind.get("feature")) for item in value]
+    if isinstance(value, int) and (names := kind.get("names")):
+        return names[value] if 0 <= value < len(names) else None
+    return value if isinstance(value, str | bytes | bool | dict | None) else str(value)
