@@ -7,7 +7,7 @@ import pytest
 import torch
 from processes import cli
 from reprotrain.recipes.ranker.batches import IndexedCollection, Query
-from reprotrain.recipes.ranker.collection import Collection
+from reprotrain.recipes.ranker.collection import Analyser, Collection
 from reprotrain.recipes.ranker.config import KnrmConfig
 from reprotrain.recipes.ranker.model import CENTRES, WIDTHS, Knrm, _KernelSums, ranking_loss
 from tiny_recipes import tiny
@@ -20,7 +20,7 @@ from reprotrain.cli.compose import compose
 def test_knrm_is_its_formula_whatever_the_padding():
     config = KnrmConfig(width=4, idf=False)
     indexed = IndexedCollection(
-        Collection.of_texts(["a b b", "a b c c c"], None), "abc", None, config
+        Collection.of_texts(["a b b", "a b c c c"], Analyser(None)), "abc", Analyser(None), config
     )
     model = Knrm(3, config)
     torch.nn.init.normal_(model.linear.weight)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 from reprotrain.recipes.ranker import records
-from reprotrain.recipes.ranker.collection import Collection, terms_of
+from reprotrain.recipes.ranker.collection import Analyser, Collection
 from reprotrain.recipes.ranker.config import CollectionConfig
 from reprotrain.recipes.ranker.scores import read_judgements, read_run
 from reprotrain.recipes.text.corpus import files_in
@@ -59,7 +59,7 @@ def test_the_cache_tells_equal_bytes_under_two_suffixes_apart():
 
 
 def test_vowel_signs_stay_in_their_words():
-    assert terms_of("हिन्दी भाषा, x_1 m²", None) == ["हिन्दी", "भाषा", "x_1", "m²"]
+    assert Analyser(None)("हिन्दी भाषा, x_1 m²") == ["हिन्दी", "भाषा", "x_1", "m²"]
 
 
 @pytest.mark.parametrize(

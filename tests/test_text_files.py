@@ -192,7 +192,7 @@ def test_whatever_a_reader_can_see_is_in_the_caches_key():
     seen = {"text": "x", "label": 2, "multilabel": True, "separator": ";", "overflow": "error"}
     seen |= {"encoding": "cp1251", "header": False, "delimiter": "|"}
     unseen = {"name": "x", "train": Path("b"), "valid": Path("c"), "test": Path("d")}
-    unseen |= {"valid_share": 0.3, "task_known": True}
+    unseen |= {"valid_share": 0.3, "task_known": True, "dataset": "e", "subset": "f"}
     assert seen.keys() | unseen.keys() == vars(LabelledConfig()).keys()
     tokenise(**unseen)
     tokenise()

@@ -1,4 +1,7 @@
-"""Which runs get the recipes' tuned models and orders. Those round differently, and draw anew."""
+"""Which runs get the recipes' newer models, orders and data, which change a result."""
+
+import dataclasses
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +23,14 @@ def is_corrected(trainer: Trainer) -> bool:
     """From edition 2, in a user's subclass too: the first one's result was wrong."""
     config = trainer.config.trainer
     return type(config).__module__.startswith("reprotrain.") and config.edition != 1
+
+
+def data_of(trainer: Any) -> Any:
+    """The data settings. Edition 1 holds out one record in a whole number: for 0.4, one in two."""
+    data = trainer.config.data
+    if is_corrected(trainer) or not data.valid_share:
+        return data
+    return dataclasses.replace(data, valid_share=1 / round(1 / data.valid_share))
 
 
 def has_tuned_model(trainer: Trainer) -> bool:

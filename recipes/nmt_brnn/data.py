@@ -1,7 +1,7 @@
 """Parallel text: two files with a line for each sentence, or two columns of one."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,11 +13,10 @@ from reprotrain.lines import read_lines
 
 from ..text import overflow, sources
 from ..text.cache import Notes, Skipped
-from ..text.config import VocabularyConfig
 from ..text.corpus import Corpus, Rows, Tokenised
 from ..text.fields import Field
 from ..text.tables import read_table
-from ..text.vocabulary import Vocabulary, empty_vocabulary, extended, normalized
+from ..text.vocabulary import Vocabulary, normalized
 from .config import ParallelConfig
 from .grammar import sentence_pairs
 
@@ -56,7 +55,7 @@ def pairs(corpus: Parallel, notes: Notes) -> Iterator[tuple[int, str, str]]:
     skipped = Skipped(notes, "pairs with one side blank")
 
     def whole() -> Iterator[tuple[int, str, str]]:
-        for line, sides in _read(corpus):
+        for line, sides in _read(corpus, notes):
             source, target = (normalized(" ".join(side.split())) for side in sides)
             if source and target:
                 yield line, source, target
@@ -65,26 +64,6 @@ def pairs(corpus: Parallel, notes: Notes) -> Iterator[tuple[int, str, str]]:
 
     yield from corpus.source.select(whole())
     skipped.report()
-
-
-def extended_vocabularies(
-    corpus: Parallel, assets: Mapping[str, Any], config: VocabularyConfig
-) -> dict[str, Any]:
-    """Return both vocabularies, with this corpus's new words."""
-    return vocabularies_of(lambda: (pair[1:] for pair in pairs(corpus, {})), assets, config)
-
-
-def vocabularies_of(
-    read: Callable[[], Iterable[tuple[str, str]]],
-    assets: Mapping[str, Any],
-    config: VocabularyConfig,
-) -> dict[str, Any]:
-    source = assets.get("source") or empty_vocabulary(config, reversible=False)
-    target = assets.get("target") or empty_vocabulary(config)
-    return {
-        "source": extended(source, lambda: (text for text, _ in read()), config),
-        "target": extended(target, lambda: (text for _, text in read()), config),
-    }
 
 
 def length_key(sources: NDArray[Any], targets: NDArray[Any], loss_per: str) -> NDArray[Any]:
@@ -111,6 +90,8 @@ def fields_of(config: ParallelConfig) -> list[Field]:
 
 
 class Pairs(Tokenised):
+    noun, compared = "pairs", 2
+
     def __init__(
         self, corpus: Parallel, words: tuple[Vocabulary, Vocabulary], max_len: int
     ) -> None:
@@ -121,6 +102,7 @@ class Pairs(Tokenised):
         sizes = np.stack([column.lengths for column in arrays.columns[:2]])
         self.lengths = sizes.clip(max=self.room)
         self.cut = (sizes - self.lengths).sum(0)
+        self.vocabulary = f"{len(words[0]):,} source and {len(words[1]):,} target tokens"
         self.report_cut(int(sizes.sum()), max_len)
 
     def __getitem__(self, index: int) -> Pair:
@@ -130,6 +112,13 @@ class Pairs(Tokenised):
 
     def show(self, pair: Pair) -> str:
         return shown(pair)
+
+    def doubts(self) -> Iterator[str]:
+        some = [self[index] for index in range(min(len(self), 200))]
+        if sum(pair.source_text == pair.target_text for pair in some) > 0.9 * len(some):
+            yield "the sources and the targets are the same texts. See data.source and data.target."
+        elif all(pair.source_text.isdigit() for pair in some):
+            yield "the sources are all numbers, as ids are. See data.source and data.target."
 
     def stats(self) -> dict[str, int]:
         cut = {"truncated": int((self.cut > 0).sum()), "tokens_cut": int(self.cut.sum())}
@@ -160,10 +149,10 @@ def _named(config: ParallelConfig, split: str, task: str) -> Path:
     return english.with_name(stem)
 
 
-def _read(corpus: Parallel) -> Iterator[tuple[int, Any]]:
+def _read(corpus: Parallel, notes: Notes) -> Iterator[tuple[int, Any]]:
     files, config = corpus.files, corpus.settings
     if len(files) == 1:
-        return read_table(files[0], fields_of(config), config)
+        return read_table(files[0], fields_of(config), config, notes)
     check_line_counts(files, config.encoding)
     sides = (read_lines(file, config.encoding) for file in files)
     return enumerate(itertools.zip_longest(*sides, fillvalue=""), 1)

@@ -16,9 +16,11 @@ from ..text.sources import unless_empty
 from ..text.streamed_records import Record, Records
 from ..text.vocabulary import Vocabulary, normalized
 from .config import StreamedTranslatorConfig
-from .data import Pair, Pairs, fields_of, find, length_key, shown, vocabularies_of
+from .data import Pair, Pairs, fields_of, find, length_key, shown
+from .scores import with_signatures
 from .streamed_files import check_small_pairs, pieces_in
-from .trainer import Translator
+from .trainer import Translator, rules_of
+from .vocabularies import vocabularies_of
 
 
 class StreamedTranslator(Translator):
@@ -38,10 +40,12 @@ class StreamedTranslator(Translator):
                     f"{len(sample.rest):,}."
                 )
             assets = streamed.with_stream(assets, task, records, sample)
-            assets |= vocabularies_of(pairs.__iter__, assets, self.config.vocabulary)
+            assets |= vocabularies_of(
+                pairs.__iter__, assets, self.config.vocabulary, rules_of(self)
+            )
             if self.config.data.overflow == "truncate":
                 self._report_cut(pairs, assets, max_len)
-        return assets
+        return with_signatures(self, assets)
 
     def train_data(self) -> Any:
         held, data = streamed.held_out(self.assets, self.task), self.config.data

@@ -1,8 +1,9 @@
 """Training, scoring and using the translation model."""
 
+import dataclasses
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -14,20 +15,21 @@ from torch.distributions import Categorical
 from reprotrain import Trainer, order
 from reprotrain.log import log
 
-from ..layers.editions import has_tuned_model, is_corrected, is_tuned
+from ..layers.editions import data_of, has_tuned_model, is_corrected, is_tuned
 from ..layers.softmax_loss import softmax_loss
 from ..text import overflow
 from ..text.batching import length_mask, padded
 from ..text.derived import from_assets
 from ..text.output import note_synthetic, suggest_next
-from ..text.scripts import bleu_tokenizer
 from ..text.sources import unless_empty
 from ..text.vocabulary import END, START, UNKNOWN, Vocabulary
 from .config import TranslatorConfig
-from .data import Pair, Pairs, extended_vocabularies, find, length_key
+from .data import Pair, Pairs, find, length_key
 from .model import Brnn
+from .scores import metrics_of, signatures, with_signatures
 from .search import beam_search
 from .tuned import TunedBrnn, products_for
+from .vocabularies import Rules, extended_vocabularies
 
 MOST_HELD_OUT = 2_000  # pairs that a validation translates, unless the user has chosen them
 
@@ -53,11 +55,11 @@ class Translator(Trainer):
 
     def prepare(self) -> Mapping[str, Any]:
         note_synthetic(self.config.data, "multi30k")
-        assets = self.assets
+        assets, rules = self.assets, rules_of(self)
         for task in self.config.trainer.tasks:
-            if corpus := find(self.config.data, "train", task):
-                assets = corpus.value(extended_vocabularies, assets, self.config.vocabulary)
-        return assets
+            if corpus := find(data_of(self), "train", task):
+                assets = corpus.value(extended_vocabularies, assets, self.config.vocabulary, rules)
+        return with_signatures(self, assets)
 
     @from_assets
     def _words(self) -> tuple[Vocabulary, Vocabulary]:
@@ -71,7 +73,7 @@ class Translator(Trainer):
         return self.eval_data("train")
 
     def eval_data(self, split: str) -> Pairs | None:
-        corpus = find(self.config.data, split, self.task)
+        corpus = find(data_of(self), split, self.task)
         max_len = self.config.model.max_len
         return unless_empty(lambda: Pairs(corpus, self._words, max_len)) if corpus else None
 
@@ -131,21 +133,13 @@ class Translator(Trainer):
         }
 
     def score(self, outputs: list[dict[str, Any]]) -> dict[str, float]:
-        from sacrebleu.metrics.bleu import BLEU
-
         losses, counts = zip(*(output["loss"] for output in outputs), strict=True)
         translations, references = zip(*(pair for o in outputs for pair in o["texts"]), strict=True)
-        bleu = BLEU(self.config.vocabulary.lowercase, force=True, tokenize=self._bleu_tokenizer())
-        return {
-            "loss": math.fsum(loss * n for loss, n in zip(losses, counts, strict=True))
-            / sum(counts),
-            "bleu": min(100.0, bleu.corpus_score(translations, [references]).score),
+        loss = math.fsum(loss * n for loss, n in zip(losses, counts, strict=True)) / sum(counts)
+        return {"loss": loss} | {
+            name: min(100.0, metric.corpus_score(translations, [references]).score)
+            for name, metric in metrics_of(self, self.assets["target"]).items()
         }
-
-    def _bleu_tokenizer(self) -> str:
-        if self.config.data.tokenized:
-            return "none"
-        return bleu_tokenizer(self._words[1].tokens) if is_corrected(self) else "13a"
 
     def predict(self, model: Brnn, inputs: list[str]) -> list[str]:
         sizes = [len(self._words[0].split(text)) for text in inputs]
@@ -177,6 +171,8 @@ class Translator(Trainer):
         return outputs
 
     def on_finish(self, model: Brnn, result: Mapping[str, Any]) -> None:
+        for name, signature in signatures(self, self.assets["target"]).items():
+            log.info(f"sacrebleu's signature for {name}: {signature}")
         data = self.eval_data("test") or self.eval_data("valid")
         pairs = [data[index] for index in range(min(3, len(data)))] if data else []
         for pair, text in zip(
@@ -197,15 +193,26 @@ class Translator(Trainer):
         (source_words, target_words), max_len = self._words, self.config.model.max_len
         tokens = [source_words.split(text)[: max_len - 2] for text in texts]
         source, lengths = padded([[*source_words.number(words), END] for words in tokens])
-        best = beam_search(
-            model, source.to(self.device), lengths.to(self.device), self.config.search, max_len
-        )
+        search, learned = self.config.search, target_words.asset
+        search = dataclasses.replace(search, max_ratio=search.max_ratio * learned.get("stretch", 1))
+        best = beam_search(model, source.to(self.device), lengths.to(self.device), search, max_len)
+        known = source_words.ids if learned.get("copies") else None
         return [
             target_words.join(
-                words[min(place, len(words) - 1)]
+                _copied(words, place, known)
                 if token == UNKNOWN and words
                 else target_words.token(token)
                 for token, place in zip(hypothesis.tokens, hypothesis.attended, strict=True)
             )
             for words, hypothesis in zip(tokens, best, strict=True)
         ]
+
+
+def rules_of(trainer: Translator) -> Rules:
+    return Rules(is_corrected(trainer), is_tuned(trainer) and trainer.config.search.copy_unknown)
+
+
+def _copied(words: Sequence[str], attended: int, known: Container[str] | None) -> str:
+    """A model that learned to copy did so from words that are unknown on both sides."""
+    unknown = [at for at, word in enumerate(words) if known is not None and word not in known]
+    return words[min(unknown or range(len(words)), key=lambda at: abs(at - attended))]

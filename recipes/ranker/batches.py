@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..text import overflow
 from ..text.batching import padded
-from .collection import Collection, terms_of
+from .collection import Analyser, Collection
 from .config import KnrmConfig
 
 
@@ -37,9 +37,9 @@ class IndexedCollection:
     """A collection as the model sees it."""
 
     def __init__(
-        self, collection: Collection, words: Sequence[str], language: str | None, model: KnrmConfig
+        self, collection: Collection, words: Sequence[str], analyser: Analyser, model: KnrmConfig
     ) -> None:
-        self.collection, self.language, self.model = collection, language, model
+        self.collection, self.analyser, self.model = collection, analyser, model
         rows = {word: row for row, word in enumerate(words, 1)}
         self.rows = torch.tensor([0, *(rows.get(term, 0) for term in collection.terms)])
 
@@ -58,7 +58,7 @@ class IndexedCollection:
     def check_queries(self, where: str, texts: Mapping[str, str], policy: str) -> None:
         """Refuse, or report, those that are too long. Words that no document has do not count."""
         max_len, number = self.model.max_len, self.collection.number
-        sizes = {name: len(number(terms_of(text, self.language))) for name, text in texts.items()}
+        sizes = {name: len(number(self.analyser(text))) for name, text in texts.items()}
         cuts = {name: size - (max_len - 2) for name, size in sizes.items() if size > max_len - 2}
         if cuts and policy == "error":
             name = next(iter(cuts))
@@ -66,7 +66,7 @@ class IndexedCollection:
         overflow.report_cut(where, len(cuts), sum(cuts.values()), sum(sizes.values()), max_len)
 
     def terms(self, text: str) -> list[int]:
-        return self.collection.number(terms_of(text, self.language))[: self.model.max_len - 2]
+        return self.collection.number(self.analyser(text))[: self.model.max_len - 2]
 
     def batch(self, queries: list[Query]) -> Batch:
         collection, room = self.collection, self.model.max_len - 2

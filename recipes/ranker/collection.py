@@ -5,7 +5,7 @@ import importlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import regex
@@ -16,6 +16,7 @@ from reprotrain.errors import suggestion
 from ..text import overflow
 from ..text.cache import Notes
 from ..text.corpus import Corpus, Rows, files_in
+from ..text.scripts import in_pairs
 from ..text.sources import Source
 from ..text.vocabulary import normalized
 from . import records
@@ -43,12 +44,20 @@ def _language(name: str) -> tuple[Any, frozenset[str]]:
     return library("Stemmer").Stemmer(name), frozenset(stop)
 
 
-def terms_of(text: str, language: str | None) -> list[str]:
-    words = _WORD.findall(normalized(text).lower())
-    if language is None:
-        return words
-    stemmer, stop = _language(language)
-    return list(stemmer.stemWords([word for word in words if word not in stop]))
+class Analyser(NamedTuple):
+    """Turns a text into terms."""
+
+    language: str | None
+    by_script: bool = True  # edition 1 takes a Chinese clause for a term
+
+    def __call__(self, text: str) -> list[str]:
+        words = _WORD.findall(normalized(text).lower())
+        if self.by_script and not text.isascii():
+            words = [term for word in words for term in in_pairs(word)]
+        if self.language is None:
+            return words
+        stemmer, stop = _language(self.language)
+        return list(stemmer.stemWords([word for word in words if word not in stop]))
 
 
 class Collection:
@@ -60,32 +69,30 @@ class Collection:
         self.terms = {term: number for number, term in enumerate(terms, 1)}
         self.corpus: Corpus[CollectionConfig] | None = None  # if it was read from files
         self.texts: Sequence[str] = ()  # if it was not
-        self.digest = ""
+        self.digest, self.columns = "", dict[str, str]()
 
     @classmethod
     def of_texts(
-        cls, texts: Sequence[str], language: str | None, further: Iterable[str] = ()
+        cls, texts: Sequence[str], analyser: Analyser, further: Iterable[str] = ()
     ) -> "Collection":
         """`further` terms get a number even if no text has them."""
         terms: dict[str, int] = {}
-        rows = [
-            [terms.setdefault(t, len(terms) + 1) for t in terms_of(text, language)]
-            for text in texts
-        ]
+        rows = [[terms.setdefault(t, len(terms) + 1) for t in analyser(text)] for text in texts]
         arrays = [np.array(row, np.int64) for row in rows]
         collection = cls([*map(str, range(len(rows)))], arrays, terms | dict.fromkeys(further))
         collection.texts = texts
         return collection
 
     @classmethod
-    def read(cls, config: CollectionConfig, max_len: int) -> "Collection":
+    def read(cls, config: CollectionConfig, analyser: Analyser, max_len: int) -> "Collection":
         root = config.documents or Path()
         corpus = Corpus.of(Source(root), config, files_in(root))
         arrays = corpus.arrays(
-            {"terms": "i"}, _numbered, max_len if config.overflow == "error" else None
+            {"terms": "i"}, _numbered, analyser, max_len if config.overflow == "error" else None
         )
         collection = cls(arrays.notes["names"], arrays.columns[0], arrays.notes["terms"])
         collection.corpus, collection.digest = corpus, arrays.digest
+        collection.columns = arrays.notes.get("columns", {})
         return collection
 
     def rows(self) -> Iterator[Any]:
@@ -123,18 +130,20 @@ class Collection:
         return {self.names[place]: float(scores[place]) for place in best if scores[place] > 0}
 
 
-def _numbered(corpus: Corpus[CollectionConfig], notes: Notes, limit: int | None) -> Rows:
+def _numbered(
+    corpus: Corpus[CollectionConfig], notes: Notes, analyser: Analyser, limit: int | None
+) -> Rows:
     config = corpus.settings
     terms: dict[str, int] = {}
     names: dict[str, Path] = {}
-    for path, (line, name, text) in records.read_documents(list(corpus.files), config):
+    for path, (line, name, text) in records.read_documents(list(corpus.files), config, notes):
         if name in names:
             raise ReprotrainError(
                 f"{path}, line {line}: a second document is called '{name}'. "
                 f"The first is in {names[name]}."
             )
         names[name] = path
-        row = [terms.setdefault(t, len(terms) + 1) for t in terms_of(text, config.language)]
+        row = [terms.setdefault(t, len(terms) + 1) for t in analyser(text)]
         if limit and len(row) > limit - 2:
             raise overflow.too_long(f"{path}, line {line},", len(row), limit)
         yield [row]

@@ -62,8 +62,14 @@ def for_inputs(
     own: Mapping[str, str],
 ) -> Scores:
     """Candidates for `predict`. `own` are the collection's queries, which a run file may be of."""
+
+    def afresh(texts: Mapping[str, str]) -> Scores:
+        """Not through the cache, which would get an entry for every input."""
+        search = indexed.collection.search
+        return {q: standardised(search(indexed.terms(t), config.depth)) for q, t in texts.items()}
+
     if config.first_stage is None:
-        return searched(indexed, config, texts)
+        return afresh(texts)
     run = listed(indexed, config)
     clashes = [name for name, text in texts.items() if name in run and own.get(name, text) != text]
     if run.keys() - texts.keys():  # so it is not a run of these inputs, whatever ids they share
@@ -78,7 +84,7 @@ def for_inputs(
             f"{config.first_stage} lacks {len(rest):,} of these queries, so BM25 finds their "
             "candidates. data.first_stage=FILE names another run."
         )
-    return run | searched(indexed, config, rest)
+    return run | afresh(rest)
 
 
 def report(path: Any, fault: str, names: Iterable[str], total: int) -> None:

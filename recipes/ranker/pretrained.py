@@ -16,10 +16,10 @@ from ..text.corpus import Corpus, Rows
 from ..text.vocabulary import normalized
 from . import records
 from .batches import IndexedCollection, Query, judged_pairs
-from .collection import Collection
+from .collection import Analyser, Collection
 from .config import CollectionConfig, KnrmConfig, PretrainedRankerConfig
 from .sources import located
-from .trainer import Ranker, check_settings
+from .trainer import Ranker, analyser_of, check_settings
 
 _GROUP = 16  # pairs of like length that are padded together
 _ALL_TERMS = 1 << 30  # BM25 reads a whole text, however little the model does
@@ -36,8 +36,10 @@ class Batch(NamedTuple):
 class Texts(IndexedCollection):
     """A collection with its documents as they were written."""
 
-    def __init__(self, collection: Collection, config: CollectionConfig, tokens: Tokens) -> None:
-        super().__init__(collection, [], config.language, KnrmConfig(max_len=_ALL_TERMS))
+    def __init__(
+        self, collection: Collection, analyser: Analyser, config: CollectionConfig, tokens: Tokens
+    ) -> None:
+        super().__init__(collection, [], analyser, KnrmConfig(max_len=_ALL_TERMS))
         self.config, self.tokens = config, tokens
         self.marks = tokens.core.num_special_tokens_to_add(True)
 
@@ -91,7 +93,7 @@ class Texts(IndexedCollection):
 
 
 def _sized(corpus: Corpus[CollectionConfig], notes: Notes, tokens: Tokens) -> Rows:
-    for _, (_, _, text) in records.read_documents(list(corpus.files), corpus.settings):
+    for _, (_, _, text) in records.read_documents(list(corpus.files), corpus.settings, {}):
         text = " ".join(normalized(text).split())
         yield text.encode(), [len(tokens.of(text))]
 
@@ -104,10 +106,10 @@ class PretrainedRanker(FineTuning, Ranker):
         return self._base_assets() | {"words": []}
 
     def _collection(self, task: str) -> Collection:
-        return Collection.read(located(self.config.data, task), _ALL_TERMS)
+        return Collection.read(located(self.config.data, task), analyser_of(self), _ALL_TERMS)
 
     def _indexed(self, collection: Collection) -> Texts:
-        return Texts(collection, self.config.data, self._base.tokens)
+        return Texts(collection, analyser_of(self), self.config.data, self._base.tokens)
 
     def build_model(self) -> Any:
         own = self._base.architecture.id2label  # a cross-encoder's, if it has one output

@@ -9,6 +9,7 @@ from reprotrain.lines import read_lines
 from reprotrain.log import log, warn_once
 
 from ..text import objects
+from ..text.cache import Notes
 from ..text.fields import TEXT_NAMES, Field
 from ..text.rows import Lines
 from ..text.tables import is_table, read_table
@@ -22,7 +23,9 @@ _SAMPLE = 200
 _NUMBERED = re.compile(r"\s*(\d{1,30})(?::\s*|\.?\s+)(\S.*)")  # `2:french lick`, `2 french lick`
 
 
-def read_documents(files: list[Path], config: CollectionConfig) -> Iterator[tuple[Path, Entry]]:
+def read_documents(
+    files: list[Path], config: CollectionConfig, notes: Notes
+) -> Iterator[tuple[Path, Entry]]:
     """Among several files, one of plain text is one document, named as the file is."""
     plain = []
     for path in files:
@@ -31,7 +34,7 @@ def read_documents(files: list[Path], config: CollectionConfig) -> Iterator[tupl
         if trec.has_tag(lines, "doc"):
             yield from ((path, entry) for entry in trec.documents(lines))
         elif len(files) == 1 or tabbed or is_table(path) or objects.holds_them(lines):
-            yield from ((path, entry) for entry in _entries(lines, config, ""))
+            yield from ((path, entry) for entry in _entries(lines, config, "", notes))
         else:
             plain.append(path)
     for path in plain:
@@ -44,7 +47,7 @@ def read_documents(files: list[Path], config: CollectionConfig) -> Iterator[tupl
 
 def queries_in(lines: Lines, config: CollectionConfig) -> Iterator[Entry]:
     tag = next((tag for tag in ("top", "topic") if trec.has_tag(lines, tag)), None)
-    entries = trec.topics(lines, tag) if tag else _entries(lines, config, "query_")
+    entries = trec.topics(lines, tag) if tag else _entries(lines, config, "query_", {})
     return ((line, name, " ".join(text.split())) for line, name, text in entries)
 
 
@@ -61,7 +64,7 @@ def read_queries(path: Path, config: CollectionConfig, by_position: bool) -> dic
     return dict(named(path, queries_in(Lines(path, config.encoding), config), by_position))
 
 
-def _entries(lines: Lines, config: CollectionConfig, prefix: str) -> Iterator[Entry]:
+def _entries(lines: Lines, config: CollectionConfig, prefix: str, notes: Notes) -> Iterator[Entry]:
     name = Field(f"data.{prefix}id", getattr(config, f"{prefix}id"), _ID_NAMES)
     usual = (*TEXT_NAMES, "contents", "title")
     text = Field(f"data.{prefix}text", getattr(config, f"{prefix}text"), usual)
@@ -70,7 +73,7 @@ def _entries(lines: Lines, config: CollectionConfig, prefix: str) -> Iterator[En
         f.find(first.split("\t", 99)) is not None for f in (name, text)
     )
     if is_table(lines.path) or objects.holds_them(lines) or is_header:
-        return _of_table(lines, name, text, config)
+        return _of_table(lines, name, text, config, notes)
     if re.match(r"\s*(<\?xml|<\w[^<>]*>\s*$|\.I \d)", first):
         raise ReprotrainError(
             f"{lines.path} begins with `{first[:40]}`, which is no markup that is read here. "
@@ -79,14 +82,16 @@ def _entries(lines: Lines, config: CollectionConfig, prefix: str) -> Iterator[En
     return _of_plain(lines)
 
 
-def _of_table(lines: Lines, name: Field, text: Field, config: CollectionConfig) -> Iterator[Entry]:
+def _of_table(
+    lines: Lines, name: Field, text: Field, config: CollectionConfig, notes: Notes
+) -> Iterator[Entry]:
     texts, path = [text], lines.path
     if isinstance(text.column, str) and "+" in text.column:
         parts = map(str.strip, text.column.split("+"))
         texts = [text._replace(column=int(part) if part.isdigit() else part) for part in parts]
         if any(text.column in line for line in lines.sample(1)):  # one column has that very name
             texts = [text]
-    for line, (found, *cells, title) in read_table(lines, [name, *texts, _TITLE], config):
+    for line, (found, *cells, title) in read_table(lines, [name, *texts, _TITLE], config, notes):
         if title and title not in cells and text.column is None and text.key == "data.text":
             warn_once(f"{path}: the column `title` is not read. See data.text=title+text.")
         yield line, _checked(found, path, line), " ".join(cells)

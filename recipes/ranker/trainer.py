@@ -13,14 +13,16 @@ from reprotrain import ReprotrainError, Trainer, to_device
 from reprotrain.log import log
 from reprotrain.pipes import is_open_pipe
 
+from ..layers.editions import is_corrected
 from ..text import objects
 from ..text.cache import publishing
 from ..text.derived import from_assets
 from ..text.output import note_synthetic, suggest_next
 from ..text.rows import Lines
+from ..text.sources import dataset_of
 from . import first_stage
 from .batches import Batch, IndexedCollection, Query
-from .collection import Collection, library, terms_of
+from .collection import Analyser, Collection, library
 from .config import CollectionConfig, RankerConfig
 from .data import JudgedQueries, Pairs, Rankings
 from .lsa import start_new_words
@@ -31,6 +33,17 @@ from .sources import located
 
 Ranked = list[tuple[Query, dict[str, float]]]
 _MEASURES = {"map": "AP", "ndcg": "nDCG@10", "mrr": "RR"}
+
+
+class _Asked(tuple[str, str]):
+    """A pipe's query. It brings the collection along, which is then indexed only once."""
+
+    indexed: IndexedCollection
+
+    def __new__(cls, query: tuple[str, str], indexed: IndexedCollection) -> "_Asked":
+        asked = super().__new__(cls, query)
+        asked.indexed = indexed
+        return asked
 
 
 class Ranker(Trainer):
@@ -46,11 +59,13 @@ class Ranker(Trainer):
         return {"words": list(words)}
 
     def _collection(self, task: str) -> Collection:
-        return Collection.read(located(self.config.data, task), self.config.model.max_len)
+        return Collection.read(
+            located(self.config.data, task), analyser_of(self), self.config.model.max_len
+        )
 
     def _indexed(self, collection: Collection) -> IndexedCollection:
         return IndexedCollection(
-            collection, self.assets["words"], self.config.data.language, self.config.model
+            collection, self.assets["words"], analyser_of(self), self.config.model
         )
 
     @from_assets
@@ -129,7 +144,8 @@ class Ranker(Trainer):
             return (_own_documents(path, *item) for item in objects.on_lines(path, lines))
         queries = queries_in(lines, data)
         if is_open_pipe(path):
-            return named(path, queries, data.number_queries)
+            indexed = self._indexed(self._collection(self.task))
+            return (_Asked(query, indexed) for query in named(path, queries, data.number_queries))
         entries = list(queries)
         texts = dict(named(path, entries, False))
         own, judged = self._own_queries(by_position=False), self._own_queries()
@@ -154,7 +170,8 @@ class Ranker(Trainer):
         texts = dict(
             (str(n), item) if isinstance(item, str) else item for n, item in enumerate(inputs, 1)
         )
-        indexed = self._indexed(self._collection(self.task))
+        live = getattr(inputs[0], "indexed", None)
+        indexed = live or self._indexed(self._collection(self.task))
         data = located(self.config.data, self.task)
         indexed.check_queries("input", texts, data.overflow)
         found = first_stage.for_inputs(indexed, data, texts, self._own_queries())
@@ -173,9 +190,9 @@ class Ranker(Trainer):
         return scores
 
     def _score_documents(self, model: Knrm, text: str, documents: list[str]) -> dict[str, Any]:
-        language = self.config.data.language
-        known = [term for term in terms_of(text, language) if term in self._words]
-        indexed = self._indexed(Collection.of_texts(documents, language, known))
+        analyser = analyser_of(self)
+        known = [term for term in analyser(text) if term in self._words]
+        indexed = self._indexed(Collection.of_texts(documents, analyser, known))
         indexed.check_queries("input", {f"'{text[:40]}'": text}, self.config.data.overflow)
         names, bm25 = indexed.collection.names, indexed.collection.bm25(indexed.terms(text))
         first = first_stage.standardised(dict(zip(names, bm25.tolist(), strict=True)))
@@ -205,7 +222,16 @@ class Ranker(Trainer):
         suggest_next(result, example)
 
 
+def analyser_of(trainer: Any) -> Analyser:
+    return Analyser(trainer.config.data.language, is_corrected(trainer))
+
+
 def check_settings(data: CollectionConfig) -> None:
+    if dataset_of(data):
+        raise ReprotrainError(
+            "The ranker needs three tables, so it has no data.dataset. Give data.documents, "
+            "data.queries and data.train, which may be Parquet files."
+        )
     if data.name == "synthetic" and data.train is None and data.documents and data.queries:
         raise ReprotrainError("The ranker needs data.train too: a file of judgements.")
     note_synthetic(data, "cranfield")

@@ -1,5 +1,6 @@
 """Tagged sentences, their vocabularies, and batches of them."""
 
+import collections
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +12,13 @@ from ..text import overflow, sources
 from ..text.batching import padded
 from ..text.cache import Notes
 from ..text.corpus import Corpus, Rows, Tokenised
-from ..text.labels import report_unseen
+from ..text.labels import header_doubts, report_unseen
 from ..text.rows import Lines
 from ..text.synthetic import ADJECTIVES, NOUNS, PREPOSITIONS, VERBS, StableRandom
 from ..text.vocabulary import normalized
 from .config import ColumnsConfig
 from .conll import Sentence, read_sentences
+from .layout import TAG
 
 PAD, UNKNOWN, FIRST = 0, 1, 2
 VOCABULARIES = ("forms", "words", "characters")  # forms keep their case, and key the memory
@@ -96,6 +98,8 @@ def _cut_to_size(
 
 
 class Sentences(Tokenised):
+    noun, compared = "sentences", -2
+
     def __init__(self, corpus: Corpus[ColumnsConfig], labels: list[str], max_len: int) -> None:
         arrays = corpus.arrays({"words": "B", "tags": "B"}, _cut_to_size, labels, max_len)
         super().__init__(corpus, arrays, lack="no sentences")
@@ -109,6 +113,18 @@ class Sentences(Tokenised):
 
     def show(self, example: Example) -> str:
         return " ".join(map("{}/{}".format, example.words, example.tags))
+
+    def label_counts(self) -> dict[str, int]:
+        return collections.Counter(tag for index in range(len(self)) for tag in self[index].tags)
+
+    def doubts(self) -> Iterator[str]:
+        some = [self[index] for index in range(min(len(self), 2000))]
+        words, tags = (len({item for example in some for item in example[n]}) for n in (0, 1))
+        if tags > (0.7 * words if tags > 20 else words):
+            yield f"{words:,} different words have {tags:,} tags. See data.word and data.tag."
+        else:
+            remedy = "call its columns word and tag, or delete it"
+            yield from header_doubts(self.label_counts(), some[0].tags[:1], TAG.names, remedy)
 
     def stats(self) -> dict[str, int]:
         return {key: self.arrays.notes[key] for key in ("tokens", "truncated", "tokens_cut")}

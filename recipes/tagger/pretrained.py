@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from reprotrain import to_device
 
+from ..layers.editions import data_of
 from ..pretrained.tokens import Inputs, Tokens
 from ..pretrained.trainer import FineTuning
 from ..text import overflow
@@ -22,6 +23,7 @@ from ..text.corpus import Corpus, Rows, Tokenised
 from ..text.labels import grown_labels, report_unseen
 from ..text.output import note_synthetic
 from ..text.sources import unless_empty
+from ..text.vocabulary import normalized
 from .config import ColumnsConfig, PretrainedTaggerConfig
 from .data import Sentences, contents, find, sentences_of
 from .trainer import Scored, Tagger, tagged, words_in
@@ -96,9 +98,7 @@ class PretrainedTagger(FineTuning, Tagger):
 
     def prepare(self) -> Mapping[str, Any]:
         note_synthetic(self.config.data, "wnut17")
-        corpora = {
-            task: find(self.config.data, "train", task) for task in self.config.trainer.tasks
-        }
+        corpora = {task: find(data_of(self), "train", task) for task in self.config.trainer.tasks}
         tags = {task: corpus.value(contents)["tags"] for task, corpus in corpora.items() if corpus}
         return self._base_assets() | grown_labels(self.assets, tags)
 
@@ -109,7 +109,7 @@ class PretrainedTagger(FineTuning, Tagger):
         """It has no memory to empty."""
 
     def eval_data(self, split: str) -> AlignedSentences | None:
-        corpus, labels = find(self.config.data, split, self.task), self.assets["labels"]
+        corpus, labels = find(data_of(self), split, self.task), self.assets["labels"]
         if corpus is None:
             return None
         return unless_empty(lambda: AlignedSentences(corpus, self._base.tokens, labels))
@@ -138,7 +138,7 @@ class PretrainedTagger(FineTuning, Tagger):
 
     def predict(self, model: Any, inputs: list[str | list[str]]) -> list[dict[str, Any]]:
         tokens, sentences = self._base.tokens, words_in(inputs)
-        pieces = [*map(tokens.by_word, sentences)]
+        pieces = [tokens.by_word([*map(normalized, words)]) for words in sentences]
         if self.config.data.overflow == "error":
             sizes = [sum(map(len, each)) for each in pieces]
             overflow.check_inputs(sizes, tokens.max_len, "error", tokens.marks)

@@ -10,6 +10,7 @@ from torch import Tensor
 from reprotrain import Trainer, on_host, order, to_device
 from reprotrain.log import log
 
+from ..layers.editions import data_of
 from ..text import overflow
 from ..text.derived import from_assets
 from ..text.labels import grown_labels
@@ -36,7 +37,7 @@ class Tagger(Trainer):
         note_synthetic(self.config.data, "wnut17")
         known, tags = {key: self.assets.get(key, []) for key in VOCABULARIES}, {}
         for task in self.config.trainer.tasks:
-            if corpus := find(self.config.data, "train", task):
+            if corpus := find(data_of(self), "train", task):
                 found = corpus.value(contents)
                 known = {key: list(dict.fromkeys([*known[key], *found[key]])) for key in known}
                 tags[task] = found["tags"]
@@ -63,7 +64,7 @@ class Tagger(Trainer):
         return self.eval_data("train")
 
     def eval_data(self, split: str) -> Sentences | None:
-        corpus = find(self.config.data, split, self.task)
+        corpus = find(data_of(self), split, self.task)
         labels, max_len = self.assets["labels"], self.config.model.max_len
         return unless_empty(lambda: Sentences(corpus, labels, max_len)) if corpus else None
 
@@ -110,7 +111,8 @@ class Tagger(Trainer):
         for words in sentences:
             tags = []
             for at in range(0, len(words), room):
-                batch = to_device(self.collate([Example(words[at : at + room], [])]), self.device)
+                example = Example([*map(normalized, words[at : at + room])], [])
+                batch = to_device(self.collate([example]), self.device)
                 tags += self._tags(model, model(batch), batch)[0]
             outputs.append(tagged(words, tags, self.assets["labels"]))
         return outputs
@@ -128,7 +130,7 @@ class Tagger(Trainer):
 
 def words_in(inputs: list[str | list[str]], forms: Collection[str] = ()) -> list[list[str]]:
     """Text without spaces is split into characters, if the training data's `forms` were."""
-    sentences = [split_words(normalized(x)) if isinstance(x, str) else x for x in inputs]
+    sentences = [split_words(x) if isinstance(x, str) else x for x in inputs]
     texts = [words for words, x in zip(sentences, inputs, strict=True) if isinstance(x, str)]
     runs = [word for words in texts for word in words if _unspaced_length(word) > 1]
     if runs and max(map(_unspaced_length, forms), default=0) == 1:

@@ -10,6 +10,7 @@ Column = str | int | None  # a name in the header, or a position from 1; None fi
 Tokens = Literal["characters", "spaces", "words", "subwords"]
 MaxLen = Annotated[int, Bounds(3)]
 T = TypeVar("T")
+_LATER = {"read": False, "later": True}  # unset, it leaves the first release's runs their names
 
 
 def not_for_readers(default: T) -> T:
@@ -30,6 +31,9 @@ class DataConfig:
     # Held out if there is no valid file.
     valid_share: Annotated[float, Bounds(0, 0.5)] = not_for_readers(0.05)
     encoding: str | None = None
+    # In place of files: a name or folder for `datasets.load_dataset`.
+    dataset: str | None = field(default=None, kw_only=True, metadata=_LATER)
+    subset: str | None = field(default=None, kw_only=True, metadata=_LATER)
 
 
 @dataclass(frozen=True)
@@ -38,8 +42,8 @@ class TableConfig(DataConfig):
     delimiter: str | None = None
 
     def __post_init__(self) -> None:
-        if self.delimiter not in (None, "tab") and len(self.delimiter or "") != 1:
-            raise ValueError("delimiter must be one character, or 'tab'")
+        if self.delimiter not in (None, "tab", "space") and len(self.delimiter or "") != 1:
+            raise ValueError("delimiter must be one character, 'tab' or 'space'")
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class StreamConfig(TableConfig):
     """What `data=stream` adds to a recipe's own."""
 
     encoding: str | None = "utf-8"  # finding it out would read each file whole
-    dataset: str | None = not_for_readers(None)  # a name or folder for `datasets.load_dataset`
+    dataset: str | None = not_for_readers(None)  # as a stream, and always part of the identity
     subset: str | None = not_for_readers(None)
     split: str = not_for_readers("train")
     sample: Count = not_for_readers(4_000_000)  # characters, for the vocabulary and validation

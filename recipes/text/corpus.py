@@ -8,14 +8,14 @@ and can reach nothing else. The key is made of just those.
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from reprotrain.log import log
 
-from . import overflow
+from . import overflow, summary
 from .cache import Arrays, Notes, cached, file_digest
 from .config import DataConfig, read_by_readers
 from .rows import suffix_of
@@ -87,6 +87,10 @@ class Corpus(Generic[C]):
 class Tokenised:
     """The base of the recipes' data sets: an example for each row of some cached columns."""
 
+    noun = "texts"
+    compared, shortest = 0, 0  # the column that tells examples apart, and from which length on
+    vocabulary = ""
+
     def __init__(self, corpus: Corpus[Any], arrays: Arrays, lack: str) -> None:
         self.source, self.arrays = corpus.source, arrays
         if not len(arrays.columns[0]):
@@ -101,8 +105,44 @@ class Tokenised:
     def stats(self) -> dict[str, int]:
         raise NotImplementedError
 
+    def __getitem__(self, index: int) -> Any:
+        raise NotImplementedError
+
+    def show(self, example: Any) -> str:
+        raise NotImplementedError
+
+    def label_counts(self) -> dict[str, int]:
+        return {}
+
+    def doubts(self) -> Iterator[str]:
+        """What training data can hardly be meant to hold."""
+        return iter(())
+
+    def _reprotrain_summary(self, train: Any) -> Iterator[str]:
+        """`train` is None for the training data itself."""
+        where, share = self.source.describe(), self.stats()["tokens_cut"] / max(1, self.tokens)
+        cut = f"{share:.1%} of them cut" if share else "none cut"
+        yield f"{len(self):,} {self.noun} of {self.tokens:,} tokens, {cut}, from {where}"
+        chosen = self.arrays.notes.get("columns")
+        if chosen and not (
+            isinstance(train, Tokenised) and chosen == train.arrays.notes.get("columns")
+        ):
+            yield summary.columns(chosen)
+        if train is None:
+            yield f"first example: {self.show(self[0])}"
+            if counts := self.label_counts():
+                yield summary.counted("labels", counts)
+            if self.vocabulary:
+                yield f"vocabulary: {self.vocabulary}"
+            for doubt in self.doubts():
+                log.warning(f"{where}: {doubt}")
+        elif type(train) is type(self):
+            own, trained = (each.arrays.columns[self.compared] for each in (self, train))
+            yield summary.overlap(where, *summary.shared_rows(own, trained, self.shortest))
+
     def report_cut(self, tokens: int, max_len: int, can_window: bool = False) -> None:
         """Warn of what `stats` says was truncated, out of so many tokens."""
+        self.tokens = tokens
         stats, where = self.stats(), self.source.describe()
         overflow.report_cut(
             where, stats["truncated"], stats["tokens_cut"], tokens, max_len, can_window

@@ -8,6 +8,7 @@ from typing import Any
 from reprotrain.log import log
 
 from .config import DataConfig
+from .sources import dataset_of
 
 
 def suggest_next(result: Mapping[str, Any], example: str | None = None) -> None:
@@ -20,7 +21,7 @@ def suggest_next(result: Mapping[str, Any], example: str | None = None) -> None:
 
 
 def note_synthetic(data: DataConfig, named: str) -> None:
-    if data.name == "synthetic" and data.train is None:
+    if data.name == "synthetic" and data.train is None and not dataset_of(data):
         log.info(
             f"No data named, so the corpus is synthetic. Try data={named}, or data.train=FILE."
         )

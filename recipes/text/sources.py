@@ -1,5 +1,6 @@
 """Where a split's files are: the user's own, a named public data set's, or generated."""
 
+import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +12,9 @@ import xxhash
 
 from reprotrain import ReprotrainError
 from reprotrain.log import log
+from reprotrain.settings import is_inherited
 
+from . import hub_data
 from .cache import cache_folder, publishing
 from .config import DataConfig
 from .downloads import check, download
@@ -32,11 +35,15 @@ class Source:
 
     def select(self, records: Iterable[T]) -> Iterator[T]:
         """Hold out one record of every block, at a place that no seed or setting moves."""
-        block = round(1 / self.share) if self.part != "all" else 0
+        if self.part == "all":
+            yield from records
+            return
+        borders, end = (round(block / self.share) for block in itertools.count(1)), 0
         for index, record in enumerate(records):
-            if block and index % block == 0:
-                held = index + (xxhash.xxh32_intdigest(b"%d" % index) % block if index else 1)
-            if not block or (index == held) == (self.part == "held"):
+            if index == end:
+                size = (end := next(borders)) - index
+                held = index + (xxhash.xxh32_intdigest(b"%d" % index) % size if index else 1)
+            if (index == held) == (self.part == "held"):
                 yield record
 
     def describe(self) -> str:
@@ -68,9 +75,16 @@ def locate(
     def path_of(split: str) -> Path | None:
         own: Path | None = getattr(data, split)
         if own is not None:
-            return Path(str(own).replace("{task}", task))
+            path = Path(str(own).replace("{task}", task))
+            return (
+                hub_data.split_of(str(path), None, split, True) if hub_data.is_saved(path) else path
+            )
+        if data.train is None and (dataset := dataset_of(data)):
+            return hub_data.split_of(dataset.replace("{task}", task), data.subset, split)
         return named(split) if data.train is None else None
 
+    if split == "train" and data.train and dataset_of(data):
+        raise ReprotrainError("Set either data.train or data.dataset, not both.")
     if split != "train" and (path := path_of(split)) is not None:
         return Source(path)
     if split == "test" or (train := path_of("train")) is None:
@@ -78,6 +92,11 @@ def locate(
     if not data.valid_share or path_of("valid") is not None:
         return Source(train) if split == "train" else None
     return Source(train, "rest" if split == "train" else "held", data.valid_share)
+
+
+def dataset_of(data: DataConfig) -> str | None:
+    """None too if the setting is a subclass's own, as it is in `data=stream`."""
+    return data.dataset if is_inherited(data, DataConfig, "dataset") else None
 
 
 def unknown_dataset(name: str, known: Sequence[str]) -> ReprotrainError:

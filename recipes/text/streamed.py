@@ -4,6 +4,7 @@ A shuffle buffer is state that is too large to save. A pool needs none: it is ma
 place where it began, so a resume costs one pool at any step.
 """
 
+import copy
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -77,6 +78,11 @@ class Pools(Generic[T]):
         self.records, self.examples, self.show = records, examples, show
         self.held, self.size, self.seed, self.epoch = held, size, seed, 0
         self.place: dict[str, Any] = {"records": None, "pool": 0, "before": 0, "given": 0}
+
+    def _reprotrain_summary(self, train: None) -> Iterator[str]:
+        first = next(copy.deepcopy(self.records).read(0, 0, None))
+        yield f"a stream, which passes over the {len(self.held):,} records that are held out"
+        yield f"a record: {' | '.join(first[:5])}"
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch + 1

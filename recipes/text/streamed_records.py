@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from reprotrain import ReprotrainError, order
 
-from . import objects
+from . import hub_data, objects
 from .blocks import block_of, count_blocks, digest_of, is_plain
 from .config import StreamConfig
 from .corpus import files_in
@@ -120,15 +120,9 @@ class Dataset:
     """The named columns of a `datasets` stream. Its files are taken in another order each pass."""
 
     def __init__(self, config: StreamConfig, task: str, fields: Sequence[Field]) -> None:
-        try:
-            from datasets import load_dataset_builder
-        except ImportError:
-            raise ReprotrainError(
-                "data.dataset needs a package: pip install 'reprotrain[datasets]'"
-            ) from None
         self.name, self.fields = str(config.dataset).replace("{task}", task), fields
         try:
-            builder = load_dataset_builder(self.name, config.subset)
+            builder = hub_data.library().load_dataset_builder(self.name, config.subset)
             self.rows = builder.as_streaming_dataset(config.split)
         except (OSError, ValueError) as error:
             raise ReprotrainError(f"Cannot open data.dataset={self.name}: {error}") from None

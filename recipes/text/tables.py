@@ -17,6 +17,7 @@ from .fields import Field, folded, places_of, usual_width
 from .rows import BLANKS, MAX_COLUMNS, BadQuote, Lines, Row, read_rows, suffix_of
 
 DELIMITERS = "\t", ",", ";", "|"
+_SPELLED = {"tab": "\t", "space": " "}
 _LANGUAGES = set(
     "ar cs de en es fi fr hi it ja ko nl pl pt ro ru sv tr zh arabic chinese czech dutch english "
     "french german hindi italian japanese korean polish portuguese russian spanish".split()
@@ -37,7 +38,7 @@ def read_table(
     if objects.holds_them(lines):
         yield from objects.fields_of(path, objects.read(lines), fields, notes)
         return
-    marks = [config.delimiter.replace("tab", "\t")] if config.delimiter else DELIMITERS
+    marks = [_SPELLED.get(config.delimiter, config.delimiter)] if config.delimiter else DELIMITERS
     table = Table(lines, fields, marks, config.header)
     header = table.header.cells if table.header else None
     places = places_of(path, fields, header, [row.cells for row in table.sample], config.header)

@@ -16,11 +16,13 @@ import xxhash
 from reprotrain import ReprotrainError
 
 from .config import VocabularyConfig
+from .scripts import TIGHT, lacks_spaces
 
 # These have ids and no spelling, so a text that says "<pad>" or "</s>" stays text.
 PAD, UNKNOWN, START, END = range(4)
 SPECIALS = 4
 _WORD = regex.compile(r"\w+(?:['\u2019]\w+)*|&\w+;\w*|<\w+>|\S")
+_GAP = "\t"
 _SUBWORD_SAMPLE = 1_000_000  # lines that SentencePiece learns from
 
 
@@ -43,6 +45,19 @@ def _glued(chunk: str) -> list[str]:
         else:
             pieces[i] = " " + pieces[i]
     return pieces
+
+
+def _by_character(text: str, reversible: bool) -> list[str]:
+    """In a script without spaces, tokens touch unless a `_GAP` stands between them."""
+    tokens: list[str] = []
+    for chunk in text.split():
+        parts = filter(None, TIGHT.split(chunk))
+        split = _glued if reversible else _WORD.findall
+        pieces = [p for part in parts for p in ([part] if TIGHT.match(part) else split(part))]
+        if reversible and tokens and (TIGHT.match(tokens[-1]) or TIGHT.match(pieces[0])):
+            tokens.append(_GAP)
+        tokens += pieces
+    return tokens
 
 
 class Vocabulary:
@@ -72,6 +87,8 @@ class Vocabulary:
             return self.pieces.encode(text, out_type=str)  # type: ignore[no-any-return]
         if self.kind == "spaces":
             return text.split()
+        if self.asset.get("unspaced"):
+            return _by_character(text, self.asset["reversible"])
         if not self.asset["reversible"]:
             return split_words(text)
         return [p for w in text.split() for p in ([w] if w.isalnum() else _glued(w))]
@@ -90,7 +107,9 @@ class Vocabulary:
             return "".join(tokens)
         if self.kind == "subwords":
             return "".join(tokens).replace("\u2581", " ").strip()
-        return regex.sub("  +", "", " ".join(tokens)).strip()
+        if self.asset.get("unspaced"):
+            tokens = (f" {t} " if t == _GAP or TIGHT.match(t) else t for t in tokens)
+        return regex.sub("  +", "", " ".join(tokens)).replace(_GAP, " ").strip()
 
     def decode(self, ids: Iterable[int]) -> str:
         return self.join(map(self.token, ids))
@@ -107,17 +126,26 @@ def empty_vocabulary(config: VocabularyConfig, reversible: bool = True) -> dict[
 
 
 def extended(
-    asset: Mapping[str, Any], texts: Callable[[], Iterable[str]], config: VocabularyConfig
+    asset: Mapping[str, Any],
+    texts: Callable[[], Iterable[str]],
+    config: VocabularyConfig,
+    by_script: bool = True,
 ) -> dict[str, Any]:
-    """Return a vocabulary with the texts' new tokens after the old ones, whose ids stay."""
+    """Return a vocabulary with the texts' new tokens after the old ones, whose ids stay.
+
+    Edition 1 does not go `by_script`: it takes a Chinese clause for a word, and its subwords
+    rewrite the text by NFKC.
+    """
     if (asset["kind"], asset["lowercase"]) != (config.tokens, config.lowercase):
         raise ReprotrainError(
             f"The parent run has vocabulary.tokens={asset['kind']} and "
             f"lowercase={asset['lowercase']}. Use the same."
         )
     if config.tokens == "subwords" and not asset["model"]:
-        asset = {**asset, "model": _learn_subwords(texts(), config)}
+        asset = {**asset, "model": _learn_subwords(texts(), config, by_script)}
         config = dataclasses.replace(config, min_count=1)
+    if by_script and config.tokens == "words" and lacks_spaces(texts()):
+        asset = {**asset, "unspaced": True}
     known = Vocabulary(asset)
     counts = collections.Counter(itertools.chain.from_iterable(map(known.split, texts())))
     frequent = [t for t in by_frequency(counts)[: config.size] if counts[t] >= config.min_count]
@@ -139,7 +167,7 @@ def _sentencepiece() -> Any:
     return sentencepiece
 
 
-def _learn_subwords(texts: Iterable[str], config: VocabularyConfig) -> str:
+def _learn_subwords(texts: Iterable[str], config: VocabularyConfig, as_written: bool) -> str:
     model = io.BytesIO()
     lines = (normalized(t.lower() if config.lowercase else t) for t in texts if t.strip())
     sample = list(
@@ -156,6 +184,7 @@ def _learn_subwords(texts: Iterable[str], config: VocabularyConfig) -> str:
             max_sentence_length=1 << 30,
             num_threads=1,  # the pieces depend on the number of threads
             minloglevel=2,
+            **{"normalization_rule_name": "identity"} if as_written else {},
         )
     except RuntimeError as error:
         raise ReprotrainError(

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import re
+import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,12 +17,14 @@ from ..text import sources
 from ..text.cache import Notes, Skipped
 from ..text.corpus import Corpus
 from ..text.fields import TEXT_NAMES, Field
+from ..text.rows import Lines
 from ..text.synthetic import ADJECTIVES, NOUNS, VERBS, StableRandom
 from ..text.tables import read_table
 from ..text.vocabulary import normalized
+from . import label_lines
 from .config import LabelledConfig
 
-_LABEL_NAMES = (
+LABEL_NAMES = (
     "label",
     "labels",
     "category",
@@ -44,7 +47,7 @@ class Labelled(NamedTuple):
 
 
 def fields_of(config: LabelledConfig) -> list[Field]:
-    label = Field("data.label", config.label, _LABEL_NAMES, is_label=True)
+    label = Field("data.label", config.label, LABEL_NAMES, is_label=True)
     return [Field("data.text", config.text, TEXT_NAMES), label]
 
 
@@ -60,7 +63,12 @@ def records(
     skipped = Skipped(notes, "rows with an empty label")
 
     def labelled() -> Iterator[Labelled]:
-        for line, (text, cell) in read_table(source.path, fields_of(config), config):
+        lines = Lines(source.path, config.encoding)
+        if label_lines.holds_them(lines, config):
+            rows = label_lines.read(lines, notes)
+        else:
+            rows = read_table(lines, fields_of(config), config, notes)
+        for line, (text, cell) in rows:
             if isinstance(cell, str) and not cell.strip() and not config.multilabel:
                 skipped.add(line)
             else:
@@ -111,14 +119,14 @@ def _labels_in(cell: Any, config: LabelledConfig, where: str) -> dict[str, float
             cell = json.loads(cell, parse_int=str, parse_float=str)  # numbers keep their spelling
     if isinstance(cell, str):
         cell = cell.split(config.separator) if config.multilabel else [cell]
-    with contextlib.suppress(TypeError, ValueError):
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
         scores = dict.fromkeys(cell, 1.0) if isinstance(cell, list) else cell
         labels = {normalized(str(k).strip()): float(v) for k, v in scores.items() if str(k).strip()}
         if all(0 <= score <= 1 for score in labels.values()):
             return labels
     raise ReprotrainError(
         f"{where}: a label is a name, a list of names, or an object of names and scores "
-        f"from 0 to 1, not {str(cell)[:80]}."
+        f"from 0 to 1, not {reprlib.repr(cell)}."
     )
 
 

@@ -12,9 +12,10 @@ from reprotrain import ReprotrainError
 from ..text import overflow
 from ..text.cache import Notes
 from ..text.corpus import Corpus, Rows, Tokenised
-from ..text.labels import report_unseen
+from ..text.labels import header_doubts, report_unseen
+from ..text.scripts import lacks_spaces
 from .config import LabelledConfig
-from .corpus import records
+from .corpus import LABEL_NAMES, records
 from .features import ATTRIBUTES, Features, Featurizer, extended_bag, tokens_of
 
 _COLUMNS = {
@@ -75,6 +76,8 @@ def targets_of(examples: Sequence[Example], labels: int) -> Tensor:
 
 
 class Examples(Tokenised):
+    compared = -3
+
     def __init__(
         self, corpus: Corpus[LabelledConfig], featurize: Featurizer, labels: list[str], max_len: int
     ) -> None:
@@ -90,17 +93,38 @@ class Examples(Tokenised):
     def show(self, example: Example) -> str:
         return f"{example.text} -> {[self.labels[label] for label in example.labels]}"
 
+    def label_counts(self) -> dict[str, int]:
+        labels, scores = (column.values for column in self.arrays.columns[-2:])
+        counts = np.bincount(labels[(labels >= 0) & (scores > 0)], minlength=len(self.labels))
+        return dict(zip(self.labels, counts.tolist(), strict=True))
+
+    def doubts(self) -> Iterator[str]:
+        counts = {label: count for label, count in self.label_counts().items() if count}
+        if len(self) >= 20 and len(counts) > len(self) / 2:
+            yield f"{len(self):,} texts have {len(counts):,} labels. Is data.label right?"
+        else:
+            first = [self.labels[label] for label in self[0].labels]
+            yield from header_doubts(counts, first, LABEL_NAMES, "set data.header=true")
+
     def stats(self) -> dict[str, int]:
         return {
             key: self.arrays.notes.get(key, 0) for key in ("truncated", "tokens_cut", "skipped")
         }
 
 
+def is_unspaced(corpus: Corpus[LabelledConfig]) -> bool:
+    return lacks_spaces(record.text for record in records(corpus, {}))
+
+
 def extended_ngrams(
-    corpus: Corpus[LabelledConfig], bag: dict[str, list[int]], max_len: int, most: int
+    corpus: Corpus[LabelledConfig],
+    bag: dict[str, list[int]],
+    max_len: int,
+    most: int,
+    unspaced: bool,
 ) -> Any:
     """Return the bag, with this corpus's most frequent new n-grams."""
-    texts = (tokens_of(record.text)[: max_len - 2] for record in records(corpus, {}))
+    texts = (tokens_of(record.text, unspaced)[: max_len - 2] for record in records(corpus, {}))
     return extended_bag(bag, texts, most)
 
 
@@ -111,7 +135,9 @@ def _featurized(
     labels: list[str],
     max_len: int,
 ) -> Rows:
-    for _, tokens, numbers, scores in labelled_tokens(corpus, notes, labels, tokens_of, max_len):
+    for _, tokens, numbers, scores in labelled_tokens(
+        corpus, notes, labels, featurize.split, max_len
+    ):
         yield *featurize(tokens), " ".join(tokens).encode(), numbers, scores
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest, xxh32_intdigest
 
+from ..text.scripts import by_character
 from ..text.vocabulary import normalized, split_words
 
 ATTRIBUTES = 4
@@ -26,8 +27,11 @@ class Features(NamedTuple):
     ngram_weights: Any
 
 
-def tokens_of(text: str) -> list[str]:
-    return split_words(normalized(text)) or [""]
+def tokens_of(text: str, unspaced: bool) -> list[str]:
+    words = split_words(normalized(text))
+    return ([piece for word in words for piece in by_character(word)] if unspaced else words) or [
+        ""
+    ]
 
 
 def _hashed(kind: int, text: str) -> int:
@@ -84,8 +88,9 @@ def extended_bag(
 
 
 class Featurizer:
-    def __init__(self, bag: Mapping[str, NDArray[Any]]) -> None:
-        self.digest = xxh3_64_hexdigest(b"".join(bag[key].tobytes() for key in sorted(bag)))
+    def __init__(self, bag: Mapping[str, NDArray[Any]], unspaced: bool) -> None:
+        self.split = functools.partial(tokens_of, unspaced=unspaced)
+        self.digest = xxh3_64_hexdigest(b"".join(bag[k].tobytes() for k in sorted(bag)), unspaced)
         self.rows = {value: row for row, value in enumerate(bag["hashes"].tolist())}
         pairs = zip(bag["counts"].tolist(), bag["totals"].tolist(), strict=True)
         # Rounded to a multiple of 2^-10, so that a logarithm's last bit cannot matter.

@@ -15,6 +15,7 @@ from reprotrain import ReprotrainError, Trainer, order, to_device
 from reprotrain.lines import read_lines
 from reprotrain.log import log
 
+from ..layers.editions import data_of, is_corrected
 from ..text import overflow
 from ..text.derived import from_assets
 from ..text.labels import grown_labels
@@ -23,8 +24,9 @@ from ..text.sources import unless_empty
 from ..text.tables import is_table, read_table
 from .config import ClassifierConfig
 from .corpus import checked_labels, fields_of, find
-from .data import Batch, Example, Examples, batch_of, extended_ngrams
-from .features import Featurizer, tokens_of
+from .data import Batch, Example, Examples, batch_of, extended_ngrams, is_unspaced
+from .features import Featurizer
+from .label_lines import MARKED
 from .model import Ensemble
 from .scores import label_table, scores
 
@@ -39,15 +41,19 @@ class Classifier(Trainer):
         model, known = self.config.model, self.assets.get("bag", {})
         bag = {key: list(map(int, known.get(key, []))) for key in ("hashes", "counts", "totals")}
         labels = self._labels_of_tasks()
-        for task in self.config.trainer.tasks:
-            if corpus := find(self.config.data, "train", task):
-                bag = corpus.value(extended_ngrams, bag, model.max_len, model.ngrams)
-        return labels | {"bag": {k: np.array(v, np.uint32) for k, v in bag.items()}}
+        corpora = [c for t in self.config.trainer.tasks if (c := find(data_of(self), "train", t))]
+        unspaced = self.assets.get("unspaced", False) or (
+            is_corrected(self) and any(corpus.value(is_unspaced) for corpus in corpora)
+        )
+        for corpus in corpora:
+            bag = corpus.value(extended_ngrams, bag, model.max_len, model.ngrams, unspaced)
+        script = {"unspaced": True} if unspaced else {}
+        return labels | script | {"bag": {k: np.array(v, np.uint32) for k, v in bag.items()}}
 
     def _labels_of_tasks(self) -> dict[str, Any]:
         labels, multilabel = {}, self.config.data.multilabel or self.assets.get("multilabel", False)
         for task in self.config.trainer.tasks:
-            if corpus := find(self.config.data, "train", task):
+            if corpus := find(data_of(self), "train", task):
                 labels[task], several = checked_labels(corpus)
                 multilabel = multilabel or several
         grown = grown_labels(self.assets, labels)
@@ -59,7 +65,7 @@ class Classifier(Trainer):
 
     @from_assets
     def _featurize(self) -> Featurizer:
-        return Featurizer(self.assets["bag"])
+        return Featurizer(self.assets["bag"], self.assets.get("unspaced", False))
 
     def build_model(self) -> Ensemble:
         ngrams, labels = len(self.assets["bag"]["hashes"]), self.assets["outputs"][self.task]
@@ -69,7 +75,7 @@ class Classifier(Trainer):
         return self.eval_data("train")
 
     def eval_data(self, split: str) -> Examples | None:
-        corpus = find(self.config.data, split, self.task)
+        corpus = find(data_of(self), split, self.task)
         labels, max_len = self.assets["labels"], self.config.model.max_len
         return (
             unless_empty(lambda: Examples(corpus, self._featurize, labels, max_len))
@@ -147,7 +153,7 @@ class Classifier(Trainer):
     def read_inputs(self, path: Path) -> Iterator[str]:
         data = self.config.data
         if not is_table(path):
-            return read_lines(path, data.encoding)
+            return (MARKED.sub("", line) for line in read_lines(path, data.encoding))
         try:
             records = list(read_table(path, fields_of(data), data))
         except ReprotrainError:  # it need not have labels
@@ -155,7 +161,7 @@ class Classifier(Trainer):
         return (values[0] for _, values in records)
 
     def predict(self, model: Ensemble, inputs: list[str]) -> list[dict[str, Any]]:
-        texts, max_len = [*map(tokens_of, inputs)], self.config.model.max_len
+        texts, max_len = [*map(self._featurize.split, inputs)], self.config.model.max_len
         overflow.check_inputs([*map(len, texts)], max_len, self.config.data.overflow)
         examples = (Example("", [], [], self._featurize(each[: max_len - 2])) for each in texts)
         batches = (to_device(self.collate([example]), self.device) for example in examples)

@@ -1,6 +1,6 @@
 """The recipe's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -51,7 +51,9 @@ class TransformerConfig:
 class TextConfig(TableConfig):
     text: Column = None
     document: Literal["auto", "line", "file", "stream"] = "auto"  # auto: lines, or a folder's files
-    overflow: Literal["truncate", "window", "error"] = "truncate"
+    overflow: Literal["auto", "truncate", "window", "error"] = field(
+        default="auto", metadata={"released_default": "truncate"}
+    )  # auto: window, but truncate in edition 1
     max_tokens: Count = not_for_readers(4096)  # in a batch, padding included
 
 

@@ -10,7 +10,9 @@ from typing import Any
 from reprotrain import ReprotrainError
 from reprotrain.lines import MAX_RECORD, read_lines, too_long
 
+from ..layers.editions import data_of, is_tuned
 from ..text import sources
+from ..text.cache import Notes
 from ..text.corpus import Corpus, files_in
 from ..text.fields import TEXT_NAMES, Field
 from ..text.synthetic import ADJECTIVES, NOUNS, PREPOSITIONS, VERBS, StableRandom
@@ -20,6 +22,13 @@ from .config import TextConfig, WordsConfig
 
 Text = tuple[Path, int, str]  # with its file and first line
 _MARKS = {"<S>", "</S>", "<UNK>", "@@UNKNOWN@@", "@@PADDING@@"}  # in ELMo's vocabulary files
+
+
+def settings_of(trainer: Any) -> Any:
+    """The data settings, as the run's edition takes them. A stream's end is held out by size."""
+    data = trainer.config.data if trainer.config.data.document == "stream" else data_of(trainer)
+    is_windowed = data.overflow == "auto" and is_tuned(trainer)
+    return dataclasses.replace(data, overflow="window") if is_windowed else data
 
 
 def find(config: TextConfig, split: str, task: str) -> Corpus[TextConfig] | None:
@@ -33,27 +42,32 @@ def find(config: TextConfig, split: str, task: str) -> Corpus[TextConfig] | None
     return Corpus.of(source, config, files)
 
 
-def texts(corpus: Corpus[TextConfig]) -> Iterator[Text]:
+def texts(corpus: Corpus[TextConfig], notes: Notes) -> Iterator[Text]:
     """Yield the documents or, of a stream, the lines."""
     source = corpus.source
     if corpus.settings.document != "stream":
-        return source.select(text for text in _all(corpus) if text[2].strip())
+        return source.select(text for text in _all(corpus, notes) if text[2].strip())
     if source.part == "all":
-        return _all(corpus)
+        return _all(corpus, notes)
     # A stream holds out its end, since its lines belong together.
-    border = (1 - source.share) * sum(len(text) + 1 for _, _, text in _all(corpus))
-    ends = itertools.accumulate(len(text) + 1 for _, _, text in _all(corpus))
+    border = (1 - source.share) * sum(len(text) + 1 for _, _, text in _all(corpus, notes))
+    ends = itertools.accumulate(len(text) + 1 for _, _, text in _all(corpus, notes))
     held = source.part == "held"
-    return (text for text, end in zip(_all(corpus), ends, strict=True) if (end > border) == held)
+    return (
+        text for text, end in zip(_all(corpus, notes), ends, strict=True) if (end > border) == held
+    )
 
 
 def extended_vocabulary(
-    corpus: Corpus[TextConfig], asset: Mapping[str, Any] | None, config: WordsConfig
+    corpus: Corpus[TextConfig],
+    asset: Mapping[str, Any] | None,
+    config: WordsConfig,
+    by_script: bool,
 ) -> dict[str, Any]:
     """Return the vocabulary, with this corpus's new tokens or those that a file lists."""
     old = dict(asset or empty_vocabulary(config))
     if config.file is None:
-        return corpus.value(_learned, old, config)
+        return corpus.value(_learned, old, config, by_script)
     return with_listed(old, config)
 
 
@@ -63,16 +77,16 @@ def with_listed(old: dict[str, Any], config: WordsConfig) -> dict[str, Any]:
 
 
 def _learned(
-    corpus: Corpus[TextConfig], old: dict[str, Any], config: WordsConfig
+    corpus: Corpus[TextConfig], old: dict[str, Any], config: WordsConfig, by_script: bool
 ) -> dict[str, Any]:
-    return extended(old, lambda: (text for _, _, text in texts(corpus)), config)
+    return extended(old, lambda: (text for _, _, text in texts(corpus, {})), config, by_script)
 
 
-def _all(corpus: Corpus[TextConfig]) -> Iterator[Text]:
+def _all(corpus: Corpus[TextConfig], notes: Notes) -> Iterator[Text]:
     config = corpus.settings
     for path in corpus.files:
         if is_table(path) or config.text is not None:
-            records = read_table(path, [Field("data.text", config.text, TEXT_NAMES)], config)
+            records = read_table(path, [Field("data.text", config.text, TEXT_NAMES)], config, notes)
             yield from ((path, line, text) for line, (text,) in records)
         elif config.document == "file":
             yield path, 1, whole_text(path, config.encoding)

@@ -13,7 +13,7 @@ from ..text import overflow
 from ..text.batching import padded
 from ..text.cache import Notes
 from ..text.corpus import Corpus, Rows, Tokenised
-from ..text.vocabulary import END, START, Vocabulary
+from ..text.vocabulary import END, START, UNKNOWN, Vocabulary
 from .config import TextConfig, TransformerConfig
 from .corpus import texts
 from .spelling import END_FORM, START_FORM, Form, spelled
@@ -54,6 +54,8 @@ class Pieces(Tokenised):
     ) -> None:
         self.words, self.max_len = words, model.max_len
         stream, spells = corpus.settings.document == "stream", model.kind == "elmo"
+        self.noun, self.vocabulary = "pieces", f"{len(words):,} tokens"
+        self.shortest = 30 if stream else 0  # a speaker's name recurs by right
         policy = "window" if stream else corpus.settings.overflow
         columns = {"ids": "H" if len(words) < 1 << 16 else "i"} | ({"forms": "i"} if spells else {})
         limit = self.max_len if policy == "error" else None
@@ -90,6 +92,10 @@ class Pieces(Tokenised):
     def show(self, piece: Piece) -> str:
         return shown(self.words, piece)
 
+    def doubts(self) -> Iterator[str]:
+        if (share := np.mean(self.arrays.columns[0].values[:1_000_000] == UNKNOWN)) > 0.3:
+            yield f"{share:.0%} of the tokens are unknown. Try vocabulary.tokens=subwords."
+
     def digest(self) -> list[Any]:
         return [self.arrays.digest, self.arrays.notes["forms"]]
 
@@ -106,7 +112,7 @@ def _tokenised(
     corpus: Corpus[TextConfig], notes: Notes, words: Vocabulary, spells: bool, limit: int | None
 ) -> Rows:
     forms: dict[Form, int] = {START_FORM: 0, END_FORM: 1}
-    for path, line, text in texts(corpus):
+    for path, line, text in texts(corpus, notes):
         tokens = words.split(text)
         if limit and len(tokens) > limit - 2:
             raise overflow.too_long(f"{path}, line {line},", len(tokens), limit)

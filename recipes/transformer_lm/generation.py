@@ -1,5 +1,8 @@
 """Sampling a continuation, within `model.max_len`."""
 
+import collections
+from collections.abc import Iterable, Iterator
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,16 +18,29 @@ from .spelling import END_FORM, START_FORM, Form
 from .stack import Cache
 
 
+class Prompt(str):
+    repeat: int  # how many equal ones came before, so that each gets draws of its own
+
+
+def numbered(texts: Iterable[str]) -> Iterator[Prompt]:
+    """A pipe's prompts are numbered as they are read, since `predict` gets one at a time."""
+    seen = collections.Counter[str]()
+    for text in texts:
+        prompt = Prompt(text)
+        prompt.repeat = max(seen[text], getattr(text, "repeat", 0))
+        seen[text] = prompt.repeat + 1
+        yield prompt
+
+
 def continuation(
     model: CausalModel | Elmo,
     words: Vocabulary,
-    prompt: str,
-    repeat: int,
+    prompt: Prompt,
     config: LanguageModelConfig,
 ) -> str:
     """Return the prompt and what follows it. The draws depend on the seed and the prompt alone.
 
-    `repeat` tells equal prompts apart. The model sees the end of a text that is too long.
+    The model sees the end of a text that is too long.
     """
     stream, max_len = config.data.document == "stream", config.model.max_len
     device = next(model.parameters()).device
@@ -33,7 +49,9 @@ def continuation(
     forms: list[Form] = [END_FORM if stream else START_FORM, *given]
     cache: Cache = {}
     fresh = held = min(len(ids), max_len - 1)  # tokens still to be read, and those in the context
-    for draw in order.draws(config.generation.tokens, "sample", config.seed, ascii(prompt), repeat):
+    for draw in order.draws(
+        config.generation.tokens, "sample", config.seed, ascii(prompt), prompt.repeat
+    ):
         batch = batch_of([Piece(ids[-fresh:], forms[-fresh:] if isinstance(model, Elmo) else ())])
         logits = model.next_logits(to_device(batch, device), cache)
         logits[[PAD, UNKNOWN, START]] = -torch.inf
@@ -49,7 +67,13 @@ def continuation(
     lines: list[list[str]] = [[]]
     for form in forms[1:]:
         lines[-1].append(form) if isinstance(form, str) else lines.append([])
-    return "\n".join(map(words.join, lines))
+    whole, start = "\n".join(map(words.join, lines)), words.join(given)
+    if not (given and whole.startswith(start)):
+        return whole
+    added = whole.removeprefix(start)  # the prompt's own case and spacing are kept
+    return prompt + (
+        added.lstrip(" ") if prompt[-1].isspace() and words.kind != "characters" else added
+    )
 
 
 def choose(logits: Tensor, draw: float, config: GenerationConfig) -> int:

@@ -1,6 +1,5 @@
 """`model=pretrained`: a fine-tuned causal language model."""
 
-import collections
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,9 +20,9 @@ from ..text.output import note_synthetic
 from ..text.sources import unless_empty
 from ..text.vocabulary import SPECIALS, START, Vocabulary
 from .config import PretrainedLanguageModelConfig, TransformerConfig
-from .corpus import find
+from .corpus import find, settings_of
 from .data import Piece, Pieces
-from .generation import choose
+from .generation import choose, numbered
 from .trainer import LanguageModel
 
 _PADDING = -100  # a target that `cross_entropy` passes over
@@ -92,7 +91,7 @@ class PretrainedLanguageModel(FineTuning, LanguageModel):
         return self._build("CAUSAL_LM")
 
     def eval_data(self, split: str) -> Pieces | None:
-        corpus = find(self.config.data, split, self.task)
+        corpus = find(settings_of(self), split, self.task)
         sizes = TransformerConfig(max_len=self._base.tokens.max_len)
         return unless_empty(lambda: Pieces(corpus, self._words, sizes)) if corpus else None
 
@@ -113,15 +112,14 @@ class PretrainedLanguageModel(FineTuning, LanguageModel):
         return Categorical(logits=self._forward(model, batch.inputs))
 
     def predict(self, model: Any, inputs: list[str]) -> list[str]:
-        tokens, seen = self._base.tokens, collections.Counter[str]()
+        tokens = self._base.tokens
         prompts = [*map(tokens.of, inputs)]
         overflow.check_inputs([*map(len, prompts)], tokens.max_len, self.config.data.overflow)
         outputs = []
-        for prompt, ids in zip(inputs, prompts, strict=True):
-            key = "sample", self.config.seed, ascii(prompt), seen[prompt]
+        for prompt, ids in zip(numbered(inputs), prompts, strict=True):
+            key = "sample", self.config.seed, ascii(prompt), prompt.repeat
             added = self._sampled(model, ids, order.draws(self.config.generation.tokens, *key))
             outputs.append(tokens.tokenizer.decode([*ids, *added]))
-            seen[prompt] += 1
         return outputs
 
     def _sampled(self, model: Any, prompt: Sequence[int], draws: Iterable[Any]) -> list[int]:

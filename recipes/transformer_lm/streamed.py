@@ -41,7 +41,9 @@ class StreamedLanguageModel(LanguageModel):
             sample = streamed.Sample.of(records, self.config.data)
             assets = streamed.with_stream(assets, task, records, sample)
             texts = functools.partial(itertools.chain.from_iterable, sample.rest)
-            words = with_listed(words, config) if config.file else extended(words, texts, config)
+            words = (
+                with_listed(words, config) if config.file else extended(words, texts, config, True)
+            )
         return {**assets, "vocabulary": words}
 
     def train_data(self) -> Any:

@@ -1,8 +1,8 @@
 """Training, scoring and sampling a language model."""
 
-import collections
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.distributions import Categorical
 from reprotrain import ReprotrainError, Trainer, order
 from reprotrain.log import log
 
-from ..layers.editions import has_tuned_model
+from ..layers.editions import has_tuned_model, is_corrected
 from ..text import overflow
 from ..text.derived import from_assets
 from ..text.output import note_synthetic, suggest_next
@@ -20,10 +20,10 @@ from ..text.sources import unless_empty
 from ..text.vocabulary import Vocabulary
 from .causal import CausalModel
 from .config import LanguageModelConfig
-from .corpus import extended_vocabulary, find
+from .corpus import extended_vocabulary, find, settings_of
 from .data import Batch, Piece, Pieces, batch_of
 from .elmo import Elmo
-from .generation import continuation
+from .generation import continuation, numbered
 from .tuned import TunedCausalModel
 
 
@@ -37,8 +37,10 @@ class LanguageModel(Trainer):
         check_fisher(self.config)
         asset = self.assets.get("vocabulary")
         for task in self.config.trainer.tasks:
-            if corpus := find(self.config.data, "train", task):
-                asset = extended_vocabulary(corpus, asset, self.config.vocabulary)
+            if corpus := find(settings_of(self), "train", task):
+                asset = extended_vocabulary(
+                    corpus, asset, self.config.vocabulary, is_corrected(self)
+                )
         return {"vocabulary": asset}
 
     @from_assets
@@ -54,7 +56,7 @@ class LanguageModel(Trainer):
         return self.eval_data("train")
 
     def eval_data(self, split: str) -> Pieces | None:
-        corpus = find(self.config.data, split, self.task)
+        corpus = find(settings_of(self), split, self.task)
         return (
             unless_empty(lambda: Pieces(corpus, self._words, self.config.model)) if corpus else None
         )
@@ -92,15 +94,13 @@ class LanguageModel(Trainer):
     def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(min(metrics["loss"] - metrics.get("ewc", 0.0), 700))}
 
+    def read_inputs(self, path: Path) -> Iterable[str]:
+        return numbered(super().read_inputs(path))
+
     def predict(self, model: CausalModel | Elmo, inputs: list[str]) -> list[str]:
         sizes = [len(self._words.split(prompt)) for prompt in inputs]
         overflow.check_inputs(sizes, self.config.model.max_len, self.config.data.overflow)
-        seen = collections.Counter[str]()
-        outputs = []
-        for prompt in inputs:
-            outputs.append(continuation(model, self._words, prompt, seen[prompt], self.config))
-            seen[prompt] += 1
-        return outputs
+        return [continuation(model, self._words, p, self.config) for p in numbered(inputs)]
 
     def on_finish(self, model: CausalModel | Elmo, result: Mapping[str, Any]) -> None:
         log.info(f"\nA sample:\n{self.predict(model, [''])[0]}\n")

@@ -1,6 +1,7 @@
 """The commands other than training. Each imports what it needs when it is run."""
 
 import json
+import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -50,21 +51,41 @@ def _declare_predict(parser: ArgumentParser) -> None:
         "settings", nargs="*", default=[], metavar="key=value", help="such as search.beam=1"
     )
     parser.add_argument("--task", help=_TASK)
+    parser.add_argument("--whole", action="store_true", help="read a pipe to its end first")
 
 
 def predict(options: Namespace) -> int:
     """Write one line on stdout for each input."""
-    from ..tools.load import load
+    from ..tools.load import answers, load
     from .fitting import keep_freed_memory
 
     keep_freed_memory()
     trained = load(options.run, task=options.task, **_settings(options.settings))
-    for output in trained.predict_file(Path(options.file)):
+    for output in answers(trained, Path(options.file), options.whole):
         if isinstance(output, str):  # one line each, whatever it holds
             breaks = "\n\r\v\f\x1b\x1c\x1d\x1e\x85\u2028\u2029"
             print(output.translate({ord(c): ascii(c)[1:-1] for c in breaks}))
         else:
             _print_json(output)
+        sys.stdout.flush()
+    return 0
+
+
+def _declare_data(parser: ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="+recipe=NAME key=value")
+    declare_config_options(parser)
+
+
+def data(options: Namespace) -> int:
+    """Show what a run would read, without training."""
+    from .compose import compose
+    from .overrides import of_one_job
+
+    folders = [Path(folder).absolute() for folder in options.config_dir]
+    job = compose(of_one_job(options.overrides), folders, options.config_name)
+    from ..tools.data import describe
+
+    print(printable(describe(job.trainer())))
     return 0
 
 
@@ -268,6 +289,7 @@ def list_runs(options: Namespace) -> int:
 
 
 COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], Callable[[Namespace], int]]] = {
+    "data": (_declare_data, data),
     "predict": (_declare_predict, predict),
     "evaluate": (_declare_evaluate, evaluate),
     "inspect": (_declare_inspect, inspect),

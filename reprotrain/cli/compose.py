@@ -87,7 +87,9 @@ def composed(arguments: Sequence[str], folders: Sequence[Path], name: str | None
         _check_fit(outline, target)
         target, schema_name = _for_the_kind(outline, target)
         data = outline.get("data", {})
-        own_files = data.get("train") or any(o.key_or_group == "data.train" for o in values)
+        own = ["train", "dataset"] if target.startswith(_RECIPES) else ["train"]
+        given = {override.key_or_group for override in values}
+        own_files = any(data.get(key) or f"data.{key}" in given for key in own)
         if own_files and "_recipe_of_data_" in outline and "name" not in data:
             choices.append("data=files")  # the synthetic corpus's small model would not suit them
         elif "_kind_of_model_" in outline:

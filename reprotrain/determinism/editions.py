@@ -6,7 +6,7 @@ it is created, and keeps it. From then on `config.trainer.edition` holds that nu
 
 To add one, give it a row below, name its difference in `Edition`, and read that in one place. The
 recipes read the number, in their `layers/editions.py`. The edition is known only once the run's
-folder is, so `prepare` and the data sets, which name that folder, cannot depend on it.
+folder is, which `prepare` and the data sets name. `run/older_data.py` lets a recipe's depend on it.
 """
 
 import copy

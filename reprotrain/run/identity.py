@@ -50,6 +50,7 @@ class Description:
     memory: Memory  # all that the untrained trainer can reach
     values: dict[str, str]  # those in it that may be settings
     provenance: dict[str, str]  # of the assets
+    edition: int  # that they and the data were made in
 
 
 class AnotherRun(ReprotrainError):
@@ -87,7 +88,7 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
         if not key.startswith("run.") and _has_path(value)
     }
     identity = Identity(
-        settings={key: value for key, value in _settings_of(config).items() if key not in paths},
+        settings={key: value for key, value in settings_of(config).items() if key not in paths},
         attributes={name: _brief(v) for name, v in attributes.items() if name not in loose},
         data={name: f"{d['examples']} examples, {d['digest']}" for name, d in described.items()},
         assets={name: digest(value) for name, value in assets.items()},
@@ -101,7 +102,8 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
         code=provenance.other_code(),
     )
     values = values_of(memory, ["self", None])
-    return Description(identity, environment, described, parent, memory, values, source)
+    edition = editions.requested(config) or editions.newest()
+    return Description(identity, environment, described, parent, memory, values, source, edition)
 
 
 def check_identity(
@@ -110,7 +112,7 @@ def check_identity(
     """Refuse unless the folder holds the run that is described. It has come as far as `task`."""
     stored, now = manifest.identity, description.identity
     # A setting that the user has added since changes nothing at its default.
-    defaults = {k: v for k, v in _settings_of(type(config)()).items() if k in now.settings}
+    defaults = {k: v for k, v in settings_of(type(config)()).items() if k in now.settings}
     changes: list[Any] = changes_between(defaults | stored.settings, now.settings)
     if (edition := editions.requested(config)) not in (None, manifest.edition):
         changes.append(f"trainer.edition: {manifest.edition} -> {edition}")
@@ -141,7 +143,7 @@ def _forbidden_limits(manifest: Manifest, config: Config, task: int) -> list[str
     return [f"{change} ({rule})" for change in changes_between(manifest.limits, limits, "trainer.")]
 
 
-def _settings_of(config: Config) -> dict[str, Any]:
+def settings_of(config: Config) -> dict[str, Any]:
     """The settings that decide the result, less the limits and the edition."""
     plain = without_later_settings(to_plain(config, paths=False), config)
     del plain["run"], plain["checkpoint"], plain["trainer"]["epochs"], plain["trainer"]["max_steps"]

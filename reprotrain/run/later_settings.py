@@ -8,7 +8,7 @@ from typing import Any
 
 from ..config import CheckpointConfig, Config, RunConfig, TrainerConfig
 from ..determinism.editions import EDITIONS
-from ..settings import is_inherited
+from ..settings import is_inherited, to_plain
 
 # Each with its section, and the values at which it is no part of a run's identity. None: at any.
 _LATER: list[tuple[str, Any, str, tuple[Any, ...] | None]] = [
@@ -37,4 +37,20 @@ def without_later_settings(value: Any, config: Config) -> Any:
         and is_inherited(getattr(config, section), cls, name)
         and (values is None or value[name] in values)
     ]
+    value = _as_released(value, config)
     return {k: without_later_settings(v, config) for k, v in value.items() if k not in idle}
+
+
+def _as_released(value: dict[str, Any], config: Config) -> dict[str, Any]:
+    """A recipe marks its own in a field's metadata: `later`, or its `released_default`."""
+    section: Any = getattr(config, "data", None)
+    fields = dataclasses.fields(section) if dataclasses.is_dataclass(section) else ()
+    marked = [field for field in fields if field.metadata.keys() & {"later", "released_default"}]
+    if not marked or not value.keys() >= to_plain(section, paths=False).keys():
+        return value
+    unset = {field.name: field.metadata for field in marked if value[field.name] == field.default}
+    return {
+        name: unset[name]["released_default"] if name in unset else item
+        for name, item in value.items()
+        if "later" not in unset.get(name, ())
+    }

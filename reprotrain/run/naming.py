@@ -28,10 +28,9 @@ def choose_folder(
     config = trainer.config
     if config.run.dir is not None:
         return RunFolder(config.run.dir)
-    name = trainer.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(trainer).__name__).lower()
 
     def folder_of(basis: Any) -> RunFolder:
-        return RunFolder(Path("runs", f"{name}-{digest(basis)[:8]}"))
+        return RunFolder(Path("runs", f"{name_of(trainer)}-{digest(basis)[:8]}"))
 
     def extended_if(basis: Any, more: Any, needed: bool) -> Any:
         """A run that once needed the longer name keeps it, whatever becomes of the other folder."""
@@ -51,6 +50,10 @@ def choose_folder(
     manifest = folder_of(basis).read_manifest()
     needed = manifest is not None and not _leads_on(manifest, trainer)
     return folder_of(extended_if(basis, limits_of(config.trainer), needed))
+
+
+def name_of(trainer: TrainerProtocol) -> str:
+    return trainer.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(trainer).__name__).lower()
 
 
 def variant_of(description: Description) -> str:

@@ -179,7 +179,7 @@ def _begin(
     folder: RunFolder,
     stored: Manifest | None,
 ) -> Run:
-    edition = editions.requested(trainer.config) or editions.newest()
+    edition = description.edition
     reconfigure(trainer, editions.pinned(trainer.config, edition))
     plan, lineage = limits_of(trainer.config.trainer), []
     if stored and stored.lineage and stored.identity == description.identity:  # a fork at step 0

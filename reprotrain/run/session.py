@@ -30,13 +30,15 @@ from ..waiting import showing_progress
 from .advice import advice
 from .agreement import check_same_run, check_same_state, purpose_of
 from .driver import Driver
-from .identity import Description, describe_run
+from .identity import Description
 from .importing import stop_if_only_importing
 from .listeners.console import introduce
+from .older_data import describe_in_its_edition
 from .opening import Run, Stored, follow_run, note_start, open_run
 from .origin import note_end_of_training
 from .rebuild import Factory, factory_of
 from .spread import Spread, safe_spread, usable_workers
+from .understood import tell_what_was_read
 
 
 class Session:
@@ -88,6 +90,8 @@ class Session:
                 procs = self.spread.procs
                 note_start(run, procs)
                 introduce(run, procs)
+                if not run.state.progress.step:
+                    tell_what_was_read(run.data)
                 for warning in advice(run.state, run.data, self.callers_dtype):
                     log.warning(warning)
                 if procs > group.size:
@@ -180,7 +184,7 @@ class Session:
         registry.reset()
         self.resources.callback(registry.unseal)
         self.resources.callback(note_end_of_training, self.trainer)
-        return describe_run(self.trainer, self.data)
+        return describe_in_its_edition(self.trainer, self.data)
 
     def _will_train(self, run: Run) -> bool:
         return not self.read_only and not run.finished

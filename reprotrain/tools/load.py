@@ -1,7 +1,8 @@
 """`load`: a stored model with its trainer, to predict or to evaluate."""
 
 import contextlib
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from ..determinism.flags import autocast, deterministic_mode
 from ..errors import ReprotrainError, suggestion
 from ..log import log
 from ..parallel.group import Group
+from ..pipes import is_open_pipe, settle_stdin
 from ..run.rebuild import Factory, rebuild, reconfigure, stored_edition, twin_of
 from ..settings import with_keywords
 from ..storage.checkpoint import Checkpoint
@@ -67,14 +69,33 @@ class Trained:
         door.show(self.trainer, self._state.progress.counters(task))
 
     def predict_file(self, path: Path) -> list[Any]:
-        """What the `predict` command does."""
+        """What the `predict` command does with a file."""
+        with self._reading():
+            inputs = list(self.trainer.read_inputs(path))
+        return self.predict(inputs)
+
+    def _one_by_one(self, path: Path) -> Iterator[Any]:
+        """Never in batches of what has come: its timing would reach the outputs' last bits."""
+        with self._reading():
+            inputs = iter(self.trainer.read_inputs(path))
+        for number in itertools.count(1):
+            with self._reading():
+                if not (one := [*itertools.islice(inputs, 1)]):
+                    return
+            try:
+                yield from self.predict(one)
+            except ReprotrainError as error:
+                error.add_note(f"That was input {number:,} of the pipe.")
+                raise
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
         state = self._state
         with (
             deterministic_mode(state.config.trainer, state.device),
             state.calling("read_inputs", task=self._task),
         ):
-            inputs = list(self.trainer.read_inputs(path))
-        return self.predict(inputs)
+            yield
 
     def predict(self, inputs: Iterable[Any]) -> list[Any]:
         state, inputs = self._state, list(inputs)
@@ -109,6 +130,16 @@ class Trained:
         raise ReprotrainError(
             f"This run has no {split or 'test or valid'} data. Name a file to evaluate on."
         )
+
+
+def answers(trained: Trained, path: Path, whole: bool) -> Iterable[Any]:
+    """The `predict` command's outputs. A pipe that stays open has each input answered at once."""
+    if is_open_pipe(path) and not whole:
+        settle_stdin()
+        if is_open_pipe(path):
+            log.info("Answering each input as it comes. --whole would wait for the end.")
+            return trained._one_by_one(path)
+    return trained.predict_file(path)
 
 
 def load(

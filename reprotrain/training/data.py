@@ -57,6 +57,10 @@ class Data:
             )
         return self._sets[task, split]
 
+    def forget(self) -> None:
+        self._sets.clear()
+        self._drawn.clear()
+
     def by_name(self) -> dict[str, Any]:
         """The data sets that have been built, each under the call that made it."""
         named = {}

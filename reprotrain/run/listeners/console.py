@@ -211,7 +211,10 @@ def _tell_of_a_tie(state: State) -> None:
     if best is None or (last := state.progress.validations[-1]) is best:
         return
     if metric in best["metrics"] and last["metrics"].get(metric) == best["metrics"][metric]:
-        log.info(
+        scores = {
+            each["metrics"].get(metric) for each in state.progress.task_validations(state.config)
+        }
+        (log.warning if len(scores) == 1 else log.info)(
             f"The {metric} cannot tell step {best['step']} from step {last['step']}, so the "
             "earlier counts as the best. validation.metric can name another score."
         )

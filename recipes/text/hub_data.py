@@ -1,0 +1,49 @@
+"""A data set of the `datasets` library, by name or as a folder. It is then read as Parquet."""
+
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from reprotrain import ReprotrainError
+
+from .cache import cache_folder, file_digest, publishing
+
+_SPLITS = {"train": ["train"], "valid": ["validation", "valid", "dev", "val"], "test": ["test"]}
+
+
+def library() -> Any:
+    try:
+        import datasets
+    except ImportError:
+        raise ReprotrainError(
+            "data.dataset needs a package: pip install 'reprotrain[datasets]'"
+        ) from None
+    return datasets
+
+
+def is_saved(folder: Path) -> bool:
+    """Whether `save_to_disk` wrote it."""
+    own = ("dataset_dict.json",), ("dataset_info.json", "state.json")
+    return any(all((folder / file).is_file() for file in files) for files in own)
+
+
+def split_of(name: str, subset: str | None, split: str, is_any: bool = False) -> Path | None:
+    """With `is_any`, a data set that has no splits stands for this one."""
+    datasets = library()
+    try:
+        saved = is_saved(Path(name))
+        found = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset)
+    except Exception as error:  # it has many kinds of its own, and those of its readers
+        raise ReprotrainError(f"Cannot open the data set {name}: {error}") from None
+    splits = found if isinstance(found, dict) else {split if is_any else "train": found}
+    if (rows := next((splits[key] for key in _SPLITS[split] if key in splits), None)) is None:
+        if split == "train" or is_any:
+            raise ReprotrainError(f"{name} has no {split} split. It has: {', '.join(splits)}.")
+        return None
+    content = [str(rows.features), *(file_digest(file["filename"]) for file in rows.cache_files)]
+    key = xxhash.xxh3_64_hexdigest(ascii([content, rows._fingerprint]).encode())
+    if not (path := cache_folder() / "datasets" / f"{key}-{split}.parquet").exists():
+        with publishing(path) as partial:
+            rows.to_parquet(str(partial), compression="none", use_dictionary=False)
+    return path

@@ -1,0 +1,30 @@
+"""The `data` command: a run's data as it would be read. No run folder is made."""
+
+from collections.abc import Iterator
+
+from ..determinism.flags import deterministic_mode
+from ..run.data_digests import STREAMED
+from ..run.identity import Description
+from ..run.older_data import describe_in_its_edition
+from ..run.understood import shortened, splits_of, what_was_read
+from ..training.data import Data
+from ..training.protocol import TrainerProtocol
+from ..waiting import showing_progress
+
+
+def describe(trainer: TrainerProtocol) -> str:
+    data = Data(trainer)
+    with deterministic_mode(trainer.config.trainer, trainer.device), showing_progress():
+        description = describe_in_its_edition(trainer, data)
+        return "\n".join([*what_was_read(data)] or _of_any_trainer(data, description))
+
+
+def _of_any_trainer(data: Data, description: Description) -> Iterator[str]:
+    tasks = range(len(data.trainer.config.trainer.tasks))
+    sets = (examples for task in tasks for examples in splits_of(data, task).values())
+    for (name, counts), examples in zip(description.data.items(), sets, strict=True):
+        if counts.get(STREAMED):
+            yield f"{name}: a stream"
+        else:
+            yield f"{name}: {counts['examples']:,} examples"
+            yield f"  first example: {shortened(str(getattr(examples, 'show', str)(examples[0])))}"
