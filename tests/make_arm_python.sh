@@ -20,7 +20,7 @@ find "$folder/apt/archives" -name '*.deb' -exec dpkg --extract {} "$folder/syste
 install="${PYTHON:-python3} -m pip install --quiet --no-deps --target $folder/site-packages"
 $install --only-binary :all: --python-version 3.11 \
     --platform manylinux_2_28_aarch64 --platform manylinux2014_aarch64 \
-    "torch==2.9.*" "hydra-core<1.4" "omegaconf<2.4" "mpmath<1.4" cloudpickle colorama filelock fsspec jinja2 \
+    "torch==2.9.*" "hydra-core<1.4" "omegaconf<2.4" "mpmath<1.4" chardet cloudpickle colorama filelock fsspec jinja2 \
     lxml markupsafe networkx numpy packaging portalocker pyyaml regex sacrebleu safetensors sympy \
     tabulate threadpoolctl tqdm typing_extensions xxhash
 $install "antlr4-python3-runtime==4.9.*"  # pure Python, without a wheel

@@ -9,7 +9,7 @@ from typing import Any
 from reprotrain import ReprotrainError, order
 from reprotrain.log import log
 
-from ..text.summary import columns, overlap
+from ..text.summary import columns, overlap, size_of
 from . import first_stage
 from .batches import IndexedCollection, Query
 from .config import CollectionConfig
@@ -146,29 +146,29 @@ class Rankings:
         return {"queries": len(self.queries)}
 
     def _reprotrain_summary(self, train: Any) -> Iterator[str]:
-        judged, first = self.judged, self.queries[0]
-        collection, grades = (
-            judged.indexed.collection,
-            [g for q in self.queries for g in q.grades.values()],
-        )
+        grades = [grade for query in self.queries for grade in query.grades.values()]
         relevant = sum(grade > 0 for grade in grades)
-        yield f"{len(self.queries):,} queries with {len(grades):,} judgements, {relevant:,} of them relevant"
-        if isinstance(train, Rankings):
+        yield f"{len(self.queries):,} queries, {len(grades):,} judgements, {relevant:,} relevant"
+        if train is None:
+            yield from _of_the_collection(self.judged, self.queries[0])
+        elif isinstance(train, Rankings):
             texts = {query.text for query in train.queries}
             shared = sum(query.text in texts for query in self.queries)
-            yield overlap(str(judged.config.queries), shared, len(self.queries))
-            return
-        tokens = sum(map(len, collection.rows()))
-        yield f"{len(collection.names):,} documents of {tokens:,} terms, from {judged.config.documents}"
-        if collection.columns:
-            yield columns(collection.columns)
-        yield f"cut to model.max_len: {judged.truncated:,} documents, {judged.tokens_cut:,} tokens"
-        yield f"first query, {first.name}: {first.text} -> {judged.indexed.analyser(first.text)}"
-        words = list(collection.terms)
-        start = [words[term - 1] for term in collection.documents[0][:20]]
-        yield f"first document, {collection.names[0]}: {' '.join(start)}"
-        if judged.config.language == "english" and sum(map(str.isascii, words)) < len(words) / 2:
-            yield "it is stemmed as English; data.language can name another language, or be null"
+            yield overlap(str(self.judged.config.queries), shared, len(self.queries))
+
+
+def _of_the_collection(judged: JudgedQueries, first: Query) -> Iterator[str]:
+    collection, config = judged.indexed.collection, judged.config
+    tokens, terms = sum(map(len, collection.rows())), list(collection.terms)
+    size = size_of(len(collection.names), "documents", tokens, judged.tokens_cut)
+    yield f"{size}, from {config.documents}"
+    if collection.columns:
+        yield columns(collection.columns)
+    yield f"first query, {first.name}: {first.text}"
+    start = (terms[term - 1] for term in collection.documents[0][:20])
+    yield f"first document's terms, {collection.names[0]}: {' '.join(start)}"
+    if config.language == "english" and 2 * sum(map(str.isascii, terms)) < len(terms):
+        yield "only English words are stemmed; data.language can name another language"
 
 
 class Pairs(Rankings):

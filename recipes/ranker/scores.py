@@ -95,5 +95,5 @@ def _entries(lines: Lines, form: str, names: list[str]) -> Iterator[tuple[Any, .
                 f"not `{' '.join(cells)[:80]}`."
             )
         fillers.update(cells[1:2] if not header and len(cells) > 3 else ())
-        column = header[places[2]].lower().strip(" ,;") if header else f"{len(cells)} columns"
+        column = header[named[2]].lower().strip(" ,;") if named else f"{len(cells)} columns"
         yield line, query, document, float(value), column

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from reprotrain import ReprotrainError
 from reprotrain.lines import MAX_RECORD, too_long
@@ -30,8 +30,17 @@ def read_sentences(
 ) -> Iterator[Sentence]:
     """A line of white space ends a sentence. Comments and document marks are passed over."""
     if objects.holds_them(lines):
-        return _of_records(lines, config, notes, tagged)
-    return _of_columns(lines, config, notes, tagged) if lines.sample(1) else iter(())
+        fields = [WORD._replace(column=config.word, is_label=True), TAG._replace(column=config.tag)]
+        records = objects.fields_of(lines.path, objects.read(lines), fields[: 1 + tagged], notes)
+        found = (_of_lists(lines.path, line, lists[0], lists[-1]) for line, lists in records)
+        return (sentence for sentence in found if sentence.words or not tagged)
+    if not lines.sample(1):
+        return iter(())
+    table = Table(lines, [WORD, TAG], (BLANKS, ",", ";") if tagged else [BLANKS], None)
+    layout = Layout(table.header, table.sample)
+    layout.apply(lines.path, config, tagged)
+    table.note(notes, {WORD.key: layout.word, TAG.key: layout.tag})
+    return _of_rows(lines.path, _words(table.rows, layout), layout)
 
 
 def read_untagged(
@@ -55,31 +64,15 @@ def read_untagged(
     return (sentence.words for sentence in read_sentences(lines, config, {}, tagged=False))
 
 
-def _of_records(
-    lines: Lines, config: ColumnsConfig, notes: Notes, tagged: bool
-) -> Iterator[Sentence]:
-    fields = [WORD._replace(column=config.word, is_label=True), TAG._replace(column=config.tag)]
-    for line, lists in objects.fields_of(
-        lines.path, objects.read(lines), fields[: 1 + tagged], notes
-    ):
-        words, tags = lists[0], lists[-1]
-        is_pair = isinstance(words, list) and isinstance(tags, list) and len(words) == len(tags)
-        if not (is_pair and all(isinstance(x, str) and x and "\t" not in x for x in words + tags)):
-            raise ReprotrainError(
-                f"{lines.path}, line {line}: expected a list of words, and one of as many tags."
-            )
-        if words or not tagged:
-            yield Sentence(line, words, tags)
+def _of_lists(path: Path, line: int, words: Any, tags: Any) -> Sentence:
+    is_pair = isinstance(words, list) and isinstance(tags, list) and len(words) == len(tags)
+    if not (is_pair and all(isinstance(x, str) and x and "\t" not in x for x in words + tags)):
+        raise ReprotrainError(f"{path}, line {line}: expected a list of words, and as many tags.")
+    return Sentence(line, words, tags)
 
 
-def _of_columns(
-    lines: Lines, config: ColumnsConfig, notes: Notes, tagged: bool
-) -> Iterator[Sentence]:
-    table = Table(lines, [WORD, TAG], (BLANKS, ",", ";") if tagged else [BLANKS], None, _SAMPLE)
-    path, layout = lines.path, Layout(table.header, table.sample)
-    layout.apply(path, config, tagged)
-    table.note(notes, {WORD.key: layout.word, TAG.key: layout.tag})
-    for is_sentence, group in itertools.groupby(_words(table.rows, layout), lambda r: any(r.cells)):
+def _of_rows(path: Path, rows: Iterable[Row], layout: Layout) -> Iterator[Sentence]:
+    for is_sentence, group in itertools.groupby(rows, lambda row: any(row.cells)):
         words, tags, start, size = [], [], 0, 0
         for line, cells, _ in group if is_sentence else ():
             if len(cells) != layout.width or not (cells[layout.word] and cells[layout.tag]):

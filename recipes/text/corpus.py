@@ -120,9 +120,8 @@ class Tokenised:
 
     def _reprotrain_summary(self, train: Any) -> Iterator[str]:
         """`train` is None for the training data itself."""
-        where, share = self.source.describe(), self.stats()["tokens_cut"] / max(1, self.tokens)
-        cut = f"{share:.1%} of them cut" if share else "none cut"
-        yield f"{len(self):,} {self.noun} of {self.tokens:,} tokens, {cut}, from {where}"
+        where, cut = self.source.describe(), self.stats()["tokens_cut"]
+        yield f"{summary.size_of(len(self), self.noun, self.tokens, cut)}, from {where}"
         chosen = self.arrays.notes.get("columns")
         if chosen and not (
             isinstance(train, Tokenised) and chosen == train.arrays.notes.get("columns")

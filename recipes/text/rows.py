@@ -26,11 +26,6 @@ class Row(NamedTuple):
     def is_filled(self) -> bool:
         return any(map(str.strip, self.cells))
 
-    @property
-    def names_the_mark(self) -> bool:
-        """As Excel's first line may."""
-        return self.line == 1 and self.cells[0][:4].lower() == "sep="
-
     def in_columns(self, width: int) -> "Row":
         """Several tabs count as one, unless a row with empty cells then has the right width."""
         if self.text and len(self.cells) < width == len(cells := self.text.split("\t")):
@@ -112,10 +107,8 @@ def _split(path: Path, lines: Iterable[str], mark: str, quoted: bool, start: int
 def _by_csv(path: Path, lines: Iterable[str], delimiter: str, first: int) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     whole = (line.replace("\r", " ") + "\n" for line in lines)
-    reader, start = (
-        csv.reader(whole, delimiter=delimiter, strict=True, skipinitialspace=True),
-        first,
-    )
+    reader = csv.reader(whole, delimiter=delimiter, strict=True, skipinitialspace=True)
+    start = first
     try:
         for cells in reader:
             yield Row(start, cells)

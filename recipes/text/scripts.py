@@ -36,7 +36,7 @@ def in_pairs(word: str) -> list[str]:
 
     Korean has spaces, but hangs its particles on the words, and is treated alike.
     """
-    terms = []
+    terms: list[str] = []
     for run in _RUN.findall(word):
         units = _UNIT.findall(run) if _UNIT.match(run) else [run]
         terms += [*map("".join, itertools.pairwise(units))] or units

@@ -12,6 +12,11 @@ from .cache import Ragged
 _MOST_SHARED = 0.05  # of a split. Short texts do recur by chance
 
 
+def size_of(count: int, noun: str, tokens: int, cut: int) -> str:
+    share = f"{cut:,} ({cut / tokens:.1%})" if cut else "none"
+    return f"{count:,} {noun} of {tokens:,} tokens, {share} cut"
+
+
 def columns(chosen: Mapping[str, str]) -> str:
     ours = (f"{key} is {column}" for key, column in chosen.items() if key.startswith("data."))
     return f"columns: {', '.join(ours)}"
@@ -37,5 +42,5 @@ def overlap(where: str, shared: int, total: int) -> str:
 
 
 def _hashes(rows: Ragged, shortest: int) -> np.ndarray:
-    long = np.flatnonzero(rows.lengths >= shortest)
+    long = np.flatnonzero(rows.lengths >= shortest).tolist()
     return np.fromiter((xxhash.xxh3_64_intdigest(rows[row].tobytes()) for row in long), np.uint64)

@@ -58,23 +58,17 @@ class Table:
     """A file's `rows` below its `header`, empty ones included. `sample` has the first others."""
 
     def __init__(
-        self,
-        lines: Lines,
-        fields: Sequence[Field],
-        marks: Sequence[str],
-        has_header: bool | None,
-        most: int = _SAMPLE,
+        self, lines: Lines, fields: Sequence[Field], marks: Sequence[str], has_header: bool | None
     ) -> None:
         path, fields = lines.path, [field for field in fields if not field.is_optional]
         self.delimiter = mark = max(marks, key=lambda mark: _merit(lines, fields, mark))
+        most = 10 * _SAMPLE if mark == BLANKS else _SAMPLE  # such rows are single words
         count = len(lines.sample(most)) if is_open_pipe(path) else most
         rows, ahead = itertools.tee(read_rows(lines, mark))
         if not (sample := list(_first(ahead, count))):
             raise ReprotrainError(f"{path} is empty.")
         if line := next((row.line for row in sample if len(row.cells) > MAX_COLUMNS), None):
-            raise ReprotrainError(
-                f"{path}, line {line}: over the limit of {MAX_COLUMNS:,} columns."
-            )
+            raise ReprotrainError(f"{path}, line {line}: the limit is {MAX_COLUMNS:,} columns.")
         header = None if has_header is False else _header(sample, fields, mark)
         first = sample[0].cells
         names_languages = len(first) > 1 and all(folded(cell) in _LANGUAGES for cell in first)
@@ -110,7 +104,9 @@ def _merit(lines: Lines, fields: Sequence[Field], mark: str) -> tuple[Any, ...]:
 
 
 def _first(rows: Iterator[Row], count: int) -> Iterator[Row]:
-    return itertools.islice((r for r in rows if r.is_filled and not r.names_the_mark), count)
+    """For Excel, the first line may name the delimiter."""
+    kept = (r for r in rows if r.is_filled and (r.line, r.cells[0][:4].lower()) != (1, "sep="))
+    return itertools.islice(kept, count)
 
 
 def _header(rows: list[Row], fields: Sequence[Field], mark: str) -> Row | None:

@@ -1,4 +1,4 @@
-"""Files with a label and a text on each line, and only a space between: fastText's, and the like."""
+"""Lines with only a space between the label and the text: fastText's, and `LABEL text`."""
 
 import re
 from collections.abc import Iterator
@@ -12,26 +12,21 @@ from ..text.tables import is_table
 from .config import LabelledConfig
 
 MARKED = re.compile(r"(?<!\S)__label__(\S+)\s*")
+_IN_A_CELL = re.compile(
+    r"^\s*__label__[^\s,;|]+([\t,;|]| +[,;|][^,;|]*$)|[\t,;|] *__label__\S+\s*$"
+)
 
 
 def holds_them(lines: Lines, config: LabelledConfig) -> bool:
-    sample = [line[:10_000] for line in lines.sample(200)]
-    if config.delimiter or config.text or config.label or not sample:
+    if config.delimiter or config.text or config.label or config.header:
         return config.delimiter == "space"
-    if all(re.search(r"(^|[\t,;|])\s*__label__[^\s,;|]+ *([\t,;|]|$)", line) for line in sample):
-        # A cell of its own, in a table; unless there is no delimiter, or only the texts' own.
-        if any({line.count(mark) for line in sample} == {1} for mark in "\t,;|") or is_table(
-            lines.path
-        ):
-            return False
-    if 2 * sum(bool(MARKED.search(line)) for line in sample) > len(sample):
+    sample = [line[:10_000] for line in lines.sample(200)]
+    if 2 * sum(bool(MARKED.search(x) and not _IN_A_CELL.search(x)) for x in sample) > len(sample):
         return True
     is_delimited = any(sum(m in line for line in sample) > 0.9 * len(sample) for m in "\t,;|{")
-    are_few = 2 * len({line.split()[0] for line in sample if line.strip()}) <= len(sample)
-    if found := are_few and not (is_delimited or is_table(lines.path)):
-        warn_once(
-            f"{lines.path}: each line's first word is taken for its label. data.delimiter=space says so."
-        )
+    firsts = {word for line in sample for word in line.split()[:1]}
+    if found := 0 < 2 * len(firsts) <= len(sample) and not (is_delimited or is_table(lines.path)):
+        warn_once(f"{lines.path}: taking each first word for a label. See data.delimiter=space.")
     return found
 
 

@@ -11,7 +11,7 @@ from ..log import log
 from ..training.data import SPLITS, Data
 from ..training.stream import Stream
 
-_LONGEST = 200  # characters of a line
+_LONGEST = 240  # characters of a line
 
 
 def splits_of(data: Data, task: int) -> dict[str, Any]:
