@@ -17,7 +17,7 @@ from reprotrain.cli.compose import compose
         ("ฉันทำงานที่บ้าน", "char"),
         ("मैं घर जा रहा हूँ।", "intl"),
         ("هل أنت بخير؟", "intl"),
-        ("나는 집에 간다.", "13a"),
+        ("나는 집에 간다.", "char"),
         ("Über den Fluss, sagt 李 leise.", "13a"),
         ("", "13a"),
     ],
