@@ -4,7 +4,7 @@ RELEASE := 04548ec
 ARGS ?= +recipe=nmt_brnn
 FLOOR ?= .venv-floor/bin/python
 
-.PHONY: run test lint bench crash generated portable universal released gpu torch-floor
+.PHONY: run test lint bench crash generated fuzz portable universal released gpu torch-floor
 
 run: .venv/installed  ## train; ARGS holds the overrides
 	$(BIN)/python -m reprotrain $(ARGS)
@@ -26,6 +26,9 @@ crash: .venv/installed  ## 200 SIGKILLs over all recipes
 
 generated: .venv/installed  ## 2,000 generated programs, each disturbed and compared
 	GENERATED_CASES=2000 $(BIN)/python -m pytest -q -n 2 -rP tests/test_generated.py
+
+fuzz: .venv/installed  ## an hour of damaged files for the readers
+	$(BIN)/python tests/fuzz_readers.py 3600
 
 portable: .venv/installed  ## needs qemu-x86_64, from Debian's qemu-user
 	$(BIN)/python tests/under_emulation.py
