@@ -57,7 +57,8 @@ def places_of(
         if [*map(folded, names)].count(folded(name)) > 1:
             raise ReprotrainError(f"{path} has two columns called '{name}'. Rename one.")
     unnamed = [n for n, field in enumerate(fields) if places[n] is None and not field.is_optional]
-    left = sorted({at for cells in body for at, c in enumerate(cells) if c.strip()} - {*places})
+    filled = {at for cells in body for at, cell in enumerate(cells[: len(names)]) if cell.strip()}
+    left = sorted(filled - {*places})
     if not header and len(left) > len(unnamed):  # a row that is too wide is named later
         left = [place for place in left if place < width]
     if unnamed and (len(left) != len(unnamed) or any(fields[n].column for n in unnamed)):

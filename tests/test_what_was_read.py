@@ -1,0 +1,116 @@
+"""What a recipe says of its data before the first step, and the `data` command."""
+
+import os
+from pathlib import Path
+
+import pytest
+from processes import cli
+from reprotrain.recipes.text.sources import Source
+from tiny_recipes import RECIPES, tiny
+from toys import Toy, outcome
+
+from reprotrain.cli.compose import compose
+from reprotrain.tools.data import describe
+
+
+def shown(recipe, text, *settings, name="a.tsv"):
+    Path(name).write_text(text, "utf-8")
+    return describe(compose([f"+recipe={recipe}", f"data.train={name}", *settings]).trainer())
+
+
+def rows(form, count=40):
+    return "".join(form.format(n=n, half=n % 2) + "\n" for n in range(count))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_run_says_before_its_first_step_what_the_command_does(recipe, capsys):
+    said = describe(compose(command := tiny(recipe)).trainer()).splitlines()
+    assert not Path("runs").exists()
+    assert said[0].startswith("train: ")
+    assert all(any(word in line for line in said) for word in ("first ", "cut", "overlap: "))
+    capsys.readouterr()
+    compose([*command, "trainer.max_steps=1"]).trainer().fit()
+    before, found, _ = capsys.readouterr().err.partition("step 1")
+    assert found
+    assert all(line in before for line in said)
+
+
+def test_the_command_shows_columns_counts_cuts_and_overlap():
+    Path("a.csv").write_text("id,Intent,Message\n1,hi,hello there you\n2,bye,go\n3,hi,hey\n")
+    Path("b.csv").write_text("text,label\ngo,bye\nleave,bye\n")
+    settings = "data.train=a.csv data.valid=b.csv model.max_len=4"
+    done = cli("data", "+recipe=textcat", *settings.split()).ok()
+    assert done.out.replace(f"{Path.cwd()}/", "").splitlines() == [
+        "train: 3 texts of 5 tokens, 1 (20.0%) cut, from a.csv",
+        "  columns: data.text is 'Message', data.label is 'Intent'",
+        "  first example: hello there -> ['hi']",
+        "  2 labels: hi 2, bye 1",
+        "valid: 2 texts of 2 tokens, none cut, from b.csv",
+        "  columns: data.text is 'text', data.label is 'label'",
+        "  overlap: 1 of 2 (50.0%) are in the training data too",
+    ]
+    assert "the scores on them are too good" in done.err
+    assert sorted(os.listdir()) == ["a.csv", "b.csv"]
+
+
+def test_the_command_describes_any_trainer():
+    assert "first example: " in describe(Toy())
+
+
+@pytest.mark.parametrize(
+    ("recipe", "text", "settings", "doubt"),
+    [
+        (
+            "textcat",
+            "my text\tlabel\n" + rows("say {n} now\tc{half}"),
+            "data.header=false",
+            "header",
+        ),
+        ("textcat", "text\tlabel\n" + rows("say it now\tid{n}"), "", "Is data.label right?"),
+        ("tagger", rows("w{n}\tt{n}\nv{n}\tu{n}\n"), "", "See data.word and data.tag"),
+        (
+            "tagger",
+            "Wort\tKlasse\n" + rows("w{n}\tA\nv{n}\tB\n"),
+            "",
+            "'Klasse'. If that is a header",
+        ),
+        ("nmt_brnn", "source\ttarget\n" + rows("a {n}\ta {n}"), "", "are the same texts"),
+        ("nmt_brnn", rows("{n}\tein Satz"), "", "all numbers"),
+        ("transformer_lm", "text\n" + rows("a{n} b{n} c{n}"), "vocabulary.size=10", "are unknown"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_what_cannot_be_meant_is_warned_of(recipe, text, settings, doubt, capsys):
+    shown(recipe, text, *settings.split())
+    assert doubt in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("recipe", ["nmt_brnn", "transformer_lm", "textcat", "tagger", "ranker"])
+def test_sound_data_draws_no_warning(recipe, capsys):
+    describe(compose([f"+recipe={recipe}"]).trainer())
+    assert "warning" not in capsys.readouterr().err.lower()
+
+
+@pytest.mark.parametrize("share", [0.03, 0.05, 0.15, 0.3, 0.4, 0.5])
+def test_the_share_that_is_held_out_is_the_one_asked_for(share):
+    held, rest = (set(Source(Path(), part, share).select(range(1000))) for part in ("held", "rest"))
+    assert abs(len(held) - 1000 * share) <= 1
+    assert held ^ rest == set(range(1000))
+
+
+def test_a_run_of_edition_1_is_found_by_the_plain_command_though_its_data_differs():
+    command = [*tiny("textcat"), "data.valid_share=0.4"]
+    assert "valid: 16 texts" in describe(compose(command).trainer())
+    compose([*command, "trainer.edition=1", "run.dir=whole"]).trainer().fit()
+    next(iter(compose([*command, "trainer.edition=1"]).trainer()))
+    (run,) = Path("runs").iterdir()
+    assert "valid: 20 texts" in describe(compose(command).trainer())
+    compose(command).trainer().fit()
+    assert list(Path("runs").iterdir()) == [run]
+    assert outcome(run) == outcome("whole")
+
+
+@pytest.mark.parametrize(("edition", "cut"), [(1, "(90.2%) cut"), (2, "none cut")])
+def test_the_language_model_keeps_all_of_a_long_document(edition, cut):
+    settings = f"trainer.edition={edition} model.max_len=12 data.valid_share=0"
+    assert cut in shown("transformer_lm", "a b c " * 34, *settings.split(), name="a.txt")
