@@ -1,7 +1,7 @@
 """Damaged files for the readers: `python tests/fuzz_readers.py SECONDS [FIRST_SEED]`.
 
-Each seed takes a sound sample, changes it at a few places, and gives it to every reader. A reader may
-read it or refuse it. It may not raise anything else, nor take long.
+Each seed takes a sound sample, changes it at a few places, and gives it to every reader. A reader
+may read it or refuse it. It may not raise anything else, nor take long.
 """
 
 import faulthandler

@@ -127,7 +127,7 @@ def test_a_file_is_opened_once(monkeypatch):
 
 
 def test_a_code_page_is_never_guessed_but_suggested():
-    text = "text,label\n" + "今天的天气很好，我们一起去公园散步吧,天气\n" * 20
+    text = "text,label\n" + "今天的天气很好。我们一起去公园散步吧,天气\n" * 20
     with pytest.raises(ReprotrainError, match=r"(?i)perhaps data\.encoding=gb"):
         records("a.csv", text.encode("gbk"))
     assert records("a.csv", text.encode("gbk"), encoding="gbk") == records("b.csv", text)

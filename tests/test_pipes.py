@@ -3,6 +3,7 @@
 import json
 import os
 import queue
+import sys
 import threading
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def _predict_between(questions, answers, *options):
 
     os.dup2(os.open(questions, os.O_RDONLY), 0)
     os.dup2(os.open(answers, os.O_WRONLY), 1)
+    sys.stdin, sys.stdout = open(0, closefd=False), open(1, "w", closefd=False)  # noqa: SIM115
     return main(["predict", "run", "-", *options])
 
 
