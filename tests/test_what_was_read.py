@@ -10,6 +10,7 @@ from tiny_recipes import RECIPES, tiny
 from toys import Toy, outcome
 
 from reprotrain.cli.compose import compose
+from reprotrain.determinism import editions
 from reprotrain.tools.data import describe
 
 
@@ -98,11 +99,13 @@ def test_the_share_that_is_held_out_is_the_one_asked_for(share):
     assert held ^ rest == set(range(1000))
 
 
-def test_a_run_of_edition_1_is_found_by_the_plain_command_though_its_data_differs():
+def test_a_run_of_edition_1_is_found_by_the_plain_command_though_its_data_differs(monkeypatch):
     command = [*tiny("textcat"), "data.valid_share=0.4"]
     assert "valid: 16 texts" in describe(compose(command).trainer())
     compose([*command, "trainer.edition=1", "run.dir=whole"]).trainer().fit()
-    next(iter(compose([*command, "trainer.edition=1"]).trainer()))
+    with monkeypatch.context() as as_released:
+        as_released.delitem(editions.EDITIONS, 2)
+        next(iter(compose([*command, "trainer.edition=1"]).trainer()))
     (run,) = Path("runs").iterdir()
     assert "valid: 20 texts" in describe(compose(command).trainer())
     compose(command).trainer().fit()

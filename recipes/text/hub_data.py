@@ -45,5 +45,15 @@ def split_of(name: str, subset: str | None, split: str, is_any: bool = False) ->
     key = xxhash.xxh3_64_hexdigest(ascii([content, rows._fingerprint]).encode())
     if not (path := cache_folder() / "datasets" / f"{key}-{split}.parquet").exists():
         with publishing(path) as partial:
-            rows.to_parquet(str(partial), compression="none", use_dictionary=False)
+            _write_unpacked(rows, partial)
     return path
+
+
+def _write_unpacked(rows: Any, path: Path) -> None:
+    """Packed, a data set that repeats itself might exceed the limit on packing."""
+    from pyarrow.parquet import ParquetWriter
+
+    schema = rows.features.arrow_schema  # with the names of classes
+    with ParquetWriter(path, schema, compression="none", use_dictionary=False) as writer:
+        for table in rows.with_format("arrow").iter(1000):
+            writer.write_table(table)
