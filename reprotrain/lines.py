@@ -17,8 +17,8 @@ from .errors import ReprotrainError
 from .log import warn_once
 
 MAX_RECORD = 16_000_000  # characters in one line or field: five times War and Peace
-MAX_PACKING = 100  # times that `STRETCH` may be as large as its packed form. Text packs to a third
-STRETCH = 32 << 20
+_MAX_PACKING = 100  # times that a stretch may be as large as its packed form. Text packs to a third
+_STRETCH = 32 << 20
 _BLOCK = 1 << 20
 
 
@@ -66,11 +66,12 @@ def too_long(path: Path, line: int) -> ReprotrainError:
     )
 
 
-def too_packed(path: Path) -> ReprotrainError:
-    return ReprotrainError(
-        f"{path} unpacks to over {MAX_PACKING} times its size, which is the limit. "
-        "If it is what you mean to read, unpack it first."
-    )
+def check_packing(path: Path, packed: int, unpacked: int) -> None:
+    if unpacked >= _STRETCH and unpacked > _MAX_PACKING * packed:
+        raise ReprotrainError(
+            f"{path} unpacks to over {_MAX_PACKING} times its size, which is the limit. "
+            "If it is what you mean to read, unpack it first."
+        )
 
 
 def _blocks(path: Path) -> Iterator[bytes]:
@@ -83,9 +84,8 @@ def _blocks(path: Path) -> Iterator[bytes]:
         packed = file if file.seekable() else io.BytesIO(first + file.read())
         start = packed.seek(-len(first), io.SEEK_CUR) if file.seekable() else 0
         unpacked = stack.enter_context(gzip.open(packed))
-        while stretch := unpacked.read(STRETCH):
-            if len(stretch) == STRETCH > MAX_PACKING * (packed.tell() - start):
-                raise too_packed(path)
+        while stretch := unpacked.read(_STRETCH):
+            check_packing(path, packed.tell() - start, len(stretch))
             start = packed.tell()
             yield from (stretch[at : at + _BLOCK] for at in range(0, len(stretch), _BLOCK))
 

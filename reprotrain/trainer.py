@@ -25,6 +25,7 @@ from .optim import optimizers, schedules
 from .optim.optimization import Interval
 from .parallel.launcher import local_rank
 from .run.epoch import Epoch
+from .run.later_settings import with_released_defaults
 from .run.origin import Origin
 from .run.session import Session
 from .run.users_loop import UsersLoop, epochs_of
@@ -54,6 +55,8 @@ class Trainer:
         base = config if isinstance(config, Config) else config_class(type(self))()
         changes = vars(config) if isinstance(config, Config) else config or {}
         own = with_keywords(with_changes(base, changes), settings)
+        if not type(self).__module__.startswith("reprotrain."):
+            own = with_released_defaults(own)
         vars(self)["config"] = self._reprotrain_origin.imposed or own
         if self.config.trainer.portable:
             portable.request()

@@ -22,8 +22,9 @@ PUBLIC = {
     },
     "reprotrain.errors": {"suggestion"},
     "reprotrain.kernels": {"product"},
-    "reprotrain.lines": {"read_lines", "MAX_RECORD", "too_long"},
-    "reprotrain.log": {"log"},
+    "reprotrain.lines": {"read_lines", "read_batches", "MAX_RECORD", "too_long", "check_packing"},
+    "reprotrain.log": {"log", "warn_once"},
+    "reprotrain.pipes": {"is_open_pipe"},
     "reprotrain.settings": {"Count", "Positive", "NonNegative", "Fraction", "Bounds", "Location"},
     "reprotrain.tables": {"format_table"},
 }

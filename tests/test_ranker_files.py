@@ -17,7 +17,7 @@ def saved(text, name="file"):
 
 
 def documents(root, **settings):
-    found = records.read_documents(files_in(root), CollectionConfig(**settings))
+    found = records.read_documents(files_in(root), CollectionConfig(**settings), {})
     return {name: " ".join(text.split()) for _, (_, name, text) in found}
 
 
@@ -54,7 +54,9 @@ def test_a_stray_tab_is_found():
 
 def test_the_cache_tells_equal_bytes_under_two_suffixes_apart():
     paths = (saved("id,text\nd1,wing\n", name) for name in ("d.txt", "d.csv"))
-    names = [Collection.read(CollectionConfig(documents=path), 9).names for path in paths]
+    names = [
+        Collection.read(CollectionConfig(documents=path), Analyser(None), 9).names for path in paths
+    ]
     assert names == [["1", "2"], ["d1"]]
 
 

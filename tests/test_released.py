@@ -60,7 +60,10 @@ def test_a_run_that_the_release_was_killed_in_goes_on_to_its_bits(name):
     shutil.copytree(RECORDS / name / "runs", "runs")
     differences, said = differences_after_training(name)
     assert differences == [] and f"Resuming from step {programs.KILLED_AT[name]} " in said
-    assert ("warning" in said) == (name in programs.CORRECTED)
+    warnings = [line for line in said.splitlines() if "warning" in line]
+    ties = [line for line in warnings if "cannot tell step 3 from step 6" in line]
+    assert len(ties) == (name in ("nmt_brnn", "textcat", "ranker", "tagger"))  # at this size
+    assert (warnings != ties) == (name in programs.CORRECTED)
 
 
 def shift_the_keys():

@@ -32,8 +32,10 @@ def split_of(name: str, subset: str | None, split: str, is_any: bool = False) ->
     """With `is_any`, a data set that has no splits stands for this one."""
     datasets = library()
     try:
-        saved = is_saved(Path(name))
-        found = datasets.load_from_disk(name) if saved else datasets.load_dataset(name, subset)
+        if is_saved(Path(name)):  # in files, whose digests then tell whether it has changed
+            found = datasets.load_from_disk(name, keep_in_memory=False)
+        else:
+            found = datasets.load_dataset(name, subset, keep_in_memory=False)
     except Exception as error:  # it has many kinds of its own, and those of its readers
         raise ReprotrainError(f"Cannot open the data set {name}: {error}") from None
     splits = found if isinstance(found, dict) else {split if is_any else "train": found}
@@ -42,7 +44,7 @@ def split_of(name: str, subset: str | None, split: str, is_any: bool = False) ->
             raise ReprotrainError(f"{name} has no {split} split. It has: {', '.join(splits)}.")
         return None
     content = [str(rows.features), *(file_digest(file["filename"]) for file in rows.cache_files)]
-    key = xxhash.xxh3_64_hexdigest(ascii([content, rows._fingerprint]).encode())
+    key = xxhash.xxh3_64_hexdigest(ascii(content).encode())
     if not (path := cache_folder() / "datasets" / f"{key}-{split}.parquet").exists():
         with publishing(path) as partial:
             _write_unpacked(rows, partial)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from reprotrain import ReprotrainError
-from reprotrain.lines import MAX_PACKING, STRETCH, too_packed
+from reprotrain.lines import check_packing
 
 
 def records(path: Path) -> Iterator[dict[str, Any]]:
@@ -16,16 +16,14 @@ def records(path: Path) -> Iterator[dict[str, Any]]:
         raise ReprotrainError(f"{path} needs a package: pip install pyarrow") from None
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            meta, room = file.metadata, max(STRETCH, MAX_PACKING * path.stat().st_size)
-            unpacked = sum(meta.row_group(n).total_byte_size for n in range(meta.num_row_groups))
-            if max(unpacked, 64 * meta.num_rows) > room:
-                raise too_packed(path)
+            meta, size, unpacked = file.metadata, path.stat().st_size, 0
+            stated = sum(meta.row_group(n).total_byte_size for n in range(meta.num_row_groups))
+            check_packing(path, size, max(stated, 64 * meta.num_rows))
             # The `datasets` library stores a class as its number, and lists the names here.
             own = json.loads((meta.metadata or {}).get(b"huggingface", "{}"))
             kinds = own.get("info", {}).get("features", {})
             for batch in file.iter_batches(32):
-                if (room := room - batch.nbytes) < 0:
-                    raise too_packed(path)
+                check_packing(path, size, unpacked := unpacked + batch.nbytes)
                 for row in batch.to_pylist():
                     yield {key: _spelled(value, kinds.get(key)) for key, value in row.items()}
     except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:

@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -12,7 +12,6 @@ import xxhash
 
 from reprotrain import ReprotrainError
 from reprotrain.log import log
-from reprotrain.settings import is_inherited
 
 from . import hub_data
 from .cache import cache_folder, publishing
@@ -96,7 +95,8 @@ def locate(
 
 def dataset_of(data: DataConfig) -> str | None:
     """None too if the setting is a subclass's own, as it is in `data=stream`."""
-    return data.dataset if is_inherited(data, DataConfig, "dataset") else None
+    is_ours = any(each.name == "dataset" and "later" in each.metadata for each in fields(data))
+    return data.dataset if is_ours else None
 
 
 def unknown_dataset(name: str, known: Sequence[str]) -> ReprotrainError:

@@ -65,7 +65,7 @@ def _all_warm_up(state: State) -> Iterator[str]:
     steps, warm_up = state.progress.horizon, state.config.schedule.warmup_steps
     is_trial = steps == state.config.trainer.max_steps
     is_ours = not overrides(state.trainer, "build_scheduler")
-    if 0 < steps < warm_up and is_ours and not (is_trial or state.progress.step):
+    if is_ours and 0 < steps < warm_up and not (is_trial or state.progress.step):
         yield (
             f"All {steps:,} steps lie within the warm-up of {warm_up:,}, so the rate never reaches "
             "its height. Lower schedule.warmup_steps, or raise trainer.epochs."

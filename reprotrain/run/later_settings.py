@@ -3,6 +3,7 @@
 A subclass may have had a setting of the same name. That is then the subclass's, and stays.
 """
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -39,6 +40,17 @@ def without_later_settings(value: Any, config: Config) -> Any:
     ]
     value = _as_released(value, config)
     return {k: without_later_settings(v, config) for k, v in value.items() if k not in idle}
+
+
+def with_released_defaults(config: Config) -> Config:
+    """For a user's subclass, which may read a setting whose default an edition has changed."""
+    section: Any = getattr(config, "data", None)
+    for field in dataclasses.fields(section) if dataclasses.is_dataclass(section) else ():
+        if "released_default" in field.metadata and getattr(section, field.name) == field.default:
+            config, section = copy.copy(config), copy.copy(section)  # as `editions.pinned` does
+            object.__setattr__(section, field.name, field.metadata["released_default"])
+            object.__setattr__(config, "data", section)
+    return config
 
 
 def _as_released(value: dict[str, Any], config: Config) -> dict[str, Any]:

@@ -81,9 +81,11 @@ def commands():
 
 
 def settings():
-    """Each recipe's settings, with their defaults."""
+    """Each recipe's settings, with the defaults that a user's subclass of it sees."""
+    trainers = {name: compose([f"+recipe={name}"]).trainer() for name in options("recipe")}
     return {
-        name: flatten(to_plain(compose([f"+recipe={name}"]).config)) for name in options("recipe")
+        name: flatten(to_plain(type("Own", (type(trainer),), {})(trainer.config).config))
+        for name, trainer in trainers.items()
     }
 
 
