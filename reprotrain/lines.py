@@ -96,6 +96,9 @@ def _decoded(blocks: Iterator[bytes], encoding: str | None, path: Path) -> Itera
         if encoding is None and block.isascii() and b"\0" not in block:
             yield block.decode()
         else:
+            # A read may end within that first character.
+            while b"\n" not in block[-4:] and len(block) <= _BLOCK and (more := next(blocks, b"")):
+                block += more
             encoding = encoding or _encoding_of(block, path)
             "".encode(encoding)  # refuses a codec that is not for text
             yield from codecs.iterdecode(itertools.chain([block], blocks), encoding)

@@ -1,6 +1,7 @@
 """Parallel text: two files with a line for each sentence, or two columns of one."""
 
 import itertools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -119,6 +120,8 @@ class Pairs(Tokenised):
             yield "the sources and the targets are the same texts. See data.source and data.target."
         elif all(pair.source_text.isdigit() for pair in some):
             yield "the sources are all numbers, as ids are. See data.source and data.target."
+        elif _looks_like_names(some[0], some[1:]):
+            yield f"if '{shown(some[0])}' is a header, set data.header=true."
 
     def stats(self) -> dict[str, int]:
         cut = {"truncated": int((self.cut > 0).sum()), "tokens_cut": int(self.cut.sum())}
@@ -147,6 +150,14 @@ def _named(config: ParallelConfig, split: str, task: str) -> Path:
     if english.parent != german.parent:
         raise ReprotrainError(f"{english} and {german} must be in one folder.")
     return english.with_name(stem)
+
+
+def _looks_like_names(first: Pair, others: Sequence[Pair]) -> bool:
+    """Two short words, above sentences."""
+    names = first.source_text, first.target_text
+    longer = sum(len(pair.source) + len(pair.target) > 6 for pair in others)
+    are_words = all(re.fullmatch(r"\w[\w-]{1,7}", name) for name in names)
+    return are_words and len(first.source) + len(first.target) <= 6 and longer > 0.9 * len(others)
 
 
 def _read(corpus: Parallel, notes: Notes) -> Iterator[tuple[int, Any]]:

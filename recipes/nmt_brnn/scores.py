@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..layers.editions import is_corrected
-from ..text.scripts import bleu_tokenizer
 
 
 def metrics_of(trainer: Any, target: Mapping[str, Any]) -> dict[str, Any]:
@@ -13,11 +12,8 @@ def metrics_of(trainer: Any, target: Mapping[str, Any]) -> dict[str, Any]:
     from sacrebleu.metrics.chrf import CHRF
 
     config, one_reference = trainer.config, [["a"]]  # a signature says how many there are
-    tokenizer = bleu_tokenizer(target["tokens"]) if is_corrected(trainer) else "13a"
-    tokenizer, lowercase = (
-        "none" if config.data.tokenized else tokenizer,
-        config.vocabulary.lowercase,
-    )
+    tokenizer = "none" if config.data.tokenized else target.get("bleu", "13a")
+    lowercase = config.vocabulary.lowercase
     bleu = {"bleu": BLEU(lowercase, force=True, tokenize=tokenizer, references=one_reference)}
     chrf = {"chrf": CHRF(lowercase=lowercase, references=one_reference)}
     return bleu | chrf if is_corrected(trainer) else bleu

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..text.config import VocabularyConfig
+from ..text.scripts import bleu_tokenizer
 from ..text.vocabulary import Vocabulary, empty_vocabulary, extended
 from .data import Parallel, pairs
 
@@ -38,6 +39,8 @@ def vocabularies_of(
     sides = Vocabulary(source), Vocabulary(target)
     if rules.by_script and (stretch := _stretch(read, sides)) > target.get("stretch", 1):
         target["stretch"] = stretch
+    if rules.by_script and (tokenizer := bleu_tokenizer(text for _, text in read())) != "13a":
+        target.setdefault("bleu", tokenizer)
     knows_all = config.tokens in ("words", "spaces") and config.min_count == 1
     if rules.learns_to_copy and knows_all and (names := _copied_once(read, sides)):
         for asset, before in zip((source, target), old, strict=True):

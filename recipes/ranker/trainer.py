@@ -177,9 +177,9 @@ class Ranker(Trainer):
         found = first_stage.for_inputs(indexed, data, texts, self._own_queries())
         if empty := [name for name in texts if not found[name]]:
             log.warning(f"No document matches these queries: {', '.join(empty)}.")
-        return self._run(
-            model, indexed, [Query(name, texts[name], found[name], {}) for name in texts]
-        )
+        queries = [Query(name, texts[name], found[name], {}) for name in texts]
+        ending = [""] if live else []  # or whoever waits at the pipe could not tell when to stop
+        return self._run(model, indexed, queries) + ending
 
     def _run(self, model: Knrm, indexed: IndexedCollection, queries: list[Query]) -> list[str]:
         ranked = ((query.name, self._rank(model, indexed, query)) for query in queries)

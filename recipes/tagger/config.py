@@ -23,7 +23,7 @@ Pooling = Literal["min", "max", "mean", "fade", "none"]
 @dataclass(frozen=True)
 class ColumnsConfig(DataConfig):
     word: Count | None = None  # a column from 1; None is the first, or CoNLL-U's form
-    tag: Count | Literal["upos", "xpos", "deprel"] | None = None  # None: the last, or upos
+    tag: Count | str | None = None  # or a column's name. None: the last, or CoNLL-U's upos
     overflow: Literal["truncate", "window", "error"] = "truncate"
 
 

@@ -1,12 +1,14 @@
 """Tagged sentences: from CoNLL's columns, CoNLL-U, or records of two lists."""
 
 import itertools
+import re
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from reprotrain import ReprotrainError
 from reprotrain.lines import MAX_RECORD, too_long
+from reprotrain.pipes import is_open_pipe
 
 from ..text import objects
 from ..text.cache import Notes
@@ -16,6 +18,7 @@ from .config import ColumnsConfig
 from .layout import TAG, WORD, Layout, are_span_tags
 
 _SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".tsv", ".annotated")
+_ROW = re.compile(r"\t|^\S+ +\S+$| [BIESLU]-\S+$")
 _SAMPLE = 2000  # lines
 
 
@@ -50,7 +53,9 @@ def read_untagged(
     lines = Lines(path, config.encoding)
     sample = [x for x in lines.sample(_SAMPLE) if not x.startswith(("#", "-DOCSTART-"))]
     rows = [*map(between_blanks, sample)]
-    even = len(rows) > 1 and len({*map(len, rows)}) == 1 and len(rows[0]) > 1
+    # Of a pipe, one line may be all that has come. That is enough if it can hardly be a sentence.
+    is_enough = len(rows) > 1 or (is_open_pipe(path) and any(map(_ROW.search, sample)))
+    even = is_enough and len({*map(len, rows)}) == 1 and len(rows[0]) > 1
     columns = [*zip(*rows, strict=True)] if even else []
     # A sentence may end in the tag ".", or begin with the tag "I".
     telling = {label for label in labels if any(map(str.isalnum, label))}

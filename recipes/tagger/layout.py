@@ -26,6 +26,7 @@ class Layout:
         first = (header or self.filled[0]).cells
         self.width, self.word, self.tag = len(first), 0, len(first) - 1
         self.sentence, self.numbered, self.universal = None, False, False
+        self.names = {name: at for at, name in enumerate(first, 1)} if header else {}
         if header:
             self.word, self.sentence = WORD.find(first) or 0, _SENTENCE.find(first)
             self.tag = self.tag if TAG.find(first[-1:]) == 0 else TAG.find(first) or 0
@@ -33,7 +34,7 @@ class Layout:
         tabs = self.filled[0].text.rstrip("\t").count("\t")
         if re.fullmatch(r"[\d.-]+", first[0]) and (tabs >= 9 or self.width == 10):
             self.width, self.word, self.tag = max(10, tabs + 1), 1, _CONLLU["upos"] - 1
-            self.numbered = self.universal = True
+            self.numbered, self.universal, self.names = True, True, _CONLLU
             return
         groups = itertools.groupby(enumerate(self.filled), lambda item: item[1].line - item[0])
         counts = [(r.cells[0], str(n)) for _, rows in groups for n, (_, r) in enumerate(rows, 1)]
@@ -52,10 +53,11 @@ class Layout:
                 self.tag = self.width - 1
         if not tagged:
             self.tag = self.word
-        elif isinstance(config.tag, str) and not self.universal:
-            raise ReprotrainError(f"{where}: data.tag={config.tag} is for CoNLL-U. Give a number.")
+        elif isinstance(config.tag, str) and config.tag not in self.names:
+            known = "".join(f"{name}, " for name in self.names) + "or " * bool(self.names)
+            raise ReprotrainError(f"{where} has no data.tag={config.tag}. Give {known}a number.")
         elif config.tag:
-            self.tag = (_CONLLU[config.tag] if isinstance(config.tag, str) else config.tag) - 1
+            self.tag = (self.names[config.tag] if isinstance(config.tag, str) else config.tag) - 1
         if max(self.word, self.tag) >= self.width or (tagged and self.word == self.tag):
             raise ReprotrainError(
                 f"{where}: found {self.width} column{'s' * (self.width > 1)}, and need a word and "

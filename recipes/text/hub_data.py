@@ -6,10 +6,12 @@ from typing import Any
 import xxhash
 
 from reprotrain import ReprotrainError
+from reprotrain.log import warn_once
 
 from .cache import cache_folder, file_digest, publishing
 
-_SPLITS = {"train": ["train"], "valid": ["validation", "valid", "dev", "val"], "test": ["test"]}
+_VALID = ["validation", "valid", "dev", "val", "eval"]
+_SPLITS = {"train": ["train"], "valid": _VALID, "test": ["test"]}
 
 
 def library() -> Any:
@@ -42,10 +44,17 @@ def split_of(name: str, subset: str | None, split: str, is_any: bool = False) ->
     if (rows := next((splits[key] for key in _SPLITS[split] if key in splits), None)) is None:
         if split == "train" or is_any:
             raise ReprotrainError(f"{name} has no {split} split. It has: {', '.join(splits)}.")
+        if others := [key for key in splits if key not in (*_SPLITS, *_VALID)]:
+            warn_once(f"{name}: these splits are not used: {', '.join(others)}.")
+        return None
+    classes = [key for key, kind in rows.features.items() if isinstance(kind, datasets.ClassLabel)]
+    if split == "test" and not is_any and any(rows.unique(key) == [-1] for key in classes):
+        warn_once(f"{name} keeps its test labels secret, so there is no test.")
         return None
     content = [str(rows.features), *(file_digest(file["filename"]) for file in rows.cache_files)]
     key = xxhash.xxh3_64_hexdigest(ascii(content).encode())
-    if not (path := cache_folder() / "datasets" / f"{key}-{split}.parquet").exists():
+    file = f"{key}-{Path(name).name[:40]}-{split}.parquet"
+    if not (path := cache_folder() / "datasets" / file).exists():
         with publishing(path) as partial:
             _write_unpacked(rows, partial)
     return path

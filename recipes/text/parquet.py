@@ -1,6 +1,7 @@
 """A Parquet file's rows, as JSON Lines would give them."""
 
 import json
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,4 +37,6 @@ def _spelled(value: Any, kind: Any) -> Any:
         return [_spelled(item, kind.get("feature")) for item in value]
     if isinstance(value, int) and (names := kind.get("names")):
         return names[value] if 0 <= value < len(names) else None
+    if isinstance(value, float) and math.isnan(value):  # how pandas writes a missing number
+        return None
     return value if isinstance(value, str | bytes | bool | dict | None) else str(value)

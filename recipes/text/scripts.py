@@ -1,5 +1,6 @@
 """Scripts in which no space stands between words."""
 
+import collections
 import itertools
 from collections.abc import Iterable
 
@@ -9,9 +10,9 @@ _HAN, _KANA = r"\p{Han}", r"\p{Hiragana}\p{Katakana}\u30fc"
 _UNSPACED = rf"{_HAN}{_KANA}\p{{Thai}}\p{{Lao}}\p{{Khmer}}\p{{Myanmar}}\p{{Tibetan}}"
 _OWN_PUNCTUATION = r"\p{Arabic}\p{Devanagari}\p{Bengali}\p{Gurmukhi}\p{Armenian}\p{Ethiopic}"
 UNSPACED = regex.compile(rf"[{_UNSPACED}]")
-TIGHT = regex.compile(
-    rf"([{_UNSPACED}\u3001-\u303f\u30fb\uff01-\uff65]\p{{M}}*)"
-)  # or its punctuation
+_WIDE_PUNCTUATION = r"\u3001-\u303f\u30fb\uff01-\uff65"
+TIGHT = regex.compile(rf"([{_UNSPACED}{_WIDE_PUNCTUATION}]\p{{M}}*)")
+_PHRASE = regex.compile(rf"[{_UNSPACED}]++(?: [{_UNSPACED}]++)*+")
 _RUN = regex.compile(rf"[{_UNSPACED}\p{{Hangul}}]+|[^{_UNSPACED}\p{{Hangul}}]+")
 _UNIT = regex.compile(rf"[{_UNSPACED}\p{{Hangul}}]\p{{M}}*")
 _PIECE = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^{_UNSPACED}]+")
@@ -24,11 +25,13 @@ def by_character(word: str) -> list[str]:
 
 def lacks_spaces(texts: Iterable[str]) -> bool:
     """Whether the texts hold such a script, and nobody has put spaces between its words."""
-    sample = "\n".join(text[:1000] for text in itertools.islice(texts, 2000))
-    touching, apart = (
-        len(regex.findall(rf"[{_UNSPACED}]{gap}(?=[{_UNSPACED}])", sample)) for gap in ("", " ")
-    )
-    return touching > 0.01 * len(sample) and apart < 0.15 * touching
+    size = touching = apart = 0
+    for text in texts:  # all of them: a file may be sorted by language
+        size += len(text)
+        for phrase in () if text.isascii() else _PHRASE.findall(text):
+            apart += (gaps := phrase.count(" "))
+            touching += len(phrase) - 1 - 2 * gaps
+    return touching > 0.01 * size and apart < 0.15 * touching
 
 
 def in_pairs(word: str) -> list[str]:
@@ -44,12 +47,13 @@ def in_pairs(word: str) -> list[str]:
     return terms
 
 
-def bleu_tokenizer(tokens: Iterable[str]) -> str:
-    """The one of sacrebleu's that suits a vocabulary. Its default splits only Western text."""
-    text = "".join(tokens)
+def bleu_tokenizer(texts: Iterable[str]) -> str:
+    """The one of sacrebleu's that suits running text. Its default splits only Western text."""
+    counts = collections.Counter(itertools.chain.from_iterable(texts))
+    letters = max(1, sum(n for character, n in counts.items() if character.isalpha()))
 
     def share(script: str) -> float:
-        return len(regex.findall(f"[{script}]", text)) / max(1, sum(map(str.isalpha, text)))
+        return sum(map(counts.__getitem__, regex.findall(f"[{script}]", "".join(counts)))) / letters
 
     if share(_UNSPACED) > 0.2:
         return "zh" if share(_HAN) > 0.98 * share(_UNSPACED) else "char"

@@ -29,6 +29,12 @@ def is_table(path: Path) -> bool:
     return suffix_of(path) in (".csv", ".tsv", ".tab", *objects.SUFFIXES)
 
 
+def has_columns(lines: Lines, fields: Sequence[Field]) -> tuple[bool, bool]:
+    """Whether some delimiter reveals a header, and whether one gives even rows."""
+    merits = [_merit(lines, fields, mark) for mark in DELIMITERS]
+    return any(merit[0] for merit in merits), any(merit[2] for merit in merits)
+
+
 def read_table(
     file: Path | Lines, fields: Sequence[Field], config: TableConfig, notes: Notes | None = None
 ) -> objects.Numbered:
@@ -76,6 +82,8 @@ class Table:
             header = sample[0]
         if header and header is not sample[0] and mark != BLANKS:
             warn_once(f"{path}: the header is on line {header.line}; what is above is passed over.")
+        if header is sample[-1]:  # a pipe's first row may come later
+            sample += _first(ahead, 1)
         self.header, start = header, header.line + 1 if header else sample[0].line
         self.sample = [row for row in sample if row.line >= start]
         self.width = len(header.cells) if header else usual_width([r.cells for r in self.sample])

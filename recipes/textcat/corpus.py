@@ -64,7 +64,7 @@ def records(
 
     def labelled() -> Iterator[Labelled]:
         lines = Lines(source.path, config.encoding)
-        if label_lines.holds_them(lines, config):
+        if label_lines.holds_them(lines, fields_of(config), config):
             rows = label_lines.read(lines, notes)
         else:
             rows = read_table(lines, fields_of(config), config, notes)
@@ -118,7 +118,7 @@ def _labels_in(cell: Any, config: LabelledConfig, where: str) -> dict[str, float
         with contextlib.suppress(ValueError, RecursionError):
             cell = json.loads(cell, parse_int=str, parse_float=str)  # numbers keep their spelling
     if isinstance(cell, str):
-        cell = cell.split(config.separator) if config.multilabel else [cell]
+        cell = cell.split(config.separator) if config.multilabel else label_lines.in_cell(cell)
     with contextlib.suppress(AttributeError, TypeError, ValueError):
         scores = dict.fromkeys(cell, 1.0) if isinstance(cell, list) else cell
         labels = {normalized(str(k).strip()): float(v) for k, v in scores.items() if str(k).strip()}

@@ -1,33 +1,46 @@
 """Lines with only a space between the label and the text: fastText's, and `LABEL text`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+from reprotrain import ReprotrainError
 from reprotrain.log import warn_once
 
+from ..text import objects
 from ..text.cache import Notes
+from ..text.fields import Field
 from ..text.rows import Lines
-from ..text.tables import is_table
+from ..text.tables import has_columns, is_table
 from .config import LabelledConfig
 
 MARKED = re.compile(r"(?<!\S)__label__(\S+)\s*")
-_IN_A_CELL = re.compile(
-    r"^\s*__label__[^\s,;|]+([\t,;|]| +[,;|][^,;|]*$)|[\t,;|] *__label__\S+\s*$"
-)
+_CELL = r" *__label__[^\s,;|]+(?: +__label__[^\s,;|]+)*+"
+_IN_A_CELL = re.compile(rf"^{_CELL}([\t,;|]| +[,;|][^,;|]*$)|[\t,;|]{_CELL}\s*$")
 
 
-def holds_them(lines: Lines, config: LabelledConfig) -> bool:
+def holds_them(lines: Lines, fields: Sequence[Field], config: LabelledConfig) -> bool:
+    """A table is one even if its labels have fastText's prefix."""
     if config.delimiter or config.text or config.label or config.header:
         return config.delimiter == "space"
-    sample = [line[:10_000] for line in lines.sample(200)]
+    if objects.holds_them(lines) or not (sample := [x[:10_000] for x in lines.sample(200)]):
+        return False
+    is_named, is_even = has_columns(lines, fields)
     if 2 * sum(bool(MARKED.search(x) and not _IN_A_CELL.search(x)) for x in sample) > len(sample):
-        return True
-    is_delimited = any(sum(m in line for line in sample) > 0.9 * len(sample) for m in "\t,;|{")
-    firsts = {word for line in sample for word in line.split()[:1]}
-    if found := 0 < 2 * len(firsts) <= len(sample) and not (is_delimited or is_table(lines.path)):
-        warn_once(f"{lines.path}: taking each first word for a label. See data.delimiter=space.")
-    return found
+        return not is_named
+    if is_named or is_even or is_table(lines.path):
+        return False
+    if 2 * len({line.split()[0] for line in sample if line.strip()}) > len(sample):
+        raise ReprotrainError(
+            f"{lines.path}: found no columns of texts and labels. Set data.delimiter to the mark "
+            "between them, or to `space` if each line begins with its label."
+        )
+    warn_once(f"{lines.path}: taking each first word for a label. See data.delimiter=space.")
+    return True
+
+
+def in_cell(cell: str) -> list[str]:
+    return cell.split() if re.fullmatch(_CELL, cell.strip()) else [cell]
 
 
 def read(lines: Lines, notes: Notes) -> Iterator[tuple[int, list[Any]]]:

@@ -74,8 +74,8 @@ class Trained:
             inputs = list(self.trainer.read_inputs(path))
         return self.predict(inputs)
 
-    def _one_by_one(self, path: Path) -> Iterator[Any]:
-        """Never in batches of what has come: its timing would reach the outputs' last bits."""
+    def predict_each(self, path: Path) -> Iterator[Any]:
+        """One by one. Batches of what a pipe holds would let timing reach the last bits."""
         with self._reading():
             inputs = iter(self.trainer.read_inputs(path))
         for number in itertools.count(1):
@@ -138,7 +138,7 @@ def answers(trained: Trained, path: Path, whole: bool) -> Iterable[Any]:
         settle_stdin()
         if is_open_pipe(path):
             log.info("Answering each input as it comes. --whole would wait for the end.")
-            return trained._one_by_one(path)
+            return trained.predict_each(path)
     return trained.predict_file(path)
 
 
