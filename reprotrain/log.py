@@ -70,12 +70,25 @@ def held_back() -> Iterator[list[logging.LogRecord]]:
 
 def warn_once(message: str) -> None:
     """For what is found each time that a file is read."""
+    for found in _gatherers:
+        found.add(message)
     if message not in _warned and log.isEnabledFor(logging.WARNING):
         _warned.add(message)
         log.warning(message)
 
 
+@contextlib.contextmanager
+def gathering_warnings() -> Iterator[set[str]]:
+    """Collect what `warn_once` is given, so that it can be said again when a cache is used."""
+    _gatherers.append(found := set[str]())
+    try:
+        yield found
+    finally:
+        _gatherers[:] = [other for other in _gatherers if other is not found]
+
+
 _warned: set[str] = set()
+_gatherers: list[set[str]] = []
 log = logging.getLogger("reprotrain")
 log.addFilter(_make_printable)
 log.addHandler(_Console())

@@ -23,7 +23,7 @@ PUBLIC = {
     "reprotrain.errors": {"suggestion"},
     "reprotrain.kernels": {"product"},
     "reprotrain.lines": {"read_lines", "read_batches", "MAX_RECORD", "too_long", "check_packing"},
-    "reprotrain.log": {"log", "warn_once"},
+    "reprotrain.log": {"log", "warn_once", "gathering_warnings"},
     "reprotrain.pipes": {"is_open_pipe"},
     "reprotrain.settings": {"Count", "Positive", "NonNegative", "Fraction", "Bounds", "Location"},
     "reprotrain.tables": {"format_table"},
@@ -67,7 +67,7 @@ def foreign_private_names(node):
         names = [node.attr]
     else:
         return []
-    harmless = ("_make", "_asdict", "_replace", "_reprotrain_scope")
+    harmless = ("_make", "_asdict", "_replace", "_reprotrain_scope", "_reprotrain_averages")
     return [name for name in names if is_private(name) and name not in harmless]
 
 

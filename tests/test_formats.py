@@ -67,6 +67,51 @@ def test_a_table_whose_labels_have_fasttexts_prefix_is_still_a_table():
     assert found == [(text, {f"__label__{label}": 1}) for text, (label,) in EXPECTED]
 
 
+def test_a_header_wins_over_lines_that_could_begin_with_labels():
+    text = "text,label\n" + '"so it\nis so\nis it",a\nso it goes,b\n' * 9
+    assert records("a.txt", text) == records("a.csv", text)
+    marked = "id\tlabel\ttext\n1\t__label__a\tone\n2\t__label__a __label__b\ttwo\n"
+    both = {"__label__a": 1, "__label__b": 1}
+    assert records("a.tsv", marked) == [("one", {"__label__a": 1}), ("two", both)]
+
+
+def test_lines_whose_first_words_do_not_recur_are_refused_with_the_setting():
+    with pytest.raises(ReprotrainError, match="or to `space`"):
+        records("a.txt", "a one two\nb three four\nc five six\n")
+
+
+def test_a_read_may_end_within_the_first_character_that_is_not_ascii():
+    text = "a" * (lines._BLOCK - 1) + "é"
+    Path("a.txt").write_text(f"{text}\nb\n", "utf-8")
+    assert list(lines.read_lines(Path("a.txt"))) == [text, "b"]
+
+
+def test_a_missing_number_in_parquet_is_no_label():
+    content = parquet({"text": ["a", "b"], "label": [1.0, float("nan")]})
+    assert records("a.parquet", content) == [("a", {"1.0": 1})]
+
+
+def test_a_test_split_without_labels_is_left_out_and_that_is_said(capsys):
+    secret = with_classes().map(lambda row: {"label": -1})
+    datasets.DatasetDict(train=with_classes(), eval=with_classes(), test=secret).save_to_disk("d")
+    said = describe(compose(["+recipe=textcat", "data.dataset=d"]).trainer())
+    assert "valid: 3 texts" in said and "test: " not in said
+    assert "keeps its test labels secret" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.jsonl", '{"tokens": ["Go"], "ner": ["O"], "mine": ["V"]}'),
+        ("a.tsv", "word mine ner\nGo V O"),
+    ],
+)
+def test_the_taggers_column_may_be_named(name, text):
+    Path(name).write_text(text)
+    (sentence,) = read_sentences(Lines(Path(name), None), ColumnsConfig(tag="mine"), {})
+    assert sentence.tags == ["V"]
+
+
 def test_parquet_gives_the_csv_files_weights():
     content = parquet({"id": [1, 2, 3], "label": LABELS, "text": TEXTS})
     assert train("a.parquet", content)["fingerprint"] == train("a.csv", CLEAN)["fingerprint"]

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from processes import Child, cli
+from processes import Child, cli, wait_for
 from tiny_recipes import tiny
 
 from reprotrain.cli.compose import compose
@@ -69,6 +69,30 @@ def test_each_line_is_answered_before_the_next_is_written(recipe):
     child.ok()
     reader.join()
     assert answers.empty()
+
+
+def test_a_sentence_in_columns_may_come_a_line_at_a_time():
+    trained("tagger")
+    child, answers, _ = started()
+    with open("questions", "w") as questions:
+        print("Ann B-PER", file=questions, flush=True)
+        wait_for(lambda: "as it comes" in child.err)
+        print("runs O\n", file=questions, flush=True)
+        assert json.loads(answers.get(timeout=60))["tokens"] == ["Ann", "runs"]
+    child.ok()
+
+
+def test_the_ranker_ends_each_answer_with_an_empty_line_even_if_nothing_matches():
+    trained("ranker")
+    child, answers, _ = started()
+    with open("questions", "w") as questions:
+        print("id\ttext", file=questions, flush=True)
+        wait_for(lambda: "as it comes" in child.err)
+        for query, count in (("q7\tcommon word1", 8), ("q8\tabsent", 0)):
+            print(query, file=questions, flush=True)
+            lines = [*iter(lambda: answers.get(timeout=60), "")]
+            assert [line.split()[0] for line in lines] == [query[:2]] * count
+    child.ok()
 
 
 def test_a_pipe_that_is_read_whole_gives_a_files_bits():

@@ -2,7 +2,7 @@
 
 import pytest
 from reprotrain.recipes.tagger.trainer import words_in
-from reprotrain.recipes.text.scripts import bleu_tokenizer
+from reprotrain.recipes.text.scripts import bleu_tokenizer, lacks_spaces
 from tiny_recipes import tiny
 from toys import Toy
 
@@ -26,10 +26,16 @@ def test_bleu_has_the_scripts_tokenizer(text, tokenizer):
     assert bleu_tokenizer(text.split()) == tokenizer
 
 
+def test_a_script_is_noticed_however_late_it_comes_and_spaces_in_it_are_kept():
+    assert lacks_spaces(["plain words"] * 5000 + ["我们今天喝绿茶。"] * 500)
+    assert not lacks_spaces(["我们 今天 喝 绿茶 。"] * 500)
+
+
 @pytest.mark.parametrize(("edition", "bleu"), [(1, 0), (2, 100)])
-def test_a_perfect_chinese_translation_scores_100(edition, bleu, tmp_path):
+def test_a_perfect_chinese_translation_scores_100_among_latin_names(edition, bleu, tmp_path):
     command = [*tiny("nmt_brnn"), f"trainer.edition={edition}", "data.valid_share=0"]
-    (tmp_path / "pairs.tsv").write_text("source\ttarget\nwe drink tea\t我们今天喝绿茶。\n", "utf-8")
+    rows = (f"we drink tea\t我们今天喝绿茶。{f'Brand{n}' * (n % 4 == 0)}\n" for n in range(200))
+    (tmp_path / "pairs.tsv").write_text("".join(["source\ttarget\n", *rows]), "utf-8")
     (trainer := compose([*command, "trainer.max_steps=1"]).trainer()).fit()
     outputs = [{"loss": (0.0, 1), "texts": [("我们今天喝绿茶。",) * 2]}]
     assert trainer.score(outputs)["bleu"] == pytest.approx(bleu)

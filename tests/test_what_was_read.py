@@ -76,6 +76,8 @@ def test_the_command_describes_any_trainer():
             "'Klasse'. If that is a header",
         ),
         ("nmt_brnn", "source\ttarget\n" + rows("a {n}\ta {n}"), "", "are the same texts"),
+        ("nmt_brnn", "中文\t日文\n" + rows("我们喝茶{n}\t私はお茶を飲む"), "", "is a header"),
+        ("textcat", "text\tlabel\n" + rows("say {n}\t[{half}, 1, 0]"), "", "the same labels"),
         ("nmt_brnn", rows("{n}\tein Satz"), "", "all numbers"),
         ("transformer_lm", "text\n" + rows("a{n} b{n} c{n}"), "vocabulary.size=10", "are unknown"),
     ],
@@ -90,6 +92,13 @@ def test_what_cannot_be_meant_is_warned_of(recipe, text, settings, doubt, capsys
 def test_sound_data_draws_no_warning(recipe, capsys):
     describe(compose([f"+recipe={recipe}"]).trainer())
     assert "warning" not in capsys.readouterr().err.lower()
+
+
+def test_a_readers_warning_is_given_again_when_the_tokens_are_cached():
+    for name in ("a.txt", "copy.txt"):
+        Path(name).write_text(rows("c{half} say {n} again"))
+        said = cli("data", "+recipe=textcat", f"data.train={name}").ok().err
+        assert said.count("taking each first word") == said.count(f"{name}: taking each") == 1
 
 
 @pytest.mark.parametrize("share", [0.03, 0.05, 0.15, 0.3, 0.4, 0.5])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from reprotrain import ReprotrainError
 from reprotrain.lines import read_lines
-from reprotrain.log import log, warn_once
+from reprotrain.log import warn_once
 
 from ..text import objects
 from ..text.cache import Notes
@@ -42,7 +42,7 @@ def read_documents(
             name = _checked(Path(path.name.removesuffix(".gz")).stem, path, 1)
             yield path, (1, name, "\n".join(read_lines(path, config.encoding)))
         else:
-            log.warning(f"{path} holds no documents with ids, and is passed over.")
+            warn_once(f"{path} holds no documents with ids, and is passed over.")
 
 
 def queries_in(lines: Lines, config: CollectionConfig) -> Iterator[Entry]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from reprotrain.log import log
+from reprotrain.log import gathering_warnings, log, warn_once
 
 from . import overflow, summary
 from .cache import Arrays, Notes, cached, file_digest
@@ -53,7 +53,7 @@ class Corpus(Generic[C]):
         `columns` gives each column's name, and its type code in the `array` module.
         """
         key = self._key(rows, columns, args, kwargs)
-        arrays = cached(key, columns.values(), lambda notes: rows(self, notes, *args, **kwargs))
+        arrays = self._cached(key, columns.values(), lambda n: rows(self, n, *args, **kwargs))
         for warning in arrays.notes.get("warnings", []):
             log.warning(f"{self.files[0]}: {warning}")
         return arrays
@@ -67,8 +67,22 @@ class Corpus(Generic[C]):
             notes["value"] = make(self, *args, **kwargs)
             return []
 
-        value: T = cached(self._key(make, args, kwargs), [], rows).notes["value"]
+        value: T = self._cached(self._key(make, args, kwargs), [], rows).notes["value"]
         return value
+
+    def _cached(self, key: Any, types: Iterable[str], rows: Callable[[Notes], Rows]) -> Arrays:
+        """The readers' warnings are kept too, less the path: equal files share an entry."""
+        path = str(self.source.path)
+
+        def heard(notes: Notes) -> Rows:
+            with gathering_warnings() as said:
+                yield from rows(notes)
+            notes["said"] = [text.removeprefix(path) for text in sorted(said)]
+
+        arrays = cached(key, types, heard)
+        for text in arrays.notes["said"]:
+            warn_once(path + text)
+        return arrays
 
     def _key(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         if not inspect.isfunction(function) or function.__closure__:

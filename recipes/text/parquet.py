@@ -23,11 +23,11 @@ def records(path: Path) -> Iterator[dict[str, Any]]:
             # The `datasets` library stores a class as its number, and lists the names here.
             own = json.loads((meta.metadata or {}).get(b"huggingface", "{}"))
             kinds = own.get("info", {}).get("features", {})
-            for batch in file.iter_batches(32):
+            for batch in file.iter_batches(8):
                 check_packing(path, size, unpacked := unpacked + batch.nbytes)
                 for row in batch.to_pylist():
                     yield {key: _spelled(value, kinds.get(key)) for key, value in row.items()}
-    except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
+    except (OSError, ValueError, OverflowError, AttributeError, pyarrow.ArrowException) as error:
         raise ReprotrainError(f"Cannot read {path} as Parquet: {error}") from None
 
 

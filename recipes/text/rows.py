@@ -33,8 +33,12 @@ class Row(NamedTuple):
         return self
 
 
-class BadQuote(ReprotrainError):
+class BadRow(ReprotrainError):
     """Under another delimiter, the file may be sound."""
+
+
+def too_wide(path: Path, line: int) -> BadRow:
+    return BadRow(f"{path}, line {line}: the limit is {MAX_COLUMNS:,} columns.")
 
 
 class Lines:
@@ -106,17 +110,25 @@ def _split(path: Path, lines: Iterable[str], mark: str, quoted: bool, start: int
 
 def _by_csv(path: Path, lines: Iterable[str], delimiter: str, first: int) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    whole = (line.replace("\r", " ") + "\n" for line in lines)
-    reader = csv.reader(whole, delimiter=delimiter, strict=True, skipinitialspace=True)
+
+    def whole() -> Iterator[str]:
+        for number, line in enumerate(lines, first):
+            if number == start and line.partition('"')[0].count(delimiter) > MAX_COLUMNS:
+                raise too_wide(path, start)  # before the time is spent on splitting it
+            yield line.replace("\r", " ") + "\n"
+
+    reader = csv.reader(whole(), delimiter=delimiter, strict=True, skipinitialspace=True)
     start = first
     try:
         for cells in reader:
+            if len(cells) > MAX_COLUMNS:
+                raise too_wide(path, start)
             yield Row(start, cells)
             start = first + reader.line_num
     except csv.Error as error:
         if "field limit" in str(error):
-            raise BadQuote(*too_long(path, start).args) from None
-        raise BadQuote(
+            raise BadRow(*too_long(path, start).args) from None
+        raise BadRow(
             f"{path}, line {start}: "
             f"a quote opens a field and does not close it properly ({error}). "
             'In CSV, put quotes around the whole field and double those inside: "He said ""hi""".'

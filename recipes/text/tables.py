@@ -14,7 +14,7 @@ from . import objects
 from .cache import Notes
 from .config import TableConfig
 from .fields import Field, folded, places_of, usual_width
-from .rows import BLANKS, MAX_COLUMNS, BadQuote, Lines, Row, read_rows, suffix_of
+from .rows import BLANKS, MAX_COLUMNS, BadRow, Lines, Row, read_rows, suffix_of, too_wide
 
 DELIMITERS = "\t", ",", ";", "|"
 _SPELLED = {"tab": "\t", "space": " "}
@@ -74,7 +74,7 @@ class Table:
         if not (sample := list(_first(ahead, count))):
             raise ReprotrainError(f"{path} is empty.")
         if line := next((row.line for row in sample if len(row.cells) > MAX_COLUMNS), None):
-            raise ReprotrainError(f"{path}, line {line}: the limit is {MAX_COLUMNS:,} columns.")
+            raise too_wide(path, line)
         header = None if has_header is False else _header(sample, fields, mark)
         first = sample[0].cells
         names_languages = len(first) > 1 and all(folded(cell) in _LANGUAGES for cell in first)
@@ -101,7 +101,7 @@ class Table:
 def _merit(lines: Lines, fields: Sequence[Field], mark: str) -> tuple[Any, ...]:
     """Prefer the delimiter that reveals a header, then the one that gives even rows."""
     rows: list[Row] = []
-    with contextlib.suppress(BadQuote):
+    with contextlib.suppress(BadRow):
         rows.extend(_first(read_rows(lines, mark, only_ahead=True), _SAMPLE))
     cells = [row.cells for row in rows if not row.text.startswith("#")]
     width = usual_width(cells)
