@@ -105,20 +105,13 @@ def _decoded(blocks: Iterator[bytes], encoding: str | None, path: Path) -> Itera
 
 
 def _encoding_of(block: bytes, path: Path) -> str:
-    """Code pages are told apart by statistics, so a guess at any but the commonest is no basis."""
     era = chardet.EncodingEra.MODERN_WEB
-    guesses = chardet.detect_all(block, True, encoding_era=era, max_bytes=len(block))
-    likely = [g["encoding"] for g in guesses if 2 * g["confidence"] >= guesses[0]["confidence"]]
-    if (best := likely[0]) is None:
+    found = chardet.detect(block, prefer_superset=True, encoding_era=era, max_bytes=len(block))
+    if (encoding := found["encoding"]) is None:
         raise ReprotrainError(
             f"{path} is not text, but binary data such as a spreadsheet or an archive. "
             "Unpack it, or save it as CSV or text."
         )
-    if best.lower().startswith(("utf", "ascii")):
-        return best.replace("ascii", "utf-8")
-    if "Windows-1252" not in likely:
-        raise ReprotrainError(
-            f"{path} is not UTF-8. Save it so, or name its encoding: perhaps data.encoding={best}."
-        )
-    warn_once(f"{path} is not UTF-8. Reading it as Windows-1252; see data.encoding.")
-    return "cp1252"
+    if not encoding.lower().startswith("utf"):
+        warn_once(f"{path} is not UTF-8. Reading it as {encoding}, a guess; see data.encoding.")
+    return encoding

@@ -25,6 +25,11 @@ def is_open_pipe(path: Path) -> bool:
         return False
 
 
+def wait_for_stdin() -> None:
+    """Turn stdin into a file, however long it takes to end."""
+    _replace_stdin(sys.stdin.buffer.read())
+
+
 def settle_stdin() -> None:
     """Turn stdin into a file if it ends soon, as after `cat`. Else leave it a pipe, as it was."""
     stdin = sys.stdin.fileno()
@@ -40,11 +45,15 @@ def settle_stdin() -> None:
         threading.Thread(target=_pass_on, args=(held, os.dup(stdin), writing), daemon=True).start()
         os.dup2(reading, stdin)
         os.close(reading)
-        return
+    else:
+        _replace_stdin(held)
+
+
+def _replace_stdin(content: bytes | bytearray) -> None:
     with tempfile.TemporaryFile() as file:
-        file.write(held)
+        file.write(content)
         file.seek(0)
-        os.dup2(file.fileno(), stdin)
+        os.dup2(file.fileno(), sys.stdin.fileno())
 
 
 def _pass_on(block: bytes, source: int, target: int) -> None:

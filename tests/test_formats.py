@@ -171,11 +171,26 @@ def test_a_file_is_opened_once(monkeypatch):
     assert opened == [Path("a.tsv")]
 
 
-def test_a_code_page_is_never_guessed_but_suggested():
-    text = "text,label\n" + "今天的天气很好。我们一起去公园散步吧,天气\n" * 20
-    with pytest.raises(ReprotrainError, match=r"(?i)perhaps data\.encoding=gb"):
-        records("a.csv", text.encode("gbk"))
-    assert records("a.csv", text.encode("gbk"), encoding="gbk") == records("b.csv", text)
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("mám rád čaj a příliš mnoho kávy", "cp1250"),
+        ("жизнь", "cp1251"),
+        ("今天的天气很好", "gbk"),
+        ("今日はいい天気です", "shift_jis"),
+        ("오늘 날씨가 좋다", "euc-kr"),
+    ],
+)
+def test_a_code_page_is_read_and_named(text, encoding, capsys):
+    assert records(f"{encoding}.csv", f"text,label\n{text},a\n".encode(encoding)) == [
+        (text, {"a": 1})
+    ]
+    assert "is not UTF-8. Reading it as " in capsys.readouterr().err
+
+
+def test_an_encoding_that_is_named_is_held_to():
+    with pytest.raises(ReprotrainError, match="line 3: this cannot be decoded"):
+        records("a.csv", "text,label\né,a\n".encode() + b"\xe9,b\n", encoding="utf-8")
 
 
 BEYOND = {

@@ -123,3 +123,7 @@ def test_runs(text):
 def test_comments_among_the_judgements():
     text = "# round 1\nq1 0 d1 1\n# judged in round 2\n#by hand, 3 times\n#7 0 d2 2\n# a 1\n"
     assert read_judgements(saved(text), None) == {"q1": {"d1": 1}, "#7": {"d2": 2}}
+
+
+def test_an_id_between_spaces_may_end_in_a_comma():
+    assert scores.read_judgements(saved("q1 0 Wham!,1, 1\n"), None) == {"q1": {"Wham!,1,": 1}}

@@ -45,6 +45,10 @@ def test_unspaced_text_is_split_as_the_taggers_training_data_was(capsys):
     text = "王明在IBM工作了很多年。"
     by_characters = words_in([text, ["王明"]], ["王", "IBM", "。"])
     assert by_characters == [[*"王明在", "IBM", *"工作了很多年。"], ["王明"]]
+    assert words_in(["홍길동은 간다"], [*"홍길동은간다"]) == [[*"홍길동은간다"]]
+    assert words_in(["홍길동은 간다"], ["홍길동", "은"]) == [["홍길동은", "간다"]]
+    assert words_in(["ที่บ้าน"], [*"ที่บ้าน"]) == [[*"ที่บ้าน"]]
+    assert words_in(["ที่บ้าน"], ["ที่", "า"]) == [["ที่", "บ้", "า", "น"]]
     assert words_in(["王明 在 北京"], ["王明", "在"]) == [["王明", "在", "北京"]]
     assert not capsys.readouterr().err
     assert words_in([text], ["王明", "在"]) == [[text[:-1], "。"]]

@@ -86,7 +86,6 @@ def test_every_row_is_kept():
         ("text,label\nyes, please,a\n", "line 2: 3 fields"),
         ('text,label\n"never closed,a\nb,c\n', "line 2: a quote opens"),
         ("id,words,kind\n1,a,b\n", "Set data.text"),
-        ("text,label\nжизнь,a\n".encode("cp1251"), "data.encoding"),
         (b"PK\x03\x04\0\0", "spreadsheet"),
         ("", "is empty"),
         ('{"text": "a", "label": "b"}\n{"text": ', "line 2: not valid JSON"),

@@ -18,6 +18,7 @@ _QUERY = "qid queryid query topic topicid questionid".split()
 _DOCUMENT = "docno docid documentid corpusid pid passageid did doc document".split()
 _GRADE = "relevance rel grade label score judgement judgment relevant".split()
 _LAYOUTS = {3: (0, 1, 2), 4: (0, 2, 3), 6: (0, 2, 4)}  # where those three are, by a row's width
+_MARK_AND_SPACE = re.compile(r"\s*+[^\s,;|]++\s*+[,;|]\s")
 _NUMBER = r"[-+]?(\d++\.?\d*+|\.\d++)([eE][-+]?\d++)?"
 
 
@@ -79,7 +80,8 @@ def _entries(lines: Lines, form: str, names: list[str]) -> Iterator[tuple[Any, .
     for index, (line, cells, text) in enumerate(row for row in table.rows if row.is_filled):
         if text and len(cells) != len(header):  # tabs and spaces may be mixed
             cells = text.split()
-        cells = [word for cell in cells if (word := cell.strip(' \t",;|')) or header or not text]
+        padding = ' \t",;|' if _MARK_AND_SPACE.match(text) else ' \t"'  # an id may end in a comma
+        cells = [word for cell in cells if (word := cell.strip(padding)) or header or not text]
         while not header and cells and not cells[-1]:
             cells.pop()
         places = named or layouts.get(len(cells)) or ()

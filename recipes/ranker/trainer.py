@@ -141,7 +141,8 @@ class Ranker(Trainer):
         data = self.config.data
         lines = Lines(path, data.encoding)
         if any(line.lstrip().startswith("{") and '"documents"' in line for line in lines.sample(1)):
-            return (_own_documents(path, *item) for item in objects.on_lines(path, lines))
+            items = (_own_documents(path, *item) for item in objects.on_lines(path, lines))
+            return items if is_open_pipe(path) else list(items)
         queries = queries_in(lines, data)
         if is_open_pipe(path):
             indexed = self._indexed(self._collection(self.task))

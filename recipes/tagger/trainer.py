@@ -1,7 +1,7 @@
 """Training, scoring and using the tagger."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..text import overflow
 from ..text.derived import from_assets
 from ..text.labels import grown_labels
 from ..text.output import note_synthetic, suggest_next
-from ..text.scripts import UNSPACED, by_character
+from ..text.scripts import UNSPACED, by_character, finest_split
 from ..text.sources import unless_empty
 from ..text.vocabulary import normalized, split_words
 from .config import TaggerConfig
@@ -129,25 +129,26 @@ class Tagger(Trainer):
 
 
 def words_in(inputs: list[str | list[str]], forms: Collection[str] = ()) -> list[list[str]]:
-    """Text without spaces is split into characters, if the training data's `forms` were."""
-    sentences = [split_words(x) if isinstance(x, str) else x for x in inputs]
-    texts = [words for words, x in zip(sentences, inputs, strict=True) if isinstance(x, str)]
-    runs = [word for words in texts for word in words if _unspaced_length(word) > 1]
-    if runs and max(map(_unspaced_length, forms), default=0) == 1:
-        for words in texts:
-            words[:] = [piece for word in words for piece in by_character(word)]
-    elif long := [
-        run for run in runs if _unspaced_length(run) > _LONGEST_WORD and run not in forms
-    ]:
+    """Texts are split as finely as the training data's `forms` show that it was."""
+    is_ascii = all(text.isascii() for text in inputs if isinstance(text, str))
+    split = None if is_ascii else finest_split(forms)
+    sentences = [_words_of(x, split) if isinstance(x, str) else x for x in inputs]
+    words = (w for x, each in zip(inputs, sentences, strict=True) if x is not each for w in each)
+    if long := next((w for w in words if _is_several_words(w) and w not in forms), None):
         log.warning(
-            f"'{long[0][:40]}' is tagged as one word. Put spaces between the words of such a "
+            f"'{long[:40]}' is tagged as one word. Put spaces between the words of such a "
             "text, as the training data has them on lines of their own."
         )
     return sentences
 
 
-def _unspaced_length(word: str) -> int:
-    return len(by_character(word)) if UNSPACED.search(word) else 0
+def _words_of(text: str, split: Callable[[str], list[str]] | None) -> list[str]:
+    words = split_words(text)
+    return [piece for word in words for piece in split(word)] if split else words
+
+
+def _is_several_words(word: str) -> bool:
+    return bool(UNSPACED.search(word)) and len(by_character(word)) > _LONGEST_WORD
 
 
 def tagged(words: list[str], tags: list[str], labels: list[str]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import regex
 
@@ -14,6 +14,7 @@ _WIDE_PUNCTUATION = r"\u3001-\u303f\u30fb\uff01-\uff65"
 TIGHT = regex.compile(rf"([{_UNSPACED}{_WIDE_PUNCTUATION}]\p{{M}}*)")
 _PHRASE = regex.compile(rf"[{_UNSPACED}]++(?: [{_UNSPACED}]++)*+")
 _RUN = regex.compile(rf"[{_UNSPACED}\p{{Hangul}}]+|[^{_UNSPACED}\p{{Hangul}}]+")
+_CODE_POINT = regex.compile(rf"[{_UNSPACED}\p{{Hangul}}]|[^{_UNSPACED}\p{{Hangul}}]+")
 _UNIT = regex.compile(rf"[{_UNSPACED}\p{{Hangul}}]\p{{M}}*")
 _PIECE = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^{_UNSPACED}]+")
 
@@ -21,6 +22,17 @@ _PIECE = regex.compile(rf"[{_UNSPACED}]\p{{M}}*|[^{_UNSPACED}]+")
 def by_character(word: str) -> list[str]:
     """Each character of such a script, with its marks. What stands between them stays whole."""
     return _PIECE.findall(word)
+
+
+def finest_split(tokens: Iterable[str]) -> Callable[[str], list[str]] | None:
+    """How these were split, if into single code points or characters of such a script.
+
+    Korean, which has spaces, is tagged by syllable too.
+    """
+    own = [token for token in tokens if _UNIT.search(token)]
+    if own and all(len(token) == 1 for token in own):
+        return _CODE_POINT.findall
+    return by_character if own and all(map(_UNIT.fullmatch, own)) else None
 
 
 def lacks_spaces(texts: Iterable[str]) -> bool:

@@ -1,6 +1,7 @@
 """`load`: a stored model with its trainer, to predict or to evaluate."""
 
 import contextlib
+import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from ..determinism.flags import autocast, deterministic_mode
 from ..errors import ReprotrainError, suggestion
 from ..log import log
 from ..parallel.group import Group
-from ..pipes import is_open_pipe, settle_stdin
+from ..pipes import is_open_pipe, settle_stdin, wait_for_stdin
 from ..run.rebuild import Factory, rebuild, reconfigure, stored_edition, twin_of
 from ..settings import with_keywords
 from ..storage.checkpoint import Checkpoint
@@ -70,6 +71,8 @@ class Trained:
 
     def predict_file(self, path: Path) -> list[Any]:
         """What the `predict` command does with a file."""
+        if is_open_pipe(path):
+            wait_for_stdin()
         with self._reading():
             inputs = list(self.trainer.read_inputs(path))
         return self.predict(inputs)
@@ -134,7 +137,10 @@ class Trained:
 
 def answers(trained: Trained, path: Path, whole: bool) -> Iterable[Any]:
     """The `predict` command's outputs. A pipe that stays open has each input answered at once."""
-    if is_open_pipe(path) and not whole:
+    reader = type(trained.trainer).read_inputs
+    # A reader of the user's own that does not yield may expect the whole of what it builds on.
+    can_follow = inspect.isgeneratorfunction(reader) or reader.__module__.startswith("reprotrain.")
+    if is_open_pipe(path) and can_follow and not whole:
         settle_stdin()
         if is_open_pipe(path):
             log.info("Answering each input as it comes. --whole would wait for the end.")
