@@ -126,4 +126,4 @@ def test_comments_among_the_judgements():
 
 
 def test_an_id_between_spaces_may_end_in_a_comma():
-    assert scores.read_judgements(saved("q1 0 Wham!,1, 1\n"), None) == {"q1": {"Wham!,1,": 1}}
+    assert read_judgements(saved("q1 0 Wham!,1, 1\n"), None) == {"q1": {"Wham!,1,": 1}}
