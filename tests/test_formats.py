@@ -154,7 +154,7 @@ def test_the_tagger_reads_records_and_numbered_rows_as_it_does_columns():
     files = {
         "a.conll": b"Ann B-PER\n, O\n\nGo O\n",
         "first.bio": b"B-PER\tAnn\nO\t,\n\nO\tGo\n",
-        "a.csv": b'Sentence #,Word,Tag\n1,Ann,B-PER\n,",",O\n2,Go,O\n',
+        "a.csv": b'Sentence #,Word,Tag\n1,Ann,B-PER\n,,\n,",",O\n2,Go,O\n',
         "a.jsonl": "\n".join(map(json.dumps, rows)).encode(),
         "a.parquet": parquet(pyarrow.Table.from_pylist(rows)),
     }

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -105,7 +106,9 @@ def _words(rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
             continue
         within = row.is_filled and row.cells[0] != "-DOCSTART-"
         if within and layout.sentence is not None and len(row.cells) == layout.width:
-            before, sentence = sentence, row.cells[layout.sentence] or sentence
+            name = unicodedata.normalize("NFKC", row.cells[layout.sentence]).strip()
+            before, sentence = sentence, name or sentence
             if sentence != before:
                 yield Row(row.line, [])
-        yield row if within else Row(row.line, [])
+        if within or not sentence:  # where a column names the sentences, an empty row ends none
+            yield row if within else Row(row.line, [])
