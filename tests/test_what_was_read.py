@@ -78,7 +78,6 @@ def test_the_command_describes_any_trainer():
         ("nmt_brnn", "source\ttarget\n" + rows("a {n}\ta {n}"), "", "are the same texts"),
         ("nmt_brnn", "中文\t日文\n" + rows("我们喝茶{n}\t私はお茶を飲む"), "", "is a header"),
         ("textcat", "text\tlabel\n" + rows("say {n}\t[{half}, 1, 0]"), "", "the same labels"),
-        ("textcat", "text\tlabel\n" + rows("\tc{half}"), "", "the texts are empty"),
         ("nmt_brnn", rows("{n}\tein Satz"), "", "all numbers"),
         ("transformer_lm", "text\n" + rows("a{n} b{n} c{n}"), "vocabulary.size=10", "are unknown"),
     ],

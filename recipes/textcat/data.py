@@ -102,8 +102,6 @@ class Examples(Tokenised):
         counts = {label: count for label, count in self.label_counts().items() if count}
         if len(self) >= 20 and len(counts) > len(self) / 2:
             yield f"{len(self):,} texts have {len(counts):,} labels. Is data.label right?"
-        elif not any(self[index].text.strip() for index in range(min(len(self), 200))):
-            yield "the texts are empty. Is data.text right?"
         elif len(self) >= 20 and min(counts.values(), default=0) > 0.9 * len(self):
             yield "all texts have the same labels. A list holds labels, not a 0 or 1 for each."
         else:
