@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from reprotrain import ReprotrainError
 from reprotrain.log import warn_once
@@ -25,14 +25,22 @@ _LANGUAGES = set(
 _SAMPLE, _TITLE_ROWS = 200, 10
 
 
+class Merit(NamedTuple):
+    """Of a delimiter, with what counts most first."""
+
+    reveals_header: bool
+    is_blank: bool
+    evenness: float  # the share of rows that have the usual width, if that is most of them
+    is_tab: bool
+    is_usual: bool  # for the file's suffix
+
+
 def is_table(path: Path) -> bool:
     return suffix_of(path) in (".csv", ".tsv", ".tab", *objects.SUFFIXES)
 
 
-def has_columns(lines: Lines, fields: Sequence[Field]) -> tuple[bool, bool]:
-    """Whether some delimiter reveals a header, and whether one gives even rows."""
-    merits = [_merit(lines, fields, mark) for mark in DELIMITERS]
-    return any(merit[0] for merit in merits), any(merit[2] for merit in merits)
+def best_merit(lines: Lines, fields: Sequence[Field]) -> Merit:
+    return max(_merit(lines, fields, mark) for mark in DELIMITERS)
 
 
 def read_table(
@@ -98,8 +106,7 @@ class Table:
         }
 
 
-def _merit(lines: Lines, fields: Sequence[Field], mark: str) -> tuple[Any, ...]:
-    """Prefer the delimiter that reveals a header, then the one that gives even rows."""
+def _merit(lines: Lines, fields: Sequence[Field], mark: str) -> Merit:
     rows: list[Row] = []
     with contextlib.suppress(BadRow):
         rows.extend(_first(read_rows(lines, mark, only_ahead=True), _SAMPLE))
@@ -108,7 +115,7 @@ def _merit(lines: Lines, fields: Sequence[Field], mark: str) -> tuple[Any, ...]:
     even = [*map(len, cells)].count(width) / len(cells) if width >= max(2, len(fields)) else 0.0
     even, is_named = even if even > 0.5 else 0.0, _header(rows, fields, mark) is not None
     is_usual = mark in (BLANKS, "\t" if suffix_of(lines.path) in (".tsv", ".tab") else ",")
-    return is_named, mark == BLANKS and even > 0, even, mark == "\t" and even > 0, is_usual
+    return Merit(is_named, mark == BLANKS and even > 0, even, mark == "\t" and even > 0, is_usual)
 
 
 def _first(rows: Iterator[Row], count: int) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from ..text import objects
 from ..text.cache import Notes
 from ..text.fields import Field
 from ..text.rows import Lines
-from ..text.tables import has_columns, is_table
+from ..text.tables import best_merit, is_table
 from .config import LabelledConfig
 
 MARKED = re.compile(r"(?<!\S)__label__(\S+)\s*")
@@ -25,10 +25,9 @@ def holds_them(lines: Lines, fields: Sequence[Field], config: LabelledConfig) ->
         return config.delimiter == "space"
     if objects.holds_them(lines) or not (sample := [x[:10_000] for x in lines.sample(200)]):
         return False
-    is_named, is_even = has_columns(lines, fields)
     if 2 * sum(bool(MARKED.search(x) and not _IN_A_CELL.search(x)) for x in sample) > len(sample):
-        return not is_named
-    if is_named or is_even or is_table(lines.path):
+        return not best_merit(lines, fields).reveals_header
+    if is_table(lines.path) or (best := best_merit(lines, fields)).reveals_header or best.evenness:
         return False
     if 2 * len({line.split()[0] for line in sample if line.strip()}) > len(sample):
         raise ReprotrainError(
