@@ -160,9 +160,9 @@ def test_edited_code_acts_from_the_fork_on():
 def test_a_released_run_can_be_forked():
     shutil.copytree(Path(__file__).parent / "released/format-1", "old")
     step = result_of("old")["step"]
-    done = cli("fork", "old", "--step", step - 1, "run.dir=new")
-    assert done.code == 0, done.err
-    assert len(journal_of("new")) >= step
+    cli("fork", "old", "--step", step, "run.dir=new").ok()  # an earlier one needs its maker's CPU
+    past, journal = journal_of("old"), journal_of("new")
+    assert journal[: len(past)] == past and len(journal) > len(past)
 
 
 class Counting(Toy):

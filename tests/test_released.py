@@ -14,7 +14,7 @@ import programs
 import pytest
 import record
 import torch
-from processes import Child
+from processes import Child, cli
 from toys import Toy
 
 import reprotrain
@@ -64,6 +64,16 @@ def test_a_run_that_the_release_was_killed_in_goes_on_to_its_bits(name):
     ties = [line for line in warnings if "cannot tell step 3 from step 6" in line]
     assert len(ties) == (name in ("nmt_brnn", "textcat", "ranker", "tagger"))  # at this size
     assert (warnings != ties) == (name in programs.CORRECTED)
+
+
+@on_the_recorded_platform
+def test_a_fork_at_a_step_that_the_release_did_not_store_has_its_bits():
+    shutil.copytree(RELEASED / "data", "data")
+    shutil.copytree(next((RECORDS / "two_tasks/runs").iterdir()), "old")
+    cli("fork", "old", "--step", 2, "run.dir=new").ok()
+    assert (
+        Path("new/journal.jsonl").read_text() == (RECORDS / "two_tasks/journal.jsonl").read_text()
+    )
 
 
 def shift_the_keys():
