@@ -50,15 +50,19 @@ class Lines:
 
     def ahead(self) -> Iterator[str]:
         """Up to about `MAX_RECORD` characters, and of an open pipe only what has come."""
-        room = MAX_RECORD
-        for place in itertools.count():
-            while place == len(self._held):
+        return itertools.chain.from_iterable(self._pieces_ahead())
+
+    def _pieces_ahead(self) -> Iterator[list[str]]:
+        room, place = MAX_RECORD, 0
+        while True:
+            while not (piece := self._held[place : place + 1024]):
                 may_block = place and is_open_pipe(self.path)
                 if room < 0 or may_block or (batch := next(self._batches, None)) is None:
                     return
                 self._held += batch
-            room -= len(self._held[place]) + 32  # a line costs time and memory, however short
-            yield self._held[place]
+            room -= sum(map(len, piece)) + 32 * len(piece)  # the shortest line has its cost too
+            place += len(piece)
+            yield piece
 
     def sample(self, count: int) -> list[str]:
         return [*itertools.islice(filter(str.strip, self.ahead()), count)]
