@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from reprotrain.recipes.text.sources import fetch
@@ -80,18 +81,18 @@ def step() -> Rows:
 def save() -> Rows:
     """How long a save of 400 MB holds the loop."""
     names = "torch.save", "Lightning", "dcp.async_save", "Hugging Face"
-    times = {name: measure("peers", "save", name) for name in names} | {
-        "reprotrain": measure("ours", "save")
-    }
-    for name, seconds in times.items():
-        yield name, f"{seconds * 1e3:.0f} ms", f"{seconds / times['torch.save']:.2f} x torch.save"
+    seconds = in_turn(
+        {name: contender("peers", "save", name) for name in names}
+        | {"reprotrain": contender("ours", "save")}
+        | {"reprotrain's command line": contender("ours", "save", **OUR_MALLOC)}
+    )
+    yield from compared(seconds, "{:.2f}", "s", names[0])
 
 
 def resume() -> Rows:
     """Resuming in an epoch of a million examples and steps."""
     early, late = measure("ours", "resume")
-    yield "early", f"{early * 1e3:.0f} ms", ""
-    yield "late", f"{late * 1e3:.0f} ms", f"{late / early:.2f} x early"
+    yield from compared({"early": early, "late": late}, "{:.3f}", "s", "early")
 
 
 def witness() -> Rows:
@@ -157,31 +158,29 @@ def lora() -> Rows:
 def search() -> Rows:
     """Translating 1,000 sentences with a beam of 5."""
     source = fetch("multi30k", "test_2016_flickr.lc.norm.tok.en")
-    peer, ours = (
-        measure("opennmt", "translate", _multi30k(), source),
-        measure("ours", "translate", source),
+    seconds = in_turn(
+        {
+            "OpenNMT-py": contender("opennmt", "translate", _multi30k(), source, **OUR_MALLOC),
+            "reprotrain": contender("ours", "translate", source),
+        }
     )
-    yield "OpenNMT-py", f"{peer:.1f} s", ""
-    yield "reprotrain", f"{ours:.1f} s", f"{peer / ours:.2f} x as fast"
+    yield from compared(seconds, "{:.1f}", "s", "reprotrain")
 
 
 def start() -> Rows:
-    """Commands that must not wait for torch; the median of three."""
+    """Commands that must not wait for torch."""
 
-    def once(arguments: list[str]) -> float:
+    def once(*arguments: str) -> float:
         begun = time.perf_counter()
         subprocess.run([sys.executable, *arguments], capture_output=True, cwd=ROOT)
         return time.perf_counter() - begun
 
-    torch = statistics.median(once(["-c", "import torch"]) for _ in range(3))
-    yield "import torch", f"{torch:.2f} s", ""
-    for command in (
-        "--help",
-        "inspect tests/released/format-1",
-        "+recipe=nmt_brnn trainer.epoch=3",
-    ):
-        seconds = statistics.median(once(["-m", "reprotrain", *command.split()]) for _ in range(3))
-        yield command, f"{seconds:.2f} s", f"{seconds / torch:.2f} x importing torch"
+    commands = "--help", "inspect tests/released/format-1", "+recipe=nmt_brnn trainer.epoch=3"
+    seconds = in_turn(
+        {"import torch": partial(once, "-c", "import torch")}
+        | {command: partial(once, "-m", "reprotrain", *command.split()) for command in commands}
+    )
+    yield from compared(seconds, "{:.2f}", "s", "import torch")
 
 
 def listing() -> Rows:

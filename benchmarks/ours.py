@@ -80,8 +80,8 @@ class Million(Small):
         return next(model.parameters()).sum()
 
 
-def resume() -> list[float]:
-    """Seconds until the next step begins, from step 10 and from step 999,990.
+def resume() -> list[list[float]]:
+    """Seconds until the next step begins, from step 10 and from step 999,990, in seven turns.
 
     After step 1 the counters and the journal are written, not trained.
     """
@@ -110,7 +110,7 @@ def resume() -> list[float]:
         with contextlib.suppress(Enough):
             Million(run_dir=str(last), batch_size=1).fit()
         times[last].append(time.perf_counter() - start)
-    return [statistics.median(each) for each in times.values()]
+    return list(times.values())
 
 
 def witness(recipe: str) -> list[float]:
