@@ -33,18 +33,20 @@ def _multi30k() -> Path:
 def nmt() -> Rows:
     """Training OpenNMT-py's brnn model on Multi30k."""
     peer, one, two = "OpenNMT-py, 2 threads", "reprotrain, 1 process", "reprotrain, 2 processes"
+    large = "a large product"
     rates = in_turn(
         {
             peer: contender("opennmt", "train", _multi30k(), *NMT_STEPS, **OUR_MALLOC),
             one: contender("ours", "recipe", *NMT_STEPS, NMT, "run.procs=1"),
             two: contender("ours", "recipe", *NMT_STEPS, NMT, "run.procs=2"),
+            large: contender("ours", "product_rate"),
         }
     )
+    products = [rate / 1e9 for rate in rates.pop(large)]
     yield from compared(rates, "{:.0f}", "tokens/s", peer)
     yield "2 processes over 1", "", ratio(rates[two], rates[one])
-    for library, rate in measure("ours", "product_rates").items():
-        share = statistics.median(rates[two]) * NMT_OPERATIONS / rate
-        yield f"a large product by {library}", f"{rate / 1e9:.0f} GFLOP/s", f"we reach {share:.0%}"
+    ours = [rate * NMT_OPERATIONS / 1e9 for rate in rates[two]]
+    yield from compared({large: products, two: ours}, "{:.0f}", "GFLOP/s", large)
 
 
 def bleu() -> Rows:
@@ -76,15 +78,18 @@ def step() -> Rows:
     seconds = in_turn(contenders | {"reprotrain": contender("ours", "step")})
     micros = {name: [1e6 * each for each in turns] for name, turns in seconds.items()}
     yield from compared(micros, "{:.0f}", "us", names[0])
+    sides = {"a whole bare run, plain AdamW": "peers", "the same in reprotrain": "ours"}
+    seconds = in_turn({name: contender(side, "whole_run") for name, side in sides.items()})
+    yield from compared(seconds, "{:.2f}", "s", next(iter(sides)))
 
 
 def save() -> Rows:
     """How long a save of 400 MB holds the loop."""
     names = "torch.save", "Lightning", "dcp.async_save", "Hugging Face"
     seconds = in_turn(
-        {name: contender("peers", "save", name) for name in names}
-        | {"reprotrain": contender("ours", "save")}
-        | {"reprotrain's command line": contender("ours", "save", **OUR_MALLOC)}
+        {name: contender("peers", "save", name, **OUR_MALLOC) for name in names}
+        | {"reprotrain": contender("ours", "save", **OUR_MALLOC)}
+        | {"reprotrain, with the default malloc": contender("ours", "save")}
     )
     yield from compared(seconds, "{:.2f}", "s", names[0])
 

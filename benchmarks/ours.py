@@ -49,6 +49,15 @@ def step() -> float:
     return work.seconds_a_step()
 
 
+class PlainAdamW(Small):
+    def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(model.parameters())
+
+
+def whole_run() -> float:
+    return work.seconds_for(lambda: PlainAdamW(batch_size=work.BATCH).fit())
+
+
 class Large(Small):
     def build_model(self) -> nn.Module:
         return work.large_model()
@@ -238,15 +247,12 @@ def plain_language_model(warm_up: str, steps: str) -> float:
     return 12 * 63 * (int(steps) - int(warm_up)) / (stamps[-1] - stamps[int(warm_up) - 1])
 
 
-def product_rates() -> dict[str, float]:
-    """Floating-point operations a second in a large matrix product on two threads."""
+def product_rate() -> float:
+    """Operations a second in a large matrix product on two threads, by the quicker library."""
     torch.set_num_threads(2)
     a = torch.randn(2048, 2048)
-    ways: dict[str, Any] = {"torch": torch.matmul, "oneDNN": kernels.product}
-    return {
-        name: 2 * 2048**3 / min(timeit.repeat(functools.partial(multiply, a, a), number=1))
-        for name, multiply in ways.items()
-    }
+    ways = functools.partial(torch.matmul, a, a), functools.partial(kernels.product, a, a)
+    return 2 * 2048**3 / min(min(timeit.repeat(way, number=1)) for way in ways)
 
 
 def tokens_to_bleu(wanted: str, *overrides: str) -> list[float]:

@@ -17,8 +17,10 @@ def _loader(count: int = work.STEPS * work.BATCH) -> DataLoader[Any]:
     return DataLoader(work.examples(count), work.BATCH, shuffle=True)
 
 
-def _stepper(model: nn.Module) -> tuple[Callable[[Any], Any], torch.optim.Optimizer]:
-    optimizer = work.optimizer(model.parameters())
+def _stepper(
+    model: nn.Module, build: Callable[[Any], torch.optim.Optimizer] = work.optimizer
+) -> tuple[Callable[[Any], Any], torch.optim.Optimizer]:
+    optimizer = build(model.parameters())
 
     def step(batch: Any) -> Any:
         optimizer.zero_grad()
@@ -39,13 +41,12 @@ def _lightning(model: nn.Module, count: int) -> Any:
             self.model = model
 
         def training_step(self, batch: Any) -> Any:
-            self.log("loss", loss := work.loss(self.model, batch))
-            return loss
+            return work.loss(self.model, batch)
 
         def configure_optimizers(self) -> Any:
             return work.optimizer(self.parameters())
 
-    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", enable_checkpointing=False)
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True)
     trainer.fit(Module(), _loader(count))
     return trainer
 
@@ -64,6 +65,7 @@ def _hugging_face(model: nn.Module, count: int) -> Any:
         save_strategy="no",
         use_cpu=True,
         report_to=[],
+        disable_tqdm=True,
         remove_unused_columns=False,
         max_grad_norm=0,
     )
@@ -93,6 +95,15 @@ def step(name: str) -> float:
         for batch in _loader():
             update(batch)
     return work.seconds_a_step()
+
+
+def whole_run() -> float:
+    def run() -> None:
+        update, _ = _stepper(work.small_model(), torch.optim.AdamW)
+        for batch in _loader():
+            update(batch)
+
+    return work.seconds_for(run)
 
 
 def save(name: str) -> float:
@@ -127,4 +138,4 @@ def save(name: str) -> float:
 
 
 if __name__ == "__main__":
-    work.answer({"step": step, "save": save})
+    work.answer({"step": step, "whole_run": whole_run, "save": save})

@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -42,6 +42,13 @@ def loss(model: nn.Module, batch: Any) -> Tensor:
 
 def seconds_a_step() -> float:
     return (stamps[-1] - stamps[WARM_UP]) / (len(stamps) - 1 - WARM_UP)
+
+
+def seconds_for(run: Callable[[], object]) -> float:
+    optimizer(small_model().parameters())  # torch imports its compiler with the first one
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
 
 
 def answer(contenders: Mapping[str, Any]) -> None:
