@@ -4,10 +4,8 @@ import itertools
 import json
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -15,7 +13,18 @@ from reprotrain.recipes.text.sources import fetch
 
 from reprotrain.tables import format_table
 
-from .measuring import OUR_MALLOC, ROOT, TAKEN, Rows, compared, contender, in_turn, measure, ratio
+from .measuring import (
+    OUR_MALLOC,
+    ROOT,
+    TAKEN,
+    Rows,
+    compared,
+    contender,
+    in_turn,
+    measure,
+    ratio,
+    timed,
+)
 
 NMT = "+experiment=opennmt_multi30k"
 WAYS = "run.procs=2", "trainer.shards=1 trainer.threads=2"  # of using two cores
@@ -174,16 +183,10 @@ def search() -> Rows:
 
 def start() -> Rows:
     """Commands that must not wait for torch."""
-
-    def once(*arguments: str) -> float:
-        begun = time.perf_counter()
-        subprocess.run([sys.executable, *arguments], capture_output=True, cwd=ROOT)
-        return time.perf_counter() - begun
-
     commands = "--help", "inspect tests/released/format-1", "+recipe=nmt_brnn trainer.epoch=3"
     seconds = in_turn(
-        {"import torch": partial(once, "-c", "import torch")}
-        | {command: partial(once, "-m", "reprotrain", *command.split()) for command in commands}
+        {"import torch": partial(timed, "-c", "import torch")}
+        | {command: partial(timed, "-m", "reprotrain", *command.split()) for command in commands}
     )
     yield from compared(seconds, "{:.2f}", "s", "import torch")
 
@@ -191,12 +194,7 @@ def start() -> Rows:
 def listing() -> Rows:
     """`list` on 1,000 copies of a recipe's run, less their checkpoints; the median of three."""
     with tempfile.TemporaryDirectory() as folder:
-
-        def once(*arguments: str) -> float:
-            begun, command = time.perf_counter(), [sys.executable, "-m", "reprotrain", *arguments]
-            subprocess.run(command, capture_output=True, cwd=folder, check=True)
-            return time.perf_counter() - begun
-
+        once = partial(timed, "-m", "reprotrain", cwd=Path(folder), check=True)
         once("+recipe=textcat", "trainer.max_steps=2", "run.dir=runs/0")
         for number in range(1, 1000):
             light = shutil.ignore_patterns("checkpoints")

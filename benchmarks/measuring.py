@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,13 @@ def measure(module: str, *arguments: object, **environment: str) -> Any:
         sys.exit(f"{' '.join(command)} failed:\n{done.stderr}")
     TAKEN.append({"command": command[2:], "result": json.loads(done.stdout.splitlines()[-1])})
     return TAKEN[-1]["result"]
+
+
+def timed(*arguments: str, cwd: Path = ROOT, check: bool = False) -> float:
+    """Seconds from Python's start with these arguments to its end."""
+    begun = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], capture_output=True, cwd=cwd, check=check)
+    return time.perf_counter() - begun
 
 
 def contender(module: str, *arguments: object, **environment: str) -> Callable[[], float]:
