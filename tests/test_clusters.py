@@ -67,6 +67,61 @@ def test_under_a_launcher_a_process_leaves_a_stopped_peer(monkeypatch):
     goes_on_to_the_same_bits()
 
 
+def signalled_while_connecting(number, call):
+    """Process 1 signals itself just before torch's `call`."""
+    original = getattr(dist, call)
+
+    def connect(*arguments, **options):
+        if (dist.get_rank() if dist.is_initialized() else arguments[4]) == 1:
+            os.kill(os.getpid(), number)
+        return original(*arguments, **options)
+
+    setattr(dist, call, connect)
+    Toy(shards=2, procs=2).fit()
+
+
+@pytest.mark.parametrize(
+    ("number", "call", "patience", "said"),
+    [
+        (signal.SIGKILL, "init_process_group", "300", "ended while it was starting"),
+        (signal.SIGKILL, "new_group", "300", "ended while it was starting"),
+        (signal.SIGSTOP, "new_group", "2", "has given no sign of life"),
+    ],
+)
+def test_a_process_that_is_lost_while_connecting_ends_the_run(
+    number, call, patience, said, monkeypatch
+):
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", patience)
+    child = Child(signalled_while_connecting, number, call).wait(60)
+    assert child.code == 3 and said in child.err
+    wait_for(lambda: not child.group())
+
+
+def test_under_a_launcher_a_process_leaves_a_peer_that_died_while_connecting(monkeypatch):
+    def work(rank):
+        signalled_while_connecting(signal.SIGKILL, "new_group")
+
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", "2")
+    port = free_port()
+    first, second = (Child(_launched, rank, port, work) for rank in (0, 1))
+    assert first.wait(60).code == 3 and "has given no sign of life" in first.err
+    assert second.wait().code == -signal.SIGKILL
+
+
+def test_after_a_failure_to_connect_the_same_program_can_try_again():
+    def train():
+        def refuse(*arguments, **options):
+            raise RuntimeError("Connection refused")
+
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(ReprotrainError, match="refused"):
+            patch.setattr(dist, "new_group", refuse)
+            Toy(shards=2, procs=2).fit()
+        Toy(shards=2, procs=2).fit()
+
+    assert Child(train).wait(60).code == 0
+    assert result_of("run")["status"] == "finished"
+
+
 def test_a_process_that_is_only_busy_is_waited_for(monkeypatch):
     def train():
         for epoch in Toy(shards=2, procs=2):

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from ..errors import Interrupted, ProcessLost, ReprotrainError
 from .channel import Channel, Transfer, Unreachable
-from .pulse import Pulse, lost, patience
+from .pulse import Pulse, connecting, lost, patience
 from .shared_memory import if_on_one_host
 from .signals import StopRequest
 
@@ -65,33 +65,46 @@ class Group:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def connect(self, store: Any, rank: int, size: int, device: torch.device) -> None:
+    def connect(
+        self,
+        store: Any,
+        rank: int,
+        size: int,
+        device: torch.device,
+        has_lost_one: Callable[[], bool] = lambda: False,
+        unblock: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`unblock` is called if this one waits for a process that has failed or stopped."""
         on_gpu, brief = device.type == "cuda", datetime.timedelta(seconds=patience())
         hook = sys.excepthook  # torch would put the rank before each line of a traceback
-        try:
-            if dist.is_initialized():  # by the user's script
-                messages = dist.new_group(backend="gloo", timeout=_ENDLESS)
-            else:
-                backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
-                dist.init_process_group(backend, None, _ENDLESS, size, rank, store)
-                messages = dist.group.WORLD
-            # All processes come to a transfer together, from a `gather`.
-            kind, limit = ("nccl", 2 * brief) if on_gpu else ("gloo", _ENDLESS)
-            tensors = dist.new_group(backend=kind, timeout=limit)
-            pulse = Channel(dist.new_group(backend="gloo", timeout=brief), rank, size)
-            for_messages, for_tensors = Channel(messages, rank, size), Channel(tensors, rank, size)
-            for_messages = if_on_one_host(for_messages)
-            for_tensors = for_tensors if on_gpu else if_on_one_host(for_tensors)
-        except (RuntimeError, Unreachable) as error:
-            raise lost(Unreachable(None, error)) from error
-        sys.excepthook = hook
-        self._links = _Links(for_messages, for_tensors, Pulse(pulse))
-        self.rank, self.size = rank, size
+        made: list[Channel] = []
 
-    def if_stuck(self, unblock: Callable[[], None]) -> None:
-        """Have this called if an exchange waits for a process that has failed or stopped."""
-        assert self._links is not None
-        self._links.pulse.unblock = unblock
+        def channel(process_group: Any) -> Channel:
+            made.append(Channel(process_group, rank, size))
+            return made[-1]
+
+        try:
+            if dist.is_initialized():  # by the user's script, whose processes may come far apart
+                messages = channel(dist.new_group(backend="gloo", timeout=_ENDLESS))
+            with connecting(has_lost_one, unblock):
+                if not made:
+                    backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
+                    dist.init_process_group(backend, None, _ENDLESS, size, rank, store)
+                    messages = channel(dist.group.WORLD)
+                # All processes come to a transfer together, from a `gather`.
+                kind, limit = ("nccl", 2 * brief) if on_gpu else ("gloo", _ENDLESS)
+                tensors = channel(dist.new_group(backend=kind, timeout=limit))
+                pulse = channel(dist.new_group(backend="gloo", timeout=brief))
+                messages = if_on_one_host(messages)
+                tensors = tensors if on_gpu else if_on_one_host(tensors)
+        except (RuntimeError, Unreachable) as error:
+            for each in reversed(made):  # or the next run would take them for a launcher's
+                each.close(together=False)
+            raise lost(Unreachable(None, error)) from error
+        finally:
+            sys.excepthook = hook
+        self._links = _Links(messages, tensors, Pulse(pulse, unblock))
+        self.rank, self.size = rank, size
 
     @property
     def ends_together(self) -> bool:

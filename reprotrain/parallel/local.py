@@ -17,19 +17,20 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 import torch
 import torch.distributed as dist
 
 from ..config import Config
-from ..errors import Interrupted, ProcessLost, ReprotrainError
+from ..errors import Interrupted, ReprotrainError
 from ..installation import PACKAGE
 from . import signals, slurm
 from .group import Group
 from .launcher import on_loopback
 from .open_files import reopen_files
+from .pulse import lost_at_start
 
 _WORTH_IT = 10  # steps below which starting processes costs more than it saves
 _BOOTSTRAP = """
@@ -92,10 +93,10 @@ class _Seat(NamedTuple):
     def ready(self) -> Path:
         return self.folder / str(self.rank)
 
-    def connect(self, group: Group) -> None:
+    def connect(self, group: Group, **watch: Callable[[], Any]) -> None:
         with on_loopback():
             store = dist.FileStore(str(self.folder / "store"), -1)
-            group.connect(store, self.rank, self.size, self.device)
+            group.connect(store, self.rank, self.size, self.device, **watch)
         group.wait_for_all()
 
 
@@ -173,13 +174,15 @@ class LocalProcesses:
     def _meet(self, group: Group, own: _Seat, others: list[_Seat]) -> None:
         """Connecting cannot be interrupted, so first wait until all are about to."""
         while not all(seat.ready.exists() for seat in others):
-            if any(self._has_ended(pid) for pid in list(self._children)):
-                raise ProcessLost("A process of this run ended while it was starting.")
+            if self._has_lost_one():
+                raise lost_at_start()
             if group.request.signal:
                 raise Interrupted(group.request.signal)
             time.sleep(0.005)
-        own.connect(group)
-        group.if_stuck(self.kill)
+        own.connect(group, has_lost_one=self._has_lost_one, unblock=self.kill)
+
+    def _has_lost_one(self) -> bool:
+        return any(self._has_ended(pid) for pid in list(self._children))
 
     def _has_ended(self, pid: int) -> bool:
         child = self._children[pid]

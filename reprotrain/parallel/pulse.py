@@ -5,12 +5,14 @@ cannot tell it from one that is in a long validation. So a thread in each proces
 a sign of life every second, whatever its main thread does.
 """
 
+import contextlib
 import os
 import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 from ..errors import ProcessLost, ReprotrainError
 from .channel import Channel, Unreachable
@@ -28,12 +30,12 @@ def patience() -> float:
 
 
 class Pulse:
-    def __init__(self, channel: Channel) -> None:
+    def __init__(self, channel: Channel, unblock: Callable[[], None]) -> None:
         self.channel = channel
         self.news: BaseException | None = None  # this process's own failure, to be passed on
         self.trouble: BaseException | None = None  # the first that is known, of any process
         self.waiting_since: float | None = None  # while the main thread is in an exchange
-        self.unblock: Callable[[], None] = lambda: None  # what may end that wait
+        self.unblock = unblock  # what may end that wait
         self._is_closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="pulse", daemon=True)
         self._thread.start()
@@ -50,7 +52,7 @@ class Pulse:
                 heard = self.channel.swap(news)
             except Unreachable as error:
                 is_silent = time.monotonic() - began > 0.9 * patience()
-                self.trouble = _silence(error) if is_silent else lost(error)
+                self.trouble = _silence(error.who) if is_silent else lost(error)
             else:
                 if _CLOSING in heard:
                     return
@@ -58,7 +60,7 @@ class Pulse:
         if self._stays_stuck():
             self.unblock()
         if self._stays_stuck():
-            self._leave(self.trouble)
+            _leave(self.trouble)
 
     def _stays_stuck(self) -> bool:
         """Wait until the main thread has been in one exchange for too long, or has closed."""
@@ -69,14 +71,43 @@ class Pulse:
                 return True
         return False
 
-    def _leave(self, trouble: BaseException) -> None:
-        """No exception can reach a thread that waits in torch. A run survives any sudden end."""
-        text = "".join(traceback.format_exception_only(trouble))
-        print(
-            f"error: {trouble}" if isinstance(trouble, ReprotrainError) else text, file=sys.stderr
-        )
-        sys.stderr.flush()
-        os._exit(ProcessLost.exit_code)
+
+@contextlib.contextmanager
+def connecting(has_lost_one: Callable[[], bool], unblock: Callable[[], None]) -> Iterator[None]:
+    """Keep watch while there is no pulse yet. All processes must be about to connect.
+
+    Torch waits without end for a process that dies before it has a connection to close.
+    """
+    is_over, deadline = threading.Event(), time.monotonic() + patience()
+
+    def watch() -> None:
+        while not is_over.wait(2 * _BEAT):
+            if (is_lost := has_lost_one()) or time.monotonic() > deadline + _BEAT:
+                unblock()
+                _leave(lost_at_start() if is_lost else _silence("Another process"))
+
+    watcher = threading.Thread(target=watch, name="connecting", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        watcher.join()
+
+
+def _leave(trouble: BaseException) -> NoReturn:
+    """No exception can reach a thread that waits in torch. A run survives any sudden end."""
+    text = "".join(traceback.format_exception_only(trouble))
+    print(f"error: {trouble}" if isinstance(trouble, ReprotrainError) else text, file=sys.stderr)
+    sys.stderr.flush()
+    os._exit(ProcessLost.exit_code)
+
+
+def lost_at_start() -> ProcessLost:
+    return ProcessLost(
+        "A process of this run ended while it was starting. "
+        "The same command goes on from the newest checkpoint."
+    )
 
 
 def lost(error: Unreachable) -> ProcessLost:
@@ -86,9 +117,9 @@ def lost(error: Unreachable) -> ProcessLost:
     )
 
 
-def _silence(error: Unreachable) -> ProcessLost:
+def _silence(who: str) -> ProcessLost:
     return ProcessLost(
-        f"{error.who} of this run has given no sign of life for {patience():.0f} seconds: it is "
+        f"{who} of this run has given no sign of life for {patience():.0f} seconds: it is "
         "stopped, or its host is down. The same command goes on from the newest checkpoint. "
         "If it was only busy, raise REPROTRAIN_PATIENCE."
     )
