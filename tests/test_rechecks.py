@@ -13,6 +13,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from processes import Child
@@ -22,7 +23,7 @@ from toys import Toy, contents, fit_until, journal_of, outcome, result_of
 
 from reprotrain import Config, ReprotrainError
 from reprotrain.config import RunConfig
-from reprotrain.determinism.contents import content_digest
+from reprotrain.determinism.contents import Contents, content_digest
 from reprotrain.determinism.sums import added
 from reprotrain.run import data_digests, recheck, resuming
 
@@ -404,6 +405,26 @@ class Slotted:
 )
 def test_an_object_is_digested_by_its_content(make):
     assert content_digest([make(1)]) == content_digest([make(1)]) != content_digest([make(2)])
+
+
+ROWS = torch.arange(12.0).view(3, 4)
+
+
+@pytest.mark.parametrize(
+    ("example", "stored", "size"),
+    [
+        ((ROWS[1], torch.tensor(3)), "ea2fe9dd3dbe2f3a", 26),
+        ((ROWS[:, 1], ROWS.bfloat16(), ROWS[:0]), "11571bb23ea1e34d", 38),
+        ((ROWS.to_sparse(),), "238af01eff1f476a", 50),
+        ((), "471bf6385b47c4b4", 2),
+        ((ROWS[0], np.float64(0.5), "a"), "c2bcec8825801da4", 38),
+        ({"x": ROWS.numpy(), "y": [1, 2]}, "a3cf9171cb5f1b7a", 68),
+    ],
+)
+def test_an_example_has_the_digest_that_stored_runs_hold(example, stored, size):
+    found = Contents()
+    found.add(example)
+    assert (found.hexdigest(), found.size) == (stored, size)
 
 
 class Tagged(Toy):

@@ -5,6 +5,7 @@ folders. This one asks such an object what a copy of it would need, and notes if
 """
 
 import dataclasses
+import math
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import PurePath
@@ -31,11 +32,15 @@ class Contents:
         return self._hasher.hexdigest()
 
     def add(self, value: Any, within: tuple[int, ...] = ()) -> None:
-        if isinstance(value, _PLAIN):
+        if type(value) is tuple and set(map(type, value)) == {torch.Tensor}:  # the usual example
+            self._update(b"(")
+            for tensor in value:
+                self._add_numbers(tensor)
+            self._update(b")")
+        elif isinstance(value, _PLAIN):
             self._update(f"{value!a},".encode())
         elif isinstance(value, torch.Tensor) or _is_array(value):
-            self._hasher.update(digest(value).encode())
-            self.size += value.itemsize * int(np.prod(value.shape))
+            self._add_numbers(value)
         elif isinstance(value, PurePath):
             self._add_file(value)
         elif type(value) is list and set(map(type, value)) == {int}:  # as below, but quicker
@@ -49,6 +54,10 @@ class Contents:
     def _update(self, data: bytes) -> None:
         self._hasher.update(data)
         self.size += len(data)
+
+    def _add_numbers(self, value: Any) -> None:
+        self._hasher.update(digest(value).encode())
+        self.size += value.itemsize * math.prod(value.shape)
 
     def _add_file(self, path: PurePath) -> None:
         """Not its place, since data may move."""
