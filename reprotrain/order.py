@@ -7,6 +7,7 @@ It is built on PCG64's raw output, which NumPy keeps stable. `randperm` and the 
 of NumPy's `Generator` make no such promise.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, overload
 
@@ -40,7 +41,20 @@ def permutation(size: int, *key: int | str) -> Indices:
 def shuffled(size: int, batch_size: int, seed: int, epoch: int) -> Sequence[list[int]]:
     """Return batches of indices that hold each example once. The last may be smaller."""
     starts = np.arange(0, size, batch_size)
-    return _Batches(permutation(size, "order", seed, epoch), starts, starts + batch_size)
+    return _Batches(_table(size, str(seed), str(epoch)), starts, starts + batch_size)
+
+
+@functools.lru_cache(maxsize=1)
+def _table(size: int, seed: str, epoch: str) -> Indices:
+    """The last one is kept, since each check of a run asks for the order that training will."""
+    table = permutation(size, "order", seed, epoch)
+    table.flags.writeable = False
+    return table
+
+
+def forget() -> None:
+    """Free the memory of the last order."""
+    _table.cache_clear()
 
 
 def scattered(size: int, batch_size: int, seed: int, epoch: int) -> Sequence[list[int]]:

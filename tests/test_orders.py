@@ -1,5 +1,8 @@
 """An order of batches that reads the state is the same after a resume."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from processes import Child
@@ -74,3 +77,26 @@ def test_indices_that_are_no_plain_numbers_keep_their_shape_across_a_resume():
     ByRows(max_steps=3).fit()
     ByRows().fit()
     assert outcome("run") == outcome("reference")
+
+
+def test_a_resume_makes_its_order_once_and_does_not_keep_it(monkeypatch):
+    made, permutation = [], order.permutation
+
+    def noted(size, *key):
+        table = permutation(size, *key)
+        made.append((key, weakref.ref(table)))
+        return table
+
+    assert Child(lambda: fit_until(Toy(), 6)).wait().code == -9
+    monkeypatch.setattr(order, "permutation", noted)
+    Toy().fit()
+    gc.collect()
+    keys = [key for key, _ in made]
+    assert keys and len(set(keys)) == len(keys)
+    assert all(table() is None for _, table in made)
+
+
+def test_the_kept_order_is_only_given_for_the_same_arguments():
+    for size, seed, epoch in [(9, 0, 1), (9, 0, 1), (9, 0, 2), (9, 1, 2), (8, 1, 2), (8, 1.0, 2)]:
+        [batch] = order.shuffled(size, 9, seed, epoch)
+        assert batch == order.permutation(size, "order", seed, epoch).tolist()

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from .. import order
 from ..determinism import portable
 from ..determinism.flags import choose_device, deterministic_mode
 from ..errors import ProcessLost, ReprotrainError
@@ -63,6 +64,7 @@ class Session:
         self.callers_dtype = torch.get_default_dtype()
         self.local_processes = LocalProcesses()
         self.resources = contextlib.ExitStack()
+        self.resources.callback(order.forget)
         self.driver: Driver | None = None  # once the run is open, unless it is read only
         # Under a launcher each process runs the user's loop, and must tell the others if it leaves.
         self.in_the_users_loop = False
