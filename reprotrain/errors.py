@@ -4,6 +4,9 @@ import difflib
 import signal
 from collections.abc import Iterable
 
+# Windows lacks the last, and must get far enough to say that it is not supported.
+STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGINT", "SIGUSR1")]
+
 
 class ReprotrainError(Exception):
     """A fault that reprotrain detected. The message says what, where, and what to do."""

@@ -8,10 +8,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from ..errors import Interrupted, ReprotrainError, suggestion
+from ..errors import STOP_SIGNALS, Interrupted, ReprotrainError, suggestion
 from ..installation import CONFIGS, LATER_CONFIGS, SYSTEMS, VERSION
 from ..log import printable
-from ..parallel.signals import STOP_SIGNALS
 from . import commands
 
 _HELP = """\

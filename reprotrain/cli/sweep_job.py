@@ -21,9 +21,9 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from .. import events
-from ..errors import ReprotrainError
+from ..errors import STOP_SIGNALS, ReprotrainError
 from ..log import log
-from ..parallel.signals import STOP_SIGNALS, die_with
+from ..parallel.signals import die_with
 from ..storage.files import replace_json
 from ..storage.folder import InUse
 from ..tools.listing import rows_for

@@ -12,8 +12,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-# Windows lacks the last, and must get far enough to say that it is not supported.
-STOP_SIGNALS = [s for s in signal.Signals if s.name in ("SIGTERM", "SIGINT", "SIGUSR1")]
+from ..errors import STOP_SIGNALS
+
 _ECHO_SECONDS = 2  # within which another SIGINT is only a launcher passing the first one on
 
 

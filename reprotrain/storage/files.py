@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import hashlib
 import json
 import math
 import os
@@ -30,6 +29,8 @@ def write_synced(path: Path, chunks: Iterable[Any]) -> str:
 
 
 def checksum(path: Path) -> str:
+    import hashlib  # which loads OpenSSL, and the light commands need not wait for that
+
     with open(path, "rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
