@@ -13,6 +13,7 @@ from reprotrain.recipes.text.sources import fetch
 
 from reprotrain.tables import format_table
 
+from . import work
 from .measuring import (
     OUR_MALLOC,
     ROOT,
@@ -28,6 +29,7 @@ from .measuring import (
 
 NMT = "+experiment=opennmt_multi30k"
 WAYS = "run.procs=2", "trainer.shards=1 trainer.threads=2"  # of using two cores
+SHORT_TURNS = 15  # for work of a few seconds, which a host's moods hit hardest
 NMT_STEPS = 3, 18  # the warm-up, and all
 # Each weight of a matrix costs 6 operations a token: 3.0M of them in the encoder, which reads
 # 1.05 source tokens for each target token, and 15.1M in the decoder and its softmax.
@@ -81,15 +83,16 @@ def bleu() -> Rows:
 
 
 def step() -> Rows:
-    """A step of a 40K-parameter model."""
+    """A step of a 40K-parameter model, and whole runs of it with plain AdamW."""
     names = "a bare loop", "Ignite", "Hugging Face", "Lightning"
     contenders = {name: contender("peers", "step", name) for name in names}
-    seconds = in_turn(contenders | {"reprotrain": contender("ours", "step")})
+    seconds = in_turn(contenders | {"reprotrain": contender("ours", "step")}, SHORT_TURNS)
     micros = {name: [1e6 * each for each in turns] for name, turns in seconds.items()}
     yield from compared(micros, "{:.0f}", "us", names[0])
-    sides = {"a whole bare run, plain AdamW": "peers", "the same in reprotrain": "ours"}
-    seconds = in_turn({name: contender(side, "whole_run") for name, side in sides.items()})
-    yield from compared(seconds, "{:.2f}", "s", next(iter(sides)))
+    for kind in work.DATA_SETS:
+        sides = {f"a whole bare run on a {kind}": "peers", "the same in reprotrain": "ours"}
+        runs = {name: contender(side, "whole_run", kind) for name, side in sides.items()}
+        yield from compared(in_turn(runs, SHORT_TURNS), "{:.2f}", "s", next(iter(sides)))
 
 
 def save() -> Rows:
@@ -203,16 +206,15 @@ def listing() -> Rows:
 
 
 def portable() -> Rows:
-    """The cost of trainer.portable."""
+    """The time of a step with trainer.portable, over that without."""
     jobs = {
         "nmt_brnn": (2, 12, "+recipe=nmt_brnn", "data=multi30k"),
         "transformer_lm": (5, 55, "+recipe=transformer_lm", "data=tinyshakespeare"),
     }
     for name, job in jobs.items():
-        usual, same = (
-            measure("ours", "recipe", *job, f"trainer.portable={on}") for on in ("false", "true")
-        )
-        yield name, f"{same:.0f} against {usual:.0f} tokens/s", f"{usual / same:.2f} x the time"
+        sides = "trainer.portable=false", "trainer.portable=true"
+        rates = in_turn({side: contender("ours", "recipe", *job, side) for side in sides})
+        yield name, "", ratio(*rates.values())
 
 
 def universal() -> Rows:

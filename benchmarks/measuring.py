@@ -17,7 +17,6 @@ Rows = Iterator[tuple[str, str, str]]  # contender, measurement, ratio
 # What our command line sets for itself.
 OUR_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(1 << 28), "MALLOC_TRIM_THRESHOLD_": str((1 << 31) - 1)}
 TAKEN: list[dict[str, Any]] = []  # every measurement, in order
-_TURNS = 5
 
 
 def measure(module: str, *arguments: object, **environment: str) -> Any:
@@ -36,15 +35,19 @@ def timed(*arguments: str, cwd: Path = ROOT, check: bool = False) -> float:
     """Seconds from Python's start with these arguments to its end."""
     begun = time.perf_counter()
     subprocess.run([sys.executable, *arguments], capture_output=True, cwd=cwd, check=check)
-    return time.perf_counter() - begun
+    seconds = time.perf_counter() - begun
+    TAKEN.append({"command": arguments, "result": seconds})
+    return seconds
 
 
 def contender(module: str, *arguments: object, **environment: str) -> Callable[[], float]:
     return functools.partial(measure, module, *arguments, **environment)
 
 
-def in_turn(contenders: Mapping[str, Callable[[], float]]) -> dict[str, list[float]]:
-    turns = [{name: run() for name, run in contenders.items()} for _ in range(_TURNS)]
+def in_turn(
+    contenders: Mapping[str, Callable[[], float]], count: int = 5
+) -> dict[str, list[float]]:
+    turns = [{name: run() for name, run in contenders.items()} for _ in range(count)]
     return {name: [turn[name] for turn in turns] for name in contenders}
 
 

@@ -49,12 +49,14 @@ def step() -> float:
     return work.seconds_a_step()
 
 
-class PlainAdamW(Small):
-    def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(model.parameters())
+def whole_run(kind: str) -> float:
+    class PlainAdamW(Small):
+        def train_data(self) -> Any:
+            return work.examples(kind=kind)
 
+        def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+            return torch.optim.AdamW(model.parameters())
 
-def whole_run() -> float:
     return work.seconds_for(lambda: PlainAdamW(batch_size=work.BATCH).fit())
 
 

@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 from . import work
 
 
-def _loader(count: int = work.STEPS * work.BATCH) -> DataLoader[Any]:
-    return DataLoader(work.examples(count), work.BATCH, shuffle=True)
+def _loader(count: int = work.STEPS * work.BATCH, kind: str = "Subset") -> DataLoader[Any]:
+    return DataLoader(work.examples(count, kind), work.BATCH, shuffle=True)
 
 
 def _stepper(
@@ -97,10 +97,10 @@ def step(name: str) -> float:
     return work.seconds_a_step()
 
 
-def whole_run() -> float:
+def whole_run(kind: str) -> float:
     def run() -> None:
         update, _ = _stepper(work.small_model(), torch.optim.AdamW)
-        for batch in _loader():
+        for batch in _loader(kind=kind):
             update(batch)
 
     return work.seconds_for(run)

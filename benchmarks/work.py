@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import Subset, TensorDataset
 
 STEPS, WARM_UP, BATCH = 2000, 200, 32
+DATA_SETS = "Subset", "TensorDataset"
 OUTPUT_TOKENS = 14  # of each translation in the search benchmark; Multi30k's mean is about 13
 stamps: list[float] = []
 
@@ -26,9 +27,10 @@ def large_model() -> nn.Module:
     return nn.Sequential(nn.Linear(64, 2048), *(nn.Linear(2048, 2048) for _ in range(8)))
 
 
-def examples(count: int = STEPS * BATCH) -> Any:
-    """Read one by one, as most data sets are. For a bare TensorDataset we have a quicker path."""
-    return Subset(TensorDataset(torch.randn(count, 64), torch.randint(20, (count,))), range(count))
+def examples(count: int = STEPS * BATCH, kind: str = "Subset") -> Any:
+    """A Subset is read one by one, as most data sets are. For the other we have quicker paths."""
+    tensors = TensorDataset(torch.randn(count, 64), torch.randint(20, (count,)))
+    return Subset(tensors, range(count)) if kind == "Subset" else tensors
 
 
 def optimizer(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
