@@ -44,9 +44,10 @@ def shuffled(size: int, batch_size: int, seed: int, epoch: int) -> Sequence[list
     return _Batches(_table(size, str(seed), str(epoch)), starts, starts + batch_size)
 
 
-@functools.lru_cache(maxsize=1)
+@functools.lru_cache(maxsize=1, typed=True)
 def _table(size: int, seed: str, epoch: str) -> Indices:
     """The last one is kept, since each check of a run asks for the order that training will."""
+    forget()  # first, so that two are not held
     table = permutation(size, "order", seed, epoch)
     table.flags.writeable = False
     return table
