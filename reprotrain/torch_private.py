@@ -294,3 +294,11 @@ def misses_cublas_workspace(error: RuntimeError) -> bool:
 def is_out_of_memory(error: BaseException) -> bool:
     """Only a GPU's allocator has a type for this. The CPU's puts its name in a RuntimeError."""
     return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
+
+
+# Processes
+
+
+def count_process_groups_anew() -> None:
+    """A group is named by their count, which one that failed to connect has raised here alone."""
+    torch.distributed.distributed_c10d._world.group_count = 0

@@ -17,7 +17,7 @@ from test_processes import _launched, free_port
 from toys import Toy, fit_until, outcome, result_of
 
 from reprotrain import ReprotrainError
-from reprotrain.parallel import slurm, tree_sum
+from reprotrain.parallel import local, slurm, tree_sum
 from reprotrain.storage import files, lock, saver
 
 
@@ -108,17 +108,81 @@ def test_under_a_launcher_a_process_leaves_a_peer_that_died_while_connecting(mon
     assert second.wait().code == -signal.SIGKILL
 
 
-def test_after_a_failure_to_connect_the_same_program_can_try_again():
+def test_a_fork_that_is_stopped_before_it_connects_ends_the_run(monkeypatch):
     def train():
-        def refuse(*arguments, **options):
-            raise RuntimeError("Connection refused")
-
-        with pytest.MonkeyPatch.context() as patch, pytest.raises(ReprotrainError, match="refused"):
-            patch.setattr(dist, "new_group", refuse)
-            Toy(shards=2, procs=2).fit()
+        local.reopen_files = lambda: os.kill(os.getpid(), signal.SIGSTOP)
         Toy(shards=2, procs=2).fit()
 
-    assert Child(train).wait(60).code == 0
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", "1")
+    child = Child(train).wait(60)
+    assert child.code != 0 and "has given no sign of life" in child.err
+    wait_for(lambda: not child.group())
+
+
+def test_a_process_leaves_a_lost_peer_though_nobody_reads_its_errors():
+    def train():
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 2)
+        signalled_while_connecting(signal.SIGKILL, "new_group")
+
+    assert Child(train).wait(60).code == 3
+
+
+def test_of_three_launched_processes_one_may_come_late(monkeypatch):
+    def train(rank):
+        os.environ.update(RANK=str(rank), WORLD_SIZE="3", TORCHELASTIC_USE_AGENT_STORE="True")
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        time.sleep(8 * (rank == 2))
+        Toy(shards=3).fit()
+
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", "3")
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    # As torchrun's, which waits for no process.
+    store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
+    for child in [Child(train, rank) for rank in range(3)]:
+        child.ok()
+    del store
+    assert result_of("run")["status"] == "finished"
+
+
+def test_of_three_local_processes_one_may_start_slowly(monkeypatch):
+    def train():
+        serve = local._serve
+
+        def slowly(work, group, seat):
+            time.sleep(8 * (seat.rank == 2))
+            serve(work, group, seat)
+
+        local._serve = slowly
+        Toy(shards=3, procs=3).fit()
+
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", "3")
+    Child(train).ok()
+    assert result_of("run")["status"] == "finished"
+
+
+@pytest.mark.parametrize(
+    ("where", "error", "threads"),
+    [
+        ("torch.distributed.new_group", RuntimeError, 1),
+        ("torch.distributed.new_group", OSError, 1),
+        ("torch.distributed.distributed_c10d._new_process_group_helper", RuntimeError, 2),
+    ],
+)
+def test_after_a_failure_to_connect_the_same_program_can_try_again(where, error, threads):
+    def train():
+        def refuse(*arguments, **options):
+            raise error("Connection refused")
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(where, refuse)
+            with pytest.raises((ReprotrainError, OSError), match="refused"):
+                Toy(shards=2, procs=2, threads=threads).fit()
+        Toy(shards=2, procs=2, threads=threads).fit()
+
+    assert Child(train).wait(90).code == 0
     assert result_of("run")["status"] == "finished"
 
 

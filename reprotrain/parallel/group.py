@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import Interrupted, ProcessLost, ReprotrainError
+from ..torch_private import count_process_groups_anew
 from .channel import Channel, Transfer, Unreachable
 from .pulse import Pulse, connecting, lost, patience
 from .shared_memory import if_on_one_host
@@ -97,10 +98,14 @@ class Group:
                 pulse = channel(dist.new_group(backend="gloo", timeout=brief))
                 messages = if_on_one_host(messages)
                 tensors = tensors if on_gpu else if_on_one_host(tensors)
-        except (RuntimeError, Unreachable) as error:
+        except BaseException as error:
             for each in reversed(made):  # or the next run would take them for a launcher's
                 each.close(together=False)
-            raise lost(Unreachable(None, error)) from error
+            if not dist.is_initialized():
+                count_process_groups_anew()
+            if isinstance(error, RuntimeError | Unreachable):
+                raise lost(Unreachable(None, error)) from error
+            raise
         finally:
             sys.excepthook = hook
         self._links = _Links(messages, tensors, Pulse(pulse, unblock))

@@ -82,17 +82,19 @@ def _fresh_prefix(store: Any, rank: int, size: int) -> str:
     """Agree on a new name. Agents on different hosts do not count restarts alike, so it is random.
 
     Each process posts a token of its own, and process 0 answers every token that it finds, stale
-    ones too, until all have heard.
+    ones too, until all have heard. None returns before that, so all are then about to connect.
     """
     token = uuid.uuid4().hex
     if rank:
         store.set(f"reprotrain/hello/{rank}", token)
         prefix: str = store.get(f"reprotrain/answer/{token}").decode()
         store.set(f"{prefix}/heard/{rank}", "")
+        store.wait([f"{prefix}/all have heard"])
         return prefix
     while waiting := [r for r in range(1, size) if not store.check([f"{token}/heard/{r}"])]:
         for peer in waiting:
             theirs = store.get(f"reprotrain/hello/{peer}").decode()
             store.set(f"reprotrain/answer/{theirs}", token)
         time.sleep(0.01)
+    store.set(f"{token}/all have heard", "")
     return token

@@ -30,9 +30,10 @@ from . import signals, slurm
 from .group import Group
 from .launcher import on_loopback
 from .open_files import reopen_files
-from .pulse import lost_at_start
+from .pulse import lost_at_start, patience, silence
 
 _WORTH_IT = 10  # steps below which starting processes costs more than it saves
+_GLANCE = 0.005  # seconds between two looks at the processes that are starting
 _BOOTSTRAP = """
 import pickle, sys
 sys.path[:] = pickle.load(sys.stdin.buffer)
@@ -92,6 +93,10 @@ class _Seat(NamedTuple):
     @property
     def ready(self) -> Path:
         return self.folder / str(self.rank)
+
+    @property
+    def all_are_ready(self) -> Path:
+        return self.folder / "all"
 
     def connect(self, group: Group, **watch: Callable[[], Any]) -> None:
         with on_loopback():
@@ -173,16 +178,27 @@ class LocalProcesses:
 
     def _meet(self, group: Group, own: _Seat, others: list[_Seat]) -> None:
         """Connecting cannot be interrupted, so first wait until all are about to."""
+        deadline = time.monotonic() + patience()
         while not all(seat.ready.exists() for seat in others):
             if self._has_lost_one():
                 raise lost_at_start()
             if group.request.signal:
                 raise Interrupted(group.request.signal)
-            time.sleep(0.005)
+            if time.monotonic() > deadline and self._has_stopped_one():  # else one is only slow
+                raise silence("Another process")
+            time.sleep(_GLANCE)
+        own.all_are_ready.touch()
         own.connect(group, has_lost_one=self._has_lost_one, unblock=self.kill)
 
     def _has_lost_one(self) -> bool:
         return any(self._has_ended(pid) for pid in list(self._children))
+
+    def _has_stopped_one(self) -> bool:
+        if not hasattr(os, "waitid"):
+            return False
+        flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
+        states = (os.waitid(os.P_PID, pid, flags) for pid in self._children)
+        return any(state and state.si_code == os.CLD_STOPPED for state in states)
 
     def _has_ended(self, pid: int) -> bool:
         child = self._children[pid]
@@ -226,6 +242,8 @@ def _serve(serve: Callable[[], None], group: Group, seat: _Seat) -> NoReturn:
         signals.die_with(seat.first_pid)
         with group.request.listening():
             seat.ready.touch()
+            while not seat.all_are_ready.exists():
+                time.sleep(_GLANCE)
             seat.connect(group)
             serve()
             group.close()

@@ -52,7 +52,7 @@ class Pulse:
                 heard = self.channel.swap(news)
             except Unreachable as error:
                 is_silent = time.monotonic() - began > 0.9 * patience()
-                self.trouble = _silence(error.who) if is_silent else lost(error)
+                self.trouble = silence(error.who) if is_silent else lost(error)
             else:
                 if _CLOSING in heard:
                     return
@@ -78,13 +78,15 @@ def connecting(has_lost_one: Callable[[], bool], unblock: Callable[[], None]) ->
 
     Torch waits without end for a process that dies before it has a connection to close.
     """
-    is_over, deadline = threading.Event(), time.monotonic() + patience()
+    is_over, limit = threading.Event(), patience()
 
     def watch() -> None:
+        waited = 0.0  # not by the clock, which goes on while a whole job is suspended
         while not is_over.wait(2 * _BEAT):
-            if (is_lost := has_lost_one()) or time.monotonic() > deadline + _BEAT:
+            waited += 2 * _BEAT
+            if (is_lost := has_lost_one()) or waited > limit:
                 unblock()
-                _leave(lost_at_start() if is_lost else _silence("Another process"))
+                _leave(lost_at_start() if is_lost else silence("Another process"))
 
     watcher = threading.Thread(target=watch, name="connecting", daemon=True)
     watcher.start()
@@ -98,9 +100,12 @@ def connecting(has_lost_one: Callable[[], bool], unblock: Callable[[], None]) ->
 def _leave(trouble: BaseException) -> NoReturn:
     """No exception can reach a thread that waits in torch. A run survives any sudden end."""
     text = "".join(traceback.format_exception_only(trouble))
-    print(f"error: {trouble}" if isinstance(trouble, ReprotrainError) else text, file=sys.stderr)
-    sys.stderr.flush()
-    os._exit(ProcessLost.exit_code)
+    text = f"error: {trouble}" if isinstance(trouble, ReprotrainError) else text
+    try:
+        print(text, file=sys.stderr, flush=True)
+        sys.stdout.flush()
+    finally:  # their reader may be gone
+        os._exit(ProcessLost.exit_code)
 
 
 def lost_at_start() -> ProcessLost:
@@ -117,7 +122,7 @@ def lost(error: Unreachable) -> ProcessLost:
     )
 
 
-def _silence(who: str) -> ProcessLost:
+def silence(who: str) -> ProcessLost:
     return ProcessLost(
         f"{who} of this run has given no sign of life for {patience():.0f} seconds: it is "
         "stopped, or its host is down. The same command goes on from the newest checkpoint. "
