@@ -3,7 +3,6 @@
 import itertools
 import json
 import shutil
-import statistics
 import sys
 import tempfile
 from functools import partial
@@ -186,23 +185,29 @@ def search() -> Rows:
 
 def start() -> Rows:
     """Commands that must not wait for torch."""
-    commands = "--help", "inspect tests/released/format-1", "+recipe=nmt_brnn trainer.epoch=3"
+    codes = {
+        "--help": 0,
+        "inspect tests/released/format-1": 0,
+        "+recipe=nmt_brnn trainer.epoch=3": 2,
+    }
+    ours = partial(timed, "-m", "reprotrain")
     seconds = in_turn(
         {"import torch": partial(timed, "-c", "import torch")}
-        | {command: partial(timed, "-m", "reprotrain", *command.split()) for command in commands}
+        | {line: partial(ours, *line.split(), exit_code=code) for line, code in codes.items()}
     )
     yield from compared(seconds, "{:.2f}", "s", "import torch")
 
 
 def listing() -> Rows:
-    """`list` on 1,000 copies of a recipe's run, less their checkpoints; the median of three."""
+    """`list` on 1,000 copies of a recipe's run, less their checkpoints."""
     with tempfile.TemporaryDirectory() as folder:
-        once = partial(timed, "-m", "reprotrain", cwd=Path(folder), check=True)
+        once = partial(timed, "-m", "reprotrain", cwd=Path(folder))
         once("+recipe=textcat", "trainer.max_steps=2", "run.dir=runs/0")
         for number in range(1, 1000):
             light = shutil.ignore_patterns("checkpoints")
             shutil.copytree(f"{folder}/runs/0", f"{folder}/runs/{number}", ignore=light)
-        yield "1,000 runs", f"{statistics.median(once('list') for _ in range(3)):.2f} s", ""
+        seconds = in_turn({"1,000 runs": partial(once, "list")})
+        yield from compared(seconds, "{:.2f}", "s", "1,000 runs")
 
 
 def portable() -> Rows:

@@ -31,11 +31,13 @@ def measure(module: str, *arguments: object, **environment: str) -> Any:
     return TAKEN[-1]["result"]
 
 
-def timed(*arguments: str, cwd: Path = ROOT, check: bool = False) -> float:
+def timed(*arguments: str, cwd: Path = ROOT, exit_code: int = 0) -> float:
     """Seconds from Python's start with these arguments to its end."""
     begun = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], capture_output=True, cwd=cwd, check=check)
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, cwd=cwd, text=True)
     seconds = time.perf_counter() - begun
+    if done.returncode != exit_code:
+        sys.exit(f"{' '.join(arguments)} ended with {done.returncode}:\n{done.stderr}")
     TAKEN.append({"command": arguments, "result": seconds})
     return seconds
 

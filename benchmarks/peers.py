@@ -8,13 +8,16 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from . import work
 
 
 def _loader(count: int = work.STEPS * work.BATCH, kind: str = "Subset") -> DataLoader[Any]:
-    return DataLoader(work.examples(count, kind), work.BATCH, shuffle=True)
+    data = work.examples(count, kind)
+    if kind == "TensorDataset":  # a whole batch by one lookup, as we do
+        return DataLoader(data, None, sampler=BatchSampler(RandomSampler(data), work.BATCH, False))
+    return DataLoader(data, work.BATCH, shuffle=True)
 
 
 def _stepper(
@@ -32,7 +35,7 @@ def _stepper(
     return step, optimizer
 
 
-def _lightning(model: nn.Module, count: int) -> Any:
+def _lightning(model: nn.Module, count: int, *plugins: Any) -> Any:
     import lightning
 
     class Module(lightning.LightningModule):  # type: ignore[misc]
@@ -46,7 +49,7 @@ def _lightning(model: nn.Module, count: int) -> Any:
         def configure_optimizers(self) -> Any:
             return work.optimizer(self.parameters())
 
-    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True)
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", barebones=True, plugins=[*plugins])
     trainer.fit(Module(), _loader(count))
     return trainer
 
@@ -68,6 +71,7 @@ def _hugging_face(model: nn.Module, count: int) -> Any:
         disable_tqdm=True,
         remove_unused_columns=False,
         max_grad_norm=0,
+        logging_nan_inf_filter=False,
     )
     trainer = Trainer(
         model,
@@ -90,7 +94,7 @@ def step(name: str) -> float:
     if name == "Ignite":
         from ignite.engine import Engine
 
-        Engine(lambda _, batch: update(batch).item()).run(_loader())
+        Engine(lambda _, batch: update(batch)).run(_loader())
     else:
         for batch in _loader():
             update(batch)
@@ -111,7 +115,9 @@ def save(name: str) -> float:
     model = work.large_model()
     call: Callable[[int], Any]
     if name == "Lightning":
-        trainer = _lightning(model, work.BATCH)
+        from lightning.pytorch.plugins import AsyncCheckpointIO
+
+        trainer = _lightning(model, work.BATCH, writer := AsyncCheckpointIO())
         call = lambda number: trainer.save_checkpoint(f"{number}.ckpt")  # noqa: E731
     elif name == "Hugging Face":
         trainer = _hugging_face(model, work.BATCH)
@@ -134,6 +140,8 @@ def save(name: str) -> float:
         times.append(time.perf_counter() - start)
         if isinstance(pending, Future):
             pending.result()
+        elif name == "Lightning":
+            writer.teardown()  # which waits for the write
     return statistics.median(times)
 
 
