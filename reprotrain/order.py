@@ -41,10 +41,10 @@ def permutation(size: int, *key: int | str) -> Indices:
 def shuffled(size: int, batch_size: int, seed: int, epoch: int) -> Sequence[list[int]]:
     """Return batches of indices that hold each example once. The last may be smaller."""
     starts = np.arange(0, size, batch_size)
-    return _Batches(_table(size, str(seed), str(epoch)), starts, starts + batch_size)
+    return _Batches(_table(int(size), str(seed), str(epoch)), starts, starts + batch_size)
 
 
-@functools.lru_cache(maxsize=1, typed=True)
+@functools.lru_cache(maxsize=1)
 def _table(size: int, seed: str, epoch: str) -> Indices:
     """The last one is kept, since each check of a run asks for the order that training will."""
     forget()  # first, so that two are not held

@@ -1,11 +1,13 @@
 """Peers that stop, the tasks of an `srun`, and the file systems that clusters have."""
 
+import datetime
 import errno
 import fcntl
 import os
 import signal
 import socket
 import stat
+import sys
 import time
 from pathlib import Path
 
@@ -13,11 +15,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from processes import Child, steps_made, wait_for
-from test_processes import _launched, free_port
+from test_processes import _launched, free_port, launched
 from toys import Toy, fit_until, outcome, result_of
 
 from reprotrain import ReprotrainError
-from reprotrain.parallel import local, slurm, tree_sum
+from reprotrain.parallel import launcher, local, pulse, slurm, tree_sum
 from reprotrain.storage import files, lock, saver
 
 
@@ -127,6 +129,54 @@ def test_a_process_leaves_a_lost_peer_though_nobody_reads_its_errors():
         signalled_while_connecting(signal.SIGKILL, "new_group")
 
     assert Child(train).wait(60).code == 3
+
+
+def test_a_process_leaves_a_lost_peer_though_its_output_is_a_full_pipe():
+    def wait():
+        _, writer = os.pipe()
+        os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
+        sys.stdout = open(writer, "w")  # noqa: SIM115
+        print("buffered")
+        with pulse.connecting(has_lost_one=lambda: True, unblock=lambda: None):
+            time.sleep(60)
+
+    child = Child(wait).wait(30)
+    assert child.code == 3 and "ended while it was starting" in child.err
+
+
+def test_a_run_that_is_suspended_while_it_starts_goes_on(monkeypatch):
+    def train():
+        def suspend():
+            os.kill(os.getppid(), signal.SIGSTOP)
+            Path("fork").write_text(str(os.getpid()))
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+        local.reopen_files = suspend
+        Toy(shards=2, procs=2).fit()
+
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", "3")
+    child = Child(train)
+    wait_for(Path("fork").exists)
+    time.sleep(4)
+    os.kill(child.pid, signal.SIGCONT)
+    time.sleep(0.1)
+    os.killpg(child.pid, signal.SIGCONT)
+    child.ok()
+    assert result_of("run")["status"] == "finished"
+
+
+@pytest.mark.parametrize("leaving", [0, 1])
+def test_a_launched_process_that_leaves_between_two_runs_is_missed(leaving):
+    def work(rank):
+        Toy("first", shards=2).fit()
+        if rank != leaving:
+            launcher._launcher_store()[0].set_timeout(datetime.timedelta(seconds=2))
+            with pytest.raises(ReprotrainError, match="could not meet") as caught:
+                Toy("second", shards=2).fit()
+            assert caught.value.exit_code == 3
+
+    for child in launched(work):
+        assert child.code == 0, child.err
 
 
 def test_of_three_launched_processes_one_may_come_late(monkeypatch):

@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from ..errors import ProcessLost
 from . import slurm
 from .group import Group
 
@@ -39,8 +40,12 @@ def join_launched(group: Group, device: torch.device, purpose: Callable[[], str]
     if dist.is_initialized():
         group.connect(None, dist.get_rank(), dist.get_world_size(), device)
     elif "RANK" in os.environ:
-        store, rank, size = _launcher_store()
-        group.connect(dist.PrefixStore(_fresh_prefix(store, rank, size), store), rank, size, device)
+        try:
+            store, rank, size = _launcher_store()
+            prefix = _fresh_prefix(store, rank, size)
+        except dist.DistError as error:
+            raise ProcessLost(f"The processes of this run could not meet: {error}") from error
+        group.connect(dist.PrefixStore(prefix, store), rank, size, device)
     elif met := slurm.meet(purpose()):
         with on_loopback() if slurm.is_on_one_host() else contextlib.nullcontext():
             group.connect(*met, device)
@@ -91,7 +96,10 @@ def _fresh_prefix(store: Any, rank: int, size: int) -> str:
         store.set(f"{prefix}/heard/{rank}", "")
         store.wait([f"{prefix}/all have heard"])
         return prefix
+    deadline = time.monotonic() + store.timeout.total_seconds()  # as for one with no stale token
     while waiting := [r for r in range(1, size) if not store.check([f"{token}/heard/{r}"])]:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(f"process {waiting[0]} has not come.")
         for peer in waiting:
             theirs = store.get(f"reprotrain/hello/{peer}").decode()
             store.set(f"reprotrain/answer/{theirs}", token)

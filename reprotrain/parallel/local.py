@@ -178,13 +178,14 @@ class LocalProcesses:
 
     def _meet(self, group: Group, own: _Seat, others: list[_Seat]) -> None:
         """Connecting cannot be interrupted, so first wait until all are about to."""
-        deadline = time.monotonic() + patience()
+        stopped_for = 0.0  # not by the clock, which goes on while a whole job is suspended
         while not all(seat.ready.exists() for seat in others):
             if self._has_lost_one():
                 raise lost_at_start()
             if group.request.signal:
                 raise Interrupted(group.request.signal)
-            if time.monotonic() > deadline and self._has_stopped_one():  # else one is only slow
+            stopped_for = stopped_for + _GLANCE if self._has_stopped_one() else 0
+            if stopped_for > patience():
                 raise silence("Another process")
             time.sleep(_GLANCE)
         own.all_are_ready.touch()

@@ -101,11 +101,17 @@ def _leave(trouble: BaseException) -> NoReturn:
     """No exception can reach a thread that waits in torch. A run survives any sudden end."""
     text = "".join(traceback.format_exception_only(trouble))
     text = f"error: {trouble}" if isinstance(trouble, ReprotrainError) else text
-    try:
-        print(text, file=sys.stderr, flush=True)
-        sys.stdout.flush()
-    finally:  # their reader may be gone
-        os._exit(ProcessLost.exit_code)
+
+    def say() -> None:
+        with contextlib.suppress(OSError, ValueError):
+            print(text, file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError, ValueError):
+            sys.stdout.flush()
+
+    speaker = threading.Thread(target=say, daemon=True)  # a full pipe would hold this thread
+    speaker.start()
+    speaker.join(2 * _BEAT)
+    os._exit(ProcessLost.exit_code)
 
 
 def lost_at_start() -> ProcessLost:
