@@ -8,6 +8,7 @@ import signal
 import socket
 import stat
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -142,6 +143,18 @@ def test_a_process_leaves_a_lost_peer_though_its_output_is_a_full_pipe():
 
     child = Child(wait).wait(30)
     assert child.code == 3 and "ended while it was starting" in child.err
+
+
+def test_a_process_leaves_a_lost_peer_though_it_can_start_no_more_threads():
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    def wait():
+        with pulse.connecting(has_lost_one=lambda: True, unblock=lambda: None):
+            threading.Thread.start = refuse
+            time.sleep(60)
+
+    assert Child(wait).wait(30).code == 3
 
 
 def test_a_run_that_is_suspended_while_it_starts_goes_on(monkeypatch):

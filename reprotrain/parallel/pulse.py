@@ -109,9 +109,11 @@ def _leave(trouble: BaseException) -> NoReturn:
             sys.stdout.flush()
 
     speaker = threading.Thread(target=say, daemon=True)  # a full pipe would hold this thread
-    speaker.start()
-    speaker.join(2 * _BEAT)
-    os._exit(ProcessLost.exit_code)
+    try:
+        speaker.start()
+        speaker.join(2 * _BEAT)
+    finally:
+        os._exit(ProcessLost.exit_code)
 
 
 def lost_at_start() -> ProcessLost:
