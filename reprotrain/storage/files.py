@@ -29,10 +29,9 @@ def write_synced(path: Path, chunks: Iterable[Any]) -> str:
 
 
 def checksum(path: Path) -> str:
-    import hashlib  # which loads OpenSSL, and the light commands need not wait for that
-
+    """Not by `hashlib.file_digest`, whose import loads OpenSSL and so delays the light commands."""
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+        return checksum_of(iter(lambda: file.read(1 << 16), b""))
 
 
 def checksum_of(chunks: Iterable[Any]) -> str:
