@@ -28,10 +28,15 @@ def write_synced(path: Path, chunks: Iterable[Any]) -> str:
     return hasher.hexdigest()
 
 
+def chunks_of(path: Path) -> Iterator[bytes]:
+    """Small enough that `malloc` reuses their memory."""
+    with open(path, "rb") as file:
+        yield from iter(lambda: file.read(1 << 16), b"")
+
+
 def checksum(path: Path) -> str:
     """Not by `hashlib.file_digest`, whose import loads OpenSSL and so delays the light commands."""
-    with open(path, "rb") as file:
-        return checksum_of(iter(lambda: file.read(1 << 16), b""))
+    return checksum_of(chunks_of(path))
 
 
 def checksum_of(chunks: Iterable[Any]) -> str:

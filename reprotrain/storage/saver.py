@@ -19,7 +19,7 @@ from ..errors import ReprotrainError
 from ..state.encoding import DTYPES
 from ..state.snapshot import Snapshot
 from .checkpoint import FORMAT, SHARED_FILE, Checkpoint, own_file_of
-from .files import sync_folder, write_synced, writing
+from .files import chunks_of, sync_folder, write_synced, writing
 
 _MOST_COPIED = 1 << 30  # bytes
 MOST_IN_A_HEADER = 100_000_000  # bytes that the safetensors reader accepts
@@ -71,14 +71,11 @@ def write_folder(
 
 def copy_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     """What it shares with its run's other checkpoints comes inside the copy."""
-    files = {Path(name).name: _blocks(checkpoint.file(name)) for name in checkpoint.state["files"]}
+    files = {
+        Path(name).name: chunks_of(checkpoint.file(name)) for name in checkpoint.state["files"]
+    }
     frozen = {part: Path(name).name for part, name in checkpoint.frozen_files.items()}
     write_folder(path, files, checkpoint.state | {"files": sorted(files), "frozen_files": frozen})
-
-
-def _blocks(path: Path) -> Iterator[bytes]:
-    with open(path, "rb") as file:
-        yield from iter(lambda: file.read(1 << 22), b"")
 
 
 def _readable(entries: dict[str, Any]) -> bytes:
