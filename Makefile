@@ -1,10 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
-RELEASE := 04548ec
 ARGS ?= +recipe=nmt_brnn
 FLOOR ?= .venv-floor/bin/python
 
-.PHONY: run test lint bench crash generated fuzz portable universal released gpu torch-floor
+.PHONY: run test lint bench crash generated fuzz portable universal fingerprints gpu torch-floor
 
 run: .venv/installed  ## train; ARGS holds the overrides
 	$(BIN)/python -m reprotrain $(ARGS)
@@ -36,8 +35,8 @@ portable: .venv/installed  ## needs qemu-x86_64, from Debian's qemu-user
 universal: .venv/installed $(FLOOR) .venv-arm/python  ## needs Debian 12, and its qemu-user
 	$(BIN)/python tests/universal_everywhere.py $(FLOOR) .venv-arm/python
 
-released: .venv/installed  ## the last release's bits, with this machine's own kernels
-	$(BIN)/python tests/released/record.py $(RELEASE) --check
+fingerprints: .venv/installed  ## record each program's result, after raising an ARITHMETIC
+	$(BIN)/python tests/released/fingerprints.py
 
 gpu: .venv/installed  ## needs a CUDA device
 	$(BIN)/python -m pytest -q -m gpu; tests=$$?; $(BIN)/python tests/gpu_campaign.py && exit $$tests

@@ -187,7 +187,7 @@ def start() -> Rows:
     """Commands that must not wait for torch."""
     codes = {
         "--help": 0,
-        "inspect tests/released/format-1": 0,
+        "inspect tests/released/stored/format-1-63c0f65/toy/killed": 0,
         "+recipe=nmt_brnn trainer.epoch=3": 2,
     }
     ours = partial(timed, "-m", "reprotrain")

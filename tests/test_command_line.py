@@ -47,7 +47,7 @@ def test_light_commands_do_not_import_torch():
     code = (
         "import sys; from reprotrain.cli.main import main\n"
         "print([main(a) for a in (['--help'], ['inspect', "
-        f"{str(ROOT / 'tests/released/format-1')!r}],"
+        f"{str(ROOT / 'tests/released/stored/format-1-63c0f65/toy/killed')!r}],"
         " ['+recipe=ranker', 'sed=1'])], 'torch' in sys.modules)"
     )
     printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout

@@ -74,7 +74,7 @@ def test_a_named_folder_refuses_another_edition_and_so_does_an_older_release(upg
 
 def test_a_run_that_records_no_edition_has_the_first(upgrade):
     upgrade()
-    shutil.copytree(RELEASED / "format-1", "run")
+    shutil.copytree(RELEASED / "format-1-63c0f65/toy/killed", "run")
     loaded = reprotrain.load("run", factory=lambda: Released("run"))
     trainer = Released("run", allow_drift=True)
     trainer.fit()

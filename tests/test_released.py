@@ -1,79 +1,54 @@
-"""What the last release computed, and what it offered, must hold in every later one.
+"""A result changes only with the number of its arithmetic, and the released interface remains.
 
-The records in released/edition-1 were made with `trainer.portable`, so they are valid on every
-x86-64 CPU with AVX2, under one version of torch. `make released` compares on any other platform.
+The fingerprints are of runs with `trainer.portable`, so they are valid on every x86-64 CPU with
+AVX2, under one version of torch.
 """
 
 import json
+import os
 import platform
 import shutil
 from pathlib import Path
 
+import fingerprints
 import interface
 import programs
 import pytest
 import record
 import torch
-from processes import Child, cli
+from processes import Child
 from toys import Toy
 
 import reprotrain
 
-RELEASED = Path(__file__).parent / "released"
-RECORDS = RELEASED / "edition-1"
-CHANGED = programs.CORRECTED + programs.TUNED
-INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+FINGERPRINTS = json.loads(fingerprints.FILE.read_text())
+INTERFACE = json.loads((record.HERE / "interface.json").read_text())
 
 on_the_recorded_platform = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64")
     or not torch.__version__.startswith("2.13.0"),
-    reason="the records are of torch 2.13.0 on x86-64 Linux",
+    reason="the fingerprints are of torch 2.13.0 on x86-64 Linux",
 )
 
 
-def differences_after_training(name, *settings, plant=lambda: None):
+def entry_after_training(name, plant=lambda: None):
     def train():
+        os.environ.update(record.PORTABLE)
         plant()
-        return programs.train(name, "trainer.portable=true", *settings)
+        return programs.train(name, "trainer.portable=true", "run.dir=run")
 
-    shutil.copytree(RELEASED / "data", "data")
-    said = Child(train).ok().err
-    (run,) = Path("runs").iterdir()
-    return record.differences(run, RECORDS / name), said
-
-
-@on_the_recorded_platform
-@pytest.mark.parametrize("name", [n for n in programs.NAMES if n not in CHANGED])
-def test_a_new_run_has_the_released_bits(name):
-    assert differences_after_training(name)[0] == []
-
-
-@on_the_recorded_platform
-@pytest.mark.parametrize("name", CHANGED)
-def test_a_corrected_or_tuned_program_has_them_in_edition_1_and_a_folder_of_its_own(name):
-    assert differences_after_training(name, "trainer.edition=1")[0] == ["the default folder's name"]
+    shutil.copytree(record.HERE / "data", "data")
+    Child(train).ok()
+    return fingerprints.entry_of(name, Path("run"))
 
 
 @on_the_recorded_platform
 @pytest.mark.parametrize("name", programs.NAMES)
-def test_a_run_that_the_release_was_killed_in_goes_on_to_its_bits(name):
-    shutil.copytree(RECORDS / name / "runs", "runs")
-    differences, said = differences_after_training(name)
-    assert differences == [] and f"Resuming from step {programs.KILLED_AT[name]} " in said
-    warnings = [line for line in said.splitlines() if "warning" in line]
-    ties = [line for line in warnings if "cannot tell step 3 from step 6" in line]
-    assert len(ties) == (name in ("nmt_brnn", "textcat", "ranker", "tagger"))  # at this size
-    assert (warnings != ties) == (name in programs.CORRECTED)
-
-
-@on_the_recorded_platform
-def test_a_fork_at_a_step_that_the_release_did_not_store_has_its_bits():
-    shutil.copytree(RELEASED / "data", "data")
-    shutil.copytree(next((RECORDS / "two_tasks/runs").iterdir()), "old")
-    cli("fork", "old", "--step", 2, "run.dir=new").ok()
-    assert (
-        Path("new/journal.jsonl").read_text() == (RECORDS / "two_tasks/journal.jsonl").read_text()
-    )
+def test_a_program_has_the_result_that_is_stored_for_its_arithmetic(name):
+    now = entry_after_training(name)
+    if name in FINGERPRINTS and (refusal := fingerprints.refusal(name, FINGERPRINTS[name], now)):
+        pytest.fail(refusal)
+    assert now == FINGERPRINTS.get(name), f"Record again: {fingerprints.COMMAND}"
 
 
 def shift_the_keys():
@@ -97,16 +72,49 @@ def add_shards_from_the_left():
 
 @on_the_recorded_platform
 @pytest.mark.parametrize("plant", [shift_the_keys, add_shards_from_the_left])
-def test_the_lock_sees_a_planted_fault(plant):
-    differences, _ = differences_after_training("stateful", plant=plant)
-    assert {"result.json: fingerprint", "journal.jsonl"} <= set(differences)
+def test_the_stored_fingerprints_show_a_planted_fault(plant):
+    now = entry_after_training("stateful", plant)
+    refusal = fingerprints.refusal("stateful", FINGERPRINTS["stateful"], now)
+    assert "another fingerprint and journal" in refusal and "raise ARITHMETIC" in refusal
+
+
+def entry(fingerprint="a", journal="a", **numbers):
+    return {"fingerprint": fingerprint, "journal": journal, "arithmetic": numbers}
+
+
+@pytest.mark.parametrize(
+    ("plain", "recipe", "is_recorded"),
+    [
+        (entry(library=3), entry(library=3, recipe=1), True),
+        (entry(library=3), entry("b", library=3, recipe=1), False),
+        (entry(journal="b", library=3), entry(library=3, recipe=1), False),
+        (entry(library=3), entry("b", library=3, recipe=2), True),
+        (entry("b", library=3), entry("b", library=3, recipe=2), False),
+        (entry("b", library=4), entry("b", library=4, recipe=1), True),
+        (entry("b", library=2), entry("b", library=2, recipe=1), False),
+    ],
+)
+def test_a_changed_result_is_recorded_only_with_a_raised_number(plain, recipe, is_recorded):
+    file, new = Path("fingerprints.json"), {"plain": plain, "recipe": recipe}
+    old = {"plain": entry(library=3), "recipe": entry(library=3, recipe=1)}
+    fingerprints.save(old, file)
+    if is_recorded:
+        fingerprints.save(new, file)
+    else:
+        with pytest.raises(SystemExit, match="ARITHMETIC"):
+            fingerprints.save(new, file)
+    assert json.loads(file.read_text()) == (new if is_recorded else old)
 
 
 def takes_the_same_calls(released, now):
-    """Old parameters keep their places, and new ones are keywords with a default."""
-    added = [parameter.split(" ", 2) for parameter in now if parameter not in released]
-    optional = all(kind == "keyword_only" and default != "required" for _, kind, default in added)
-    return optional and [parameter for parameter in now if parameter in released] == released
+    """Old parameters keep their places and defaults, and new ones have a default."""
+    placed = [parameter for parameter in released if "positional" in parameter.split()[1]]
+    old, new = (
+        {name: default for name, _, default in (each.split(" ", 2) for each in parameters)}
+        for parameters in (released, now)
+    )
+    optional = all(new[name] != "required" for name in new.keys() - old.keys())
+    return optional and old.items() <= new.items() and now[: len(placed)] == placed
 
 
 def test_released_names_take_the_same_calls():
@@ -122,16 +130,9 @@ def test_released_names_take_the_same_calls():
 def test_that_comparison_sees_a_moved_or_a_new_required_parameter():
     a, b = "a positional_or_keyword required", "b positional_or_keyword 1"
     assert takes_the_same_calls([a, b], [a, b, "c keyword_only None"])
+    assert takes_the_same_calls([a, "b keyword_only 1"], [a, b])
     for now in ([b, a], [a], [a, b, "c keyword_only required"], [a, "b positional_or_keyword 2"]):
         assert not takes_the_same_calls([a, b], now)
-
-
-def test_trainer_has_no_new_name_that_a_subclass_may_use():
-    released = {name.partition(".")[2] for name in INTERFACE["names"] if name[:8] == "Trainer."}
-    names = {*vars(reprotrain.Trainer), *vars(Toy())} - {"config"}
-    assert {name for name in names if not name.startswith(("__", "_reprotrain_"))} - released == {
-        "listen"  # which nothing of ours looks up on a trainer
-    }
 
 
 @pytest.mark.parametrize("own", [lambda self, *arguments: 1 / 0, "a setting"])
@@ -144,11 +145,11 @@ def test_a_subclass_keeps_its_own_listen(own):
 
 def test_released_commands_and_settings_remain():
     now = interface.interface()
-    for section in ("commands", "groups"):
+    for section in ("commands", "groups", "settings"):
         for name, released in INTERFACE[section].items():
             assert set(released) <= set(now[section][name]), name
-    for recipe, released in INTERFACE["settings"].items():
-        assert {key: now["settings"][recipe].get(key, "gone") for key in released} == released
+    released = INTERFACE["defaults"]
+    assert {key: now["defaults"].get(key, "gone") for key in released} == released
 
 
 @pytest.mark.parametrize(

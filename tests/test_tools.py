@@ -17,7 +17,7 @@ from reprotrain import ReprotrainError
 from reprotrain.determinism.digests import digest
 from reprotrain.storage.checkpoint import Checkpoint
 
-RELEASED = Path(__file__).parent / "released"
+RELEASED = Path(__file__).parent / "released/stored"
 
 
 class OtherLoss(Toy):
@@ -137,13 +137,13 @@ class Released(Toy):
 
 def test_a_setting_that_a_released_run_lacks_is_no_difference():
     Released("new").fit()
-    assert reprotrain.diff(RELEASED / "format-1", "new").changes["config"] == []
-    shutil.copytree(RELEASED / "format-1", "old")
+    assert reprotrain.diff(RELEASED / "format-1-63c0f65/toy/killed", "new").changes["config"] == []
+    shutil.copytree(RELEASED / "format-1-63c0f65/toy/killed", "old")
     loaded = reprotrain.load("old", factory=lambda: Released("old", keep_optimizer=True))
     assert not loaded.trainer.config.trainer.keep_optimizer
 
 
-@pytest.mark.parametrize("version", sorted(path.name for path in RELEASED.glob("format-*")))
+@pytest.mark.parametrize("version", ["format-1-63c0f65/toy/killed", "format-2-ab92aa9/toy/killed"])
 def test_a_released_run_opens_whole_and_goes_on(version):
     shutil.copytree(RELEASED / version, "run")
     stored = result_of("run")

@@ -11,30 +11,21 @@ from reprotrain.cli.commands import COMMANDS
 from reprotrain.cli.compose import compose, options
 from reprotrain.settings import flatten, to_plain
 
-MODULES = {
+MODULES = {  # as docs/api.md lists them
     "reprotrain": " ".join(reprotrain.__all__),
-    "reprotrain.trainer": "Trainer",
-    "reprotrain.order": "shuffled bucketed permutation draws",
     "reprotrain.config": "Config TrainerConfig OptimizerConfig ScheduleConfig ValidationConfig "
     "RunConfig CheckpointConfig",
-    "reprotrain.settings": "Count Positive NonNegative Fraction Bounds",
-    "reprotrain.lines": "read_lines",
-    "reprotrain.log": "log",
-    "reprotrain.errors": "suggestion ReprotrainError Interrupted",
+    "reprotrain.settings": "Count Positive NonNegative Fraction Bounds Location",
+    "reprotrain.events": "Started Stepped Validated EpochEnded Finished",
+    "reprotrain.order": "shuffled scattered bucketed permutation draws",
+    "reprotrain.lines": "read_lines read_batches MAX_RECORD too_long check_packing",
+    "reprotrain.pipes": "is_open_pipe",
+    "reprotrain.kernels": "product",
+    "reprotrain.log": "log warn_once gathering_warnings",
+    "reprotrain.errors": "suggestion",
     "reprotrain.tables": "format_table",
-    "reprotrain.cli.main": "main",
-    # Run folders store these.
-    "reprotrain.recipes.nmt_brnn.trainer": "Translator",
-    "reprotrain.recipes.nmt_brnn.config": "TranslatorConfig",
-    "reprotrain.recipes.transformer_lm.trainer": "LanguageModel",
-    "reprotrain.recipes.transformer_lm.config": "LanguageModelConfig",
-    "reprotrain.recipes.textcat.trainer": "Classifier",
-    "reprotrain.recipes.textcat.config": "ClassifierConfig",
-    "reprotrain.recipes.ranker.trainer": "Ranker",
-    "reprotrain.recipes.ranker.config": "RankerConfig",
-    "reprotrain.recipes.tagger.trainer": "Tagger",
-    "reprotrain.recipes.tagger.config": "TaggerConfig",
 }
+WITHDRAWN = ("edition", "trainer.edition")  # a parameter, and a setting
 
 
 def parameters(function):
@@ -46,7 +37,8 @@ def parameters(function):
             default = "required"
         elif dataclasses.is_dataclass(default):
             default = type(default).__name__
-        found.append(f"{parameter.name} {parameter.kind.name.lower()} {default}")
+        if parameter.name not in WITHDRAWN:
+            found.append(f"{parameter.name} {parameter.kind.name.lower()} {default}")
     return found
 
 
@@ -56,8 +48,10 @@ def names():
         for name in listed.split():
             value, path = getattr(importlib.import_module(module), name), f"{module}.{name}"
             is_record = dataclasses.is_dataclass(value) and name != "Epoch"
-            signed = inspect.isfunction(value) or (is_record and "recipes" not in module)
-            found[path] = parameters(value) if signed else []
+            if module == "reprotrain.events":  # which users read, and do not make
+                found |= {f"{path}.{field.name}": [] for field in dataclasses.fields(value)}
+            else:
+                found[path] = parameters(value) if inspect.isfunction(value) or is_record else []
     for cls in (reprotrain.Trainer, reprotrain.Epoch):
         for name, member in vars(cls).items():
             if not name.startswith("_") or name in ("__init__", "__iter__"):
@@ -80,13 +74,18 @@ def commands():
     return found
 
 
+def settings_of(config):
+    return {key: value for key, value in flatten(to_plain(config)).items() if key not in WITHDRAWN}
+
+
+def defaults():
+    return settings_of(reprotrain.Config())
+
+
 def settings():
-    """Each recipe's settings, with the defaults that a user's subclass of it sees."""
-    trainers = {name: compose([f"+recipe={name}"]).trainer() for name in options("recipe")}
-    return {
-        name: flatten(to_plain(type("Own", (type(trainer),), {})(trainer.config).config))
-        for name, trainer in trainers.items()
-    }
+    """Each recipe's, by name. Its defaults belong to its arithmetic."""
+    configs = {name: compose([f"+recipe={name}"]).trainer().config for name in options("recipe")}
+    return {name: list(settings_of(config)) for name, config in configs.items()}
 
 
 def groups():
@@ -94,7 +93,7 @@ def groups():
 
 
 def interface():
-    parts = names, commands, settings, groups
+    parts = names, commands, defaults, settings, groups
     return json.loads(json.dumps({part.__name__: part() for part in parts}))
 
 

@@ -1,9 +1,9 @@
-"""The programs whose bits are locked. They use public names alone, so any release can run them.
+"""The programs whose runs are stored. They use public names alone, so any release can run them.
 
     python programs.py NAME [--killed] [key=value ...]
 
-trains one in the working directory, which must hold `data/`. Do not edit a class here: the stored
-runs know its source, and would refuse it.
+trains one in the working directory, which must hold `data/`. Do not change what a program
+computes: the stored runs are compared with it. Add another.
 """
 
 import dataclasses
@@ -15,9 +15,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import yaml
 from torch import nn
 from torch.distributions import Categorical
 
+import reprotrain
 from reprotrain import Config, Trainer
 from reprotrain.cli.main import main
 
@@ -52,6 +54,9 @@ class Classifier(Trainer):
 
     def loss(self, model, batch):
         return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+    def predict(self, model, inputs):
+        return model(torch.tensor(inputs)).tolist()
 
 
 def add_counts(start, states):
@@ -180,7 +185,7 @@ class Unusual(Classifier):
 
 
 class Miscounted(Classifier):
-    """Edition 1 gets it wrong in three ways, and its runs must still go on as they began."""
+    """The first release maximised its "wer", and let validation shorten its rows."""
 
     def build_model(self):
         return nn.EmbeddingBag(200, 3, max_norm=0.5)
@@ -194,6 +199,42 @@ class Miscounted(Classifier):
 
     def eval_step(self, model, batch):
         return super().eval_step(model, batch)
+
+    def predict(self, model, inputs):
+        return model((torch.tensor(inputs) * 50).long() % 200).tolist()
+
+
+class Streamed(Classifier):
+    def train_data(self):
+        rows = Noisy(34, 3)
+        return (rows[index] for index in range(len(rows)))
+
+
+class Toy(Trainer):
+    """What the oldest runs' class computes. They name a test module's, so it is their factory."""
+
+    def __init__(self, **settings):
+        usual = {"tasks": ["a", "b"], "epochs": 1, "batch_size": 6, "lr": 0.02, "device": "cpu"}
+        super().__init__(**usual | {"ewc_lambda": 1.0, "schedule": {"name": "cosine"}} | settings)
+        self.seen = self.register("seen", {(1, "a"): float("inf"), 2: 0})
+
+    def build_model(self):
+        return nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))
+
+    def train_data(self):
+        return [(torch.tensor([n / 8, n % 3.0]), torch.ones(1)) for n in range(12)]
+
+    def eval_data(self, split):
+        return self.train_data()
+
+    def loss(self, model, batch):
+        return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+    def on_step_end(self, model, metrics):
+        self.seen[2] += 1
+
+    def predict(self, model, inputs):
+        return model(torch.tensor(inputs)[:, :2]).tolist()
 
 
 _USUAL = {"seed": 3, "epochs": 3, "batch_size": 12, "shards": 3, "lr": 0.02, "device": "cpu"}
@@ -229,28 +270,42 @@ SUBCLASSES = {
         TwoTasks,
         _TASKS | {"ewc_decay": 0.5, "ewc_fisher": "empirical", "keep_optimizer": True},
     ),
+    "stream": (Streamed, {}),
 }
 
 _SIZES = "trainer.epochs=2 trainer.steps_per_epoch=3 trainer.batch_size=7 trainer.shards=4"
+_NMT = "+recipe=nmt_brnn data.train=data/pairs.tsv model.width=8 search.beam=2"
 _LM = (
-    "+recipe=transformer_lm data.train=data/tales.txt data.overflow=window generation.tokens=8 "
+    "+recipe=transformer_lm data.train=data/tales.txt generation.tokens=8 "
     "model.width=8 model.heads=2 model.layers=1 model.max_len=24"
 )
+_TEXTCAT = "+recipe=textcat data.train=data/topics.csv"
+_BAGS = "model.width=8 model.rows=64 model.ngrams=100"
+_RANKER = "+recipe=ranker data.train=data/qrels.txt model.width=8 data.depth=8"
 RECIPES = {
-    "nmt_brnn": "+recipe=nmt_brnn data.train=data/pairs.tsv model.width=8 search.beam=2",
-    "transformer_lm": _LM,
-    "elmo": f"{_LM} model=elmo_small model.byte_width=2 model.filters=[4,4] model.feedforward=8 "
-    "model.samples=16",
-    "textcat": "+recipe=textcat data.train=data/topics.csv model.width=8 model.rows=64 "
-    "model.ngrams=100",
-    "ranker": "+recipe=ranker data.train=data/qrels.txt data.documents=data/documents.tsv "
-    "data.queries=data/queries.tsv model.width=8 data.depth=8",
+    "nmt_brnn": _NMT,
+    "transformer_lm": f"{_LM} data.overflow=window",
+    "elmo": f"{_LM} data.overflow=window model=elmo_small model.byte_width=2 model.filters=[4,4] "
+    "model.feedforward=8 model.samples=16",
+    "textcat": f"{_TEXTCAT} {_BAGS}",
+    "ranker": f"{_RANKER} data.documents=data/documents.tsv data.queries=data/queries.tsv",
     "tagger": "+recipe=tagger data.train=data/tags.conll model.width=8 model.character_width=8 "
     "model.word_width=4",
+    "pretrained_textcat": f"{_TEXTCAT} model=pretrained model.name=data/bert optimizer.lr=0.01",
+    "pretrained_lora": "+recipe=transformer_lm data.train=data/tales.txt generation.tokens=8 "
+    "model=pretrained model.name=data/gpt2 model.lora_rank=2 optimizer.lr=0.05",
+    "streamed_lm": f"{_LM} data=stream data.pool=1000 data.sample=1500 trainer.max_steps=6 "
+    "data.valid=data/tales.txt",
+    "own_translator": f"{_NMT} _target_=own_recipe.OwnTranslator",
+    # Releases have read the same stored settings in two ways. These show which is taken.
+    "long_lines": _LM,  # cut, or read in windows
+    "uneven_share": f"{_TEXTCAT} {_BAGS} data.valid_share=0.4",  # one row in two, or two in five
+    "chinese_ranker": f"{_RANKER} data.documents=data/documents-zh.tsv "
+    "data.queries=data/queries-zh.tsv",  # a term is a clause, or a pair of characters
 }
-NAMES = [*RECIPES, *SUBCLASSES]
-CORRECTED = ["miscounted"]  # a new run of these has other bits, unless it asks for edition 1
-TUNED = ["nmt_brnn", "transformer_lm"]  # so has one of these, by faster kernels
+FORK = "fork"  # of `stateful`, at a step with no checkpoint
+_FORKED = {"lr": 0.01}
+NAMES = [*RECIPES, *SUBCLASSES, FORK]
 KILLED_AT = dict.fromkeys(NAMES, 4) | {"two_tasks": 8}  # each within an epoch
 
 
@@ -266,20 +321,35 @@ def die_after_checkpoint(step):
     os.rename = rename_then_die
 
 
+def keywords(settings):
+    return {key: yaml.safe_load(value) for key, value in (s.split("=") for s in settings)}
+
+
 def train(name, *arguments):
-    """Train a program in its default folder. Arguments are `--killed`, and dotted settings."""
+    """Train a program, or go on with it. Arguments are `--killed`, and dotted settings."""
     settings = [argument for argument in arguments if argument != "--killed"]
+    if name == FORK and not Path("parent").exists():
+        train("stateful", *settings, "run.dir=parent")
     if "--killed" in arguments:
         die_after_checkpoint(KILLED_AT[name])
         settings.append(f"checkpoint.every_steps={KILLED_AT[name]}")
     if name in RECIPES:
         return main([*f"{RECIPES[name]} {_SIZES} run.procs=1 run.device=cpu".split(), *settings])
-    import yaml
-
-    cls, own = SUBCLASSES[name]
-    changes = {key: yaml.safe_load(value) for key, value in (s.split("=") for s in settings)}
-    cls(**_USUAL | own | changes).fit()
+    if name == FORK:
+        reprotrain.fork("parent", 1, **_FORKED | keywords(settings))
+    else:
+        trainer_of(name, **keywords(settings)).fit()
     return 0
+
+
+def trainer_of(name, **settings):
+    """The trainer of a program that is no recipe."""
+    if name == "toy":
+        return Toy(**settings)
+    if name == FORK:
+        return trainer_of("stateful", **_FORKED | settings)
+    cls, own = SUBCLASSES[name]
+    return cls(**_USUAL | own | settings)
 
 
 if __name__ == "__main__":
