@@ -1,4 +1,4 @@
-"""Data order as a function of (seed, epoch), for use in `Trainer.batches`.
+"""The order of the data is a function of (seed, epoch), for use in `Trainer.batches`.
 
 A shuffling loader keeps its place in a generator, so a resumed run repeats some examples and skips
 others. An order that is a function has no place to lose: a checkpoint only counts the batches.
@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike, NDArray
 __all__ = ["bucketed", "draws", "permutation", "scattered", "shuffled"]
 
 Indices = NDArray[np.int64]
+LONGEST_TABLE = 1 << 27  # examples up to which `shuffled` holds its order in memory
 _POOL = 200  # batches whose examples are sorted by length together
 _ROUNDS = 6
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # multiplying by it carries each bit to the high ones
@@ -39,14 +40,18 @@ def permutation(size: int, *key: int | str) -> Indices:
 
 
 def shuffled(size: int, batch_size: int, seed: int, epoch: int) -> Sequence[list[int]]:
-    """Return batches of indices that hold each example once. The last may be smaller."""
-    starts = np.arange(0, size, batch_size)
-    return _Batches(_table(int(size), str(seed), str(epoch)), starts, starts + batch_size)
+    """Return batches of indices that hold each example once. The last may be smaller.
+
+    Above 2^27 examples this is `scattered`, since a table of the order would be too large.
+    """
+    if size > LONGEST_TABLE:
+        return scattered(size, batch_size, seed, epoch)
+    return _in_batches(_table(int(size), str(seed), str(epoch)), batch_size)
 
 
 @functools.lru_cache(maxsize=1)
 def _table(size: int, seed: str, epoch: str) -> Indices:
-    """The last one is kept, since each check of a run asks for the order that training will."""
+    """Return the order, and cache it: a replay asks for the same one as training."""
     forget()  # first, so that two are not held
     table = permutation(size, "order", seed, epoch)
     table.flags.writeable = False
@@ -59,8 +64,13 @@ def forget() -> None:
 
 
 def scattered(size: int, batch_size: int, seed: int, epoch: int) -> Sequence[list[int]]:
-    """As `shuffled`, in another order. It needs no memory, where that takes 24 bytes an example."""
-    return _Computed(_Feistel(size, "order", seed, epoch), batch_size, range(0, size, batch_size))
+    """Return batches like `shuffled`, in an order that needs no table of 24 bytes an example."""
+    return _in_batches(_Feistel(size, "order", seed, epoch), batch_size)
+
+
+def _in_batches(order: "Indices | _Feistel", batch_size: int) -> Sequence[list[int]]:
+    starts = range(0, order.size, batch_size)
+    return _Batches(order, starts, range(batch_size, order.size + batch_size, batch_size))
 
 
 def bucketed(
@@ -102,9 +112,11 @@ def bucketed(
 
 
 class _Batches(Sequence[list[int]]):
-    """Slices of one array, cut when asked for: reaching a late batch costs nothing."""
+    """Cuts a batch out of an order when it is asked for, so reaching a late one costs nothing."""
 
-    def __init__(self, order: Indices, starts: Indices, stops: Indices) -> None:
+    def __init__(
+        self, order: "Indices | _Feistel", starts: Indices | range, stops: Indices | range
+    ) -> None:
         self.order, self.starts, self.stops = order, starts, stops
 
     def __len__(self) -> int:
@@ -121,7 +133,7 @@ class _Batches(Sequence[list[int]]):
 
 
 class _Feistel:
-    """A permutation that is computed index by index.
+    """Computes a permutation index by index.
 
     A Feistel network permutes the numbers of some even count of bits, whatever its rounds compute.
     A result that is too large goes through it again, which permutes those below `size`.
@@ -131,11 +143,11 @@ class _Feistel:
         self.size, self.keys = size, draws(_ROUNDS, *key)
         self.half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
 
-    def at(self, places: range) -> list[int]:
-        numbers = self._mixed(np.arange(places.start, places.stop, dtype=np.uint64))
+    def __getitem__(self, places: slice) -> NDArray[np.uint64]:
+        numbers = self._mixed(np.arange(*places.indices(self.size), dtype=np.uint64))
         while (outside := numbers >= self.size).any():
             numbers[outside] = self._mixed(numbers[outside])
-        return list(numbers.tolist())
+        return numbers
 
     def _mixed(self, numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
         left, right = np.divmod(numbers, np.uint64(1) << self.half)
@@ -144,21 +156,3 @@ class _Feistel:
             mixed = (mixed ^ mixed >> np.uint64(32)) * _ODD
             left, right = right, left ^ mixed >> (np.uint64(64) - self.half)
         return np.asarray(left << self.half | right, np.uint64)
-
-
-class _Computed(Sequence[list[int]]):
-    def __init__(self, order: _Feistel, batch_size: int, starts: range) -> None:
-        self.order, self.batch_size, self.starts = order, batch_size, starts
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    @overload
-    def __getitem__(self, index: int) -> list[int]: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[list[int]]: ...
-    def __getitem__(self, index: int | slice) -> Any:
-        if isinstance(index, slice):
-            return _Computed(self.order, self.batch_size, self.starts[index])
-        start = self.starts[index]
-        return self.order.at(range(start, min(start + self.batch_size, self.order.size)))

@@ -1,8 +1,12 @@
-"""Peers that stop, the tasks of an `srun`, and the file systems that clusters have."""
+"""Peers that stop, the tasks of an `srun`, and the file systems that clusters have.
+
+Two cases wait for the heartbeat by the real clock: a stopped process, and one that is only busy.
+"""
 
 import datetime
 import errno
 import fcntl
+import json
 import os
 import signal
 import socket
@@ -20,8 +24,49 @@ from test_processes import _launched, free_port, launched
 from toys import Toy, fit_until, outcome, result_of
 
 from reprotrain import ReprotrainError
-from reprotrain.parallel import launcher, local, pulse, slurm, tree_sum
+from reprotrain.parallel import heartbeat, launcher, local, slurm, tree_sum
 from reprotrain.storage import files, lock, saver
+
+
+class SharedClock(heartbeat.Clock):
+    """A heartbeat clock that any process of a test can set, through a file."""
+
+    def install(self):
+        heartbeat.clock = self
+
+    def set(self, speed=1, ahead=0):
+        draft = Path(f"clock {os.getpid()}")
+        draft.write_text(json.dumps([time.monotonic(), self.now() + ahead, speed]))
+        draft.replace("clock")
+
+    def pass_quickly(self, seconds):
+        self.set(speed=20)
+        self.wait(seconds)
+        self.set(speed=1)
+
+    def now(self):
+        set_at, reading, speed = self._setting()
+        return reading + (time.monotonic() - set_at) * speed
+
+    def wait(self, seconds, until=None):
+        until, end = until or threading.Event(), self.now() + seconds
+        while not until.is_set() and (left := end - self.now()) > 0:
+            until.wait(min(0.01, left / self._setting()[2]))
+        return until.is_set()
+
+    def timeout(self, seconds):
+        return super().timeout(seconds / self._setting()[2])
+
+    def _setting(self):
+        return json.loads(Path("clock").read_text()) if Path("clock").exists() else (0, 0, 1)
+
+
+clock = SharedClock()
+
+
+def on_the_clock(function, *arguments):
+    """Start a child whose heartbeat, and its forks', goes by `clock`."""
+    return Child(lambda: clock.install() or function(*arguments))
 
 
 class StopsOnce(Toy):
@@ -61,8 +106,9 @@ def test_a_stopped_or_dead_process_ends_the_run_by_name_and_nothing_is_lost(
 def test_under_a_launcher_a_process_leaves_a_stopped_peer(monkeypatch):
     monkeypatch.setenv("REPROTRAIN_PATIENCE", "6")
     Path("stop 1").write_text(str(int(signal.SIGSTOP)))
-    port = free_port()
-    first, second = (Child(_launched, r, port, lambda _: StopsOnce(shards=3).fit()) for r in (0, 1))
+    clock.set(speed=3)
+    port, work = free_port(), lambda _: StopsOnce(shards=3).fit()
+    first, second = (on_the_clock(_launched, rank, port, work) for rank in (0, 1))
     try:
         assert first.wait(60).code == 3 and "Process 1 of this run has given no sign" in first.err
     finally:
@@ -71,11 +117,12 @@ def test_under_a_launcher_a_process_leaves_a_stopped_peer(monkeypatch):
 
 
 def signalled_while_connecting(number, call):
-    """Process 1 signals itself just before torch's `call`."""
+    """Process 1 signals itself just before torch's `call`. From then on the clock runs fast."""
     original = getattr(dist, call)
 
     def connect(*arguments, **options):
         if (dist.get_rank() if dist.is_initialized() else arguments[4]) == 1:
+            clock.set(speed=20)
             os.kill(os.getpid(), number)
         return original(*arguments, **options)
 
@@ -95,7 +142,7 @@ def test_a_process_that_is_lost_while_connecting_ends_the_run(
     number, call, patience, said, monkeypatch
 ):
     monkeypatch.setenv("REPROTRAIN_PATIENCE", patience)
-    child = Child(signalled_while_connecting, number, call).wait(60)
+    child = on_the_clock(signalled_while_connecting, number, call).wait(60)
     assert child.code == 3 and said in child.err
     wait_for(lambda: not child.group())
 
@@ -106,7 +153,7 @@ def test_under_a_launcher_a_process_leaves_a_peer_that_died_while_connecting(mon
 
     monkeypatch.setenv("REPROTRAIN_PATIENCE", "2")
     port = free_port()
-    first, second = (Child(_launched, rank, port, work) for rank in (0, 1))
+    first, second = (on_the_clock(_launched, rank, port, work) for rank in (0, 1))
     assert first.wait(60).code == 3 and "has given no sign of life" in first.err
     assert second.wait().code == -signal.SIGKILL
 
@@ -117,7 +164,8 @@ def test_a_fork_that_is_stopped_before_it_connects_ends_the_run(monkeypatch):
         Toy(shards=2, procs=2).fit()
 
     monkeypatch.setenv("REPROTRAIN_PATIENCE", "1")
-    child = Child(train).wait(60)
+    clock.set(speed=20)
+    child = on_the_clock(train).wait(60)
     assert child.code != 0 and "has given no sign of life" in child.err
     wait_for(lambda: not child.group())
 
@@ -129,7 +177,7 @@ def test_a_process_leaves_a_lost_peer_though_nobody_reads_its_errors():
         os.dup2(writer, 2)
         signalled_while_connecting(signal.SIGKILL, "new_group")
 
-    assert Child(train).wait(60).code == 3
+    assert on_the_clock(train).wait(60).code == 3
 
 
 def test_a_process_leaves_a_lost_peer_though_its_output_is_a_full_pipe():
@@ -138,10 +186,11 @@ def test_a_process_leaves_a_lost_peer_though_its_output_is_a_full_pipe():
         os.write(writer, bytes(fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ)))
         sys.stdout = open(writer, "w")  # noqa: SIM115
         print("buffered")
-        with pulse.connecting(has_lost_one=lambda: True, unblock=lambda: None):
+        with heartbeat.connecting(has_lost_one=lambda: True, unblock=lambda: None):
             time.sleep(60)
 
-    child = Child(wait).wait(30)
+    clock.set(speed=20)
+    child = on_the_clock(wait).wait(30)
     assert child.code == 3 and "ended while it was starting" in child.err
 
 
@@ -150,11 +199,12 @@ def test_a_process_leaves_a_lost_peer_though_it_can_start_no_more_threads():
         raise RuntimeError("can't start new thread")
 
     def wait():
-        with pulse.connecting(has_lost_one=lambda: True, unblock=lambda: None):
+        with heartbeat.connecting(has_lost_one=lambda: True, unblock=lambda: None):
             threading.Thread.start = refuse
+            clock.set(speed=20)
             time.sleep(60)
 
-    assert Child(wait).wait(30).code == 3
+    assert on_the_clock(wait).wait(30).code == 3
 
 
 def test_a_run_that_is_suspended_while_it_starts_goes_on(monkeypatch):
@@ -168,9 +218,10 @@ def test_a_run_that_is_suspended_while_it_starts_goes_on(monkeypatch):
         Toy(shards=2, procs=2).fit()
 
     monkeypatch.setenv("REPROTRAIN_PATIENCE", "3")
-    child = Child(train)
+    child = on_the_clock(train)
     wait_for(Path("fork").exists)
-    time.sleep(4)
+    time.sleep(0.1)  # until the fork has stopped too
+    clock.set(ahead=3600)
     os.kill(child.pid, signal.SIGCONT)
     time.sleep(0.1)
     os.killpg(child.pid, signal.SIGCONT)
@@ -196,7 +247,11 @@ def test_of_three_launched_processes_one_may_come_late(monkeypatch):
     def train(rank):
         os.environ.update(RANK=str(rank), WORLD_SIZE="3", TORCHELASTIC_USE_AGENT_STORE="True")
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-        time.sleep(8 * (rank == 2))
+        if rank == 2:
+            wait_for(lambda: Path("waits 0").exists() and Path("waits 1").exists())
+            clock.pass_quickly(8)
+        prefix = launcher._fresh_prefix
+        launcher._fresh_prefix = lambda *given: Path(f"waits {rank}").touch() or prefix(*given)
         Toy(shards=3).fit()
 
     monkeypatch.setenv("REPROTRAIN_PATIENCE", "3")
@@ -204,7 +259,7 @@ def test_of_three_launched_processes_one_may_come_late(monkeypatch):
     port = listener.getsockname()[1]
     # As torchrun's, which waits for no process.
     store = dist.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
-    for child in [Child(train, rank) for rank in range(3)]:
+    for child in [on_the_clock(train, rank) for rank in range(3)]:
         child.ok()
     del store
     assert result_of("run")["status"] == "finished"
@@ -215,14 +270,15 @@ def test_of_three_local_processes_one_may_start_slowly(monkeypatch):
         serve = local._serve
 
         def slowly(work, group, seat):
-            time.sleep(8 * (seat.rank == 2))
+            if seat.rank == 2:
+                clock.pass_quickly(8)
             serve(work, group, seat)
 
         local._serve = slowly
         Toy(shards=3, procs=3).fit()
 
     monkeypatch.setenv("REPROTRAIN_PATIENCE", "3")
-    Child(train).ok()
+    on_the_clock(train).ok()
     assert result_of("run")["status"] == "finished"
 
 
@@ -265,6 +321,7 @@ def test_a_failure_in_the_midst_of_the_gradients_exchange_is_reported(monkeypatc
 
         def failing(tree):
             if tree.group.rank == 1:
+                clock.set(speed=20)
                 raise torch.OutOfMemoryError("no room for the sum")
             return finish(tree)
 
@@ -272,7 +329,7 @@ def test_a_failure_in_the_midst_of_the_gradients_exchange_is_reported(monkeypatc
         Toy(shards=2, procs=2).fit()
 
     monkeypatch.setenv("REPROTRAIN_PATIENCE", "20")
-    child = Child(train).wait(60)
+    child = on_the_clock(train).wait(60)
     assert "OutOfMemoryError: no room for the sum" in child.err and not steps_made("run")
 
 

@@ -100,3 +100,11 @@ def test_the_kept_order_is_only_given_for_the_same_arguments():
     for size, seed, epoch in [(9, 0, 1), (9, 0, 1), (9, 0, 2), (9, 1, 2), (8, 1, 2), (8, 1.0, 2)]:
         [batch] = order.shuffled(size, 9, seed, epoch)
         assert batch == order.permutation(size, "order", seed, epoch).tolist()
+
+
+def test_a_shuffled_order_needs_no_table_above_the_limit(monkeypatch):
+    size = 2**27 + 1
+    assert order.shuffled(size, 4, 0, 1)[-1] == order.scattered(size, 4, 0, 1)[-1]
+    monkeypatch.setattr(order, "LONGEST_TABLE", 9)
+    assert list(order.shuffled(9, 9, 0, 1)) == [order.permutation(9, "order", 0, 1).tolist()]
+    assert list(order.shuffled(10, 4, 0, 1)) == list(order.scattered(10, 4, 0, 1))

@@ -135,7 +135,7 @@ def test_optuna_goes_on_after_a_job_that_cannot_run():
         ("trainer.epochs=1,2", [f"runs/sweep-3eaf169a/trainer.epochs-{n}" for n in (1, 2)]),
     ],
 )
-def test_a_sweep_has_the_first_releases_folders(lines, folders):
+def test_a_sweep_names_its_folders_after_the_swept_values(lines, folders):
     sweep = Sweep(["+recipe=tagger", *lines.split()], (), None)
     jobs = sweep.jobs()
     plan = Folders.plan(sweep.overrides(), jobs, True)

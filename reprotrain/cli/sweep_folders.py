@@ -35,9 +35,7 @@ class Folders:
         keys = {o.get_key_element() for o in swept if len(set(o.sweep_string_iterator())) > 1}
         home = None
         if len({(job.config.trainer.epochs, job.config.trainer.max_steps) for job in jobs}) > 1:
-            home = _home(grid(overrides))
-            if not home.exists():  # the first release counted Hydra's own lines too
-                home = _home(grid([each for each in overrides if not each.is_hydra_override()]))
+            home = _home(grid([each for each in overrides if not each.is_hydra_override()]))
         plan = cls(keys, {folder for folder, count in folders.items() if count > 1}, home, {})
         for number, lines in enumerate(grid(overrides)):
             if (own := plan.own_lines(lines)) not in plan.names:

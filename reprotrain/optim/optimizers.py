@@ -42,7 +42,7 @@ def build_optimizer(config: OptimizerConfig, model: nn.Module) -> torch.optim.Op
 class Adam(torch.optim.Adam):
     """Torch's Adam, for sparse gradients too. Of those it updates only the rows that have one.
 
-    `SparseAdam` has no weight decay, and takes no dense gradient. The name is in each fingerprint.
+    `SparseAdam` has no weight decay, and takes no dense gradient.
     """
 
     @wrapped_only_for_hooks
@@ -52,21 +52,15 @@ class Adam(torch.optim.Adam):
             with torch.enable_grad():
                 loss = closure()
         with torch.set_grad_enabled(False):
-            # Sparse ones first: the order in which states are created is in the fingerprint too.
-            dense = [self._step_sparse(group) for group in self.param_groups]
-            for group, parameters in zip(self.param_groups, dense, strict=True):
-                self._step_dense(parameters, group)
+            for group in self.param_groups:
+                dense = []
+                for parameter in group["params"]:
+                    if (gradient := parameter.grad) is not None and gradient.is_sparse:
+                        self._step_rows(parameter, gradient.coalesce(), group)
+                    elif gradient is not None:
+                        dense.append(parameter)
+                self._step_dense(dense, group)
         return loss
-
-    def _step_sparse(self, group: dict[str, Any]) -> list[Tensor]:
-        """Return the other parameters that have a gradient."""
-        dense = []
-        for parameter in group["params"]:
-            if (gradient := parameter.grad) is not None and gradient.is_sparse:
-                self._step_rows(parameter, gradient.coalesce(), group)
-            elif gradient is not None:
-                dense.append(parameter)
-        return dense
 
     def _step_dense(self, used: list[Any], group: dict[str, Any]) -> None:
         """By torch's function. The base class's `step` would run the optimizer's hooks again."""

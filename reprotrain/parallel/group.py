@@ -9,7 +9,6 @@ import contextlib
 import datetime
 import pickle
 import sys
-import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
@@ -19,13 +18,14 @@ import torch.distributed as dist
 
 from ..errors import Interrupted, ProcessLost, ReprotrainError
 from ..torch_private import count_process_groups_anew
+from . import heartbeat
 from .channel import Channel, Transfer, Unreachable
-from .pulse import Pulse, connecting, lost, patience
+from .heartbeat import Heartbeat, connecting, lost, patience
 from .shared_memory import if_on_one_host
 from .signals import StopRequest
 
 T = TypeVar("T")
-_ENDLESS = datetime.timedelta(days=30)  # a peer may be busy for long; the pulse tells if it lives
+_ENDLESS = datetime.timedelta(days=30)  # the heartbeat tells a busy peer from a lost one
 
 
 class _Links(NamedTuple):
@@ -33,7 +33,7 @@ class _Links(NamedTuple):
 
     messages: Channel
     tensors: Channel
-    pulse: Pulse
+    heartbeat: Heartbeat
 
 
 class _Failure:
@@ -76,7 +76,7 @@ class Group:
         unblock: Callable[[], None] = lambda: None,
     ) -> None:
         """`unblock` is called if this one waits for a process that has failed or stopped."""
-        on_gpu, brief = device.type == "cuda", datetime.timedelta(seconds=patience())
+        on_gpu, brief = device.type == "cuda", heartbeat.clock.timeout(patience())
         hook = sys.excepthook  # torch would put the rank before each line of a traceback
         made: list[Channel] = []
 
@@ -95,7 +95,7 @@ class Group:
                 # All processes come to a transfer together, from a `gather`.
                 kind, limit = ("nccl", 2 * brief) if on_gpu else ("gloo", _ENDLESS)
                 tensors = channel(dist.new_group(backend=kind, timeout=limit))
-                pulse = channel(dist.new_group(backend="gloo", timeout=brief))
+                beats = channel(dist.new_group(backend="gloo", timeout=brief))
                 messages = if_on_one_host(messages)
                 tensors = tensors if on_gpu else if_on_one_host(tensors)
         except BaseException as error:
@@ -108,19 +108,23 @@ class Group:
             raise
         finally:
             sys.excepthook = hook
-        self._links = _Links(messages, tensors, Pulse(pulse, unblock))
+        self._links = _Links(messages, tensors, Heartbeat(beats, unblock))
         self.rank, self.size = rank, size
 
     @property
     def ends_together(self) -> bool:
-        return self.is_done and not self._broken and not (self._links and self._links.pulse.trouble)
+        return (
+            self.is_done
+            and not self._broken
+            and not (self._links and self._links.heartbeat.failure)
+        )
 
     def close(self) -> None:
         if (links := self._links) is not None:
-            links.pulse.close()
+            links.heartbeat.close()
             together = self.ends_together
             self._links, self._broken = None, True
-            for channel in (links.pulse.channel, links.tensors, links.messages):
+            for channel in (links.heartbeat.channel, links.tensors, links.messages):
                 channel.close(together)
 
     def share(self, count: int, rank: int | None = None) -> range:
@@ -154,10 +158,10 @@ class Group:
         self.gather(None)
 
     def fail(self, error: BaseException) -> None:
-        """Hand an exception to the others: at their next `gather`, or else by the pulse."""
+        """Hand an exception to the others: at their next `gather`, or else by the heartbeat."""
         if self._links is not None and not self._broken:
             self._broken, failure = True, _Failure(error, self.rank)
-            self._links.pulse.news = failure.error
+            self._links.heartbeat.own_failure = failure.error
             with contextlib.suppress(Exception):
                 self._swap(0, failure)
 
@@ -167,7 +171,7 @@ class Group:
             links.tensors.transfer(sends, receives)
         if any(tensor.is_cuda for tensor, _ in receives):
             # NCCL has only queued it. The host waits later, at some time before the next message.
-            links.pulse.waiting_since = time.monotonic()
+            links.heartbeat.start_waiting()
 
     def _swap(self, number: int, value: Any) -> list[tuple[int, Any]]:
         with self._exchanging() as links:
@@ -177,13 +181,13 @@ class Group:
     def _exchanging(self) -> Iterator[_Links]:
         if (links := self._links) is None:
             raise ProcessLost("The other processes of this run have ended.")
-        links.pulse.waiting_since = time.monotonic()
+        links.heartbeat.start_waiting()
         try:
             yield links
         except Unreachable as error:
             self._broken = True
             if self.request.is_urgent:  # which is why the others are gone
                 raise KeyboardInterrupt from None
-            raise links.pulse.trouble or lost(error) from error
+            raise links.heartbeat.failure or lost(error) from error
         finally:
-            links.pulse.waiting_since = None
+            links.heartbeat.waiting_since = None

@@ -26,11 +26,11 @@ import torch.distributed as dist
 from ..config import Config
 from ..errors import Interrupted, ReprotrainError
 from ..installation import PACKAGE
-from . import signals, slurm
+from . import heartbeat, signals, slurm
 from .group import Group
+from .heartbeat import lost_at_start, patience, silence
 from .launcher import on_loopback
 from .open_files import reopen_files
-from .pulse import lost_at_start, patience, silence
 
 _WORTH_IT = 10  # steps below which starting processes costs more than it saves
 _GLANCE = 0.005  # seconds between two looks at the processes that are starting
@@ -178,7 +178,7 @@ class LocalProcesses:
 
     def _meet(self, group: Group, own: _Seat, others: list[_Seat]) -> None:
         """Connecting cannot be interrupted, so first wait until all are about to."""
-        stopped_for = 0.0  # not by the clock, which goes on while a whole job is suspended
+        stopped_for = 0.0  # counted, since the clock goes on while a whole job is suspended
         while not all(seat.ready.exists() for seat in others):
             if self._has_lost_one():
                 raise lost_at_start()
@@ -187,7 +187,7 @@ class LocalProcesses:
             stopped_for = stopped_for + _GLANCE if self._has_stopped_one() else 0
             if stopped_for > patience():
                 raise silence("Another process")
-            time.sleep(_GLANCE)
+            heartbeat.clock.wait(_GLANCE)
         own.all_are_ready.touch()
         own.connect(group, has_lost_one=self._has_lost_one, unblock=self.kill)
 

@@ -5,7 +5,6 @@ Tasks that run the same command are one run. But `srun` is also used for a run i
 are about to train. Unless all come, and all agree, each goes on alone.
 """
 
-import datetime
 import functools
 import os
 import re
@@ -16,7 +15,7 @@ import torch.distributed as dist
 import xxhash
 
 from ..log import log
-from .pulse import patience
+from . import heartbeat
 
 SIZE = "SLURM_STEP_NUM_TASKS"  # unlike SLURM_NTASKS, it is not set in the batch script itself
 
@@ -78,7 +77,7 @@ def _store(rank: int) -> Any:
     host, listener = "127.0.0.1" if is_on_one_host() else host, None
     if rank == 0 and is_on_one_host():  # torch would listen on every interface
         listener = socket.create_server((host, port)).detach()
-    timeout = datetime.timedelta(seconds=patience())
+    timeout = heartbeat.clock.timeout(heartbeat.patience())
     return dist.TCPStore(
         host, port, None, rank == 0, timeout, wait_for_workers=False, master_listen_fd=listener
     )

@@ -1,11 +1,12 @@
-"""Noticing a process that has stopped without dying.
+"""A heartbeat detects a process that has stopped without dying.
 
 One that is frozen, or whose host has lost power, closes no socket. A time limit on each exchange
 cannot tell it from one that is in a long validation. So a thread in each process sends the others
-a sign of life every second, whatever its main thread does.
+a heartbeat every second, whatever its main thread does.
 """
 
 import contextlib
+import datetime
 import os
 import sys
 import threading
@@ -17,76 +18,97 @@ from typing import NoReturn
 from ..errors import ProcessLost, ReprotrainError
 from .channel import Channel, Unreachable
 
-_BEAT = 1.0  # seconds
+_INTERVAL = 1.0  # seconds between two heartbeats
 _CLOSING = "closing"
 
 
+class Clock:
+    """Measures how long a peer has been waited for. A test may replace `clock` with its own."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def wait(self, seconds: float, until: threading.Event | None = None) -> bool:
+        """Sleep, and return whether the event has cut that short."""
+        return (until or threading.Event()).wait(seconds)
+
+    def timeout(self, seconds: float) -> datetime.timedelta:
+        """Convert a time limit for torch, which waits by the real clock."""
+        return datetime.timedelta(seconds=seconds)
+
+
+clock = Clock()
+
+
 def patience() -> float:
-    """The seconds for which a process may give no sign of life."""
+    """Return the seconds for which a process may send no heartbeat."""
     text = os.environ.get("REPROTRAIN_PATIENCE", "300")
     if not text.isdecimal() or not int(text):
         raise ReprotrainError(f"REPROTRAIN_PATIENCE must be a number of seconds, not '{text}'.")
     return float(text)
 
 
-class Pulse:
+class Heartbeat:
     def __init__(self, channel: Channel, unblock: Callable[[], None]) -> None:
         self.channel = channel
-        self.news: BaseException | None = None  # this process's own failure, to be passed on
-        self.trouble: BaseException | None = None  # the first that is known, of any process
+        self.own_failure: BaseException | None = None  # to be sent with the next heartbeat
+        self.failure: BaseException | None = None  # the first that is known, of any process
         self.waiting_since: float | None = None  # while the main thread is in an exchange
         self.unblock = unblock  # what may end that wait
         self._is_closing = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="pulse", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
         self._thread.start()
+
+    def start_waiting(self) -> None:
+        self.waiting_since = clock.now()
 
     def close(self) -> None:
         self._is_closing.set()
-        self._thread.join(5 * _BEAT)
+        self._thread.join(5 * _INTERVAL)
 
     def _run(self) -> None:
-        while self.trouble is None:
-            news = _CLOSING if self._is_closing.wait(_BEAT) else self.news
-            began = time.monotonic()
+        while self.failure is None:
+            message = _CLOSING if clock.wait(_INTERVAL, self._is_closing) else self.own_failure
+            began = clock.now()
             try:
-                heard = self.channel.swap(news)
+                heard = self.channel.swap(message)
             except Unreachable as error:
-                is_silent = time.monotonic() - began > 0.9 * patience()
-                self.trouble = silence(error.who) if is_silent else lost(error)
+                is_silent = clock.now() - began > 0.9 * patience()
+                self.failure = silence(error.who) if is_silent else lost(error)
             else:
                 if _CLOSING in heard:
                     return
-                self.trouble = next(filter(None, heard), None)
+                self.failure = next(filter(None, heard), None)
         if self._stays_stuck():
             self.unblock()
         if self._stays_stuck():
-            _leave(self.trouble)
+            _exit(self.failure)
 
     def _stays_stuck(self) -> bool:
         """Wait until the main thread has been in one exchange for too long, or has closed."""
-        began, grace = time.monotonic(), max(2 * _BEAT, patience() / 10)
-        while not self._is_closing.wait(_BEAT / 4):
+        began, grace = clock.now(), max(2 * _INTERVAL, patience() / 10)
+        while not clock.wait(_INTERVAL / 4, self._is_closing):
             since = self.waiting_since
-            if since is not None and time.monotonic() - max(since, began) > grace:
+            if since is not None and clock.now() - max(since, began) > grace:
                 return True
         return False
 
 
 @contextlib.contextmanager
 def connecting(has_lost_one: Callable[[], bool], unblock: Callable[[], None]) -> Iterator[None]:
-    """Keep watch while there is no pulse yet. All processes must be about to connect.
+    """Exit if a peer is lost before the heartbeat starts. All processes must be about to connect.
 
     Torch waits without end for a process that dies before it has a connection to close.
     """
     is_over, limit = threading.Event(), patience()
 
     def watch() -> None:
-        waited = 0.0  # not by the clock, which goes on while a whole job is suspended
-        while not is_over.wait(2 * _BEAT):
-            waited += 2 * _BEAT
+        waited = 0.0  # counted, since the clock goes on while a whole job is suspended
+        while not clock.wait(2 * _INTERVAL, is_over):
+            waited += 2 * _INTERVAL
             if (is_lost := has_lost_one()) or waited > limit:
                 unblock()
-                _leave(lost_at_start() if is_lost else silence("Another process"))
+                _exit(lost_at_start() if is_lost else silence("Another process"))
 
     watcher = threading.Thread(target=watch, name="connecting", daemon=True)
     watcher.start()
@@ -97,10 +119,10 @@ def connecting(has_lost_one: Callable[[], bool], unblock: Callable[[], None]) ->
         watcher.join()
 
 
-def _leave(trouble: BaseException) -> NoReturn:
-    """No exception can reach a thread that waits in torch. A run survives any sudden end."""
-    text = "".join(traceback.format_exception_only(trouble))
-    text = f"error: {trouble}" if isinstance(trouble, ReprotrainError) else text
+def _exit(failure: BaseException) -> NoReturn:
+    """Print the failure and exit at once, since no exception reaches a thread waiting in torch."""
+    text = "".join(traceback.format_exception_only(failure))
+    text = f"error: {failure}" if isinstance(failure, ReprotrainError) else text
 
     def say() -> None:
         with contextlib.suppress(OSError, ValueError):
@@ -111,7 +133,7 @@ def _leave(trouble: BaseException) -> NoReturn:
     speaker = threading.Thread(target=say, daemon=True)  # a full pipe would hold this thread
     try:
         speaker.start()
-        speaker.join(2 * _BEAT)
+        speaker.join(2 * _INTERVAL)
     finally:
         os._exit(ProcessLost.exit_code)
 
