@@ -95,7 +95,7 @@ def goes_on_to_the_same_bits():
 def test_a_stopped_or_dead_process_ends_the_run_by_name_and_nothing_is_lost(
     number, said, monkeypatch
 ):
-    monkeypatch.setenv("REPROTRAIN_PATIENCE", "6")
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", "3")
     Path("stop 2").write_text(str(int(number)))
     child = Child(lambda: StopsOnce(shards=3, procs=3).fit()).wait(60)
     assert child.code != 0 and said in child.err
@@ -234,7 +234,7 @@ def test_a_launched_process_that_leaves_between_two_runs_is_missed(leaving):
     def work(rank):
         Toy("first", shards=2).fit()
         if rank != leaving:
-            launcher._launcher_store()[0].set_timeout(datetime.timedelta(seconds=2))
+            launcher._launcher_store()[0].set_timeout(datetime.timedelta(seconds=0.5))
             with pytest.raises(ReprotrainError, match="could not meet") as caught:
                 Toy("second", shards=2).fit()
             assert caught.value.exit_code == 3
@@ -269,10 +269,10 @@ def test_of_three_local_processes_one_may_start_slowly(monkeypatch):
     def train():
         serve = local._serve
 
-        def slowly(work, group, seat):
-            if seat.rank == 2:
+        def slowly(work, group, place):
+            if place.rank == 2:
                 clock.pass_quickly(8)
-            serve(work, group, seat)
+            serve(work, group, place)
 
         local._serve = slowly
         Toy(shards=3, procs=3).fit()
@@ -308,9 +308,9 @@ def test_after_a_failure_to_connect_the_same_program_can_try_again(where, error,
 def test_a_process_that_is_only_busy_is_waited_for(monkeypatch):
     def train():
         for epoch in Toy(shards=2, procs=2):
-            time.sleep(7 * (epoch.index == 1))
+            time.sleep(5 * (epoch.index == 1))
 
-    monkeypatch.setenv("REPROTRAIN_PATIENCE", "4")
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", "3")
     Child(train).ok()
     assert result_of("run")["status"] == "finished"
 

@@ -1,8 +1,6 @@
 import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
 import weakref
@@ -111,7 +109,7 @@ def test_one_host_shares_memory_if_it_can_and_the_bits_are_the_same(has_socket):
             transfer(self, sends, receives)
 
         SharedMemory.transfer = counting
-        shared_memory._ROOM = 3 * 50_001  # many rounds, which end within a number
+        shared_memory._ROUND_BYTES = 3 * 50_001  # many rounds, which end within a number
         if not has_socket:  # its path would be too long
             tempfile.tempdir = tempfile.mkdtemp(prefix="long" * 30, dir=Path.cwd())
         Mixed(shards=3, procs=3, epochs=1).fit()
@@ -253,15 +251,19 @@ def test_two_torchrun_agents_go_on_after_a_kill():
     options = (
         "--nnodes=2 --max-restarts=3 --rdzv-backend=c10d --local-addr=127.0.0.1 --rdzv-id=test"
     )
-    command = [sys.executable, "-m", "torch.distributed.run", *options.split()]
-    command += [f"--rdzv-endpoint=127.0.0.1:{free_port()}", "script.py"]
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
-    agents = [subprocess.Popen(command, env=environment) for _ in range(2)]
+    arguments = [*options.split(), f"--rdzv-endpoint=127.0.0.1:{free_port()}", "script.py"]
+
+    def torchrun():
+        from torch.distributed.run import main
+
+        main(arguments)
+
+    agents = [Child(torchrun) for _ in range(2)]
     try:
-        assert [agent.wait(300) for agent in agents] == [0, 0]
+        assert [agent.wait(300).code for agent in agents] == [0, 0], agents[0].err
     finally:
         for agent in agents:
-            agent.terminate()
+            agent.process.terminate()
     Toy("reference", shards=3).fit()
     assert Path("killed").exists() and outcome("run") == outcome("reference")
 
@@ -313,7 +315,7 @@ def test_the_portable_functions_are_torchs_to_rounding_and_the_root_is_exact():
 
 
 def test_a_second_ctrl_c_ends_a_run_that_waits_for_a_stopped_peer():
-    child = Child(lambda: Toy(shards=2, procs=2, steps_per_epoch=10**5).fit())
+    child = Child(lambda: Toy(shards=2, procs=2, steps_per_epoch=10**4).fit())
     wait_for(lambda: steps_made("run") > 0)
     os.kill(max(set(child.group()) - {child.pid}), signal.SIGSTOP)
     for pause in (0.5, 2.5):  # until it waits; and until another signal is no echo of the first

@@ -167,7 +167,7 @@ def test_a_matrix_that_is_kept_follows_a_write_that_torch_does_not_see():
     x, weight = torch.randn(2, 300), torch.randn(300, 300)
     with universal_arithmetic():
         first = x @ weight
-        assert products._kept
+        assert products._cache
         weight.numpy()[:] *= 2
         assert torch.equal(x @ weight, first * 2)
 

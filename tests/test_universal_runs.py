@@ -18,7 +18,7 @@ import reprotrain
 from reprotrain import Config, ReprotrainError
 from reprotrain.cli.compose import compose
 from reprotrain.config import TrainerConfig
-from reprotrain.universal.operations import AS_THEY_ARE, COMPOSITES, KERNELS
+from reprotrain.universal.operations import COMPOSITES, EXACT_OPERATIONS, KERNELS
 
 BITS = json.loads(STORED.read_text())
 PAGE = HERE.parent / "docs/universal.md"
@@ -109,7 +109,7 @@ def listing():
         return textwrap.fill(f"**{title}** {words}.", 120, break_long_words=False)
 
     ours = {name.partition(".")[0] for name in [*KERNELS, *COMPOSITES]}
-    return f"{paragraph('Ours:', ours)}\n\n{paragraph('Exact as they are:', AS_THEY_ARE)}\n"
+    return f"{paragraph('Ours:', ours)}\n\n{paragraph('Exact as they are:', EXACT_OPERATIONS)}\n"
 
 
 def test_the_page_lists_what_is_covered_and_its_example_runs():

@@ -1,1 +1,1 @@
-"""The command line. Hydra appears here and nowhere else."""
+"""This package is the command line. Hydra appears here and nowhere else."""

@@ -1,15 +1,19 @@
-"""The commands other than training. Each imports what it needs when it is run."""
+"""These are the commands other than training. Each imports what it needs when it is run."""
 
 import json
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..errors import ReprotrainError
 from ..log import log, printable
 from ..storage.files import finite
+from .fitting import keep_freed_memory
+
+if TYPE_CHECKING:
+    from .compose import Job
 
 _RUN = "a run folder"
 _MOVED = "for data that has moved"
@@ -22,6 +26,18 @@ def declare_config_options(parser: ArgumentParser) -> None:
         "--config-dir", "-cd", "--config-path", "-cp", action="append", default=[], metavar="DIR"
     )
     parser.add_argument("--config-name", "-cn", metavar="NAME")
+
+
+def _declare_settings(parser: ArgumentParser, text: str, metavar: str = "key=value") -> None:
+    parser.add_argument("settings", nargs="*", default=[], metavar=metavar, help=text)
+
+
+def _job(overrides: Sequence[str], options: Namespace) -> "Job":
+    from .compose import compose
+    from .overrides import of_one_job
+
+    folders = [Path(folder).absolute() for folder in options.config_dir]
+    return compose(of_one_job(overrides), folders, options.config_name)
 
 
 def _settings(arguments: Sequence[str]) -> dict[str, Any]:
@@ -47,9 +63,7 @@ def _jsonable(value: Any) -> Any:
 def _declare_predict(parser: ArgumentParser) -> None:
     parser.add_argument("run", help=_MODEL)
     parser.add_argument("file", help='the inputs, or "-" for stdin')
-    parser.add_argument(
-        "settings", nargs="*", default=[], metavar="key=value", help="such as search.beam=1"
-    )
+    _declare_settings(parser, "such as search.beam=1")
     parser.add_argument("--task", help=_TASK)
     parser.add_argument("--whole", action="store_true", help="read a pipe to its end first")
 
@@ -57,7 +71,6 @@ def _declare_predict(parser: ArgumentParser) -> None:
 def predict(options: Namespace) -> int:
     """Write one line on stdout for each input."""
     from ..tools.load import answers, load
-    from .fitting import keep_freed_memory
 
     keep_freed_memory()
     trained = load(options.run, task=options.task, **_settings(options.settings))
@@ -78,11 +91,7 @@ def _declare_data(parser: ArgumentParser) -> None:
 
 def data(options: Namespace) -> int:
     """Show what a run would read, without training."""
-    from .compose import compose
-    from .overrides import of_one_job
-
-    folders = [Path(folder).absolute() for folder in options.config_dir]
-    job = compose(of_one_job(options.overrides), folders, options.config_name)
+    job = _job(options.overrides, options)
     from ..tools.data import describe
 
     print(printable(describe(job.trainer())))
@@ -91,13 +100,7 @@ def data(options: Namespace) -> int:
 
 def _declare_evaluate(parser: ArgumentParser) -> None:
     parser.add_argument("run", help=_MODEL)
-    parser.add_argument(
-        "settings",
-        nargs="*",
-        default=[],
-        metavar="FILE | key=value",
-        help="FILE is short for data.test=FILE",
-    )
+    _declare_settings(parser, "FILE is short for data.test=FILE", "FILE | key=value")
     parser.add_argument("--split", choices=["valid", "test"], help="by default test, or else valid")
     parser.add_argument("--task", help=_TASK)
 
@@ -170,18 +173,11 @@ def verify(options: Namespace) -> int:
     """Check a run's files and bits, or test a setup before a long run."""
     from ..tools.verify import api
 
+    steps: Any = "all" if options.all else options.steps
     if options.what and ("=" not in options.what[0] or Path(options.what[0]).exists()):
-        settings = _settings(options.what[1:])
-        verdict = api.verify(
-            options.what[0], steps="all" if options.all else options.steps, **settings
-        )
+        verdict = api.verify(options.what[0], steps=steps, **_settings(options.what[1:]))
     else:
-        from .compose import compose
-        from .overrides import of_one_job
-
-        folders = [Path(folder).absolute() for folder in options.config_dir]
-        job = compose(of_one_job(options.what), folders, options.config_name)
-        verdict = api.verify(job.trainer, steps="all" if options.all else options.steps)
+        verdict = api.verify(_job(options.what, options).trainer, steps=steps)
     print(printable(str(verdict)))
     return int(not verdict.ok)
 
@@ -201,7 +197,7 @@ def diff(options: Namespace) -> int:
 
 def _declare_replay(parser: ArgumentParser) -> None:
     parser.add_argument("run", help=_RUN)
-    parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help=_MOVED)
+    _declare_settings(parser, _MOVED)
     parser.add_argument("--step", type=int, required=True)
     parser.add_argument("--examples", action="store_true", help="show the step's examples")
     parser.add_argument(
@@ -243,14 +239,13 @@ def report(options: Namespace) -> int:
 
 def _declare_fork(parser: ArgumentParser) -> None:
     parser.add_argument("run", help=_RUN)
-    parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help="to change")
+    _declare_settings(parser, "to change")
     parser.add_argument("--step", type=int, help="by default the newest checkpoint's")
 
 
 def fork(options: Namespace) -> int:
     """Train a new run on from any step of another, with other settings or edited code."""
     from ..tools.fork.api import fork
-    from .fitting import keep_freed_memory
 
     keep_freed_memory()
     print(printable(str(fork(options.run, options.step, **_settings(options.settings))["run_dir"])))
@@ -259,7 +254,7 @@ def fork(options: Namespace) -> int:
 
 def _declare_reproduce(parser: ArgumentParser) -> None:
     parser.add_argument("run", help=_RUN)
-    parser.add_argument("settings", nargs="*", default=[], metavar="key=value", help=_MOVED)
+    _declare_settings(parser, _MOVED)
 
 
 def reproduce(options: Namespace) -> int:

@@ -1,4 +1,4 @@
-"""From Hydra overrides to a typed config. Nothing here imports torch for a built-in recipe."""
+"""Hydra overrides become a typed config. Nothing here imports torch for a built-in recipe."""
 
 import contextlib
 import importlib
@@ -48,7 +48,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Composed:
-    """A job before its interpolations are resolved, which may need its place in a sweep."""
+    """Holds a job with its interpolations unresolved, as they may need its place in a sweep."""
 
     target: str
     defaults: Config
@@ -156,7 +156,7 @@ def _check_fit(outline: dict[str, Any], target: str) -> None:
 
 
 def _for_the_kind(outline: dict[str, Any], target: str) -> tuple[str, str | None]:
-    """The trainer and the config class. A kind of model or data may have others than its recipe."""
+    """Choose the trainer and the config class, which a kind of model or data may replace."""
     schema, is_ours = outline.get("_schema_"), target.startswith(_RECIPES)
     kinds = {group: outline[key] for group in _KINDS if (key := f"_kind_of_{group}_") in outline}
     if len(kinds) > 1:
@@ -173,7 +173,7 @@ def _for_the_kind(outline: dict[str, Any], target: str) -> tuple[str, str | None
 
 
 def _data_alone(choice: str | None) -> list[str]:
-    """Our choices of data also size and train the recipe's own model. Leave that out."""
+    """Choose a data set without the model sizes and training settings in its config."""
     if not (file := CONFIGS / "data" / f"{choice}.yaml").exists():
         return []
     kept = {k: v for k, v in yaml.safe_load(file.read_bytes()).items() if k in _ABOUT_THE_DATA}

@@ -1,4 +1,4 @@
-"""Training one job in this process."""
+"""This module trains one job in this process."""
 
 import ctypes
 import sys

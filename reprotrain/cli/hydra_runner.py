@@ -1,4 +1,4 @@
-"""Hydra's own `run` and `multirun`, over our way of composing.
+"""Hydra's own `run` and `multirun` are called here, with configs that we compose.
 
 `hydra.main` wants one config class, and ours depends on the recipe. So we hand Hydra a loader that
 composes as `compose.py` does, and its launchers, sweepers and callbacks work unchanged. That takes
@@ -39,7 +39,7 @@ class Command:
         return replace(found, tree=copy.deepcopy(found.tree))
 
     def with_lines(self, lines: Sequence[str]) -> "Command":
-        """These take the place of the ones with their key, or else come first."""
+        """Return the command with these overrides. Each replaces its key's, or else comes first."""
         own = {_key(line): line for line in lines}
         known = [_key(line) for line in self.lines]
         first = [line for key, line in own.items() if key not in known]
@@ -73,7 +73,7 @@ def _key(line: str) -> str:
 
 
 class _Loader(ConfigLoaderImpl):
-    """It is pickled, and sent along with each job."""
+    """Hands our configs to Hydra. It is pickled, and sent along with each job."""
 
     def __init__(self, command: Command, first: DictConfig) -> None:
         with with_hydra(command.folders):
@@ -97,13 +97,13 @@ Task = Callable[[DictConfig], Any]
 
 
 def run(command: Command, tree: DictConfig, task: Task) -> None:
-    """The task gets the config with Hydra's own settings."""
+    """Run one task through Hydra. It gets the config with Hydra's own settings."""
     with hydras_errors():
         Hydra("reprotrain", _Loader(command, tree)).run(None, functools.partial(_call, task), [])
 
 
 def multirun(command: Command, tree: DictConfig, swept: list[str], task: Task) -> None:
-    """The sweeper sees only the lines that are swept, since it writes each of them anew."""
+    """Run a sweep. The sweeper sees only the swept overrides, since it rewrites them."""
     tree.hydra.overrides.task, tree.hydra.mode = swept, RunMode.MULTIRUN
     with hydras_errors():
         runner = Hydra("reprotrain", _Loader(command, tree))
@@ -118,7 +118,7 @@ def _call(task: Task, config: DictConfig) -> Any:
 
 
 def changed_by_the_user(tree: DictConfig) -> list[str]:
-    """The keys of Hydra's own settings that do not have their defaults."""
+    """Return the keys of Hydra's own settings that do not have their defaults."""
     with with_hydra([]):
         usual = hydra.compose(return_hydra_config=True)
     before, now = (flatten(OmegaConf.to_container(each.hydra)) for each in (usual, tree))  # type: ignore[arg-type]

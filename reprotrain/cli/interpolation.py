@@ -1,4 +1,4 @@
-"""Resolving `${...}` in a composed config, as in a program under `hydra.main`."""
+"""This module resolves `${...}` in a composed config, as `hydra.main` would."""
 
 import contextlib
 import copy
@@ -17,14 +17,13 @@ from .overrides import as_typed, parse
 
 
 def unresolved(tree: DictConfig) -> dict[str, Any]:
-    """Without Hydra's own settings."""
+    """Return the config as a dict, unresolved and without Hydra's own settings."""
     own = OmegaConf.masked_copy(tree, [str(key) for key in tree if key != "hydra"])
     return cast(dict[str, Any], OmegaConf.to_container(own))
 
 
 def resolved_settings(tree: DictConfig, defaults: Config) -> dict[str, Any]:
-    """Keys that start with an underscore are for the command line alone."""
-    raw = {key: value for key, value in unresolved(tree).items() if key[0] != "_"}
+    raw = _settings_in(tree)
     settings = _resolved(tree, list(raw))
     for key, value in flatten(raw).items():
         if isinstance(value, str) and "${" in value:
@@ -33,10 +32,14 @@ def resolved_settings(tree: DictConfig, defaults: Config) -> dict[str, Any]:
 
 
 def lines_that_depend_on_the_sweep(tree: DictConfig) -> list[str]:
-    """As overrides, for a process that knows nothing of its job's number or its sweep's time."""
-    raw = flatten({key: value for key, value in unresolved(tree).items() if key[0] != "_"})
-    keys = [key for key, value in raw.items() if "${" in str(value)]
+    """Return interpolated settings as overrides, as a job's process knows nothing of its sweep."""
+    keys = [key for key, value in flatten(_settings_in(tree)).items() if "${" in str(value)]
     return [f"{key}={as_typed(value)}" for key, value in _resolved(tree, keys).items()]
+
+
+def _settings_in(tree: DictConfig) -> dict[str, Any]:
+    """Leave out the keys that start with an underscore, which are for the command line alone."""
+    return {key: value for key, value in unresolved(tree).items() if key[0] != "_"}
 
 
 def _resolved(tree: DictConfig, keys: list[str]) -> dict[str, Any]:
@@ -61,7 +64,7 @@ def _resolved(tree: DictConfig, keys: list[str]) -> dict[str, Any]:
 
 
 def _read_text_by_type(settings: dict[str, Any], key: str, defaults: Config) -> None:
-    """A variable of the environment is text. If the setting takes none, read it as if typed."""
+    """Parse text from an environment variable like an override, if the setting takes no text."""
     *sections, name = key.split(".")
     for section in sections:
         settings = settings.get(section, {}) if isinstance(settings, Mapping) else {}

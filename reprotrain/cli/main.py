@@ -1,4 +1,4 @@
-"""`python -m reprotrain`: arguments in, an exit code out."""
+"""`python -m reprotrain` starts here, and turns its arguments into an exit code."""
 
 import argparse
 import io

@@ -1,4 +1,4 @@
-"""The arguments of a command, in Hydra's grammar."""
+"""This module reads and writes a command's arguments in Hydra's grammar."""
 
 import contextlib
 import itertools
@@ -45,16 +45,14 @@ def quoted(text: str) -> str:
 
 
 def as_typed(value: Any) -> str:
-    """A value, so that Hydra reads it back."""
+    """Write a value so that Hydra reads it back."""
     if isinstance(value, Mapping):
         return "{" + ",".join(f"{key}:{as_typed(each)}" for key, each in value.items()) + "}"
     if isinstance(value, list):
         return "[" + ",".join(map(as_typed, value)) + "]"
-    return (
-        quoted(str(value))
-        if isinstance(value, str | Path)
-        else str(value).lower().replace("none", "null")
-    )
+    if isinstance(value, str | Path):
+        return quoted(str(value))
+    return "null" if value is None else str(value).lower()
 
 
 def of_one_job(arguments: Sequence[str]) -> list[str]:
@@ -70,7 +68,7 @@ def of_one_job(arguments: Sequence[str]) -> list[str]:
 
 
 def without_glob(override: Override, folders: Sequence[Path]) -> Override:
-    """With the options that it matches spelled out."""
+    """Replace a glob by the options that it matches."""
     if not isinstance(glob := override.value(), Glob):
         return override
     if not (names := glob.filter(sorted(options(override.key_or_group, folders)))):
@@ -79,7 +77,7 @@ def without_glob(override: Override, folders: Sequence[Path]) -> Override:
 
 
 def grid(overrides: Sequence[Override]) -> list[list[str]]:
-    """The lines of each combination."""
+    """Return the overrides of each combination of swept values."""
     choices = [
         [f"{each.get_key_element()}={value}" for value in each.sweep_string_iterator()]
         if each.is_sweep_override()

@@ -1,4 +1,4 @@
-"""`--config-name`: a whole config of the user's own, with an ordinary `defaults` list.
+"""`--config-name` loads a whole config of the user's own, with an ordinary `defaults` list.
 
 Hydra has one primary config, and ours must be it, since it brings the trainer's defaults and the
 groups that recipes choose from. So the two lists are made into one, and the rest of the user's file
@@ -63,7 +63,7 @@ def _read(name: str, folders: Sequence[Path]) -> dict[Any, Any]:
 
 
 def _with_our_groups(listed: list[Any]) -> list[Any]:
-    """Each that the user does not list comes right after the one before it."""
+    """Add each of our groups that the user does not list, right after the one before it."""
     entries, place = list(listed), 0
     for group in OWN_GROUPS:
         if group not in map(_key, entries):

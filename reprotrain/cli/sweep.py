@@ -1,4 +1,4 @@
-"""`--multirun`: Hydra's sweeper chooses the jobs, and its launcher says where they run.
+"""Under `--multirun`, Hydra's sweeper chooses the jobs, and its launcher says where they run.
 
 Nothing here remembers how far a sweep has come. The same command asks for the same jobs again, each
 finds its own folder, and a finished one only checks its result.
@@ -26,7 +26,7 @@ from .sweep_job import Outcome, Task
 
 
 class Sweep:
-    """Any command: one that lists no values is a sweep of one job."""
+    """Stands for any training command. One that lists no values is a sweep of one job."""
 
     def __init__(
         self, arguments: Sequence[str], folders: tuple[Path, ...], name: str | None
@@ -48,7 +48,7 @@ class Sweep:
         return str(self.sweeper["_target_"]).endswith(".BasicSweeper")
 
     def overrides(self) -> list[Override]:
-        """Those in `hydra.sweeper.params` too. The typed ones win."""
+        """Return the command's overrides, and those of `hydra.sweeper.params` that it leaves."""
         params = self.sweeper.get("params") or {}
         typed = {each.key_or_group for each in self.typed}
         with hydras_errors():
@@ -59,7 +59,7 @@ class Sweep:
         ]
 
     def jobs(self) -> list[Job]:
-        """Each job of a grid. Another sweeper's are not known yet, so one stands for them."""
+        """Return each job of a grid. For another sweeper, one job stands for those to come."""
         overrides = self.overrides()
         if not self.is_a_grid:
             return [self._job(-1, _first_job(overrides))]
@@ -103,11 +103,8 @@ class Sweep:
         composed = dataclasses.replace(self.command, lines=tuple(lines)).composed()
         node = composed.tree.hydra
         with hydras_errors():
-            node.job.num, node.job.id, node.sweep.dir = (
-                number,
-                str(number),
-                self.first.tree.hydra.sweep.dir,
-            )
+            node.job.num, node.job.id = number, str(number)
+            node.sweep.dir = self.first.tree.hydra.sweep.dir
             OmegaConf.copy_cache(self.first.tree, composed.tree)
             node.runtime.output_dir = os.path.abspath(
                 os.path.join(node.sweep.dir, node.sweep.subdir)
@@ -115,7 +112,10 @@ class Sweep:
         return composed.job()
 
     def _steer_the_search(self, job: Job) -> None:
-        """Optuna's defaults would minimise an accuracy, stop at a failure, and never resume."""
+        """Replace the defaults of Optuna that do not suit a run.
+
+        They would minimise an accuracy, stop at a failure, and never resume.
+        """
         sweeper, typed = self.sweeper, {each.key_or_group for each in self.typed}
         if "direction" in sweeper and "hydra.sweeper.direction" not in typed:
             from ..training.selection import maximizes
@@ -131,7 +131,7 @@ class Sweep:
 
 
 def _first_job(overrides: Sequence[Override]) -> tuple[str, ...]:
-    """The first of each list of values. A range to search is left out."""
+    """Take the first of each list of values. A range to search is left out."""
     return tuple(
         f"{each.get_key_element()}={next(iter(each.sweep_string_iterator()), 'null')}"
         if each.is_sweep_override()

@@ -1,4 +1,4 @@
-"""A folder for each job of a sweep. These names must be the same in every release."""
+"""Each job of a sweep gets a folder, whose name lets the same command find it again."""
 
 import re
 from collections import Counter
@@ -39,28 +39,28 @@ class Folders:
         plan = cls(keys, {folder for folder, count in folders.items() if count > 1}, home, {})
         for number, lines in enumerate(grid(overrides)):
             if (own := plan.own_lines(lines)) not in plan.names:
-                name = _spelled(own)[:_LONGEST] or str(number)
-                plan.names[own] = f"{name}-{_digest(own)}" if name in plan.names.values() else name
+                name = _as_name(own)[:_LONGEST] or str(number)
+                plan.names[own] = f"{name}-{_hash(own)}" if name in plan.names.values() else name
         return plan
 
     def own_lines(self, lines: Sequence[str]) -> tuple[str, ...]:
         return tuple(line for line in lines if line.partition("=")[0] in self.keys)
 
     def choose(self, lines: Sequence[str], given: Path | None) -> Path | None:
-        """The job's folder, or None if it keeps the one that it would have alone."""
+        """Return the job's folder, or None if it keeps the one that it would have alone."""
         own = self.own_lines(lines)
-        name = self.names.get(own) or f"{_spelled(own)[:_LONGEST]}-{_digest(own)}".lstrip("-")
+        name = self.names.get(own) or f"{_as_name(own)[:_LONGEST]}-{_hash(own)}".lstrip("-")
         home = self.home if given is None else given if given in self.shared else None
         return home and home / name
 
 
-def _spelled(lines: Sequence[str]) -> str:
+def _as_name(lines: Sequence[str]) -> str:
     return re.sub(r"[^\w.,]+", "-", ",".join(lines)).strip("-.")
 
 
 def _home(lines: object) -> Path:
-    return Path("runs", f"sweep-{_digest(lines)}")
+    return Path("runs", f"sweep-{_hash(lines)}")
 
 
-def _digest(value: object) -> str:
+def _hash(value: object) -> str:
     return xxhash.xxh32_hexdigest(repr(value).encode())

@@ -1,4 +1,4 @@
-"""One job of a sweep: what the launcher calls, and the process that this starts.
+"""Hydra's launcher calls a `Task` for each job of a sweep, which starts a process for it.
 
 A launcher may run several jobs in one process, where the first could leave flags and globals for
 the next. So each is `python -m reprotrain` in a process of its own, exactly as if typed alone.
@@ -12,8 +12,7 @@ import os
 import signal
 import subprocess
 import sys
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -21,9 +20,9 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from .. import events
-from ..errors import STOP_SIGNALS, ReprotrainError
+from ..errors import ReprotrainError
 from ..log import log
-from ..parallel.signals import die_with
+from ..parallel.signals import die_with, handled_by
 from ..storage.files import replace_json
 from ..storage.folder import InUse
 from ..tools.listing import rows_for
@@ -49,17 +48,17 @@ class Outcome:
 class Task:
     command: Command
     folders: Folders
-    mailbox: Path  # a folder, since the launcher may be on another host
+    reports: Path  # a folder, since the launcher may be on another host
     raises: bool  # whether the sweeper takes an exception for a failed job, and goes on
-    sweeps_process: int = field(default_factory=os.getpid)
+    sweep_pid: int = field(default_factory=os.getpid)
 
     def __call__(self, tree: DictConfig) -> float:
         """Return the best validation's score."""
-        if os.getppid() == self.sweeps_process:  # a worker of joblib's would outlive a kill
-            die_with(self.sweeps_process)
+        if os.getppid() == self.sweep_pid:  # a worker of joblib's would outlive a kill
+            die_with(self.sweep_pid)
         lines: Any = OmegaConf.to_container(tree.hydra.overrides.task)
         number, own = tree.hydra.job.num, " ".join(self.folders.own_lines(lines))
-        report = self.mailbox / f"{number:06}"
+        report = self.reports / f"{number:06}"
         try:
             code = _run(self._arguments(lines, tree), report)
         except ReprotrainError as error:  # a value that a search has tried is out of bounds, say
@@ -74,52 +73,36 @@ class Task:
         return math.nan if score is None else score
 
     def outcomes(self) -> list[Outcome]:
-        return [Outcome(**json.loads(f.read_bytes())) for f in sorted(self.mailbox.glob("*.json"))]
+        return [Outcome(**json.loads(f.read_bytes())) for f in sorted(self.reports.glob("*.json"))]
 
     def _arguments(self, lines: list[str], tree: DictConfig) -> list[str]:
         composed = self.command.with_lines(lines).composed()
         given = dataclasses.replace(composed, tree=tree).job().config.run.dir
-        lines, folder = (
-            [*lines, *lines_that_depend_on_the_sweep(tree)],
-            self.folders.choose(lines, given),
-        )
-        return [
-            *self.command.flags,
-            *lines,
-            *([f"run.dir={quoted(str(folder))}"] if folder else []),
-        ]
+        arguments = [*self.command.flags, *lines, *lines_that_depend_on_the_sweep(tree)]
+        if folder := self.folders.choose(lines, given):
+            arguments.append(f"run.dir={quoted(str(folder))}")
+        return arguments
 
 
 def _run(arguments: list[str], report: Path) -> int:
+    """Run the job, and return its exit code. A signal acts here only after the job has saved."""
     environment = os.environ | {_VARIABLE: json.dumps([os.getpid(), str(report)])}
     child = subprocess.Popen([sys.executable, "-m", "reprotrain", *arguments], env=environment)
-    try:
-        with _passing_signals_to(child):
-            code = child.wait()
-    finally:  # submitit leaves by an exception when it queues the job again
-        child.terminate()
-        child.wait()
-    return 128 - code if code < 0 else code
-
-
-@contextlib.contextmanager
-def _passing_signals_to(child: "subprocess.Popen[bytes]") -> Iterator[None]:
-    """The child saves first. Then the signal does here what it would have done."""
     received: list[int] = []
 
     def pass_on(number: int, _: object) -> None:
         received.append(number)
         child.send_signal(number)
 
-    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, pass_on) for number in numbers}
     try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        with handled_by(pass_on):
+            code = child.wait()
+    finally:  # submitit leaves by an exception when it queues the job again
+        child.terminate()
+        child.wait()
     if received:
         signal.raise_signal(received[0])
+    return 128 - code if code < 0 else code
 
 
 def is_a_job() -> bool:
@@ -127,7 +110,7 @@ def is_a_job() -> bool:
 
 
 def serve_the_sweep(compose: Callable[[], Job]) -> None:
-    """In the job's own process: train, and say in which folder."""
+    """Train in the job's own process, and tell the sweep in which folder."""
     parent, report = json.loads(os.environ.pop(_VARIABLE))
     die_with(parent)
 

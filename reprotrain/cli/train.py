@@ -1,4 +1,4 @@
-"""The default command: train one job, or a sweep of them."""
+"""The default command trains one job, or a sweep of them."""
 
 import argparse
 import dataclasses
@@ -50,7 +50,7 @@ def train(options: argparse.Namespace) -> int:
 
 
 def _sweep_of(options: argparse.Namespace, folders: tuple[Path, ...]) -> Sweep:
-    """A line for Hydra's logging, say, is no reason to refuse. One for where jobs run is."""
+    """Compose the command, without Hydra's own overrides if they fail and move no job."""
     try:
         return Sweep(options.overrides, folders, options.config_name)
     except ReprotrainError as error:
@@ -79,7 +79,7 @@ def _show(configs: list[Any], package: str | None) -> None:
 
 
 def _train_alone(command: hydra_runner.Command, composed: Composed) -> None:
-    """Through Hydra only if the user has set some of its settings, since it makes a folder."""
+    """Train one job. Hydra makes a folder, so use it only if the user has changed its settings."""
     job, tree = composed.job(), composed.tree
     changed = hydra_runner.changed_by_the_user(tree)
     if idle := sorted({key.partition(".")[0] for key in changed if key.startswith(_OF_SWEEPS)}):

@@ -1,1 +1,1 @@
-"""The mathematics of learning tasks in turn: the Fisher information and the EWC penalty."""
+"""The Fisher information and the EWC penalty let a model learn tasks in turn."""

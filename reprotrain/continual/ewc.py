@@ -1,4 +1,4 @@
-"""Elastic weight consolidation: the penalty (lambda / 2) * sum(F * (theta - theta*)^2).
+"""Elastic weight consolidation adds the penalty (lambda / 2) * sum(F * (theta - theta*)^2).
 
 A model that learns a second task forgets the first. The penalty pulls each weight back to where
 the first task left it, theta*, as hard as that task depended on it, F. Its gradient is added once,
@@ -18,7 +18,7 @@ from ..transfers import Later, ask_for, on_host
 
 
 class Anchor(NamedTuple):
-    """What one task consolidated, by parameter name, on the CPU."""
+    """Holds one task's Fisher information and final weights, by parameter name, on the CPU."""
 
     fisher: dict[str, Tensor]
     optimal: dict[str, Tensor]
@@ -52,7 +52,7 @@ class _Pull(NamedTuple):
 
 
 class Penalty:
-    """The anchors of any number of tasks as one quadratic, so that a step costs the same.
+    """Merges the anchors of all tasks into one quadratic, so that more tasks cost no more.
 
     sum_t F_t (x - x_t)^2 = A (x - m)^2 + c, where A = sum_t F_t and m = sum_t F_t x_t / A.
     With `decay` (online EWC), A = sum_t decay^age F_t, and m is the latest optimum.

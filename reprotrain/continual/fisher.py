@@ -1,4 +1,4 @@
-"""The diagonal Fisher information: squares of per-example gradients.
+"""The diagonal Fisher information is the mean of the squared per-example gradients.
 
 The common shortcut squares a batch's mean gradient. That follows the batch size, and is 0 where
 the examples' gradients cancel, as they do at an optimum. Here each example's is squared first.

@@ -1,1 +1,1 @@
-"""From a gradient to new weights: optimizers, schedules, clipping and the loss scale."""
+"""Optimizers, schedules, clipping and the loss scale turn a gradient into new weights."""

@@ -1,4 +1,4 @@
-"""What is done to a summed gradient before the update: unscaling and clipping."""
+"""A summed gradient is unscaled and clipped before the update."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _SMALLEST_SCALE = 2**-14
 
 
 def gradient_values(parameters: Sequence[Tensor]) -> list[Tensor]:
-    """The gradients as dense tensors that can be changed in place. Sparse ones are coalesced."""
+    """Return the gradients as dense tensors to change in place. Sparse ones are coalesced."""
     values = []
     for parameter in parameters:
         if (gradient := parameter.grad) is not None and gradient.is_sparse:
@@ -40,7 +40,7 @@ def clip(gradients: list[Tensor], max_norm: float | None, max_value: float | Non
 
 @dataclass
 class LossScale:
-    """Dynamic loss scaling for fp16, by the rule of torch's `GradScaler`.
+    """Scales the loss for fp16, by the rule of torch's `GradScaler`.
 
     That class learns of a step through its own backward pass, which a process whose
     shards are empty does not make.
@@ -61,5 +61,5 @@ class LossScale:
 
     @property
     def can_back_off(self) -> bool:
-        """Whether an overflow may still be the scale's fault."""
+        """Tell whether a smaller scale may still cure an overflow."""
         return self.scale >= _SMALLEST_SCALE

@@ -1,4 +1,4 @@
-"""Handing an optimizer's moments to a new one, whose parameters may have grown."""
+"""A new optimizer can take over an old one's state, though its parameters may have grown."""
 
 import copy
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from .optimizers import parameters_of
 
 
 def take_moments(optimizer: torch.optim.Optimizer, states: Mapping[int, dict[str, Any]]) -> None:
-    """Load copies of other parameters' states, by place. The rate and other settings stay."""
+    """Load copies of other parameters' states, by index. The learning rate and options stay."""
     parameters, own = parameters_of(optimizer), optimizer.state_dict()
     taken = {place: _fitted(state, parameters[place]) for place, state in states.items()}
     taken = {place: state for place, state in taken.items() if state}
@@ -20,7 +20,7 @@ def take_moments(optimizer: torch.optim.Optimizer, states: Mapping[int, dict[str
 
 
 def _fitted(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
-    """The moments of a parameter that may have grown, with zeros in its new rows."""
+    """Copy a parameter's state, with zeros in the rows that the parameter has gained."""
     state = copy.deepcopy(state)
     moments = {k: v for k, v in state.items() if isinstance(v, Tensor) and v.dim()}
     smaller = {k: v for k, v in moments.items() if fits_in(v, parameter)}
@@ -37,6 +37,6 @@ def _fitted(state: dict[str, Any], parameter: Tensor) -> dict[str, Any]:
 
 
 def kind_of(optimizer: torch.optim.Optimizer) -> tuple[str, list[str]]:
-    """The class, and those of its options that call for further moments."""
+    """Return the optimizer's class name, and those of its options that add state."""
     options = [key for key in ("amsgrad", "centered", "momentum") if optimizer.defaults.get(key)]
     return type(optimizer).__name__, options

@@ -1,7 +1,7 @@
-"""An optimizer with all that moves beside it.
+"""An optimizer, its scheduler and its loss scale are kept and saved together.
 
 A schedule or a loss scale that is saved apart from its optimizer is easily saved at another step,
-or not at all, and the resumed run then has another rate. Here they are one value.
+or not at all, and the resumed run then has another learning rate.
 """
 
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ class Optimization:
 
     @classmethod
     def of(cls, optimizer: Optimizer, schedule: Any, scales_loss: bool) -> Self:
-        """`schedule` is what `Trainer.build_scheduler` returned."""
+        """Wrap an optimizer and what `Trainer.build_scheduler` returned for it."""
         interval: Interval | None
         if isinstance(schedule, tuple):
             scheduler, interval = schedule
@@ -56,24 +56,24 @@ class Optimization:
         self.last_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
 
     def hold(self, resets: bool) -> None:
-        """Stop the schedule, and perhaps go back to its last rates. A cosine would rise again."""
+        """Stop the scheduler, as a cosine would rise again. `resets` restores `last_rates`."""
         self.is_held = True
         rates = self.last_rates if resets and self.last_rates else ()
         for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
             group["lr"] = rate
 
     def end_step(self) -> None:
-        """Move on, after a skipped update too: the rate follows the step's number."""
+        """Step the scheduler, even after a skipped update: the learning rate follows the step."""
         if self.interval == "step" and not self.is_held:
             mark_stepped(self.optimizer)
             self.scheduler.step()
 
 
 def one_or_all(each: Mapping[str, Any]) -> Any:
-    """The form in which something of each optimizer is stored and shown."""
+    """Return the only optimizer's value, or else all by name. So it is stored and shown."""
     return each[ONLY] if ONLY in each else dict(each)
 
 
 def by_name(value: Any, is_one: bool) -> dict[str, Any]:
-    """What `one_or_all` undoes."""
+    """Undo `one_or_all`."""
     return {ONLY: value} if is_one else dict(value)

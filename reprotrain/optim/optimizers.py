@@ -1,4 +1,4 @@
-"""The optimizers that the config can name."""
+"""This module builds the optimizers that the config can name."""
 
 import contextlib
 import inspect
@@ -40,7 +40,7 @@ def build_optimizer(config: OptimizerConfig, model: nn.Module) -> torch.optim.Op
 
 
 class Adam(torch.optim.Adam):
-    """Torch's Adam, for sparse gradients too. Of those it updates only the rows that have one.
+    """Extends torch's Adam to sparse gradients, and updates only the rows that have one.
 
     `SparseAdam` has no weight decay, and takes no dense gradient.
     """
@@ -63,7 +63,7 @@ class Adam(torch.optim.Adam):
         return loss
 
     def _step_dense(self, used: list[Any], group: dict[str, Any]) -> None:
-        """By torch's function. The base class's `step` would run the optimizer's hooks again."""
+        """Update by torch's function. The base class's `step` would run the hooks again."""
         states = [self.state.get(p) or self._new_state(p, group) for p in used]
         if group["fused"] and used and all(p.is_cpu and p.dtype is torch.float32 for p in used):
             fused_adam_on_cpu(used, states, group)
@@ -106,24 +106,24 @@ class Adam(torch.optim.Adam):
         state = self.state.get(parameter) or self._new_state(parameter, group)
         state["step"] = state["step"].cpu()  # to be read without a wait
         step = float(state["step"].add_(1))
-        (beta1, beta2), rate, decay = group["betas"], group["lr"], group["weight_decay"]
+        (beta1, beta2), lr, decay = group["betas"], group["lr"], group["weight_decay"]
         rows, values = gradient.indices()[0], gradient.values()
         tables = parameter, state["exp_avg"], state["exp_avg_sq"]
         weight, mean, square = pieces = [table.index_select(0, rows) for table in tables]
         if decay and group["decoupled_weight_decay"]:
-            weight.mul_(1 - rate * decay)
+            weight.mul_(1 - lr * decay)
         elif decay:
             values = values.add(weight, alpha=decay)
         mean.lerp_(values, 1 - beta1)
         square.mul_(beta2).addcmul_(values, values, value=1 - beta2)
-        spread = square.sqrt().div_(math.sqrt(1 - math.pow(beta2, step))).add_(group["eps"])
-        weight.addcdiv_(mean, spread, value=-rate / (1 - math.pow(beta1, step)))
+        denominator = square.sqrt().div_(math.sqrt(1 - math.pow(beta2, step))).add_(group["eps"])
+        weight.addcdiv_(mean, denominator, value=-lr / (1 - math.pow(beta1, step)))
         for table, piece in zip(tables, pieces, strict=True):
             table.index_copy_(0, rows, piece)
 
 
 def is_plain(optimizer: torch.optim.Optimizer) -> bool:
-    """Torch's optimizers and ours draw nothing, and keep all that they have in `state_dict`."""
+    """Tell whether it is torch's or ours: those use no RNG, and hide no state."""
     return type(optimizer).__module__.partition(".")[0] in ("torch", "reprotrain")
 
 
@@ -154,7 +154,7 @@ def regroup(
 ) -> None:
     """Give a newly built optimizer the groups that it had come to have, by their parameters' names.
 
-    The groups' rates and other options follow with `load_state_dict`.
+    The groups' learning rates and other options follow with `load_state_dict`.
     """
     if not all(name in named for group in groups for name in group):
         return  # they are not this model's, and `load_state_dict` says so if it matters

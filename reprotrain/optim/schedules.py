@@ -1,4 +1,4 @@
-"""The learning-rate schedules that the config can name.
+"""This module builds the learning rate schedules that the config can name.
 
 Powers go through `math`, which universal arithmetic can replace. It cannot replace `**`.
 """
@@ -29,7 +29,7 @@ def build_scheduler(
 
 
 def rate_factor(config: ScheduleConfig, step: int, steps: int) -> float:
-    """The factor on `optimizer.lr` at a step, counted from 1, of a schedule `steps` long."""
+    """Return the factor on `optimizer.lr` at a step, counted from 1, out of `steps`."""
     warmup = config.warmup_steps
     if config.name == "noam":
         falling, rising = math.pow(step, -0.5), step * math.pow(warmup, -1.5)

@@ -1,1 +1,1 @@
-"""Several processes that compute what one would: how they start, talk, add and stop."""
+"""Several processes compute what one would. These modules start, connect and stop them."""

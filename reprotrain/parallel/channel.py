@@ -1,4 +1,4 @@
-"""Tensors and Python values between all processes of a run, over one of torch's process groups."""
+"""A channel sends tensors and Python values between ranks, over one torch process group."""
 
 import collections
 import contextlib
@@ -49,7 +49,7 @@ class Channel:
         except RuntimeError as error:
             raise Unreachable(self.peers[0] if len(self.peers) == 1 else peer, error) from error
 
-    def swap(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Return every process's value, by rank.
 
         `all_gather_object` always takes two rounds, the first for the sizes. Here the size leads
@@ -75,7 +75,7 @@ class Channel:
         return values
 
     def close(self, together: bool) -> None:
-        """NCCL's own shutdown waits for all processes, so without them it must be aborted."""
+        """Destroy the process group. NCCL's shutdown waits for all ranks, so abort it if alone."""
         with contextlib.suppress(RuntimeError, ValueError, AssertionError):
             if not together:
                 self.process_group.abort()
@@ -83,7 +83,7 @@ class Channel:
 
 
 def bytes_in(tensor: Tensor) -> NDArray[np.uint8]:
-    """A contiguous tensor's own memory. One element counts as contiguous whatever its stride."""
+    """Return a contiguous tensor's memory as bytes. A single element may have any stride."""
     assert tensor.is_contiguous()
     return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
 

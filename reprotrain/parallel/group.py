@@ -1,4 +1,4 @@
-"""The processes of one run, and how they talk over `torch.distributed`.
+"""A group holds the processes of one run, which talk over `torch.distributed`.
 
 When one process fails or is signalled, the others usually wait for it forever, or stop at different
 steps. Here signals and exceptions travel with the ordinary messages, so that all processes learn of
@@ -29,7 +29,7 @@ _ENDLESS = datetime.timedelta(days=30)  # the heartbeat tells a busy peer from a
 
 
 class _Links(NamedTuple):
-    """Each has its own connections, so that no message can be taken for a gradient."""
+    """Keeps separate connections, so that no message can be taken for a gradient."""
 
     messages: Channel
     tensors: Channel
@@ -37,7 +37,7 @@ class _Links(NamedTuple):
 
 
 class _Failure:
-    """An exception on its way to the other processes."""
+    """Carries an exception to the other ranks."""
 
     def __init__(self, error: BaseException, rank: int) -> None:
         text = "".join(traceback.format_exception(error))
@@ -52,7 +52,7 @@ class _Failure:
 
 
 class Group:
-    """One process, until `connect` joins it to others."""
+    """Stands for all processes of a run. It has one, until `connect` joins it to others."""
 
     def __init__(self) -> None:
         self.rank, self.size = 0, 1
@@ -75,7 +75,7 @@ class Group:
         has_lost_one: Callable[[], bool] = lambda: False,
         unblock: Callable[[], None] = lambda: None,
     ) -> None:
-        """`unblock` is called if this one waits for a process that has failed or stopped."""
+        """Join the other ranks. `unblock` is called if this one waits for one that is lost."""
         on_gpu, brief = device.type == "cuda", heartbeat.clock.timeout(patience())
         hook = sys.excepthook  # torch would put the rank before each line of a traceback
         made: list[Channel] = []
@@ -128,12 +128,12 @@ class Group:
                 channel.close(together)
 
     def share(self, count: int, rank: int | None = None) -> range:
-        """The consecutive pieces of work, out of `count`, that fall to a process."""
+        """Return the consecutive pieces of work, out of `count`, that fall to a rank."""
         rank = self.rank if rank is None else rank
         return range(rank * count // self.size, (rank + 1) * count // self.size)
 
     def check_signal(self) -> None:
-        """Raise if a signal has come: on every process at the same point."""
+        """Raise if a signal has come. Every rank raises at the same point."""
         number = self._agreed_signal if self.size > 1 else self.request.signal
         if number:
             raise Interrupted(number)
@@ -142,7 +142,7 @@ class Group:
         """Return every process's value, by rank. Signals and failures travel along."""
         if self.size == 1:
             return [value]
-        messages = self._swap(self.request.signal, value)
+        messages = self._all_gather(self.request.signal, value)
         self._agreed_signal = max(number for number, _ in messages)
         for _, item in messages:
             if isinstance(item, _Failure):
@@ -163,7 +163,7 @@ class Group:
             self._broken, failure = True, _Failure(error, self.rank)
             self._links.heartbeat.own_failure = failure.error
             with contextlib.suppress(Exception):
-                self._swap(0, failure)
+                self._all_gather(0, failure)
 
     def transfer(self, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
         """Move tensors between pairs. Both sides list theirs in the same order."""
@@ -173,9 +173,9 @@ class Group:
             # NCCL has only queued it. The host waits later, at some time before the next message.
             links.heartbeat.start_waiting()
 
-    def _swap(self, number: int, value: Any) -> list[tuple[int, Any]]:
+    def _all_gather(self, number: int, value: Any) -> list[tuple[int, Any]]:
         with self._exchanging() as links:
-            return links.messages.swap((number, value))
+            return links.messages.all_gather((number, value))
 
     @contextlib.contextmanager
     def _exchanging(self) -> Iterator[_Links]:

@@ -71,7 +71,7 @@ class Heartbeat:
             message = _CLOSING if clock.wait(_INTERVAL, self._is_closing) else self.own_failure
             began = clock.now()
             try:
-                heard = self.channel.swap(message)
+                heard = self.channel.all_gather(message)
             except Unreachable as error:
                 is_silent = clock.now() - began > 0.9 * patience()
                 self.failure = silence(error.who) if is_silent else lost(error)

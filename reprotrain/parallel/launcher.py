@@ -1,4 +1,4 @@
-"""Joining the processes that torchrun, srun or the user's script has started.
+"""This module joins the processes that torchrun, srun or the user's script has started.
 
 A launcher's store outlives a restart, with the addresses of dead processes in it. A restarted run
 that read them would hang, so each attempt meets under a name that no earlier one has used.
@@ -23,20 +23,20 @@ from .group import Group
 
 
 def launched_size() -> int:
-    """The number of processes that were started for us; 1 if none were."""
+    """Return the launcher's world size, or 1 if there is no launcher."""
     if dist.is_available() and dist.is_initialized():
         return dist.get_world_size()
     return int(os.environ.get("WORLD_SIZE", 1)) if "RANK" in os.environ else slurm.task_count()
 
 
 def local_rank() -> int:
-    """This process's number among those on its host, as far as its launcher says."""
+    """Return this process's rank on its host, as far as its launcher says."""
     number = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID") or 0
     return int(number) if launched_size() > 1 else 0
 
 
 def join_launched(group: Group, device: torch.device, purpose: Callable[[], str]) -> None:
-    """The tasks of an `srun` join only if they have one purpose."""
+    """Connect the group. The tasks of an `srun` join only if their `purpose` is the same."""
     if dist.is_initialized():
         group.connect(None, dist.get_rank(), dist.get_world_size(), device)
     elif "RANK" in os.environ:
@@ -52,9 +52,9 @@ def join_launched(group: Group, device: torch.device, purpose: Callable[[], str]
 
 
 def place_among_neighbours(group: Group, name: str) -> int:
-    """How many GPUs past the one that `run.device` names this process's is.
+    """Return this rank's offset from the GPU that `run.device` names.
 
-    None, if the processes that see the same GPUs each name their own.
+    It is 0 if the ranks that see the same GPUs each name their own.
     """
     everyone = group.gather((str(torch.cuda.get_device_properties(0).uuid), name))
     gpus = everyone[group.rank][0]
@@ -65,7 +65,7 @@ def place_among_neighbours(group: Group, name: str) -> int:
 
 @contextlib.contextmanager
 def on_loopback() -> Iterator[None]:
-    """So that processes on one host open no port to the network."""
+    """Make gloo use loopback, so that processes on one host open no port to the network."""
     name = "GLOO_SOCKET_IFNAME"
     before = os.environ.get(name)
     os.environ[name] = "lo" if sys.platform == "linux" else "lo0"

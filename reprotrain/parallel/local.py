@@ -1,4 +1,4 @@
-"""Starting the other processes of a run on this host.
+"""This module starts the other processes of a run on this host.
 
 Torch's own launchers make the caller a bystander, so `for epoch in trainer` could not run in it.
 Here the caller is process 0. The others end as soon as it is gone, however that went, so that a
@@ -32,8 +32,8 @@ from .heartbeat import lost_at_start, patience, silence
 from .launcher import on_loopback
 from .open_files import reopen_files
 
-_WORTH_IT = 10  # steps below which starting processes costs more than it saves
-_GLANCE = 0.005  # seconds between two looks at the processes that are starting
+_FEWEST_STEPS = 10  # steps below which starting processes costs more than it saves
+_POLL_SECONDS = 0.005  # seconds between two looks at the processes that are starting
 _BOOTSTRAP = """
 import pickle, sys
 sys.path[:] = pickle.load(sys.stdin.buffer)
@@ -43,11 +43,11 @@ function(*arguments)
 
 
 def process_count(config: Config, device: torch.device, launched: int) -> int:
-    """The number of processes to train on. `launched` of them exist already."""
+    """Return the number of processes to train on. `launched` of them exist already."""
     shards = config.trainer.shards
     wanted = launched if launched > 1 else config.run.procs
     if wanted == "auto":
-        if (config.trainer.max_steps or _WORTH_IT) < _WORTH_IT:
+        if (config.trainer.max_steps or _FEWEST_STEPS) < _FEWEST_STEPS:
             return 1
         on_the_busiest = math.ceil(shards / max(1, capacity(config, device)))
         return math.ceil(shards / on_the_busiest)  # more processes would only wait for that one
@@ -61,7 +61,7 @@ def process_count(config: Config, device: torch.device, launched: int) -> int:
 
 
 def capacity(config: Config, device: torch.device) -> int:
-    """How many processes this host could keep busy."""
+    """Return how many processes this host could keep busy."""
     if device.type == "cuda":
         return torch.cuda.device_count() - device.index
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -72,17 +72,17 @@ def capacity(config: Config, device: torch.device) -> int:
 
 
 def can_fork(config: Config) -> bool:
-    """A fork has the data and the imports already, but no threads.
+    """Tell whether the other ranks can be forks, which have the data and imports already.
 
-    That rules out OpenMP, and any host with a GPU: autograd starts a thread for each that there is,
-    used or not, and then refuses to run in a fork.
+    A fork has no threads. That rules out OpenMP, and any host with a GPU: autograd starts a thread
+    for each GPU, used or not, and then refuses to run in a fork.
     """
     on_one_thread = config.trainer.threads == 1 and torch.cuda.device_count() == 0
     return sys.platform == "linux" and on_one_thread
 
 
-class _Seat(NamedTuple):
-    """Where one process meets the others."""
+class _Rendezvous(NamedTuple):
+    """Tells one rank where to meet the others."""
 
     folder: Path
     rank: int
@@ -106,7 +106,7 @@ class _Seat(NamedTuple):
 
 
 class LocalProcesses:
-    """Processes 1 and up. Each has one of the devices, and calls `serve` once connected."""
+    """Owns ranks 1 and up. Each has one of the devices, and calls `serve` once connected."""
 
     def __init__(self) -> None:
         self._children: dict[int, subprocess.Popen[bytes] | None] = {}  # by pid; None for a fork
@@ -116,14 +116,14 @@ class LocalProcesses:
     def fork(
         self, group: Group, devices: Sequence[torch.device], serve: Callable[[], None]
     ) -> None:
-        own, *others = self._seats(devices)
+        own, *others = self._plan(devices)
         sys.stdout.flush()  # or each fork would print what is buffered
-        for seat in others:
+        for place in others:
             if pid := os.fork():
                 self._children[pid] = None
             else:
                 reopen_files()
-                _serve(serve, group, seat)
+                _serve(serve, group, place)
         self._meet(group, own, others)
 
     def spawn(
@@ -133,9 +133,9 @@ class LocalProcesses:
         serve: Callable[[Group, torch.device], None],
     ) -> None:
         """Start new interpreters. `serve` is sent to them by cloudpickle."""
-        own, *others = self._seats(devices)
-        for seat in others:
-            child = run_fresh(_serve_spawned, serve, seat)
+        own, *others = self._plan(devices)
+        for place in others:
+            child = run_fresh(_serve_spawned, serve, place)
             self._children[child.pid] = child
         self._meet(group, own, others)
 
@@ -143,13 +143,13 @@ class LocalProcesses:
         return len(self._children)
 
     def kill(self) -> None:
-        """They hold nothing that is not stored, so they need no grace."""
+        """Kill the children at once. They hold nothing that is not stored."""
         self._were_killed = True
         for pid in self._children:
             os.kill(pid, signal.SIGKILL)
 
     def deaths(self) -> Iterator[str]:
-        """What the system says of those that have ended by no act of ours."""
+        """Describe each child that was ended by a signal which we did not send."""
         if self._were_killed or not hasattr(os, "waitid"):
             return
         time.sleep(0.1)  # a process's sockets close just before it ends
@@ -171,23 +171,23 @@ class LocalProcesses:
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _seats(self, devices: Sequence[torch.device]) -> list[_Seat]:
+    def _plan(self, devices: Sequence[torch.device]) -> list[_Rendezvous]:
         self._folder = folder = Path(tempfile.mkdtemp(prefix="reprotrain-"))
         size, pid = len(devices), os.getpid()
-        return [_Seat(folder, rank, size, device, pid) for rank, device in enumerate(devices)]
+        return [_Rendezvous(folder, rank, size, device, pid) for rank, device in enumerate(devices)]
 
-    def _meet(self, group: Group, own: _Seat, others: list[_Seat]) -> None:
-        """Connecting cannot be interrupted, so first wait until all are about to."""
+    def _meet(self, group: Group, own: _Rendezvous, others: list[_Rendezvous]) -> None:
+        """Wait until all ranks are ready, and then connect, which cannot be interrupted."""
         stopped_for = 0.0  # counted, since the clock goes on while a whole job is suspended
-        while not all(seat.ready.exists() for seat in others):
+        while not all(place.ready.exists() for place in others):
             if self._has_lost_one():
                 raise lost_at_start()
             if group.request.signal:
                 raise Interrupted(group.request.signal)
-            stopped_for = stopped_for + _GLANCE if self._has_stopped_one() else 0
+            stopped_for = stopped_for + _POLL_SECONDS if self._has_stopped_one() else 0
             if stopped_for > patience():
                 raise silence("Another process")
-            heartbeat.clock.wait(_GLANCE)
+            heartbeat.clock.wait(_POLL_SECONDS)
         own.all_are_ready.touch()
         own.connect(group, has_lost_one=self._has_lost_one, unblock=self.kill)
 
@@ -233,19 +233,19 @@ def run_fresh(
         )
 
 
-def _serve_spawned(serve: Callable[[Group, torch.device], None], seat: _Seat) -> None:
+def _serve_spawned(serve: Callable[[Group, torch.device], None], place: _Rendezvous) -> None:
     group = Group()
-    _serve(lambda: serve(group, seat.device), group, seat)
+    _serve(lambda: serve(group, place.device), group, place)
 
 
-def _serve(serve: Callable[[], None], group: Group, seat: _Seat) -> NoReturn:
+def _serve(serve: Callable[[], None], group: Group, place: _Rendezvous) -> NoReturn:
     try:
-        signals.die_with(seat.first_pid)
+        signals.die_with(place.first_pid)
         with group.request.listening():
-            seat.ready.touch()
-            while not seat.all_are_ready.exists():
-                time.sleep(_GLANCE)
-            seat.connect(group)
+            place.ready.touch()
+            while not place.all_are_ready.exists():
+                time.sleep(_POLL_SECONDS)
+            place.connect(group)
             serve()
             group.close()
     except BaseException as error:

@@ -1,4 +1,4 @@
-"""The files that are open when a process forks.
+"""A forked process must reopen the files that it reads.
 
 A fork shares its parent's position in each of them, so two processes that seek and read get each
 other's examples. Opening a file on first use does not help: we have digested the data set by then.

@@ -1,4 +1,4 @@
-"""Turning SIGTERM, SIGINT and SIGUSR1 into a request to stop at the next safe point.
+"""SIGTERM, SIGINT and SIGUSR1 become a request to stop at the next safe point.
 
 An exception raised by a signal could strike between an update and the counters that record it,
 and a save made then would hold half a step. So the handler only takes note.
@@ -23,17 +23,8 @@ class StopRequest:
         self.is_urgent = False  # a second Ctrl-C has come
         self._since = 0.0
 
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        if threading.current_thread() is not threading.main_thread():
-            yield  # only the main thread may set handlers
-            return
-        before = {number: signal.signal(number, self._note) for number in STOP_SIGNALS}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    def listening(self) -> contextlib.AbstractContextManager[None]:
+        return handled_by(self._note)
 
     def _note(self, number: int, _: object) -> None:
         if not self.signal:
@@ -73,6 +64,18 @@ class StopRequest:
                 signal.set_wakeup_fd(before)
                 writer.shutdown(socket.SHUT_WR)
                 watcher.join()
+
+
+@contextlib.contextmanager
+def handled_by(handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Set the handler of the stop signals, if this is the main thread. No other thread may."""
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, signal.SIG_DFL if previous is None else previous)
 
 
 def _is_second_ctrl_c(number: int, first_signal_at: float) -> bool:

@@ -1,4 +1,4 @@
-"""Finding the other tasks that `srun` has started.
+"""This module finds the other tasks that `srun` has started.
 
 Tasks that run the same command are one run. But `srun` is also used for a run in each task, as with
 `seed=$SLURM_PROCID`, and a script may train in one task only. So the tasks first compare what they
@@ -21,7 +21,7 @@ SIZE = "SLURM_STEP_NUM_TASKS"  # unlike SLURM_NTASKS, it is not set in the batch
 
 
 def task_count() -> int:
-    """1 unless `srun` has started this process as one of several, which may yet be one run."""
+    """Return the number of tasks that `srun` has started with this one, or 1 outside `srun`."""
     is_task = "SLURM_PROCID" in os.environ and "SLURM_PTY_PORT" not in os.environ
     return int(os.environ.get(SIZE, 1)) if is_task else 1
 
@@ -31,12 +31,12 @@ def is_on_one_host() -> bool:
 
 
 def first_host(hosts: str) -> str:
-    """Of a list such as `gpu[07-09,12],cpu3`."""
+    """Return the first host of a list such as `gpu[07-09,12],cpu3`."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).partition(",")[0]
 
 
 def meet(purpose: str) -> tuple[Any, int, int] | None:
-    """Return a new store, this task's rank and their number; or None, to be alone from now on."""
+    """Return a new store, the rank and the world size; or None, to be alone from now on."""
     rank, size = int(os.environ["SLURM_PROCID"]), task_count()
     try:
         shared = _store(rank)
@@ -56,7 +56,7 @@ def meet(purpose: str) -> tuple[Any, int, int] | None:
 
 
 def _verdict(store: Any, size: int) -> str:
-    """The first one that is posted holds for all, so none joins a task that has given up."""
+    """Agree whether to train together. The first verdict holds, so none joins one that gave up."""
     keys = [f"purpose {other}" for other in range(size)]
     try:
         store.wait(keys)
@@ -69,7 +69,7 @@ def _verdict(store: Any, size: int) -> str:
 
 @functools.cache
 def _store(rank: int) -> Any:
-    """Task 0 keeps it, on a port that follows from the job's number."""
+    """Connect to the store that task 0 keeps, on a port that follows from the job's number."""
     names = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
     key = xxhash.xxh32_intdigest(" ".join(os.environ.get(name, "") for name in names).encode())
     port = int(os.environ.get("MASTER_PORT", 10_000 + key % 20_000))

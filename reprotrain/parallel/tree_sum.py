@@ -1,4 +1,4 @@
-"""Adding the shards' gradients in one fixed tree, wherever each shard was computed.
+"""The shards' gradients are added in one fixed tree, wherever each shard was computed.
 
 Float addition is not associative, so `all_reduce`, whose order follows the number of
 processes, gives other bits on each. Here the sum of shards lo..hi is always that of the
@@ -24,7 +24,7 @@ _PACKED = 1 << 18  # smaller tensors travel together; larger ones from where the
 
 @dataclass
 class Gradients:
-    """Gradients by the parameter's position. One that no shard used is absent."""
+    """Holds gradients by the parameter's position. One that no shard used is absent."""
 
     dense: dict[int, Tensor] = field(default_factory=dict)
     sparse: dict[int, Tensor] = field(default_factory=dict)
@@ -69,7 +69,7 @@ def fold(span: Span, node: Callable[[Span], T | None], add: Callable[[T, T], T])
 
 
 def subtrees(span: Span, leaves: range) -> Iterator[Span]:
-    """The largest subtrees that lie within `leaves`: at most two for each level."""
+    """Yield the largest subtrees that lie within `leaves`: at most two for each level."""
     low, high = span
     if leaves.start <= low and high <= leaves.stop:
         yield span
@@ -80,7 +80,7 @@ def subtrees(span: Span, leaves: range) -> Iterator[Span]:
 
 
 class _Outline(NamedTuple):
-    """What a subtree's sum holds, so that the others know what they will be sent."""
+    """Describes a subtree's sum, so that the other ranks know what they will be sent."""
 
     dense: list[int]
     sparse: dict[int, tuple[int, int]]  # the number of sparse dimensions, and of rows
@@ -92,10 +92,11 @@ class _Outline(NamedTuple):
 
 
 class TreeSum:
-    """One sum of `count` leaves, shaped like `parameters`. Call `compute`, then `finish`."""
+    """Sums `count` leaves that are shaped like `parameters`. Call `compute`, then `finish`."""
 
     def __init__(self, group: Group, count: int, parameters: Sequence[Tensor]) -> None:
         self.group, self.root, self.parameters = group, (0, count), parameters
+        self.peers = [rank for rank in range(group.size) if rank != group.rank]
         self.mine: dict[Span, Gradients] = {}
         self.outlines: list[dict[Span, _Outline]] = []  # of each process's subtrees
 
@@ -138,13 +139,12 @@ class TreeSum:
 
     def _finish_dense(self, bucket: list[int]) -> Tensor:
         """Sum a bucket's tensors, laid end to end. Each process adds one slice, for all."""
-        group, first = self.group, self.parameters[bucket[0]]
+        group, peers, first = self.group, self.peers, self.parameters[bucket[0]]
         size = sum(self.parameters[index].numel() for index in bucket)
         portions = [
             slice(r.start, r.stop) for r in (group.share(size, k) for k in range(group.size))
         ]
         own = portions[group.rank]
-        peers = [rank for rank in range(group.size) if rank != group.rank]
         flats, slices = [], {}
         sends: list[Transfer] = []
         receives: list[Transfer] = []
@@ -185,8 +185,7 @@ class TreeSum:
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     def _finish_sparse(self) -> Gradients:
-        """Sparse sums hold few rows, so each process takes all of them and adds for itself."""
-        peers = [rank for rank in range(self.group.size) if rank != self.group.rank]
+        """Sum the sparse gradients. They hold few rows, so each rank adds all of them itself."""
         sends: list[Transfer] = []
         receives: list[Transfer] = []
         pieces = []
@@ -197,7 +196,7 @@ class TreeSum:
                     if rank == self.group.rank:
                         gradient = self.mine[span].sparse[index]
                         pair = gradient.indices().contiguous(), gradient.values().contiguous()
-                        sends += [(tensor, peer) for peer in peers for tensor in pair]
+                        sends += [(tensor, peer) for peer in self.peers for tensor in pair]
                     else:
                         indices = like.new_empty(dimensions, rows, dtype=torch.int64)
                         pair = indices, like.new_empty(rows, *like.shape[dimensions:])

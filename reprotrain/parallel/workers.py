@@ -1,4 +1,4 @@
-"""Forked workers that call one function, for the loader.
+"""The loader calls one function in forked workers.
 
 Torch's `DataLoader` cannot stand in for them. In its workers `get_worker_info()` answers, so a data
 set that seeds itself by it, as many do, would give other bits with workers than without. And it

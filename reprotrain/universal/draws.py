@@ -1,6 +1,6 @@
-"""Random numbers that depend on no device.
+"""These random numbers are the same on every device.
 
-Each operation takes one whole number from torch's CPU generator, which is keyed, saved and restored
+Each operation takes one integer from torch's CPU RNG, which is keyed, saved and restored
 as in any run. That is the key of a Philox generator, whose output is a function of a counter.
 """
 
@@ -26,7 +26,7 @@ def bits(shape: Sequence[int], kind: type[np.integer], generator: Generator) -> 
 
 
 def integers(shape: Sequence[int], low: int, high: int, generator: Generator) -> Tensor:
-    """From `low` to just under `high`."""
+    """Draw integers from `low` to just under `high`."""
     draws = bits(shape, np.uint64, generator)
     if high - low < 2**64:
         draws %= np.uint64(high - low)
@@ -35,13 +35,13 @@ def integers(shape: Sequence[int], low: int, high: int, generator: Generator) ->
 
 
 def uniform(like: Tensor, generator: Generator) -> Tensor:
-    """From 0 to just under 1, with as many bits as the type has."""
+    """Draw numbers from 0 to just under 1, with as many bits as the dtype has."""
     kind, size = (np.int64, 53) if like.dtype is torch.float64 else (np.int32, 24)
     whole = torch.from_numpy(bits(like.shape, kind, generator)) & ((1 << size) - 1)
     return whole.to(like.device, like.dtype).mul_(1 / (1 << size))
 
 
-def coins(shape: Sequence[int], chance: float, generator: Generator) -> Tensor:
+def bernoulli(shape: Sequence[int], chance: float, generator: Generator) -> Tensor:
     threshold = round(chance * 2**32)
     if threshold == 2**32:
         return torch.ones(shape, dtype=torch.bool, device="cpu")
@@ -53,7 +53,7 @@ def exponential(like: Tensor, generator: Generator) -> Tensor:
 
 
 def normal(like: Tensor, generator: Generator) -> Tensor:
-    """By Box and Muller: a point at a random angle gives two."""
+    """Draw normal numbers by the Box-Muller transform, in which each random point gives two."""
     half = like.new_empty(-(-like.numel() // 2))
     radius = functions.sqrt(exponential(half, generator).mul_(2))
     angle = uniform(half, generator).mul_(2 * math.pi)

@@ -1,4 +1,4 @@
-"""exp, log and the other functions, as polynomials in the basic operations.
+"""exp, log and the other functions are computed as polynomials in the basic operations.
 
 Each library has its own, and they differ in the last bit. Each of these takes float32 or float64,
 and gives the same type.
@@ -17,7 +17,7 @@ from .scalars import precise
 
 
 def _in_parts(constant: mpmath.mpf, bits: int, count: int) -> list[float]:
-    """All but the last are short, so that their product with a whole number is exact."""
+    """Split a constant into terms. All but the last have exact products with integers."""
     if count == 1:
         return [float(constant)]
     first = precise.fadd(constant, 0, prec=bits)
@@ -74,7 +74,7 @@ _FORMATS = {
 
 
 def divided(a: Tensor | float, b: Tensor | float) -> Tensor:
-    """`a / b`. Given a plain number on either side, torch may multiply by a reciprocal."""
+    """Return `a / b`. Given a plain number on either side, torch may multiply by a reciprocal."""
     if not isinstance(b, Tensor):
         assert isinstance(a, Tensor)
         return a / a.new_full((), b)
@@ -82,7 +82,7 @@ def divided(a: Tensor | float, b: Tensor | float) -> Tensor:
 
 
 def sqrt(x: Tensor) -> Tensor:
-    """On a CPU, torch's goes to a library that does not always round it as IEEE 754 says."""
+    """Return the root as IEEE 754 rounds it, which torch's CPU library does not always do."""
     if not x.is_cpu:
         return x.sqrt()
     result = torch.empty_like(x)
@@ -106,7 +106,7 @@ def expm1(x: Tensor) -> Tensor:
 
 
 def _exp_in_factors(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """exp(x) = exp(r) * 2^n with a small r. Return exp(r) - 1, and 2^n as two factors.
+    """Write exp(x) as exp(r) * 2^n with a small r. Return exp(r) - 1, and 2^n as two factors.
 
     One factor could hold neither the smallest powers nor the largest.
     """
@@ -142,7 +142,7 @@ def log2(x: Tensor) -> Tensor:
 
 
 def _log_in_terms(x: Tensor) -> tuple[Tensor, Tensor]:
-    """x = m * 2^n with m near 1. Return n, and log(m) = 2 atanh((m - 1) / (m + 1))."""
+    """Write x as m * 2^n with m near 1. Return n, and log(m) = 2 atanh((m - 1) / (m + 1))."""
     is_usual = (x > 0) & (x < math.inf)
     m, n = torch.frexp(x.where(is_usual, 1))
     is_low = m < math.sqrt(0.5)
@@ -164,7 +164,7 @@ def softplus(x: Tensor) -> Tensor:
 
 
 def power(base: Tensor, exponent: Tensor) -> Tensor:
-    """In float64, since the exponent magnifies the logarithm's error."""
+    """Compute the power in float64, since the exponent magnifies the logarithm's error."""
     x, y = base.double(), exponent.double()
     is_whole = y == y.floor()
     is_odd = is_whole & (y * 0.5 != (y * 0.5).floor())
@@ -188,7 +188,7 @@ def erf(x: Tensor) -> Tensor:
 
 
 def erfinv(x: Tensor) -> Tensor:
-    """Winitzki's estimate, which is right to 0.2%, and then Newton's method."""
+    """Invert erf by Newton's method, from Winitzki's estimate, which is right to 0.2%."""
     y = x.double().abs()
     w = log1p(-y).add_(log1p(y))
     middle = w * 0.5 + 2 / (math.pi * 0.147)
@@ -200,7 +200,7 @@ def erfinv(x: Tensor) -> Tensor:
 
 
 def sin(x: Tensor, quarter_turns: int = 0) -> Tensor:
-    """Of x plus some quarter turns."""
+    """Return the sine of x plus some quarter turns."""
     r = x.to(torch.float64, copy=True)
     n = (r * (2 / math.pi)).round_()
     for part in _QUARTER_TURN:

@@ -1,6 +1,6 @@
-"""Putting our operations in torch's place, and refusing those that we lack.
+"""A dispatch mode puts our operations in torch's place, and refuses those that we lack.
 
-A dispatch mode sees each of torch's operations below autograd, so backward passes go through it as
+It sees each of torch's operations below autograd, so backward passes go through it as
 forward ones do. Our kernels run outside it: what they call is torch's own.
 """
 
@@ -20,14 +20,14 @@ from .. import torch_private
 from ..errors import ReprotrainError
 from ..installation import PACKAGE
 from . import products, scalars
-from .operations import AS_THEY_ARE, COMPOSITES, KERNELS
+from .operations import COMPOSITES, EXACT_OPERATIONS, KERNELS
 from .operations.table import Kernel, Unsupported, is_basic
 
 Handler = Callable[..., Any]
 
 
 class _Replacements:
-    """Those that are the whole process's. They last while any thread is in a run."""
+    """Applies the process-wide patches for as long as any thread is in a run."""
 
     def __init__(self) -> None:
         self.users, self.lock, self.undoing = 0, threading.Lock(), contextlib.ExitStack()
@@ -53,7 +53,7 @@ class _Replacements:
         stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
         attention.set_fastpath_enabled(False)
         stack.enter_context(torch_private.composites_replaced(COMPOSITES))
-        stack.callback(products.forget)
+        stack.callback(products.clear_cache)
 
 
 _replacements = _Replacements()
@@ -62,7 +62,7 @@ _this_thread = threading.local()
 
 @contextlib.contextmanager
 def universal_arithmetic() -> Iterator[None]:
-    """For this thread, and those that it starts."""
+    """Use universal arithmetic in this thread, and in those that it starts."""
     with (
         _replacements,
         # With these libraries, torch would take a layer past the operations that we know.
@@ -116,7 +116,7 @@ def _handler_for(operation: Any) -> Handler:
     library, name, _ = str(operation).split(".")
     functional = name if name.endswith("__") else name.removesuffix("_")
     full = functional if library == "aten" else f"{library}.{functional}"
-    if full in AS_THEY_ARE:
+    if full in EXACT_OPERATIONS:
         return operation  # type: ignore[no-any-return]
     if full.startswith("_foreach_"):
         return _within(functools.partial(_one_by_one, name.removeprefix("_foreach_")))
@@ -124,7 +124,7 @@ def _handler_for(operation: Any) -> Handler:
         return _by_kernel(operation, kernel, in_place=name not in KERNELS)
     if composite := torch_private.composite_of(operation):  # these come whole in inference mode
         return _within(composite)
-    return functools.partial(_on_whole_numbers_only, operation)
+    return functools.partial(_on_integers_only, operation)
 
 
 def _within(function: Handler) -> Handler:
@@ -154,9 +154,9 @@ def _by_kernel(operation: Any, kernel: Kernel, in_place: bool) -> Handler:
         tensors = _tensors_in(*args, *kwargs.values())
         if any(tensor.is_meta for tensor in tensors):
             return operation(*args, **kwargs)
-        if not kernel.for_whole_numbers and not any(map(_has_fractions, tensors)):
+        if not kernel.for_integers and not any(map(_is_float, tensors)):
             result = operation(*args, **kwargs)
-            if not any(map(_has_fractions, _tensors_in(result))):
+            if not any(map(_is_float, _tensors_in(result))):
                 return result
         for tensor in tensors:
             if not (is_basic(tensor) or kernel.takes(tensor)):
@@ -181,15 +181,15 @@ def _stored(result: Any, targets: Any, may_resize: bool) -> Any:
     return targets[0] if len(targets) == 1 else tuple(targets)
 
 
-def _on_whole_numbers_only(operation: Any, *args: Any, **kwargs: Any) -> Any:
-    """Torch's arithmetic on integers is exact."""
+def _on_integers_only(operation: Any, *args: Any, **kwargs: Any) -> Any:
+    """Run torch's own operation if it has only integers, on which it is exact."""
     is_doubtful = (
         operation.namespace != "aten" or torch.Tag.nondeterministic_seeded in operation.tags
     )
-    if is_doubtful or any(map(_has_fractions, _tensors_in(*args, *kwargs.values()))):
+    if is_doubtful or any(map(_is_float, _tensors_in(*args, *kwargs.values()))):
         raise Unsupported
     result = operation(*args, **kwargs)
-    if any(map(_has_fractions, _tensors_in(result))):
+    if any(map(_is_float, _tensors_in(result))):
         raise Unsupported
     return result
 
@@ -204,12 +204,12 @@ def _tensors_in(*values: Any) -> list[Tensor]:
     return found
 
 
-def _has_fractions(tensor: Tensor) -> bool:
+def _is_float(tensor: Tensor) -> bool:
     return (tensor.dtype.is_floating_point or tensor.dtype.is_complex) and not tensor.is_meta
 
 
 def _refusal(operation: Any, case: str) -> ReprotrainError:
-    """It names the innermost line that is neither torch's nor ours."""
+    """Build the error, naming the innermost line that is neither torch's nor ours."""
     folders = Path(torch.__file__).parent, PACKAGE
     lines = [each for each in traceback.extract_stack() if each.filename != contextlib.__file__]
     others = [each for each in lines if not any(map(Path(each.filename).is_relative_to, folders))]

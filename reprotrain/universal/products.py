@@ -1,4 +1,4 @@
-"""Matrix products whose sums are exact, so that any library may add in any order.
+"""These matrix products have exact sums, so that any library may add in any order.
 
 Each row of the left matrix and each column of the right one is rounded to a *grid*: to whole
 multiples of a power of two, chosen so that its length is at most 2^26.5 of them. By Cauchy and
@@ -30,12 +30,12 @@ class _Rounded(NamedTuple):
     shifts: Array  # 1.5 * 2^52 times each grid's step
 
 
-# A recurrent layer's matrix is used at each position. By where it lies: its digest, and its grid.
-_kept: dict[object, tuple[int, _Rounded]] = {}
+# A recurrent layer's matrix is used at each position. By where it lies: its hash, and its grid.
+_cache: dict[object, tuple[int, _Rounded]] = {}
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` in float32, for two matrices or two stacks of them."""
+    """Return `a @ b` in float32, for two matrices or two stacks of them."""
     if not a.numel() or not b.numel() or a.shape[-1] != b.shape[-2]:
         return a @ b  # zeros, or torch's error
     pieces = [(a, b)]
@@ -47,13 +47,13 @@ def product(a: Tensor, b: Tensor) -> Tensor:
     return result.float().add_(0.0)  # a sum of zeros has a sign that follows the order
 
 
-def forget() -> None:
-    _kept.clear()
+def clear_cache() -> None:
+    _cache.clear()
 
 
 def _short_product(a: Tensor, b: Tensor) -> Tensor:
-    left = (_remembered if b.shape[-1] <= _THIN < a.shape[-2] else _rounded)(a, -1)
-    right = (_remembered if a.shape[-2] <= _THIN < b.shape[-1] else _rounded)(b, -2)
+    left = (_cached if b.shape[-1] <= _THIN < a.shape[-2] else _rounded)(a, -1)
+    right = (_cached if a.shape[-2] <= _THIN < b.shape[-1] else _rounded)(b, -2)
     if left is None or right is None:
         finite = _short_product(a.nan_to_num(0, 0, 0), b.nan_to_num(0, 0, 0))
         return finite.add_(_infinite_terms(a, b))
@@ -62,7 +62,7 @@ def _short_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _rounded(matrix: Tensor, dim: int) -> _Rounded | None:
-    """None if it is not all finite."""
+    """Round each row or column to its grid. Return None if an element is not finite."""
     library = library_for(matrix)
     is_dense = 1 in matrix.stride()[-2:]  # as a library wants it
     layout = torch.preserve_format if is_dense else torch.contiguous_format
@@ -74,7 +74,7 @@ def _rounded(matrix: Tensor, dim: int) -> _Rounded | None:
         return None
 
     def power_of_four(y: Array) -> Array:
-        """The n for which 2^(2n - 1023) <= y < 2^(2n - 1021). The step is then 2^(n - 537)."""
+        """Return the n with 2^(2n - 1023) <= y < 2^(2n - 1021). The step is then 2^(n - 537)."""
         return y.view(library.int64) >> 53
 
     # Those quick sums differ between machines, but only their powers of four are needed. In the
@@ -88,24 +88,24 @@ def _rounded(matrix: Tensor, dim: int) -> _Rounded | None:
     return _Rounded(x, shifts)
 
 
-def _remembered(x: Tensor, dim: int) -> _Rounded | None:
-    """Known by its content, since not every write to a tensor can be seen."""
+def _cached(x: Tensor, dim: int) -> _Rounded | None:
+    """Cache `_rounded` by a hash of the content, since not every write to a tensor can be seen."""
     stored = x if x.is_contiguous() else x.mT
     if not (x.is_cpu and x.dim() == 2 and x.numel() >= _WORTH_KEEPING and stored.is_contiguous()):
         return _rounded(x, dim)
     place = x.data_ptr(), x.shape, x.stride(), dim, library_for(x)
-    digest = xxhash.xxh3_128_intdigest(stored.numpy(force=True).data)
-    if (known := _kept.get(place)) is not None and known[0] == digest:
+    hashed = xxhash.xxh3_128_intdigest(stored.numpy(force=True).data)
+    if (known := _cache.get(place)) is not None and known[0] == hashed:
         return known[1]
     if (rounded := _rounded(x, dim)) is not None:
-        if sum(math.prod(each.values.shape) for _, each in list(_kept.values())) > _MOST_KEPT:
-            forget()
-        _kept[place] = digest, rounded
+        if sum(math.prod(each.values.shape) for _, each in list(_cache.values())) > _MOST_KEPT:
+            clear_cache()
+        _cache[place] = hashed, rounded
     return rounded
 
 
 def _is_coarse(result: Array, left: _Rounded, right: _Rounded) -> bool:
-    """Whether most results are far smaller than the lengths would suggest.
+    """Tell whether most results are far smaller than the lengths would suggest.
 
     Then each side's large elements meet the other's small ones, which the grid has cut short. It
     happens when one feature is in millions and another in fractions.
@@ -117,7 +117,7 @@ def _is_coarse(result: Array, left: _Rounded, right: _Rounded) -> bool:
 
 
 def _in_slices(a: Tensor, b: Tensor) -> Tensor:
-    """With no bit lost: what a grid cuts off gets a finer grid of its own, until none is left."""
+    """Multiply with no bit lost: what a grid cuts off gets a finer grid, until none is left."""
     lefts, rights = list(_slices(a, -1)), list(_slices(b, -2))
     terms = {(i, j): (x, y) for i, x in enumerate(lefts) for j, y in enumerate(rights)}
     result = a.new_zeros(*a.shape[:-1], b.shape[-1], dtype=torch.float64)
@@ -135,7 +135,7 @@ def _slices(x: Tensor, dim: int) -> Iterator[Tensor]:
 
 
 def _infinite_terms(a: Tensor, b: Tensor) -> Tensor:
-    """Their sum, or 0. They are counted, since a library may skip the 0 in 0 * inf."""
+    """Sum the terms that are not finite. They are counted, as a library may skip 0 * inf."""
 
     def count(left: Tensor, right: Tensor) -> Tensor:
         return left.double() @ right.double()

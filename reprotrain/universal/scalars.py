@@ -1,4 +1,4 @@
-"""Python's own arithmetic, where that differs between machines.
+"""Python's own arithmetic is replaced here, where it differs between machines.
 
 `math` calls the system's C library, and schedules and scores call `math`. The functions here are
 computed to 128 bits in whole numbers, and then rounded.
@@ -33,7 +33,10 @@ _inside = threading.local()  # mpmath calls `math` itself, to choose how many bi
 
 
 def replacements(is_active: Callable[[], bool]) -> Iterator[tuple[Any, str, Any]]:
-    """Each with its module and name. One that is imported by name stays, and so asks first."""
+    """Yield each replacement with its module and name.
+
+    One that is imported by name outlives the run, so each asks `is_active` first.
+    """
     for name, function in PRECISE.items():
         yield math, name, _rounded_once(getattr(math, name), function, is_active)
     if sys.version_info >= (3, 12):  # from which `sum` makes up for its rounding

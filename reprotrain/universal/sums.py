@@ -1,4 +1,4 @@
-"""Sums in one fixed order.
+"""These sums have one fixed order.
 
 Torch's own order follows the width of the CPU's vectors and the number of threads. Adding one whole
 tensor to another has no order, so each sum here is a tree of such additions. A term passes through
@@ -18,7 +18,7 @@ Array = Any  # a tensor, or NumPy's view of one
 
 
 def library_for(x: Tensor) -> Any:
-    """It decides no bit. On one thread NumPy is the quicker, in products and in small steps."""
+    """Choose NumPy or torch, which give the same bits. On one thread NumPy is the quicker."""
     return np if x.is_cpu and torch.get_num_threads() == 1 else torch
 
 
@@ -36,7 +36,7 @@ def total(
     keepdim: bool = True,
     combine: Callable[[Array, Array], Array] = operator.add,
 ) -> Tensor:
-    """The order follows the shape alone, and not how the elements lie in memory."""
+    """Sum in an order that follows the shape alone, and not how the elements lie in memory."""
     dims = dims_of(x, dims)
     shape = [1 if d in dims else n for d, n in enumerate(x.shape) if keepdim or d not in dims]
     if not dims:
@@ -60,7 +60,7 @@ def total(
 
 
 def running(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Each element with all before it. Each round doubles how far back the elements reach."""
+    """Combine each element with all before it. Each round doubles how far back they reach."""
     x, size, reach = x.clone(), x.size(dim) if x.dim() else 1, 1
     while reach < size:
         later = x.narrow(dim, reach, size - reach)
@@ -70,7 +70,7 @@ def running(x: Tensor, dim: int, combine: Callable[[Tensor, Tensor], Tensor]) ->
 
 
 def totals_by_key(keys: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """The distinct keys in rising order, and the sum of each one's rows."""
+    """Return the distinct keys in rising order, and the sum of each one's rows."""
     keys, order = keys.sort(stable=True)
     distinct, counts = keys.unique_consecutive(return_counts=True)
     starts, rows = counts.cumsum(0) - counts, rows.index_select(0, order)
@@ -87,6 +87,6 @@ def totals_by_key(keys: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def add_rows(table: Tensor, keys: Tensor, rows: Tensor) -> Tensor:
-    """`table[keys] += rows` in place, with each of the rows that share a key."""
+    """Do `table[keys] += rows` in place, adding all of the rows that share a key."""
     keys, sums = totals_by_key(keys.long(), rows)
     return table.index_copy_(0, keys, sums.add_(table.index_select(0, keys)))

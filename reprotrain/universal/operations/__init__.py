@@ -1,4 +1,4 @@
-"""Torch's operations in universal arithmetic. Importing a module enters its own in the table."""
+"""These are torch's operations in universal arithmetic. Importing a module registers its own."""
 
 from . import (  # noqa: F401
     activations,
@@ -16,7 +16,7 @@ from . import (  # noqa: F401
     reductions,
     scattering,
 )
-from .copying import AS_THEY_ARE
+from .copying import EXACT_OPERATIONS
 from .table import COMPOSITES, KERNELS
 
-__all__ = ["AS_THEY_ARE", "COMPOSITES", "KERNELS"]
+__all__ = ["COMPOSITES", "EXACT_OPERATIONS", "KERNELS"]

@@ -1,4 +1,4 @@
-"""Activations."""
+"""These kernels compute the activations and softmax."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _GELU_SCALE, _GELU_CUBE = 2 * math.sqrt(2 / math.pi), 0.044715  # of its form wi
 
 
 def _activation(name: str, function: Callable[..., Tensor], slope: Callable[..., Tensor]) -> None:
-    """Both take the input, and then the layer's settings."""
+    """Register a function and its derivative. Both take the input, then the layer's settings."""
     unary(name, function)
 
     @kernel(f"{name}_backward")
@@ -148,13 +148,13 @@ kernel("log_sigmoid_backward")(lambda gradient, x, _: in_pieces(sigmoid, -x).mul
 
 
 @kernel("glu")
-def _gated(x: Tensor, dim: int = -1) -> Tensor:
+def _glu(x: Tensor, dim: int = -1) -> Tensor:
     values, gates = x.chunk(2, dim)
     return in_pieces(sigmoid, gates).mul_(values)
 
 
 @kernel("glu_backward")
-def _gated_backward(gradient: Tensor, x: Tensor, dim: int) -> Tensor:
+def _glu_backward(gradient: Tensor, x: Tensor, dim: int) -> Tensor:
     values, gates = x.chunk(2, dim)
     gates = in_pieces(sigmoid, gates)
     return torch.cat([gates * gradient, (1 - gates) * gates * values * gradient], dim)

@@ -1,4 +1,4 @@
-"""Convolutions in any number of dimensions, as matrix products over patches.
+"""Convolutions in any number of dimensions are computed as matrix products over patches.
 
 Shapes: N examples, G groups, C channels, P positions of the kernel on the input, and K places
 within the kernel. A transposed convolution is an ordinary one's backward pass.
@@ -31,7 +31,7 @@ class _Geometry(NamedTuple):
         return cls(list(zip(weight.shape[2:], *spread, strict=True)), groups)
 
     def patches(self, x: Tensor) -> tuple[Tensor, Sizes]:
-        """[N, G * C, ...] -> [G, N * P, C * K], and the shape of P."""
+        """Unfold [N, G * C, ...] to [G, N * P, C * K], and return the shape of P too."""
         count = len(self.axes)
         x = F.pad(x, [padding for _, _, padding, _ in reversed(self.axes) for _ in "lr"])
         for dim, (size, stride, _, dilation) in enumerate(self.axes, 2):
@@ -41,7 +41,7 @@ class _Geometry(NamedTuple):
         return x.flatten(2 + count).flatten(1, 1 + count), positions
 
     def rows(self, y: Tensor) -> Tensor:
-        """[N, G * C, ...] -> [G, N * P, C]"""
+        """Reshape [N, G * C, ...] to [G, N * P, C]."""
         return torch.unflatten(y.flatten(2), 1, (self.groups, -1)).permute(1, 0, 3, 2).flatten(1, 2)
 
     def matrices(self, weight: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class _Geometry(NamedTuple):
         return matrix_product(self.rows(gradient).mT, self.patches(x)[0]).view(weight.shape)
 
     def to_input(self, gradient: Tensor, weight: Tensor, sizes: Sizes) -> Tensor:
-        """The patches overlap. They are added place by place, in the kernel's order."""
+        """Return the input's gradient. Overlapping patches are added in the kernel's order."""
         positions, kernel_sizes = gradient.shape[2:], weight.shape[2:]
         patches = matrix_product(self.rows(gradient), self.matrices(weight))
         patches = patches.view(self.groups, len(gradient), *positions, *weight.shape[1:])

@@ -1,4 +1,4 @@
-"""Operations that do no arithmetic, or only such as is exact, and so stay torch's own."""
+"""Operations that do no arithmetic, or only exact arithmetic, stay torch's own."""
 
 from typing import Any
 
@@ -42,18 +42,18 @@ _OTHERS = """
     c10d.send prim.device prim.layout profiler._record_function_enter_new
     profiler._record_function_exit
 """
-AS_THEY_ARE = frozenset((_VIEWS + _MAKING + _MOVING + _EXACT + _SPARSE + _OTHERS).split())
+EXACT_OPERATIONS = frozenset((_VIEWS + _MAKING + _MOVING + _EXACT + _SPARSE + _OTHERS).split())
 
 
 def _is_defined(x: Tensor, dtype: torch.dtype) -> bool:
-    """Whether a conversion is the same on all processors."""
+    """Tell whether a conversion is the same on all processors."""
     if not x.dtype.is_floating_point or x.is_meta or dtype.is_complex or dtype is torch.bool:
         return True
     return dtype.is_floating_point and (x.dtype is not torch.float64 or dtype.itemsize >= 4)
 
 
-def _on_the_way(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """As an integer, NaN is 0 and what is too large is the largest."""
+def _before_conversion(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Make a conversion well defined. As an integer, NaN is 0 and what is too large is clamped."""
     if dtype.is_floating_point:
         return x.float()  # some go to 16 bits in one rounding, and others in two
     limits, wide = torch.iinfo(dtype), x.double().nan_to_num(0)
@@ -67,7 +67,7 @@ def _on_the_way(x: Tensor, dtype: torch.dtype) -> Tensor:
     takes=Tensor.is_floating_point,
 )
 def converted(x: Tensor, dtype: torch.dtype, device: Any = None, **_: Any) -> Tensor:
-    return _on_the_way(x, dtype).to(device or x.device, dtype)
+    return _before_conversion(x, dtype).to(device or x.device, dtype)
 
 
 @kernel(
@@ -76,4 +76,4 @@ def converted(x: Tensor, dtype: torch.dtype, device: Any = None, **_: Any) -> Te
     takes=Tensor.is_floating_point,
 )
 def _copy(target: Tensor, x: Tensor, non_blocking: bool = False) -> Tensor:
-    return target.copy_(_on_the_way(x, target.dtype))
+    return target.copy_(_before_conversion(x, target.dtype))

@@ -1,4 +1,4 @@
-"""Arithmetic and functions, element by element."""
+"""These kernels work element by element."""
 
 import math
 from collections.abc import Callable
@@ -18,7 +18,7 @@ _PIECE = 1 << 16  # elements that stay in the cache through a polynomial's many 
 
 
 def in_pieces(function: Callable[..., Tensor], x: Tensor, *others: Tensor) -> Tensor:
-    """For tensors of one shape. The result is laid out as `x` is."""
+    """Apply a function to tensors of one shape, in cache-sized pieces. Keep the layout of `x`."""
     x = floating(x)
     if x.numel() <= _PIECE or not x.is_cpu:
         return function(x, *others)
@@ -67,7 +67,7 @@ def _to_decimals(x: Tensor, decimals: int) -> Tensor:
 
 
 def _is_negative(x: Tensor) -> Tensor:
-    """The sign of a NaN follows the processor that made it."""
+    """Return the sign bit, but False for NaN, whose sign follows the processor that made it."""
     return x.signbit() & ~x.isnan()
 
 
@@ -81,7 +81,7 @@ def _copy_sign(sizes: Tensor, signs: Number) -> Tensor:
 
 
 def _is_one_operation(a: Number, b: Number, alpha: float = 1, **_: Any) -> bool:
-    """With a factor, some kernels round `a + alpha * b` once and others twice."""
+    """Tell whether there is no factor: kernels round `a + alpha * b` once or twice."""
     return alpha in (1, -1) and is_basic(a) and is_basic(b)
 
 
@@ -90,7 +90,7 @@ def _is_sparse_or_complex(x: Tensor) -> bool:
 
 
 def _in_common(x: Any, other: Number) -> Tensor:
-    """In the type of their result, so that a factor cannot overflow a smaller one."""
+    """Convert `x` to the result's dtype, so that a factor cannot overflow a smaller one."""
     wider: Tensor = x.to(torch.result_type(x, other)) if isinstance(x, Tensor) else x
     return wider
 
@@ -127,7 +127,7 @@ kernel("polar")(lambda r, angle: torch.complex(r * functions.cos(angle), r * fun
 
 
 def _promoted(a: Number, b: Number) -> list[Tensor]:
-    """As floats of one type on one device."""
+    """Convert both to floats of one dtype on one device."""
     kind = torch.result_type(a, b)
     kind = kind if kind.is_floating_point else torch.float32
     like = max((each for each in (a, b) if isinstance(each, Tensor)), key=lambda t: not t.is_cpu)
@@ -149,7 +149,7 @@ def _divide(a: Tensor, b: Number, rounding_mode: str | None = None) -> Tensor:
 
 
 def _by_numpy(function: Any, a: Number, b: Number) -> Tensor:
-    """These rest on C's `fmod`, which is exact. Torch's vector kernel for it is not."""
+    """Apply a NumPy function that rests on C's exact `fmod`. Torch's vector kernel is not exact."""
     both = _promoted(a, b)
     with np.errstate(all="ignore"):
         return torch.as_tensor(function(*(t.numpy(force=True) for t in both))).to(both[0].device)
@@ -170,7 +170,7 @@ kernel("addcdiv")(lambda x, a, b, value=1: x + _in_common(a, x) * value / b)
 
 @kernel("lerp")
 def lerp(start: Tensor, end: Tensor, weight: Number) -> Tensor:
-    """From the nearer end, so that both ends are met exactly."""
+    """Interpolate from the nearer end, so that both ends are met exactly."""
     gap = end - start
     if isinstance(weight, Tensor):
         return torch.where(weight.abs() < 0.5, start + gap * weight, end - gap * (1 - weight))
@@ -222,7 +222,7 @@ for _name in "clamp clamp_max clamp_min fmax fmin maximum minimum".split():
 
 
 @kernel("arange")
-def _steps(
+def _arange(
     *limits: float, dtype: torch.dtype | None = None, device: Any = None, **_: Any
 ) -> Tensor:
     start, end, step = (0, *limits, 1) if len(limits) == 1 else (*limits, 1)[:3]
@@ -230,8 +230,8 @@ def _steps(
     return floating(counts.mul_(step).add_(start), dtype or torch.float32)
 
 
-@kernel("linspace", for_whole_numbers=True)
-def _between(
+@kernel("linspace", for_integers=True)
+def _linspace(
     start: float, end: float, steps: int, dtype: Any = None, device: Any = None, **_: Any
 ) -> Tensor:
     counts, gaps = torch.arange(steps, device=device).double(), max(1, steps - 1)

@@ -1,4 +1,4 @@
-"""Attention, bags of embeddings, the RMS and weight norms, and resizing."""
+"""These composites compute attention, embedding bags, the RMS and weight norms, and resizing."""
 
 import math
 from collections.abc import Sequence
@@ -85,7 +85,7 @@ def _weight_norm(direction: Tensor, length: Tensor, dim: int = 0) -> Tensor:
 def _resized(
     x: Tensor, sizes: Sequence[int] | None, factors: Sequence[float] | None, corners: bool | None
 ) -> Tensor:
-    """One axis at a time. Without `corners` it takes the nearest element, and else a mix of two."""
+    """Resize one axis at a time: to the nearest element if `corners` is None, else linearly."""
     for axis, length in enumerate(x.shape[2:]):
         size = sizes[axis] if sizes else math.floor(length * (factors or [])[axis])
         step = 1 / factors[axis] if factors else length / size

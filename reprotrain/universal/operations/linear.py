@@ -1,4 +1,4 @@
-"""Linear layers and matrix products."""
+"""These kernels compute linear layers and matrix products."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Losses. Torch builds the others, such as cross-entropy and L1, from basic operations."""
+"""These are the losses that torch does not build from basic operations, as it does L1."""
 
 import math
 from collections.abc import Callable
@@ -23,27 +23,29 @@ def _reduced(losses: Tensor, reduction: int) -> Tensor:
     return mean(losses) if reduction == _MEAN else total(losses, keepdim=False)
 
 
-def _spread(gradient: Tensor, slopes: Tensor, reduction: int) -> Tensor:
+def _reduced_backward(gradient: Tensor, slopes: Tensor, reduction: int) -> Tensor:
     return slopes * (divided(gradient, slopes.numel()) if reduction == _MEAN else gradient)
 
 
-def _of_the_gap(name: str, loss: Callable[..., Tensor], slope: Callable[..., Tensor]) -> None:
+def _loss_of_difference(
+    name: str, loss: Callable[..., Tensor], slope: Callable[..., Tensor]
+) -> None:
     @kernel(name)
     def forward(x: Tensor, target: Tensor, reduction: int = _MEAN, *settings: Any) -> Tensor:
         return _reduced(loss(x - target, *settings), reduction)
 
     @kernel(f"{name}_backward")
     def backward(g: Tensor, x: Tensor, target: Tensor, reduction: int, *settings: Any) -> Tensor:
-        return _spread(g, slope(x - target, *settings), reduction)
+        return _reduced_backward(g, slope(x - target, *settings), reduction)
 
 
 def _huber(gap: Tensor, delta: float = 1) -> Tensor:
     return torch.where(gap.abs() < delta, gap * gap * 0.5, (gap.abs() - 0.5 * delta) * delta)
 
 
-_of_the_gap("mse_loss", lambda gap: gap * gap, lambda gap: gap * 2)
-_of_the_gap("huber_loss", _huber, lambda gap, delta: gap.clamp(-delta, delta))
-_of_the_gap(
+_loss_of_difference("mse_loss", lambda gap: gap * gap, lambda gap: gap * 2)
+_loss_of_difference("huber_loss", _huber, lambda gap, delta: gap.clamp(-delta, delta))
+_loss_of_difference(
     "smooth_l1_loss",
     lambda gap, beta=1: divided(_huber(gap, beta), beta) if beta else gap.abs(),
     lambda gap, beta: divided(gap, beta).clamp_(-1, 1) if beta else gap.sign(),
@@ -67,7 +69,7 @@ def _binary_backward(
     gradient: Tensor, p: Tensor, target: Tensor, weight: Tensor | None = None, how: int = _MEAN
 ) -> Tensor:
     slopes = (p - target) / ((1 - p) * p).clamp_(min=1e-12)
-    return _spread(gradient, _weighted(slopes, weight), how)
+    return _reduced_backward(gradient, _weighted(slopes, weight), how)
 
 
 @kernel("binary_cross_entropy_with_logits")
@@ -85,7 +87,7 @@ def _binary_with_logits(
 def _targets(
     x: Tensor, target: Tensor, weight: Tensor | None, ignored: int
 ) -> tuple[int, Tensor, Tensor, Tensor]:
-    """The classes' dimension; and, each with that dimension, the classes, their use and weights."""
+    """Return the class dimension, and along it the classes, which are used, and their weights."""
     dim = min(1, x.dim() - 1)
     classes = target.long().reshape(*x.shape[:dim], 1, *x.shape[dim + 1 :])
     is_used = classes != ignored

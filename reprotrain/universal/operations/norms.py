@@ -1,4 +1,4 @@
-"""Layer, group, batch and instance norms: one formula, over different dimensions."""
+"""Layer, group, batch and instance norms are one formula, over different dimensions."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ Gradients = tuple[Tensor | None, ...]
 
 
 def _moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
-    """`x` less its mean, that mean, and the variance."""
+    """Return `x` less its mean, that mean, and the variance."""
     middle = mean(x, dims, keepdim=True)
     centred = x - middle
     return centred, middle, mean(centred * centred, dims, keepdim=True)
@@ -111,7 +111,7 @@ def _group_norm_backward(
 
 
 def _around_channels(x: Tensor) -> tuple[list[int], list[int]]:
-    """All other dimensions, and the shape of a value for each channel."""
+    """Return all dimensions but the channels, and the shape of a value for each channel."""
     return [0, *range(2, x.dim())], [-1, *[1] * (x.dim() - 2)]
 
 
@@ -164,7 +164,7 @@ def _batch_norm_backward(
 
 
 @kernel("embedding_renorm_")
-def _shorten_rows(table: Tensor, tokens: Tensor, most: float, p: float) -> Tensor:
+def _renorm_rows(table: Tensor, tokens: Tensor, most: float, p: float) -> Tensor:
     used = tokens.unique().long()
     rows = table.index_select(0, used)
     lengths = norm(rows, p, 1, keepdim=True)

@@ -1,4 +1,4 @@
-"""Fused Adam and AdamW. Torch's other optimizers are written in basic operations."""
+"""This kernel is fused Adam and AdamW. Torch's other optimizers use basic operations."""
 
 import functools
 import math
@@ -37,7 +37,7 @@ def _adam(
         raise Unsupported("under a GradScaler")
     columns = [weights, gradients, means, squares, *[largest_squares] * amsgrad]
     for step, *tensors in zip(steps, *columns, strict=True):
-        rate = float(lr) / (1 - math.pow(beta1, step))
+        step_size = float(lr) / (1 - math.pow(beta1, step))
         correction = math.sqrt(1 - math.pow(beta2, step))
         pieces = [[each] for each in tensors]
         if all(each.is_cpu and each.is_contiguous() for each in tensors):
@@ -52,7 +52,7 @@ def _adam(
             square.mul_(beta2).add_((gradient * (1 - beta2)).mul_(gradient))
             if amsgrad:
                 square = torch.maximum(largest[0], square, out=largest[0])
-            weight -= (mean * rate).div_(divided(sqrt(square), correction).add_(eps))
+            weight -= (mean * step_size).div_(divided(sqrt(square), correction).add_(eps))
 
 
 kernel("_fused_adam_")(functools.partial(_adam, False))

@@ -1,4 +1,4 @@
-"""Sorting, and the largest and smallest. Among equal values the first comes first."""
+"""These kernels sort, and find extremes. Among equal values the first comes first."""
 
 import math
 from typing import Any
@@ -12,21 +12,21 @@ Found = tuple[Tensor, Tensor]  # values, and their places
 
 
 def _comparable(x: Tensor) -> Tensor:
-    """A sort that goes by bits would tell 0 from -0, and one NaN from another."""
+    """Give all zeros one sign and all NaNs one pattern, since a sort may go by bits."""
     if not x.dtype.is_floating_point:
         return x
     return (x + 0.0).masked_fill_(x.isnan(), math.nan)
 
 
-@kernel("sort", for_whole_numbers=True)
+@kernel("sort", for_integers=True)
 def _sort(x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None) -> Found:
     values, places = _comparable(x).sort(dim=dim, descending=descending, stable=True)
     return values, places
 
 
-@kernel("topk", for_whole_numbers=True)
+@kernel("topk", for_integers=True)
 def top(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Found:
-    """Torch's own will do unless there is a tie, within the k or with the one after them."""
+    """Use torch's `topk`, but sort if there is a tie within the k or with the one after them."""
     if x.dim() and 0 <= k < x.shape[dim]:
         values, places = x.topk(k + 1, dim, largest)
         first, following = values.narrow(dim, 0, k), values.narrow(dim, 1, k)
@@ -38,7 +38,7 @@ def top(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = T
     return values.narrow(dim, 0, k).contiguous(), places.narrow(dim, 0, k).contiguous()
 
 
-@kernel("median", for_whole_numbers=True)
+@kernel("median", for_integers=True)
 def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor | Found:
     if dim is None:
         return without_negative_zero(x.median())
@@ -49,8 +49,8 @@ def _median(x: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor 
     return (values, places) if keepdim else (values.squeeze(dim), places.squeeze(dim))
 
 
-def _with_one_zero(name: str) -> None:
-    """Torch promises that these give the first place."""
+def _register_extreme(name: str) -> None:
+    """Register torch's own reduction, which gives the first index, with -0 turned into 0."""
 
     @kernel(name)
     def compute(x: Tensor, *arguments: Any, **options: Any) -> Any:
@@ -61,7 +61,7 @@ def _with_one_zero(name: str) -> None:
 
 
 for _name in "amax amin aminmax argmax argmin max min".split():
-    _with_one_zero(_name)
+    _register_extreme(_name)
 
 
 @kernel("_unique2")

@@ -1,4 +1,4 @@
-"""Pooling.
+"""These kernels compute average and max pooling.
 
 An average's windows are the same along each row, so it is taken one axis at a time. An axis is a
 table of which inputs lie in which window. Turned over, that table gives the backward pass.
@@ -20,7 +20,7 @@ Axis = tuple[Tensor, Tensor]  # [windows, inputs], true for a member; and what e
 
 
 def _sums_along(x: Tensor, dim: int, members: Tensor) -> Tensor:
-    """In each row the members are neighbours."""
+    """Sum each window along a dimension. The members of a window must be adjacent."""
     counts = members.sum(1, keepdim=True)
     offsets = torch.arange(max(1, int(counts.max())), device=x.device)
     places = (members.int().argmax(1, keepdim=True) + offsets).clamp_(max=members.shape[1] - 1)
@@ -74,7 +74,7 @@ def _adaptive(x: Tensor, counts: Sizes) -> tuple[list[Axis], None]:
     return axes, None
 
 
-def _enter(count: int) -> None:
+def _register(count: int) -> None:
     name = f"avg_pool{count}d"
     kernel(name)(lambda x, *how: _average(x, *_sliding(x, count, *how), False))
     kernel(f"{name}_backward")(lambda g, x, *how: _average(g, *_sliding(x, count, *how), True))
@@ -93,5 +93,5 @@ def _enter(count: int) -> None:
             return added_at(x.new_zeros(x.shape), planes + settings[-1], gradient)
 
 
-_enter(2)  # which torch also uses for one dimension
-_enter(3)
+_register(2)  # which torch also uses for one dimension
+_register(3)

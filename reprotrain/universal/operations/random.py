@@ -1,4 +1,4 @@
-"""Random numbers and dropout."""
+"""These kernels draw random numbers and apply dropout."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,51 +13,51 @@ from .ordering import top
 from .table import F, Unsupported, composite, floating, kernel
 
 
-def _drawing(names: str) -> Callable[[F], F]:
-    """Its function takes the generator first."""
+def _random_kernel(names: str) -> Callable[[F], F]:
+    """Register a random kernel whose function takes the generator first."""
 
-    def enter(function: F) -> F:
+    def register(function: F) -> F:
         def compute(*arguments: Any, generator: Generator = None, **options: Any) -> Any:
             if generator is not None and generator.device.type != "cpu":
                 raise Unsupported("with a GPU's generator")
             return function(generator, *arguments, **options)
 
-        kernel(names, for_whole_numbers=True)(compute)
+        kernel(names, for_integers=True)(compute)
         return function
 
-    return enter
+    return register
 
 
 def _blank(shape: Tensor | Sequence[int], dtype: Any = None, **options: Any) -> Tensor:
-    """What a function such as `rand` or `rand_like` is to fill."""
+    """Return the empty tensor that a function such as `rand` or `rand_like` is to fill."""
     make: Any = torch.empty_like if isinstance(shape, Tensor) else torch.empty
     blank: Tensor = make(shape, dtype=dtype, **options)
     return floating(blank, blank.dtype)
 
 
-@_drawing("uniform_")
+@_random_kernel("uniform_")
 def _uniform(generator: Generator, x: Tensor, low: float = 0, high: float = 1) -> Tensor:
     return x.copy_(draws.uniform(x, generator).mul_(high - low).add_(low))
 
 
-@_drawing("normal_")
-def _fill_normal(generator: Generator, x: Tensor, mean: Any = 0, spread: Any = 1) -> Tensor:
-    return x.copy_(draws.normal(x, generator).mul_(spread).add_(mean))
+@_random_kernel("normal_")
+def _fill_normal(generator: Generator, x: Tensor, mean: Any = 0, std: Any = 1) -> Tensor:
+    return x.copy_(draws.normal(x, generator).mul_(std).add_(mean))
 
 
-@_drawing("normal")
-def _normal(generator: Generator, mean: Any, spread: Any = 1, *size: Any, **options: Any) -> Tensor:
-    given = torch.broadcast_tensors(*(each for each in (mean, spread) if isinstance(each, Tensor)))
-    return _fill_normal(generator, _blank((size or given)[0], **options), mean, spread)
+@_random_kernel("normal")
+def _normal(generator: Generator, mean: Any, std: Any = 1, *size: Any, **options: Any) -> Tensor:
+    given = torch.broadcast_tensors(*(each for each in (mean, std) if isinstance(each, Tensor)))
+    return _fill_normal(generator, _blank((size or given)[0], **options), mean, std)
 
 
-_drawing("rand rand_like")(lambda g, shape, **how: _uniform(g, _blank(shape, **how)))
-_drawing("randn randn_like")(lambda g, shape, **how: _fill_normal(g, _blank(shape, **how)))
-_drawing("exponential_")(lambda g, x, rate=1: x.copy_(draws.exponential(x, g).mul_(1 / rate)))
+_random_kernel("rand rand_like")(lambda g, shape, **how: _uniform(g, _blank(shape, **how)))
+_random_kernel("randn randn_like")(lambda g, shape, **how: _fill_normal(g, _blank(shape, **how)))
+_random_kernel("exponential_")(lambda g, x, rate=1: x.copy_(draws.exponential(x, g).mul_(1 / rate)))
 
 
-@_drawing("random_")
-def _whole(generator: Generator, x: Tensor, *limits: int | None) -> Tensor:
+@_random_kernel("random_")
+def _fill_integers(generator: Generator, x: Tensor, *limits: int | None) -> Tensor:
     low, high = (0, *limits, None)[:2] if len(limits) < 2 else limits
     if high is None and x.is_floating_point():
         high = round(2 / torch.finfo(x.dtype).eps) + 1
@@ -68,36 +68,40 @@ def _whole(generator: Generator, x: Tensor, *limits: int | None) -> Tensor:
     return x.copy_(draws.integers(x.shape, low or 0, high, generator))
 
 
-@_drawing("randint")
+@_random_kernel("randint")
 def _randint(generator: Generator, *arguments: Any, dtype: Any = None, **options: Any) -> Tensor:
     *limits, shape = arguments
-    return _whole(generator, _blank(shape, dtype or torch.int64, **options), *limits)
+    return _fill_integers(generator, _blank(shape, dtype or torch.int64, **options), *limits)
 
 
-_drawing("randint_like")(lambda g, x, *limits, **how: _whole(g, _blank(x, **how), *limits))
+_random_kernel("randint_like")(
+    lambda g, x, *limits, **how: _fill_integers(g, _blank(x, **how), *limits)
+)
 
 
-@_drawing("randperm")
+@_random_kernel("randperm")
 def _permutation(generator: Generator, size: int, dtype: Any = None, **options: Any) -> Tensor:
     keys = torch.from_numpy(draws.bits([size], np.int64, generator))
     return _blank([size], dtype or torch.int64, **options).copy_(keys.argsort(stable=True))
 
 
-@_drawing("bernoulli_")
-def _fill_coins(generator: Generator, x: Tensor, chance: Tensor | float = 0.5) -> Tensor:
+@_random_kernel("bernoulli_")
+def _fill_bernoulli(generator: Generator, x: Tensor, chance: Tensor | float = 0.5) -> Tensor:
     chances = torch.as_tensor(chance)
     if not ((chances >= 0) & (chances <= 1)).all():
         raise RuntimeError("bernoulli needs chances between 0 and 1.")
     if isinstance(chance, Tensor):
         return x.copy_(draws.uniform(chance.expand(x.shape), generator) < chance)
-    return x.copy_(draws.coins(x.shape, chance, generator))
+    return x.copy_(draws.bernoulli(x.shape, chance, generator))
 
 
-_drawing("bernoulli")(lambda g, x, *chance: _fill_coins(g, torch.empty_like(x), *chance or [x]))
+_random_kernel("bernoulli")(
+    lambda g, x, *chance: _fill_bernoulli(g, torch.empty_like(x), *chance or [x])
+)
 
 
-@_drawing("multinomial")
-def _choose(generator: Generator, weights: Tensor, count: int, again: bool = False) -> Tensor:
+@_random_kernel("multinomial")
+def _multinomial(generator: Generator, weights: Tensor, count: int, again: bool = False) -> Tensor:
     if not ((weights >= 0).all() and weights.isfinite().all() and weights.any(-1).all()):
         raise RuntimeError("multinomial needs finite weights, none below 0 and not all 0.")
     weights = weights.double()
@@ -111,11 +115,11 @@ def _choose(generator: Generator, weights: Tensor, count: int, again: bool = Fal
     return torch.searchsorted(ends, points.long().clamp_(max=ends[..., -1:] - 1), right=True)
 
 
-@kernel("native_dropout", for_whole_numbers=True)
+@kernel("native_dropout", for_integers=True)
 def _drop(x: Tensor, share: float, training: bool | None) -> tuple[Tensor, Tensor]:
     if training is False:
         return x.clone(), torch.ones_like(x, dtype=torch.bool)
-    kept = draws.coins(x.shape, 1 - share, None).to(x.device)
+    kept = draws.bernoulli(x.shape, 1 - share, None).to(x.device)
     return _scale_kept(x, kept, 1 / (1 - share) if share < 1 else 0), kept
 
 

@@ -1,4 +1,4 @@
-"""LSTM, GRU and plain recurrent layers.
+"""These composites compute LSTM, GRU and plain recurrent layers.
 
 Each is computed on packed sequences: the rows of all positions end to end, with fewer rows at the
 later positions. A padded batch is the case in which all have as many.
@@ -20,9 +20,9 @@ Cell = Callable[[Tensor, Tensor, State], State]  # from the input's share of the
 
 def _lstm(from_x: Tensor, from_h: Tensor, state: State) -> State:
     gates = from_x + from_h
-    enter, forget, _, leave = gates.sigmoid().chunk(4, -1)
-    c = forget * state[1] + enter * gates.chunk(4, -1)[2].tanh()
-    return [leave * c.tanh(), c]
+    input_gate, forget_gate, _, output_gate = gates.sigmoid().chunk(4, -1)
+    c = forget_gate * state[1] + input_gate * gates.chunk(4, -1)[2].tanh()
+    return [output_gate * c.tanh(), c]
 
 
 def _gru(from_x: Tensor, from_h: Tensor, state: State) -> State:

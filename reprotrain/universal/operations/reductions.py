@@ -1,4 +1,4 @@
-"""Sums, means, norms and the like."""
+"""These kernels compute sums, means, norms and other reductions."""
 
 import math
 import operator
@@ -57,7 +57,7 @@ kernel("cumprod")(lambda x, dim, dtype=None: _running(x, dim, dtype, torch.mul))
 
 @composite("cumprod_backward")
 def _running_product_backward(gradient: Tensor, x: Tensor, dim: int, y: Tensor) -> Tensor:
-    """Torch's formula has changed between versions. This one doubles its reach, as `running`."""
+    """Compute the gradient by doubling, like `running`. Torch's formula differs by version."""
     if not x.dim() or x.shape[dim] < 2:
         return gradient
     sums, x, y = (each.movedim(dim, -1) for each in (gradient, x, y))
@@ -80,20 +80,20 @@ def _variance_and_mean(
 
 
 @kernel("std_mean")
-def _spread_and_mean(x: Tensor, *dims: Any, **options: Any) -> tuple[Tensor, Tensor]:
+def _std_and_mean(x: Tensor, *dims: Any, **options: Any) -> tuple[Tensor, Tensor]:
     variance, middle = _variance_and_mean(x.double(), *dims, **options)
     return functions.sqrt(variance).to(x.dtype), middle.to(x.dtype)
 
 
 kernel("var")(lambda *arguments, **options: _variance_and_mean(*arguments, **options)[0])
-kernel("std")(lambda *arguments, **options: _spread_and_mean(*arguments, **options)[0])
+kernel("std")(lambda *arguments, **options: _std_and_mean(*arguments, **options)[0])
 
 
 @kernel("linalg_vector_norm norm", takes=is_sparse)
 def norm(
     x: Tensor, p: float | None = 2, dims: Dims = None, keepdim: bool = False, dtype: Any = None
 ) -> Tensor:
-    """In float64, where no square of a float32 overflows or vanishes."""
+    """Compute the norm in float64, where no square of a float32 overflows or vanishes."""
     x = floating(scattering.dense(x) if x.is_sparse else x, dtype)
     if p in (math.inf, -math.inf):
         return (torch.amax if p > 0 else torch.amin)(x.abs(), dims_of(x, dims), keepdim)

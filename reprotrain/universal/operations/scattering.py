@@ -1,4 +1,4 @@
-"""Embeddings' gradients, sparse tensors, and other sums by index."""
+"""These kernels sum by index, for embeddings' gradients, sparse tensors and scatters."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,12 +13,12 @@ from .table import Unsupported, is_sparse, kernel, without_negative_zero
 
 
 def places_in(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Each element's number. Indexing this tells where an index leads."""
+    """Return each element's flat index. Indexing the result tells where an index leads."""
     return torch.arange(math.prod(shape), device=like.device).view(shape)
 
 
 def added_at(x: Tensor, places: Tensor, values: Tensor) -> Tensor:
-    """`x`, with each value added to the element of that number."""
+    """Return a copy of `x`, with each value added to the element at that flat index."""
     flat = x.clone(memory_format=torch.contiguous_format).view(-1)
     return add_rows(flat, places.flatten(), values.expand(places.shape).flatten()).view(x.shape)
 
@@ -47,7 +47,7 @@ def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float 
 
 @kernel("index_put _index_put_impl", is_exact=lambda *given: not any(given[3:4]))
 def _index_put(x: Tensor, index: Sequence[Tensor | None], values: Tensor, *_: bool) -> Tensor:
-    """With `accumulate`. If the index names whole rows, there is less to sort."""
+    """Put with `accumulate`. If the index names whole rows, there is less to sort."""
     masks = (torch.bool, torch.uint8)
     spans = [each.dim() if each.dtype in masks else 1 for each in index if each is not None]
     dims = sum(spans) if len(spans) == len(index) else x.dim()
@@ -86,8 +86,8 @@ def _scatter_reduce(
     return sums if reduce == "sum" else sums.div_(counts.clamp_(min=1))
 
 
-def _undoing(name: str) -> None:
-    """The backward pass of an operation that only copies: each copy's gradient goes home."""
+def _register_backward(name: str) -> None:
+    """Register the backward pass of a copying operation: it sums the copies' gradients."""
 
     @kernel(f"{name}_backward")
     def backward(gradient: Tensor, x: Any, *settings: Any) -> Tensor:
@@ -98,7 +98,7 @@ def _undoing(name: str) -> None:
 
 @kernel("col2im")
 def _fold(patches: Tensor, sizes: Sequence[int], *settings: Any) -> Tensor:
-    """The padding has place 0, which is then dropped."""
+    """Sum overlapping patches. The padding has index 0, which is then dropped."""
     shape = *patches.shape[:-2], patches.shape[-2] // math.prod(settings[0]), *sizes
     places = torch.ops.aten.im2col(places_in(shape, patches).double() + 1, *settings).long()
     return (
@@ -111,10 +111,10 @@ def _put(x: Tensor, places: Tensor, values: Tensor, accumulate: bool) -> Tensor:
     return added_at(x, places_in(x.shape, x).take(places).flatten(), values.flatten())
 
 
-_undoing("unfold")
+_register_backward("unfold")
 for _count in (1, 2, 3):
-    _undoing(f"reflection_pad{_count}d")
-    _undoing(f"replication_pad{_count}d")
+    _register_backward(f"reflection_pad{_count}d")
+    _register_backward(f"replication_pad{_count}d")
 
 
 # Sparse tensors may hold an index several times, and torch adds those in an order of its own.

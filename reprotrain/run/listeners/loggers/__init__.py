@@ -1,4 +1,4 @@
-"""Loggers: dashboards that get each step once, however often the run is killed.
+"""Loggers send each step to a dashboard once, however often the run is killed.
 
 `feed.py` decides what to send. A module for each library sends it, and settles what a kill in the
 middle of that has left.
@@ -7,16 +7,15 @@ middle of that has left.
 import importlib.util
 from collections.abc import Callable
 
-from ....config import Config, RunConfig
+from ....config import Config
 from ....errors import ReprotrainError
-from ....settings import is_inherited
-from .feed import Dashboard, Mark, Subject
+from .feed import Dashboard, Mark, RunInfo
 from .mlflow import MLflow
 from .tensorboard import TensorBoard
 from .wandb import WeightsAndBiases
 
 # By the name of the setting's value, the package, the extra and the folder in the run.
-DASHBOARDS: dict[str, Callable[[Subject, Mark], Dashboard]] = {
+DASHBOARDS: dict[str, Callable[[RunInfo, Mark], Dashboard]] = {
     "tensorboard": TensorBoard,
     "mlflow": MLflow,
     "wandb": WeightsAndBiases,
@@ -24,8 +23,7 @@ DASHBOARDS: dict[str, Callable[[Subject, Mark], Dashboard]] = {
 
 
 def chosen_loggers(config: Config) -> list[str]:
-    named = config.run.loggers if is_inherited(config.run, RunConfig, "loggers") else ()
-    names: list[str] = [name for name in DASHBOARDS if name in named]
+    names: list[str] = [name for name in DASHBOARDS if name in config.run.loggers]
     if config.run.tensorboard and "tensorboard" not in names:
         names.append("tensorboard")
     for name in names:

@@ -1,4 +1,4 @@
-"""Feeding a dashboard from the journal.
+"""A feed sends the journal to a dashboard.
 
 A resume makes again the steps since its checkpoint, and a logger that is called in the loop would
 send them again. But they have the same bits as before. So it is enough to keep a *mark* of how far
@@ -28,8 +28,8 @@ Row = tuple[int, dict[str, float]]  # a step, and values by names such as "train
 Groups = dict[tuple[str, int], dict[str, float]]  # by "train", "valid" or "test", and the step
 
 
-class Subject(NamedTuple):
-    """The run, as a dashboard shows it."""
+class RunInfo(NamedTuple):
+    """Describes the run to a dashboard."""
 
     name: str
     project: str
@@ -64,7 +64,7 @@ class Mark:
 
 
 class Dashboard(Protocol):
-    """It is made from the mark, and must then hold what that says, or rewind it."""
+    """Receives rows. Once opened, it must hold what the mark says, or rewind the mark."""
 
     is_safe_at_once: bool  # else what was sent is safe from a kill only after `close`
 
@@ -74,7 +74,7 @@ class Dashboard(Protocol):
 
 
 class Feed:
-    def __init__(self, run: Run, name: str, connect: Callable[[Subject, Mark], Dashboard]) -> None:
+    def __init__(self, run: Run, name: str, connect: Callable[[RunInfo, Mark], Dashboard]) -> None:
         self.run, self.name, self.connect, self.progress = run, name, connect, run.state.progress
         self.scores: Groups = {
             ("valid", v["step"]): v["metrics"] for v in run.records().validations
@@ -121,12 +121,10 @@ class Feed:
         settings = {
             k: v for k, v in flatten(manifest.config).items() if k in manifest.identity.settings
         }
-        subject = Subject(
-            self.run.folder.path.name, trainer.name or type(trainer).__name__, settings
-        )
+        info = RunInfo(self.run.folder.path.name, trainer.name or type(trainer).__name__, settings)
         self.mark = Mark.read(self.mark.folder)
         self.mark.write()  # its id, before anything bears it
-        self.dashboard = self.connect(subject, self.mark)
+        self.dashboard = self.connect(info, self.mark)
         return self.dashboard
 
     def _close(self) -> None:
@@ -153,7 +151,7 @@ class Feed:
         self.due = time.monotonic() + SEND_SECONDS
 
     def _unsent(self) -> tuple[Groups, int, str | None]:
-        """The next values beyond the mark, and its offset and weights after them."""
+        """Return the next values beyond the mark, and its offset and weights after them."""
         mark, groups, last = self.mark, Groups(), self.whole_step
         offset, weights = mark.offset, mark.weights
         # Until the steps up to the mark have been made again, the journal is shorter than that.
@@ -177,7 +175,7 @@ class Feed:
             self.mark.write()
 
     def _begin_anew(self) -> None:
-        """After an edit or a drift, steps that were sent before a kill may come out otherwise."""
+        """Start a new run in the dashboard, as steps that it has were recomputed differently."""
         log.warning(
             f"An earlier start sent {self.name} steps up to {self.mark.steps['train']} that are no "
             "longer this run's. It gets the whole run anew."

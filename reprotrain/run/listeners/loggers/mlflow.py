@@ -1,10 +1,10 @@
-"""MLflow: one run for the folder, found by a tag. MLflow's own variables say in which store."""
+"""MLflow gets one run for the folder, found by a tag. Its own variables choose the store."""
 
 import os
 import re
 import time
 
-from .feed import Mark, Row, Subject
+from .feed import Mark, Row, RunInfo
 
 _TAG = "reprotrain.id"
 _MOST_METRICS, _MOST_PARAMS, _LONGEST_PARAM = 1000, 100, 6000  # MLflow's limits
@@ -13,24 +13,22 @@ _MOST_METRICS, _MOST_PARAMS, _LONGEST_PARAM = 1000, 100, 6000  # MLflow's limits
 class MLflow:
     is_safe_at_once = True
 
-    def __init__(self, subject: Subject, mark: Mark) -> None:
+    def __init__(self, info: RunInfo, mark: Mark) -> None:
         # By default it would wait minutes for a dead server, and training with it.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
         from mlflow import MlflowClient
         from mlflow.entities import Param
 
         self.client = client = MlflowClient()
-        self.mark, experiment = mark, self._experiment(subject.project)
+        self.mark, experiment = mark, self._experiment(info.project)
         if found := client.search_runs([experiment], f"tags.`{_TAG}` = '{mark.id}'"):
             run = found[0]
         else:
             mark.rewind()
-            run = client.create_run(experiment, tags={_TAG: mark.id}, run_name=subject.name)
+            run = client.create_run(experiment, tags={_TAG: mark.id}, run_name=info.name)
         self.id = run.info.run_id
         client.update_run(self.id, status="RUNNING")
-        texts = {
-            _key(name): str(value)[:_LONGEST_PARAM] for name, value in subject.settings.items()
-        }
+        texts = {_key(name): str(value)[:_LONGEST_PARAM] for name, value in info.settings.items()}
         new = [Param(key, text) for key, text in texts.items() if key not in run.data.params]
         for at in range(0, len(new), _MOST_PARAMS):
             client.log_batch(self.id, params=new[at : at + _MOST_PARAMS])
@@ -78,6 +76,6 @@ class MLflow:
 
 
 def _key(name: str) -> str:
-    """MLflow takes few signs, and nothing that looks like a way out of a folder."""
+    """Escape a name for MLflow, which refuses most punctuation and anything like `../`."""
     unfit = r"[^\w\-. :/]|(?<=/)[./]|/$|^[./]"
     return re.sub(unfit, lambda m: "_at_" if m[0] == "@" else f"_{ord(m[0]):x}_", name)

@@ -1,15 +1,15 @@
-"""TensorBoard: a file of events for each start. The mark notes how long each is."""
+"""TensorBoard gets a file of events for each start. The mark notes how long each is."""
 
 import os
 import time
 
-from .feed import Mark, Row, Subject
+from .feed import Mark, Row, RunInfo
 
 
 class TensorBoard:
     is_safe_at_once = True
 
-    def __init__(self, subject: Subject, mark: Mark) -> None:
+    def __init__(self, info: RunInfo, mark: Mark) -> None:
         self.mark = mark
         files = {p.name: p for p in mark.folder.glob("events.out.tfevents.*.reprotrain")}
         if any(n not in files or files[n].stat().st_size < size for n, size in mark.note.items()):
@@ -24,7 +24,7 @@ class TensorBoard:
         self.path = mark.folder / name
 
     def send(self, rows: list[Row]) -> None:
-        """Not through a SummaryWriter, whose thread would not say when a step is on the disk."""
+        """Append and sync the events. A SummaryWriter would not say when they are on the disk."""
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.compat.proto.summary_pb2 import Summary
         from tensorboard.summary.writer.record_writer import RecordWriter

@@ -1,4 +1,4 @@
-"""Weights & Biases: one run for the folder. Its own variables say where, and whether online.
+"""Weights & Biases gets one run for the folder. Its own variables say where, and whether online.
 
 It sends from a process of its own, and a kill loses what that had not written. So the mark moves
 only when a start ends in order. Online, the server says how far it has come beyond that. Offline,
@@ -8,13 +8,13 @@ a start has a folder for `wandb sync`, and a killed one's is replaced.
 import os
 import shutil
 
-from .feed import Mark, Row, Subject
+from .feed import Mark, Row, RunInfo
 
 
 class WeightsAndBiases:
     is_safe_at_once = False
 
-    def __init__(self, subject: Subject, mark: Mark) -> None:
+    def __init__(self, info: RunInfo, mark: Mark) -> None:
         import wandb
 
         self.mark = mark
@@ -25,9 +25,9 @@ class WeightsAndBiases:
         self.folder.mkdir(exist_ok=True)
         self.run = wandb.init(
             id=mark.id,
-            name=subject.name,
-            project=os.environ.get("WANDB_PROJECT", subject.project),
-            config=subject.settings,
+            name=info.name,
+            project=os.environ.get("WANDB_PROJECT", info.project),
+            config=info.settings,
             dir=self.folder,
             resume="allow",
             reinit="create_new",  # a run of the user's own stays theirs
