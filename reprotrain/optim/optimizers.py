@@ -1,4 +1,4 @@
-"""The optimizers that the config can name."""
+"""This module builds the optimizers that the config can name."""
 
 import contextlib
 import inspect
@@ -40,9 +40,9 @@ def build_optimizer(config: OptimizerConfig, model: nn.Module) -> torch.optim.Op
 
 
 class Adam(torch.optim.Adam):
-    """Torch's Adam, for sparse gradients too. Of those it updates only the rows that have one.
+    """Extends torch's Adam to sparse gradients, and updates only the rows that have one.
 
-    `SparseAdam` has no weight decay, and takes no dense gradient. The name is in each fingerprint.
+    `SparseAdam` has no weight decay, and takes no dense gradient.
     """
 
     @wrapped_only_for_hooks
@@ -52,24 +52,18 @@ class Adam(torch.optim.Adam):
             with torch.enable_grad():
                 loss = closure()
         with torch.set_grad_enabled(False):
-            # Sparse ones first: the order in which states are created is in the fingerprint too.
-            dense = [self._step_sparse(group) for group in self.param_groups]
-            for group, parameters in zip(self.param_groups, dense, strict=True):
-                self._step_dense(parameters, group)
+            for group in self.param_groups:
+                dense = []
+                for parameter in group["params"]:
+                    if (gradient := parameter.grad) is not None and gradient.is_sparse:
+                        self._step_rows(parameter, gradient.coalesce(), group)
+                    elif gradient is not None:
+                        dense.append(parameter)
+                self._step_dense(dense, group)
         return loss
 
-    def _step_sparse(self, group: dict[str, Any]) -> list[Tensor]:
-        """Return the other parameters that have a gradient."""
-        dense = []
-        for parameter in group["params"]:
-            if (gradient := parameter.grad) is not None and gradient.is_sparse:
-                self._step_rows(parameter, gradient.coalesce(), group)
-            elif gradient is not None:
-                dense.append(parameter)
-        return dense
-
     def _step_dense(self, used: list[Any], group: dict[str, Any]) -> None:
-        """By torch's function. The base class's `step` would run the optimizer's hooks again."""
+        """Update by torch's function. The base class's `step` would run the hooks again."""
         states = [self.state.get(p) or self._new_state(p, group) for p in used]
         if group["fused"] and used and all(p.is_cpu and p.dtype is torch.float32 for p in used):
             fused_adam_on_cpu(used, states, group)
@@ -112,24 +106,24 @@ class Adam(torch.optim.Adam):
         state = self.state.get(parameter) or self._new_state(parameter, group)
         state["step"] = state["step"].cpu()  # to be read without a wait
         step = float(state["step"].add_(1))
-        (beta1, beta2), rate, decay = group["betas"], group["lr"], group["weight_decay"]
+        (beta1, beta2), lr, decay = group["betas"], group["lr"], group["weight_decay"]
         rows, values = gradient.indices()[0], gradient.values()
         tables = parameter, state["exp_avg"], state["exp_avg_sq"]
         weight, mean, square = pieces = [table.index_select(0, rows) for table in tables]
         if decay and group["decoupled_weight_decay"]:
-            weight.mul_(1 - rate * decay)
+            weight.mul_(1 - lr * decay)
         elif decay:
             values = values.add(weight, alpha=decay)
         mean.lerp_(values, 1 - beta1)
         square.mul_(beta2).addcmul_(values, values, value=1 - beta2)
-        spread = square.sqrt().div_(math.sqrt(1 - math.pow(beta2, step))).add_(group["eps"])
-        weight.addcdiv_(mean, spread, value=-rate / (1 - math.pow(beta1, step)))
+        denominator = square.sqrt().div_(math.sqrt(1 - math.pow(beta2, step))).add_(group["eps"])
+        weight.addcdiv_(mean, denominator, value=-lr / (1 - math.pow(beta1, step)))
         for table, piece in zip(tables, pieces, strict=True):
             table.index_copy_(0, rows, piece)
 
 
 def is_plain(optimizer: torch.optim.Optimizer) -> bool:
-    """Torch's optimizers and ours draw nothing, and keep all that they have in `state_dict`."""
+    """Tell whether it is torch's or ours: those use no RNG, and hide no state."""
     return type(optimizer).__module__.partition(".")[0] in ("torch", "reprotrain")
 
 
@@ -160,7 +154,7 @@ def regroup(
 ) -> None:
     """Give a newly built optimizer the groups that it had come to have, by their parameters' names.
 
-    The groups' rates and other options follow with `load_state_dict`.
+    The groups' learning rates and other options follow with `load_state_dict`.
     """
     if not all(name in named for group in groups for name in group):
         return  # they are not this model's, and `load_state_dict` says so if it matters
