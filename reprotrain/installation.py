@@ -13,6 +13,5 @@ def _shipped_folder(name: str) -> Path:
 
 
 CONFIGS = _shipped_folder("conf")
-LATER_CONFIGS = CONFIGS / "later"  # searched after the user's folders, which may have such names
 RECIPES = _shipped_folder("recipes")
 SYSTEMS = "reprotrain runs on Linux, and should on macOS. On Windows it needs WSL."

@@ -4,18 +4,13 @@ import itertools
 
 import pytest
 import torch
-from reprotrain.recipes.layers import products, softmax_loss
+from reprotrain.recipes.layers import softmax_loss
 from reprotrain.recipes.layers.bilstm import BiLSTM
-from reprotrain.recipes.layers.dropout import dropout_factors
 from reprotrain.recipes.nmt_brnn.config import BrnnConfig
 from reprotrain.recipes.nmt_brnn.model import Brnn
 from reprotrain.recipes.nmt_brnn.search import _top
-from reprotrain.recipes.nmt_brnn.tuned import TunedBrnn
 from reprotrain.recipes.tagger.crf import Crf
 from reprotrain.recipes.text.batching import length_mask
-from reprotrain.recipes.transformer_lm.causal import CausalModel
-from reprotrain.recipes.transformer_lm.config import TransformerConfig
-from reprotrain.recipes.transformer_lm.tuned import TunedCausalModel
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -142,83 +137,38 @@ def test_the_crf_against_all_paths():
 NO_DROPOUT = {"dropout": 0.0, "embedding_dropout": 0.0}
 
 
-def twin(kind, plain, *arguments):
-    """A model of another class, on the same parameters."""
-    tuned = kind(*arguments).train(plain.training)
-    tuned.load_state_dict(plain.state_dict(keep_vars=True), assign=True)
-    assert all(a is b for a, b in zip(tuned.parameters(), plain.parameters(), strict=True))
-    return tuned
-
-
-@pytest.fixture(params=["Intel", "AMD"])
-def each_maker(request, monkeypatch):
-    monkeypatch.setattr(products, "_is_wide_amd", lambda: request.param == "AMD")
-    monkeypatch.setattr(products, "_LARGE", 0)
-    monkeypatch.setattr("reprotrain.kernels._SMALL", 0)
+def decoder_and_batch(layers):
+    model = Brnn(9, 9, BrnnConfig(width=6, layers=layers, init_range=0.5, **NO_DROPOUT))
+    batch = torch.randint(9, (3, 4)), torch.tensor([2, 4, 3]), torch.randint(9, (9,)), [3, 3, 2, 1]
+    return model, batch
 
 
 @pytest.mark.parametrize("layers", [1, 3])
-def test_the_decoder_with_its_own_backward_pass(layers, each_maker):
-    arguments = 9, 9, BrnnConfig(width=6, layers=layers, init_range=0.5, **NO_DROPOUT)
-    plain = Brnn(*arguments)
-    batch = torch.randint(9, (3, 4)), torch.tensor([2, 4, 3]), torch.randint(9, (9,)), [3, 3, 2, 1]
-    assert_alike(twin(TunedBrnn, plain, *arguments)(*batch), plain(*batch), plain.parameters())
+def test_the_decoder_with_its_own_backward_pass(layers):
+    model, batch = decoder_and_batch(layers)
+    assert_alike(model.train()(*batch), model.eval()(*batch), model.parameters())
 
 
-def test_that_decoder_with_dropout(monkeypatch):
-    """The plain one is given the same masks: for each position, between layers and at the end."""
-    arguments = 9, 9, BrnnConfig(width=6, layers=3, init_range=0.5, **NO_DROPOUT)
-    plain, alive = Brnn(*arguments), [3, 3, 2, 1]
-    tuned, factors = (
-        twin(TunedBrnn, plain, *arguments),
-        dropout_factors(torch.ones(1), (3, 9, 6), 0.5),
-    )
-    monkeypatch.setattr("reprotrain.recipes.nmt_brnn.tuned.dropout_factors", lambda *_: factors)
-    masks = (mask for position in factors.split(alive, 1) for mask in position)
-    plain.decoder.dropout.register_forward_hook(lambda _, __, x: x * next(masks))
-    batch = torch.randint(9, (3, 4)), torch.tensor([2, 4, 3]), torch.randint(9, (9,)), alive
-    assert_alike(tuned(*batch), plain(*batch), plain.parameters())
+def test_that_decoder_with_dropout():
+    """Both are given the same masks: for each position, between layers and at the end."""
+    model, batch = decoder_and_batch(layers=3)
+    factors = F.dropout(torch.ones(3, 9, 6), 0.5)
+    masks = iter([factors, *(mask for place in factors.split(batch[3], 1) for mask in place)])
+    model.decoder.dropout.register_forward_hook(lambda _, __, x: x * next(masks))
+    assert_alike(model.train()(*batch), model.eval()(*batch), model.parameters())
 
 
-@pytest.mark.parametrize("shape", [(3, 7), (1, 5), (2, 1), (1, 130)])
-def test_the_tuned_language_model(shape, each_maker):
-    arguments = 9, TransformerConfig(width=8, heads=2, layers=2, dropout=0.0)
-    plain, tokens = CausalModel(*arguments), torch.randint(9, shape)
-    for parameter in plain.parameters():
-        nn.init.normal_(parameter, std=0.5)
-    tuned = twin(TunedCausalModel, plain, *arguments)
-    assert_alike(tuned(tokens), plain(tokens), plain.parameters())
-
-
-def test_a_second_derivative_is_right_in_eval_mode_and_refused_in_train_mode(each_maker):
+def test_its_second_derivative_is_there_in_eval_mode_and_refused_in_train_mode():
     def second(model):
-        weight = model.stack.blocks[0].feedforward_in.weight
-        [first] = torch.autograd.grad(model(tokens).square().sum(), weight, create_graph=True)
+        weight = model.decoder.cells[0].weight
+        [first] = torch.autograd.grad(model(*batch).square().sum(), weight, create_graph=True)
         weight.grad = None
         first.square().sum().backward()
         return weight.grad
 
-    arguments = 9, TransformerConfig(width=8, heads=2, layers=1)
-    plain, tokens = CausalModel(*arguments).eval(), torch.randint(9, (2, 5))
-    tuned = twin(TunedCausalModel, plain, *arguments)
-    assert torch.equal(second(tuned), second(plain)) and second(plain).any()
+    model, batch = decoder_and_batch(layers=1)
+    assert second(model.eval()).any()
     with pytest.raises(RuntimeError, match="differentiate twice"):
-        second(tuned.train())
+        second(model.train())
     with torch.autocast("cpu"):
-        tuned(tokens).sum().backward()
-
-
-@pytest.mark.parametrize("rows", [32, 100])
-def test_the_product_for_each_maker(rows, each_maker):
-    a, b = torch.randn(rows, 128), torch.randn(128, 2100)
-    for left, right in itertools.product((a, a.T.contiguous().T), (b, b.T.contiguous().T)):
-        torch.testing.assert_close(products.product(left, right), a @ b, atol=1e-4, rtol=1e-4)
-
-
-def test_without_onednn_the_maker_changes_no_bit(monkeypatch):
-    a, b, results = torch.randn(32, 512), torch.randn(1024, 512).T, []
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    for is_amd in (False, True):
-        monkeypatch.setattr(products, "_is_wide_amd", lambda is_amd=is_amd: is_amd)
-        results.append(products.product(a, b))
-    assert torch.equal(*results) and results[0].stride() == results[1].stride()
+        model(*batch).sum().backward()

@@ -38,20 +38,25 @@ def test_one_fingerprint_on_any_processes_and_across_a_kill(recipe):
     assert outcome("run") == outcome("reference")
 
 
-RELEASED_NAMES = {
-    "nmt_brnn": "nmt_brnn-944b2f36",
-    "transformer_lm": "transformer_lm-a57c6e99",
-    "elmo": "transformer_lm-d8639eea",
-    "textcat": "textcat-227b1c4a",
-    "ranker": "ranker-a0d19c7b",
-    "tagger": "tagger-78c8fa64",
-}
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_an_empty_subclass_gives_the_recipes_bits(recipe):
+    command = [line for line in tiny(recipe) if not line.startswith("data.overflow")]
+    ours = compose([*command, "data.valid_share=0.4", "run.dir=ours"]).trainer()
+
+    class Mine(type(ours)):
+        pass
+
+    ours.fit()
+    Mine(ours.config, run_dir="mine").fit()
+    assert outcome("mine") == outcome("ours")
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_a_command_finds_the_folder_that_a_release_gave_it(recipe):
-    (untrained,) = compose(tiny(recipe)).trainer().iter_train(initial=True, only_cached=True)
-    assert untrained.checkpoint.parents[1].name == RELEASED_NAMES[recipe]
+def test_training_adds_no_attribute_to_a_recipe(recipe):
+    trainer = compose(tiny(recipe)).trainer()
+    before = set(vars(trainer))
+    trainer.fit()
+    assert set(vars(trainer)) == before
 
 
 def test_a_short_crash_campaign():

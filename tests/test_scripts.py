@@ -31,14 +31,13 @@ def test_a_script_is_noticed_however_late_it_comes_and_spaces_in_it_are_kept():
     assert not lacks_spaces(["我们 今天 喝 绿茶 。"] * 500)
 
 
-@pytest.mark.parametrize(("edition", "bleu"), [(1, 0), (2, 100)])
-def test_a_perfect_chinese_translation_scores_100_among_latin_names(edition, bleu, tmp_path):
-    command = [*tiny("nmt_brnn"), f"trainer.edition={edition}", "data.valid_share=0"]
+def test_a_perfect_chinese_translation_scores_100_among_latin_names(tmp_path):
+    command = [*tiny("nmt_brnn"), "data.valid_share=0"]
     rows = (f"we drink tea\t我们今天喝绿茶。{f'Brand{n}' * (n % 4 == 0)}\n" for n in range(200))
     (tmp_path / "pairs.tsv").write_text("".join(["source\ttarget\n", *rows]), "utf-8")
     (trainer := compose([*command, "trainer.max_steps=1"]).trainer()).fit()
     outputs = [{"loss": (0.0, 1), "texts": [("我们今天喝绿茶。",) * 2]}]
-    assert trainer.score(outputs)["bleu"] == pytest.approx(bleu)
+    assert trainer.score(outputs)["bleu"] == pytest.approx(100)
 
 
 def test_unspaced_text_is_split_as_the_taggers_training_data_was(capsys):

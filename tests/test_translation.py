@@ -116,10 +116,9 @@ def test_predict_computes_in_the_runs_precision():
 
 @pytest.mark.parametrize(
     ("settings", "scored"),
-    [("data.valid_share=0.5", 7), ("data.valid_share=0.5 trainer.edition=1", 20), ("", 40)],
+    [("data.valid_share=0.5", 7), ("data.valid_share=0.5 data.max_held_out=null", 20), ("", 40)],
 )
 def test_only_a_held_out_share_is_thinned_for_validation(settings, scored, monkeypatch):
-    monkeypatch.setattr(translator, "MOST_HELD_OUT", 8)
     translated, eval_step = set(), translator.Translator.eval_step
 
     def counting(self, model, batch):
@@ -127,7 +126,8 @@ def test_only_a_held_out_share_is_thinned_for_validation(settings, scored, monke
         return eval_step(self, model, batch)
 
     monkeypatch.setattr(translator.Translator, "eval_step", counting)
-    command = [*tiny("nmt_brnn"), *(settings or "data.valid=pairs.tsv").split(), "trainer.epochs=1"]
+    command = [*tiny("nmt_brnn"), "data.max_held_out=8", "trainer.epochs=1"]
+    command += (settings or "data.valid=pairs.tsv").split()
     compose(command).trainer().fit()
     assert len(translated) == scored
 
@@ -150,7 +150,7 @@ def test_a_subclass_may_bring_a_model_of_its_own():
         def build_model(self):
             return Wrapper(super().build_model())
 
-    plain = compose([*tiny("nmt_brnn"), "trainer.edition=1"]).trainer()
+    plain = compose(tiny("nmt_brnn")).trainer()
     assert Wrapped(plain.config).fit()["metrics"] == plain.fit()["metrics"]
 
 
@@ -158,12 +158,12 @@ def test_a_subclass_may_bring_a_model_of_its_own():
     ("setting", "is_averaged"),
     [
         ("seed=0", True),
-        ("trainer.edition=1", False),
+        ("trainer.ema_decay=null", False),
         ("trainer.ema_decay=0", False),
-        ("model.sparse_embeddings=true", False),
+        ("model.sparse_embeddings=true", True),
     ],
 )
-def test_averaged_weights_are_the_default_of_edition_2(setting, is_averaged):
+def test_averaged_weights_are_the_default(setting, is_averaged):
     [*_, last] = compose([*tiny("nmt_brnn"), "trainer.steps_per_epoch=7", setting]).trainer()
     raw = load_file(last.checkpoint / "model.safetensors")["decoder.generator.bias"]
     assert torch.equal(last.model().decoder.generator.bias, raw) != is_averaged
@@ -174,4 +174,4 @@ def test_a_fork_that_loses_the_default_average_forgets_its_scores():
         [*tiny("nmt_brnn"), "run.dir=run", "validation.mode=min", "trainer.epochs=3"]
     ).trainer().fit()
     assert result_of("run")["best"]["step"] == 3
-    assert reprotrain.fork("run", 3, **{"model.sparse_embeddings": True})["best"]["step"] > 3
+    assert reprotrain.fork("run", 3, ema_decay=None)["best"]["step"] > 3

@@ -7,10 +7,9 @@ import pytest
 from processes import cli
 from reprotrain.recipes.text.sources import Source
 from tiny_recipes import RECIPES, tiny
-from toys import Toy, outcome
+from toys import Toy
 
 from reprotrain.cli.compose import compose
-from reprotrain.determinism import editions
 from reprotrain.tools.data import describe
 
 
@@ -108,21 +107,19 @@ def test_the_share_that_is_held_out_is_the_one_asked_for(share):
     assert held ^ rest == set(range(1000))
 
 
-def test_a_run_of_edition_1_is_found_by_the_plain_command_though_its_data_differs(monkeypatch):
+def test_a_recipe_holds_out_the_share_that_is_asked_for():
     command = [*tiny("textcat"), "data.valid_share=0.4"]
     assert "valid: 16 texts" in describe(compose(command).trainer())
-    compose([*command, "trainer.edition=1", "run.dir=whole"]).trainer().fit()
-    with monkeypatch.context() as as_released:
-        as_released.delitem(editions.EDITIONS, 2)
-        next(iter(compose([*command, "trainer.edition=1"]).trainer()))
-    (run,) = Path("runs").iterdir()
-    assert "valid: 20 texts" in describe(compose(command).trainer())
-    compose(command).trainer().fit()
-    assert list(Path("runs").iterdir()) == [run]
-    assert outcome(run) == outcome("whole")
 
 
-@pytest.mark.parametrize(("edition", "cut"), [(1, "(90.2%) cut"), (2, "none cut")])
-def test_the_language_model_keeps_all_of_a_long_document(edition, cut):
-    settings = f"trainer.edition={edition} model.max_len=12 data.valid_share=0"
+@pytest.mark.parametrize(
+    ("setting", "cut"),
+    [
+        ("seed=0", "none cut"),
+        ("data.overflow=auto", "none cut"),
+        ("data.overflow=truncate", "(90.2%) cut"),
+    ],
+)
+def test_the_language_model_keeps_all_of_a_long_document(setting, cut):
+    settings = f"{setting} model.max_len=12 data.valid_share=0"
     assert cut in shown("transformer_lm", "a b c " * 34, *settings.split(), name="a.txt")

@@ -16,7 +16,7 @@ model:
   embedding_scale: 1.0
   label_smoothing: 0.0
   loss_per: sentence
-trainer: {epochs: null, max_steps: 100000, batch_size: 64, clip_norm: 5.0}
+trainer: {epochs: null, max_steps: 100000, batch_size: 64, clip_norm: 5.0, ema_decay: null}
 optimizer: {name: sgd, lr: 1.0, weight_decay: 0.0}
 schedule: {name: step, warmup_steps: 0, start_step: 50000, every_steps: 10000, factor: 0.5}
 run: {log_every: 50}

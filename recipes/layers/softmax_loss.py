@@ -5,18 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .products import PLAIN, Products
+from reprotrain.kernels import product
 
 CHUNK = 1 << 23  # logits held at once, so memory does not grow with the batch
 
 
 def softmax_loss(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    smoothing: float = 0.0,
-    products: Products = PLAIN,
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, smoothing: float = 0.0
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the summed loss and, without gradients, each token's plain loss and hit.
 
@@ -24,7 +19,7 @@ def softmax_loss(
     label_smoothing=smoothing)` for hidden [N, H], weight [V, H] and target [N].
     """
     learn = torch.is_grad_enabled()
-    return _SoftmaxLoss.apply(hidden, weight, bias, target, smoothing, learn, products)  # type: ignore[no-untyped-call, no-any-return]
+    return _SoftmaxLoss.apply(hidden, weight, bias, target, smoothing, learn)  # type: ignore[no-untyped-call, no-any-return]
 
 
 class _SoftmaxLoss(torch.autograd.Function):
@@ -39,7 +34,6 @@ class _SoftmaxLoss(torch.autograd.Function):
         target: Tensor,
         smoothing: float,
         learn: bool,
-        products: Products,
     ) -> tuple[Tensor, Tensor, Tensor]:
         size = len(weight)
         rows = max(1, CHUNK // size)
@@ -47,7 +41,7 @@ class _SoftmaxLoss(torch.autograd.Function):
         losses, hits, d_hidden = [], [], []
         d_weight = d_bias = None
         for x, gold in zip(hidden.split(rows), target[None].split(rows, 1), strict=True):
-            logits = products.wide(weight, x.T).to(weight.dtype)  # [V, n] suits the gradient
+            logits = product(weight, x.T).to(weight.dtype)  # [V, n] suits the gradient
             if bias is not None:
                 logits += bias[:, None]
             logits -= logits.amax(0)
@@ -62,8 +56,8 @@ class _SoftmaxLoss(torch.autograd.Function):
                 if smoothing:
                     error -= smoothing / size
                 error.scatter_(0, gold, error.gather(0, gold) - (1 - smoothing))
-                d_hidden.append(products.summed(error.T, weight))
-                piece = products.wide(error, x).to(weight.dtype)
+                d_hidden.append(error.T @ weight)
+                piece = product(error, x).to(weight.dtype)
                 d_weight = piece if d_weight is None else d_weight.add_(piece)
                 if bias is not None:
                     d_bias = error.sum(1) if d_bias is None else d_bias.add_(error.sum(1))
@@ -77,4 +71,4 @@ class _SoftmaxLoss(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
         del ctx.gradients  # scaled in place and handed over, so good for one backward pass
-        return *(g if g is None else g.mul_(scale) for g in gradients), None, None, None, None
+        return *(g if g is None else g.mul_(scale) for g in gradients), None, None, None

@@ -58,6 +58,7 @@ class ParallelConfig(TableConfig):
     target: Column = None
     overflow: Literal["truncate", "error"] = "truncate"
     tokenized: bool = not_for_readers(False)  # BLEU then splits at spaces only
+    max_held_out: Count | None = not_for_readers(2_000)  # pairs of valid_share that are scored
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,9 @@ class TranslatorConfig(Config):
     vocabulary: VocabularyConfig = VocabularyConfig()
     model: BrnnConfig = BrnnConfig()
     search: SearchConfig = SearchConfig()
-    trainer: TrainerConfig = TrainerConfig(epochs=10, batch_size=64, shards=2, clip_norm=1.0)
+    trainer: TrainerConfig = TrainerConfig(
+        epochs=10, batch_size=64, shards=2, clip_norm=1.0, ema_decay="growing"
+    )
     optimizer: OptimizerConfig = OptimizerConfig(lr=4e-3, betas=(0.9, 0.98), weight_decay=0.05)
     schedule: ScheduleConfig = ScheduleConfig("linear", warmup_steps=200)
     validation: ValidationConfig = ValidationConfig(metric="bleu")
@@ -83,5 +86,10 @@ class StreamedParallelConfig(StreamConfig, ParallelConfig):
 class StreamedTranslatorConfig(TranslatorConfig):
     data: StreamedParallelConfig = StreamedParallelConfig()
     trainer: TrainerConfig = TrainerConfig(
-        max_steps=10_000, steps_per_epoch=1_000, batch_size=64, shards=2, clip_norm=1.0
+        max_steps=10_000,
+        steps_per_epoch=1_000,
+        batch_size=64,
+        shards=2,
+        clip_norm=1.0,
+        ema_decay="growing",
     )

@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
+
+from reprotrain.kernels import product
 
 from ..layers.bilstm import BiLSTM
-from ..layers.recurrent_linear import RecurrentLinear
 from .config import BrnnConfig
+from .decoding import Decoding
 
 
 class Memory(NamedTuple):
@@ -84,16 +87,17 @@ class Stepper:
 
     def __init__(self, decoder: Decoder) -> None:
         self.dropout = decoder.dropout
-        self.cells = [RecurrentLinear(cell.weight) for cell in decoder.cells]
+        self.weights = [cell.weight for cell in decoder.cells]
         self.biases = [cell.input_bias + cell.hidden_bias for cell in decoder.cells]
-        self.attention_out = RecurrentLinear(decoder.attention_out.weight)
+        self.out_weight = decoder.attention_out.weight
 
     def __call__(self, word_gates: Tensor, state: State, memory: Memory) -> tuple[State, Tensor]:
         """Return the next state, whose `feed` is the output, and the attention [B, K, S]."""
         x, hs, cs = state.feed, [], []
-        for depth, cell in enumerate(self.cells):
+        for depth, weight in enumerate(self.weights):
             x = self.dropout(x) if depth else x
-            gates = cell(torch.cat([x, state.h[depth]], 1)) + self.biases[depth]  # [B * K, 4H]
+            both = torch.cat([x, state.h[depth]], 1)
+            gates = _linear(both, weight) + self.biases[depth]  # [B * K, 4H]
             enter, forget, candidate, leave = (gates if depth else gates + word_gates).chunk(4, 1)
             c = torch.addcmul(forget.sigmoid() * state.c[depth], enter.sigmoid(), candidate.tanh())
             x = leave.sigmoid() * c.tanh()
@@ -102,8 +106,14 @@ class Stepper:
         query = x.view(len(memory.keys), -1, x.shape[1])  # [B, K, H]
         attention = (query @ memory.keys.mT + memory.mask).softmax(-1)
         context = (attention @ memory.values).flatten(0, 1)  # [B * K, H]
-        output = self.attention_out(torch.cat([context, x], 1)).tanh()
+        output = _linear(torch.cat([context, x], 1), self.out_weight).tanh()
         return State(self.dropout(output), hs, cs), attention
+
+
+def _linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Return `x @ weight.T`. A search needs no gradient, so it can take the quicker product."""
+    is_plain = torch.is_grad_enabled() or torch.is_autocast_enabled(x.device.type)
+    return F.linear(x, weight) if is_plain else product(x, weight.T)
 
 
 class Brnn(nn.Module):
@@ -119,11 +129,9 @@ class Brnn(nn.Module):
         values, state = self.encoder(source, lengths)
         padding = torch.arange(source.shape[1], device=source.device) >= lengths[:, None]
         mask = values.new_zeros(padding.shape).masked_fill(padding, -torch.inf)[:, None]
-        return Memory(self._keys_of(values), values, mask), state
-
-    def _keys_of(self, values: Tensor) -> Tensor:
-        """(W h) . v = h . (v W): the source goes through W once, not each query in turn."""
-        return values @ self.decoder.attention_in.weight
+        # (W h) . v = h . (v W): the source goes through W once, not each query in turn.
+        keys = values @ self.decoder.attention_in.weight
+        return Memory(keys, values, mask), state
 
     def forward(self, source: Tensor, lengths: Tensor, inputs: Tensor, alive: list[int]) -> Tensor:
         """Return the decoder's output for each real target token, [N, H].
@@ -132,12 +140,39 @@ class Brnn(nn.Module):
         `alive[t]` of them at step t, so the batch shrinks as sentences end.
         """
         memory, state = self.encode(source, lengths)
+        word_gates = self.decoder.embed(inputs)
+        # The hand-written pass is for training in full precision. In eval mode autograd sees every
+        # operation, so that all of torch works on a loaded model. A compiler needs that too.
+        is_mixed = torch.is_autocast_enabled(source.device.type)
+        if self.training and not is_mixed and not torch.compiler.is_compiling():
+            return self._decode_by_hand(word_gates, state, memory, alive)
+        return self._decode(word_gates, state, memory, alive)
+
+    def _decode(self, word_gates: Tensor, state: State, memory: Memory, alive: list[int]) -> Tensor:
         step = Stepper(self.decoder)
         outputs = []
-        for gates in self.decoder.embed(inputs).split(alive):
+        for gates in word_gates.split(alive):
             if len(gates) < len(state.feed):
                 state = state.select(slice(len(gates)))
                 memory = Memory(*(part[: len(gates)] for part in memory))
             state, _ = step(gates, state, memory)
             outputs.append(state.feed)
         return torch.cat(outputs)
+
+    def _decode_by_hand(
+        self, word_gates: Tensor, state: State, memory: Memory, alive: list[int]
+    ) -> Tensor:
+        decoder = self.decoder
+        ones = state.feed.new_ones(len(decoder.cells), len(word_gates), state.feed.shape[1])
+        outputs: Tensor = Decoding.apply(  # type: ignore[no-untyped-call]
+            alive,
+            decoder.dropout(ones),
+            *memory,
+            torch.stack(state.h),
+            torch.stack(state.c),
+            word_gates,
+            torch.stack([cell.input_bias + cell.hidden_bias for cell in decoder.cells]),
+            decoder.attention_out.weight,
+            *(cell.weight for cell in decoder.cells),
+        )
+        return outputs

@@ -3,20 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..layers.editions import is_corrected
-
 
 def metrics_of(trainer: Any, target: Mapping[str, Any]) -> dict[str, Any]:
-    """Edition 1 has BLEU alone, and splits every language as a Western one."""
+    """Return sacrebleu's metrics by name, for the language of the target's vocabulary."""
     from sacrebleu.metrics.bleu import BLEU
     from sacrebleu.metrics.chrf import CHRF
 
     config, one_reference = trainer.config, [["a"]]  # a signature says how many there are
     tokenizer = "none" if config.data.tokenized else target.get("bleu", "13a")
     lowercase = config.vocabulary.lowercase
-    bleu = {"bleu": BLEU(lowercase, force=True, tokenize=tokenizer, references=one_reference)}
-    chrf = {"chrf": CHRF(lowercase=lowercase, references=one_reference)}
-    return bleu | chrf if is_corrected(trainer) else bleu
+    return {
+        "bleu": BLEU(lowercase, force=True, tokenize=tokenizer, references=one_reference),
+        "chrf": CHRF(lowercase=lowercase, references=one_reference),
+    }
 
 
 def signatures(trainer: Any, target: Mapping[str, Any]) -> dict[str, str]:
@@ -25,6 +24,5 @@ def signatures(trainer: Any, target: Mapping[str, Any]) -> dict[str, str]:
 
 
 def with_signatures(trainer: Any, assets: Mapping[str, Any]) -> Mapping[str, Any]:
-    if not is_corrected(trainer):
-        return assets
+    """Return the assets, with the signatures for `inspect` to show."""
     return {**assets, "_provenance_": signatures(trainer, assets["target"])}

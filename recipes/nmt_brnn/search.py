@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from reprotrain.kernels import product
+
 from ..text.vocabulary import END, PAD, START, UNKNOWN
 from .config import SearchConfig
 from .model import Brnn, Memory, Stepper
-from .tuned import products_for
 
 
 class Hypothesis(NamedTuple):
@@ -29,7 +30,6 @@ def beam_search(
     device = source.device
     memory, state = model.encode(source, lengths)
     step, generator = Stepper(model.decoder), model.decoder.generator
-    product = products_for(model).wide
     limits = (lengths * config.max_ratio + config.max_extra).long().clamp(max=max_len - 2)
     best = [Hypothesis(-torch.inf, [], [])] * len(source)
     sentence = torch.arange(len(source), device=device)  # [B], those still being searched

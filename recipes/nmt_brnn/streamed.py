@@ -19,7 +19,7 @@ from .config import StreamedTranslatorConfig
 from .data import Pair, Pairs, fields_of, find, length_key, shown
 from .scores import with_signatures
 from .streamed_files import check_small_pairs, pieces_in
-from .trainer import Translator, rules_of
+from .trainer import Translator
 from .vocabularies import vocabularies_of
 
 
@@ -41,7 +41,7 @@ class StreamedTranslator(Translator):
                 )
             assets = streamed.with_stream(assets, task, records, sample)
             assets |= vocabularies_of(
-                pairs.__iter__, assets, self.config.vocabulary, rules_of(self)
+                pairs.__iter__, assets, self.config.vocabulary, self.config.search.copy_unknown
             )
             if self.config.data.overflow == "truncate":
                 self._report_cut(pairs, assets, max_len)

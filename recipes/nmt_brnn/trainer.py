@@ -15,7 +15,6 @@ from torch.distributions import Categorical
 from reprotrain import Trainer, order
 from reprotrain.log import log
 
-from ..layers.editions import data_of, has_tuned_model, is_corrected, is_tuned
 from ..layers.softmax_loss import softmax_loss
 from ..text import overflow
 from ..text.batching import length_mask, padded
@@ -28,10 +27,7 @@ from .data import Pair, Pairs, find, length_key
 from .model import Brnn
 from .scores import metrics_of, signatures, with_signatures
 from .search import beam_search
-from .tuned import TunedBrnn, products_for
-from .vocabularies import Rules, extended_vocabularies
-
-MOST_HELD_OUT = 2_000  # pairs that a validation translates, unless the user has chosen them
+from .vocabularies import extended_vocabularies
 
 
 class Batch(NamedTuple):
@@ -48,17 +44,12 @@ class Translator(Trainer):
     name = "nmt_brnn"
     unit = "tokens"
 
-    @property
-    def _reprotrain_averages(self) -> bool:
-        """An average changes every row at each step, which sparse gradients are there to spare."""
-        return is_tuned(self) and not self.config.model.sparse_embeddings
-
     def prepare(self) -> Mapping[str, Any]:
         note_synthetic(self.config.data, "multi30k")
-        assets, rules = self.assets, rules_of(self)
+        assets, copies = self.assets, self.config.search.copy_unknown
         for task in self.config.trainer.tasks:
-            if corpus := find(data_of(self), "train", task):
-                assets = corpus.value(extended_vocabularies, assets, self.config.vocabulary, rules)
+            if corpus := find(self.config.data, "train", task):
+                assets = corpus.value(extended_vocabularies, assets, self.config.vocabulary, copies)
         return with_signatures(self, assets)
 
     @from_assets
@@ -66,28 +57,26 @@ class Translator(Trainer):
         return Vocabulary(self.assets["source"]), Vocabulary(self.assets["target"])
 
     def build_model(self) -> Brnn:
-        kind = TunedBrnn if has_tuned_model(self) else Brnn
-        return kind(len(self._words[0]), len(self._words[1]), self.config.model)
+        return Brnn(len(self._words[0]), len(self._words[1]), self.config.model)
 
     def train_data(self) -> Pairs | None:
         return self.eval_data("train")
 
     def eval_data(self, split: str) -> Pairs | None:
-        corpus = find(data_of(self), split, self.task)
+        corpus = find(self.config.data, split, self.task)
         max_len = self.config.model.max_len
         return unless_empty(lambda: Pairs(corpus, self._words, max_len)) if corpus else None
 
     def batches(self, data: Pairs, epoch: int) -> Iterable[Sequence[int]]:
         size = self.config.trainer.batch_size
-        lengths, targets = data.lengths
-        if is_tuned(self):
-            lengths = length_key(lengths, targets, self.config.model.loss_per)
+        sources, targets = data.lengths
+        lengths = length_key(sources, targets, self.config.model.loss_per)
         return order.bucketed(lengths, self.config.seed, epoch, batch_size=size)
 
     def eval_batches(self, data: Pairs) -> Iterable[Sequence[int]]:
-        """A share of a large corpus would take long to translate, so that is thinned evenly."""
-        is_capped = is_tuned(self) and data.source.part == "held"
-        stride = math.ceil(len(data) / MOST_HELD_OUT) if is_capped else 1
+        """Batch the pairs by length. A large held-out share is thinned evenly, to save time."""
+        most = self.config.data.max_held_out
+        stride = math.ceil(len(data) / most) if most and data.source.part == "held" else 1
         return [[stride * i for i in batch] for batch in self._by_length(data.lengths[0][::stride])]
 
     def collate(self, examples: list[Pair]) -> Batch:
@@ -110,7 +99,7 @@ class Translator(Trainer):
         hidden, output = model(*batch[:3], batch.alive), model.decoder.generator
         smoothing = self.config.model.label_smoothing
         total, nll, hits = softmax_loss(
-            hidden, output.weight, output.bias, batch.targets, smoothing, products_for(model)
+            hidden, output.weight, output.bias, batch.targets, smoothing
         )
         self.log("nll", nll.mean(), len(nll))
         self.log("accuracy", hits.float().mean(), len(hits))
@@ -206,10 +195,6 @@ class Translator(Trainer):
             )
             for words, hypothesis in zip(tokens, best, strict=True)
         ]
-
-
-def rules_of(trainer: Translator) -> Rules:
-    return Rules(is_corrected(trainer), is_tuned(trainer) and trainer.config.search.copy_unknown)
 
 
 def _copied(words: Sequence[str], attended: int, known: Container[str] | None) -> str:

@@ -3,7 +3,7 @@
 import collections
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..text.config import VocabularyConfig
 from ..text.scripts import bleu_tokenizer
@@ -13,36 +13,33 @@ from .data import Parallel, pairs
 Read = Callable[[], Iterable[tuple[str, str]]]
 
 
-class Rules(NamedTuple):
-    """Edition 1 follows neither."""
-
-    by_script: bool
-    learns_to_copy: bool
-
-
 def extended_vocabularies(
-    corpus: Parallel, assets: Mapping[str, Any], config: VocabularyConfig, rules: Rules
+    corpus: Parallel, assets: Mapping[str, Any], config: VocabularyConfig, copies: bool
 ) -> dict[str, Any]:
     """Return both vocabularies, with this corpus's new words."""
-    return vocabularies_of(lambda: (p[1:] for p in pairs(corpus, {})), assets, config, rules)
+    return vocabularies_of(lambda: (p[1:] for p in pairs(corpus, {})), assets, config, copies)
 
 
 def vocabularies_of(
-    read: Read, assets: Mapping[str, Any], config: VocabularyConfig, rules: Rules
+    read: Read, assets: Mapping[str, Any], config: VocabularyConfig, copies: bool
 ) -> dict[str, Any]:
+    """Return both vocabularies, with the new words of the pairs that `read` gives.
+
+    If the model `copies` unknown words, some are left out for it to learn that from.
+    """
     old = (
         assets.get("source") or empty_vocabulary(config, reversible=False),
         assets.get("target") or empty_vocabulary(config),
     )
-    source = extended(old[0], lambda: (text for text, _ in read()), config, rules.by_script)
-    target = extended(old[1], lambda: (text for _, text in read()), config, rules.by_script)
+    source = extended(old[0], lambda: (text for text, _ in read()), config)
+    target = extended(old[1], lambda: (text for _, text in read()), config)
     sides = Vocabulary(source), Vocabulary(target)
-    if rules.by_script and (stretch := _stretch(read, sides)) > target.get("stretch", 1):
+    if (stretch := _stretch(read, sides)) > target.get("stretch", 1):
         target["stretch"] = stretch
-    if rules.by_script and (tokenizer := bleu_tokenizer(text for _, text in read())) != "13a":
+    if (tokenizer := bleu_tokenizer(text for _, text in read())) != "13a":
         target.setdefault("bleu", tokenizer)
     knows_all = config.tokens in ("words", "spaces") and config.min_count == 1
-    if rules.learns_to_copy and knows_all and (names := _copied_once(read, sides)):
+    if copies and knows_all and (names := _copied_once(read, sides)):
         for asset, before in zip((source, target), old, strict=True):
             new = asset["tokens"][len(before["tokens"]) :]
             asset["tokens"] = [*before["tokens"], *(token for token in new if token not in names)]

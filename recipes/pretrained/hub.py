@@ -43,8 +43,14 @@ def library(name: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Found:
-    folder: Path = dataclasses.field(repr=False)  # where it lies is no part of a run
+    """A model's files on this machine."""
+
+    folder: Path = dataclasses.field(repr=False)
     revision: str | None = dataclasses.field(repr=False)
+
+    def digest(self) -> str:
+        """Stand for nothing: where a model lies is no part of a run, and `asset` has the rest."""
+        return ""
 
     def files(self, patterns: tuple[str, ...]) -> list[Path]:
         return sorted(path for each in patterns for path in self.folder.glob(each))

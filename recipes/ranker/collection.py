@@ -48,11 +48,11 @@ class Analyser(NamedTuple):
     """Turns a text into terms."""
 
     language: str | None
-    by_script: bool = True  # edition 1 takes a Chinese clause for a term
+    character_pairs: bool = True  # without them, a whole Chinese clause is one term
 
     def __call__(self, text: str) -> list[str]:
         words = _WORD.findall(normalized(text).lower())
-        if self.by_script and not text.isascii():
+        if self.character_pairs and not text.isascii():
             words = [term for word in words for term in in_pairs(word)]
         if self.language is None:
             return words

@@ -33,6 +33,7 @@ class CollectionConfig(TableConfig):
     test_share: Annotated[float, Bounds(0, 0.4)] = not_for_readers(0.3)
     depth: Annotated[int, Bounds(2)] = not_for_readers(100)  # documents re-ranked for a query
     language: str | None = "english"  # of the stemmer; English also loses its stop words
+    character_pairs: bool = True  # are the terms of Chinese, Japanese, Thai and Korean
     number_queries: bool = False  # by position, whatever ids the file gives them
     overflow: Literal["truncate", "error"] = "truncate"
 

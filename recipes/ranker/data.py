@@ -1,10 +1,13 @@
 """Judged queries with their candidates: whole for evaluation, and as pairs for training."""
 
 import functools
+import json
 import random
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+
+import xxhash
 
 from reprotrain import ReprotrainError, order
 from reprotrain.log import log
@@ -129,6 +132,8 @@ class Rankings:
 
     def __init__(self, judged: JudgedQueries, split: str) -> None:
         self.judged, self.queries = judged, judged.queries(split)
+        content = json.dumps([judged.indexed.digest, self.queries])
+        self._digest = xxhash.xxh3_64_hexdigest(content.encode())
 
     def __len__(self) -> int:
         return len(self.queries)
@@ -139,8 +144,8 @@ class Rankings:
     def show(self, query: Query) -> str:
         return f"query {query.name} ({query.text}): documents {', '.join(query.candidates)}"
 
-    def digest(self) -> list[Any]:
-        return [self.judged.indexed.digest, self.queries]
+    def digest(self) -> str:
+        return self._digest
 
     def stats(self) -> dict[str, int]:
         return {"queries": len(self.queries)}

@@ -19,7 +19,7 @@ from .batches import IndexedCollection, Query, judged_pairs
 from .collection import Analyser, Collection
 from .config import CollectionConfig, KnrmConfig, PretrainedRankerConfig
 from .sources import located
-from .trainer import Ranker, analyser_of, check_settings
+from .trainer import Ranker, check_settings
 
 _GROUP = 16  # pairs of like length that are padded together
 _ALL_TERMS = 1 << 30  # BM25 reads a whole text, however little the model does
@@ -106,10 +106,10 @@ class PretrainedRanker(FineTuning, Ranker):
         return self._base_assets() | {"words": []}
 
     def _collection(self, task: str) -> Collection:
-        return Collection.read(located(self.config.data, task), analyser_of(self), _ALL_TERMS)
+        return Collection.read(located(self.config.data, task), self._analyser, _ALL_TERMS)
 
     def _indexed(self, collection: Collection) -> Texts:
-        return Texts(collection, analyser_of(self), self.config.data, self._base.tokens)
+        return Texts(collection, self._analyser, self.config.data, self._base.tokens)
 
     def build_model(self) -> Any:
         own = self._base.architecture.id2label  # a cross-encoder's, if it has one output

@@ -13,13 +13,11 @@ from reprotrain import ReprotrainError, Trainer, to_device
 from reprotrain.log import log
 from reprotrain.pipes import is_open_pipe
 
-from ..layers.editions import is_corrected
 from ..text import objects
 from ..text.cache import publishing
 from ..text.derived import from_assets
 from ..text.output import note_synthetic, suggest_next
 from ..text.rows import Lines
-from ..text.sources import dataset_of
 from . import first_stage
 from .batches import Batch, IndexedCollection, Query
 from .collection import Analyser, Collection, library
@@ -58,14 +56,18 @@ class Ranker(Trainer):
             words |= dict.fromkeys(sorted(self._collection(task).terms))
         return {"words": list(words)}
 
+    @property
+    def _analyser(self) -> Analyser:
+        return Analyser(self.config.data.language, self.config.data.character_pairs)
+
     def _collection(self, task: str) -> Collection:
         return Collection.read(
-            located(self.config.data, task), analyser_of(self), self.config.model.max_len
+            located(self.config.data, task), self._analyser, self.config.model.max_len
         )
 
     def _indexed(self, collection: Collection) -> IndexedCollection:
         return IndexedCollection(
-            collection, self.assets["words"], analyser_of(self), self.config.model
+            collection, self.assets["words"], self._analyser, self.config.model
         )
 
     @from_assets
@@ -191,7 +193,7 @@ class Ranker(Trainer):
         return scores
 
     def _score_documents(self, model: Knrm, text: str, documents: list[str]) -> dict[str, Any]:
-        analyser = analyser_of(self)
+        analyser = self._analyser
         known = [term for term in analyser(text) if term in self._words]
         indexed = self._indexed(Collection.of_texts(documents, analyser, known))
         indexed.check_queries("input", {f"'{text[:40]}'": text}, self.config.data.overflow)
@@ -223,12 +225,8 @@ class Ranker(Trainer):
         suggest_next(result, example)
 
 
-def analyser_of(trainer: Any) -> Analyser:
-    return Analyser(trainer.config.data.language, is_corrected(trainer))
-
-
 def check_settings(data: CollectionConfig) -> None:
-    if dataset_of(data):
+    if data.dataset:
         raise ReprotrainError(
             "The ranker needs three tables, so it has no data.dataset. Give data.documents, "
             "data.queries and data.train, which may be Parquet files."

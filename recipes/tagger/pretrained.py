@@ -13,7 +13,6 @@ from torch.nn import functional as F
 
 from reprotrain import to_device
 
-from ..layers.editions import data_of
 from ..pretrained.tokens import Inputs, Tokens
 from ..pretrained.trainer import FineTuning
 from ..text import overflow
@@ -98,7 +97,9 @@ class PretrainedTagger(FineTuning, Tagger):
 
     def prepare(self) -> Mapping[str, Any]:
         note_synthetic(self.config.data, "wnut17")
-        corpora = {task: find(data_of(self), "train", task) for task in self.config.trainer.tasks}
+        corpora = {
+            task: find(self.config.data, "train", task) for task in self.config.trainer.tasks
+        }
         tags = {task: corpus.value(contents)["tags"] for task, corpus in corpora.items() if corpus}
         return self._base_assets() | grown_labels(self.assets, tags)
 
@@ -109,7 +110,7 @@ class PretrainedTagger(FineTuning, Tagger):
         """It has no memory to empty."""
 
     def eval_data(self, split: str) -> AlignedSentences | None:
-        corpus, labels = find(data_of(self), split, self.task), self.assets["labels"]
+        corpus, labels = find(self.config.data, split, self.task), self.assets["labels"]
         if corpus is None:
             return None
         return unless_empty(lambda: AlignedSentences(corpus, self._base.tokens, labels))

@@ -10,7 +10,6 @@ from torch import Tensor
 from reprotrain import Trainer, on_host, order, to_device
 from reprotrain.log import log
 
-from ..layers.editions import data_of
 from ..text import overflow
 from ..text.derived import from_assets
 from ..text.labels import grown_labels
@@ -37,7 +36,7 @@ class Tagger(Trainer):
         note_synthetic(self.config.data, "wnut17")
         known, tags = {key: self.assets.get(key, []) for key in VOCABULARIES}, {}
         for task in self.config.trainer.tasks:
-            if corpus := find(data_of(self), "train", task):
+            if corpus := find(self.config.data, "train", task):
                 found = corpus.value(contents)
                 known = {key: list(dict.fromkeys([*known[key], *found[key]])) for key in known}
                 tags[task] = found["tags"]
@@ -64,7 +63,7 @@ class Tagger(Trainer):
         return self.eval_data("train")
 
     def eval_data(self, split: str) -> Sentences | None:
-        corpus = find(data_of(self), split, self.task)
+        corpus = find(self.config.data, split, self.task)
         labels, max_len = self.assets["labels"], self.config.model.max_len
         return unless_empty(lambda: Sentences(corpus, labels, max_len)) if corpus else None
 

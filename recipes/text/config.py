@@ -10,7 +10,6 @@ Column = str | int | None  # a name in the header, or a position from 1; None fi
 Tokens = Literal["characters", "spaces", "words", "subwords"]
 MaxLen = Annotated[int, Bounds(3)]
 T = TypeVar("T")
-_LATER = {"read": False, "later": True}  # unset, it leaves the first release's runs their names
 
 
 def not_for_readers(default: T) -> T:
@@ -32,8 +31,8 @@ class DataConfig:
     valid_share: Annotated[float, Bounds(0, 0.5)] = not_for_readers(0.05)
     encoding: str | None = None
     # In place of files: a name or folder for `datasets.load_dataset`.
-    dataset: str | None = field(default=None, kw_only=True, metadata=_LATER)
-    subset: str | None = field(default=None, kw_only=True, metadata=_LATER)
+    dataset: str | None = not_for_readers(None)
+    subset: str | None = not_for_readers(None)
 
 
 @dataclass(frozen=True)
@@ -51,8 +50,6 @@ class StreamConfig(TableConfig):
     """What `data=stream` adds to a recipe's own."""
 
     encoding: str | None = "utf-8"  # finding it out would read each file whole
-    dataset: str | None = not_for_readers(None)  # as a stream, and always part of the identity
-    subset: str | None = not_for_readers(None)
     split: str = not_for_readers("train")
     sample: Count = not_for_readers(4_000_000)  # characters, for the vocabulary and validation
     pool: Count = not_for_readers(1_000_000)  # characters that are shuffled together

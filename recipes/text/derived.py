@@ -1,7 +1,7 @@
 """What a trainer builds from its assets, such as a vocabulary's index."""
 
+import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from reprotrain import Trainer
@@ -9,22 +9,24 @@ from reprotrain import Trainer
 T = TypeVar("T")
 
 
-@dataclass
-class _Built(Generic[T]):
-    assets: Mapping[str, Any]
-    value: T
-
-
 class from_assets(Generic[T]):
-    """A cached property that is built again when `self.assets` has been replaced."""
+    """A cached property that is built again when `self.assets` has been replaced.
+
+    The value is kept beside the trainer, for as long as that lives. As an attribute it would
+    appear at its first use, and so look like state that training has changed.
+    """
 
     def __init__(self, build: Callable[[Any], T]) -> None:
-        self.build, self.key = build, f"{build.__name__}_built"
+        self.build = build
+        # By `id`, since a subclass that is a dataclass cannot be hashed.
+        self.built: dict[int, tuple[Mapping[str, Any], T]] = {}
 
     def __get__(self, trainer: Trainer | None, owner: type) -> T:
         if trainer is None:
             return self  # type: ignore[return-value]
-        built: _Built[T] | None = vars(trainer).get(self.key)
-        if built is None or built.assets is not trainer.assets:
-            built = vars(trainer)[self.key] = _Built(trainer.assets, self.build(trainer))
-        return built.value
+        key = id(trainer)
+        if key not in self.built:
+            weakref.finalize(trainer, self.built.pop, key, None)
+        if key not in self.built or self.built[key][0] is not trainer.assets:
+            self.built[key] = trainer.assets, self.build(trainer)
+        return self.built[key][1]

@@ -8,7 +8,6 @@ from typing import Any
 from reprotrain.log import log
 
 from .config import DataConfig
-from .sources import dataset_of
 
 
 def suggest_next(result: Mapping[str, Any], example: str | None = None) -> None:
@@ -21,7 +20,7 @@ def suggest_next(result: Mapping[str, Any], example: str | None = None) -> None:
 
 
 def note_synthetic(data: DataConfig, named: str) -> None:
-    if data.name == "synthetic" and data.train is None and not dataset_of(data):
+    if data.name == "synthetic" and data.train is None and not data.dataset:
         log.info(
             f"No data named, so the corpus is synthetic. Try data={named}, or data.train=FILE."
         )

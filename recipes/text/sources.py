@@ -4,7 +4,7 @@ import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -78,11 +78,11 @@ def locate(
             return (
                 hub_data.split_of(str(path), None, split, True) if hub_data.is_saved(path) else path
             )
-        if data.train is None and (dataset := dataset_of(data)):
-            return hub_data.split_of(dataset.replace("{task}", task), data.subset, split)
+        if data.train is None and data.dataset:
+            return hub_data.split_of(data.dataset.replace("{task}", task), data.subset, split)
         return named(split) if data.train is None else None
 
-    if split == "train" and data.train and dataset_of(data):
+    if split == "train" and data.train and data.dataset:
         raise ReprotrainError("Set either data.train or data.dataset, not both.")
     if split != "train" and (path := path_of(split)) is not None:
         return Source(path)
@@ -91,12 +91,6 @@ def locate(
     if not data.valid_share or path_of("valid") is not None:
         return Source(train) if split == "train" else None
     return Source(train, "rest" if split == "train" else "held", data.valid_share)
-
-
-def dataset_of(data: DataConfig) -> str | None:
-    """None too if the setting is a subclass's own, as it is in `data=stream`."""
-    is_ours = any(each.name == "dataset" and "later" in each.metadata for each in fields(data))
-    return data.dataset if is_ours else None
 
 
 def unknown_dataset(name: str, known: Sequence[str]) -> ReprotrainError:

@@ -67,6 +67,10 @@ class Files:
     def state(self) -> Any:
         return self.place
 
+    def digest(self) -> str:
+        """Leave out where the files lie and how far they are read. The assets have `listing`."""
+        return f"{self.starts[-1]} parts"
+
     def listing(self) -> Any:
         paths = [path for piece in self.pieces for path in piece.paths]
         names = [str(path.relative_to(self.root)) for path in paths] if self.root.is_dir() else []
@@ -136,6 +140,10 @@ class Dataset:
 
     def state(self) -> Any:
         return self.rows.state_dict()
+
+    def digest(self) -> str:
+        """Leave out the stream, which differs between processes. The assets have `listing`."""
+        return f"{self.rows.num_shards} parts"
 
     def listing(self) -> Any:
         """The address of a file on the hub has its revision."""

@@ -126,25 +126,18 @@ def empty_vocabulary(config: VocabularyConfig, reversible: bool = True) -> dict[
 
 
 def extended(
-    asset: Mapping[str, Any],
-    texts: Callable[[], Iterable[str]],
-    config: VocabularyConfig,
-    by_script: bool = True,
+    asset: Mapping[str, Any], texts: Callable[[], Iterable[str]], config: VocabularyConfig
 ) -> dict[str, Any]:
-    """Return a vocabulary with the texts' new tokens after the old ones, whose ids stay.
-
-    Edition 1 does not go `by_script`: it takes a Chinese clause for a word, and its subwords
-    rewrite the text by NFKC.
-    """
+    """Return a vocabulary with the texts' new tokens after the old ones, whose ids stay."""
     if (asset["kind"], asset["lowercase"]) != (config.tokens, config.lowercase):
         raise ReprotrainError(
             f"The parent run has vocabulary.tokens={asset['kind']} and "
             f"lowercase={asset['lowercase']}. Use the same."
         )
     if config.tokens == "subwords" and not asset["model"]:
-        asset = {**asset, "model": _learn_subwords(texts(), config, by_script)}
+        asset = {**asset, "model": _learn_subwords(texts(), config)}
         config = dataclasses.replace(config, min_count=1)
-    if by_script and config.tokens == "words" and lacks_spaces(texts()):
+    if config.tokens == "words" and lacks_spaces(texts()):
         asset = {**asset, "unspaced": True}
     known = Vocabulary(asset)
     counts = collections.Counter(itertools.chain.from_iterable(map(known.split, texts())))
@@ -167,7 +160,7 @@ def _sentencepiece() -> Any:
     return sentencepiece
 
 
-def _learn_subwords(texts: Iterable[str], config: VocabularyConfig, as_written: bool) -> str:
+def _learn_subwords(texts: Iterable[str], config: VocabularyConfig) -> str:
     model = io.BytesIO()
     lines = (normalized(t.lower() if config.lowercase else t) for t in texts if t.strip())
     sample = list(
@@ -184,7 +177,7 @@ def _learn_subwords(texts: Iterable[str], config: VocabularyConfig, as_written: 
             max_sentence_length=1 << 30,
             num_threads=1,  # the pieces depend on the number of threads
             minloglevel=2,
-            **{"normalization_rule_name": "identity"} if as_written else {},
+            normalization_rule_name="identity",  # its default, NFKC, would rewrite the text
         )
     except RuntimeError as error:
         raise ReprotrainError(

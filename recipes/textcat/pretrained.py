@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from reprotrain import order, to_device
 
-from ..layers.editions import data_of
 from ..pretrained.tokens import Inputs, Tokens
 from ..pretrained.trainer import FineTuning
 from ..text import overflow
@@ -64,7 +63,7 @@ class PretrainedClassifier(FineTuning, Classifier):
         return self._build("SEQ_CLS", labels, problem_type=f"{kind}_label_classification")
 
     def eval_data(self, split: str) -> Texts | None:
-        corpus, labels = find(data_of(self), split, self.task), self.assets["labels"]
+        corpus, labels = find(self.config.data, split, self.task), self.assets["labels"]
         return unless_empty(lambda: Texts(corpus, self._base.tokens, labels)) if corpus else None
 
     def batches(self, data: Any, epoch: int) -> Iterable[Sequence[int]]:

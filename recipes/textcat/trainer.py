@@ -15,7 +15,6 @@ from reprotrain import ReprotrainError, Trainer, order, to_device
 from reprotrain.lines import read_lines
 from reprotrain.log import log
 
-from ..layers.editions import data_of, is_corrected
 from ..text import overflow
 from ..text.derived import from_assets
 from ..text.labels import grown_labels
@@ -41,9 +40,10 @@ class Classifier(Trainer):
         model, known = self.config.model, self.assets.get("bag", {})
         bag = {key: list(map(int, known.get(key, []))) for key in ("hashes", "counts", "totals")}
         labels = self._labels_of_tasks()
-        corpora = [c for t in self.config.trainer.tasks if (c := find(data_of(self), "train", t))]
-        unspaced = self.assets.get("unspaced", False) or (
-            is_corrected(self) and any(corpus.value(is_unspaced) for corpus in corpora)
+        found = (find(self.config.data, "train", task) for task in self.config.trainer.tasks)
+        corpora = [corpus for corpus in found if corpus]
+        unspaced = self.assets.get("unspaced", False) or any(
+            corpus.value(is_unspaced) for corpus in corpora
         )
         for corpus in corpora:
             bag = corpus.value(extended_ngrams, bag, model.max_len, model.ngrams, unspaced)
@@ -53,7 +53,7 @@ class Classifier(Trainer):
     def _labels_of_tasks(self) -> dict[str, Any]:
         labels, multilabel = {}, self.config.data.multilabel or self.assets.get("multilabel", False)
         for task in self.config.trainer.tasks:
-            if corpus := find(data_of(self), "train", task):
+            if corpus := find(self.config.data, "train", task):
                 labels[task], several = checked_labels(corpus)
                 multilabel = multilabel or several
         grown = grown_labels(self.assets, labels)
@@ -75,7 +75,7 @@ class Classifier(Trainer):
         return self.eval_data("train")
 
     def eval_data(self, split: str) -> Examples | None:
-        corpus = find(data_of(self), split, self.task)
+        corpus = find(self.config.data, split, self.task)
         labels, max_len = self.assets["labels"], self.config.model.max_len
         return (
             unless_empty(lambda: Examples(corpus, self._featurize, labels, max_len))

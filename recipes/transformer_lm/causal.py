@@ -8,21 +8,23 @@ from ..layers.softmax_loss import softmax_loss
 from ..text.batching import token_places
 from .config import TransformerConfig
 from .data import Batch
-from .stack import Block, Cache, Stack, check_length
+from .stack import Cache, Stack, check_length
+
+_GAIN = 1.732  # on torch's initial weights, so that a layer keeps its input's variance
 
 
 class CausalModel(nn.Module):
-    _block = Block
-
     def __init__(self, words: int, config: TransformerConfig) -> None:
         super().__init__()
         self.max_len = config.max_len
         self.embedding = nn.Embedding(words, config.width)
-        self.stack = Stack(config, classic=False, block=self._block)
+        self.stack = Stack(config, classic=False)
         nn.init.normal_(self.embedding.weight, std=0.5 * math.pow(config.width, -0.5))
         for name, parameter in self.stack.named_parameters():
             if name.endswith("_out.weight"):  # each block starts out close to the identity
                 parameter.detach().mul_(0.1)
+            elif name.endswith("_in.weight"):
+                parameter.detach().mul_(_GAIN)
 
     def forward(self, tokens: Tensor) -> Tensor:
         """[B, T] -> the logits of each next token, [B, T, V]."""

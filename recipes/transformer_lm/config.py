@@ -1,6 +1,6 @@
 """The recipe's settings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
@@ -51,10 +51,13 @@ class TransformerConfig:
 class TextConfig(TableConfig):
     text: Column = None
     document: Literal["auto", "line", "file", "stream"] = "auto"  # auto: lines, or a folder's files
-    overflow: Literal["auto", "truncate", "window", "error"] = field(
-        default="auto", metadata={"released_default": "truncate"}
-    )  # auto: window, but truncate in edition 1
+    overflow: Literal["window", "truncate", "error", "auto"] = "window"
     max_tokens: Count = not_for_readers(4096)  # in a batch, padding included
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.overflow == "auto":  # another name for the default
+            object.__setattr__(self, "overflow", "window")
 
 
 @dataclass(frozen=True)

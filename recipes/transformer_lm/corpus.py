@@ -10,7 +10,6 @@ from typing import Any
 from reprotrain import ReprotrainError
 from reprotrain.lines import MAX_RECORD, read_lines, too_long
 
-from ..layers.editions import data_of, is_tuned
 from ..text import sources
 from ..text.cache import Notes
 from ..text.corpus import Corpus, files_in
@@ -22,13 +21,6 @@ from .config import TextConfig, WordsConfig
 
 Text = tuple[Path, int, str]  # with its file and first line
 _MARKS = {"<S>", "</S>", "<UNK>", "@@UNKNOWN@@", "@@PADDING@@"}  # in ELMo's vocabulary files
-
-
-def settings_of(trainer: Any) -> Any:
-    """The data settings, as the run's edition takes them. A stream's end is held out by size."""
-    data = trainer.config.data if trainer.config.data.document == "stream" else data_of(trainer)
-    is_windowed = data.overflow == "auto" and is_tuned(trainer)
-    return dataclasses.replace(data, overflow="window") if is_windowed else data
 
 
 def find(config: TextConfig, split: str, task: str) -> Corpus[TextConfig] | None:
@@ -59,15 +51,12 @@ def texts(corpus: Corpus[TextConfig], notes: Notes) -> Iterator[Text]:
 
 
 def extended_vocabulary(
-    corpus: Corpus[TextConfig],
-    asset: Mapping[str, Any] | None,
-    config: WordsConfig,
-    by_script: bool,
+    corpus: Corpus[TextConfig], asset: Mapping[str, Any] | None, config: WordsConfig
 ) -> dict[str, Any]:
     """Return the vocabulary, with this corpus's new tokens or those that a file lists."""
     old = dict(asset or empty_vocabulary(config))
     if config.file is None:
-        return corpus.value(_learned, old, config, by_script)
+        return corpus.value(_learned, old, config)
     return with_listed(old, config)
 
 
@@ -77,9 +66,9 @@ def with_listed(old: dict[str, Any], config: WordsConfig) -> dict[str, Any]:
 
 
 def _learned(
-    corpus: Corpus[TextConfig], old: dict[str, Any], config: WordsConfig, by_script: bool
+    corpus: Corpus[TextConfig], old: dict[str, Any], config: WordsConfig
 ) -> dict[str, Any]:
-    return extended(old, lambda: (text for _, _, text in texts(corpus, {})), config, by_script)
+    return extended(old, lambda: (text for _, _, text in texts(corpus, {})), config)
 
 
 def _all(corpus: Corpus[TextConfig], notes: Notes) -> Iterator[Text]:

@@ -1,11 +1,13 @@
 """A tokenised split as pieces that fit `model.max_len`, and batches of them."""
 
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -75,6 +77,8 @@ class Pieces(Tokenised):
         self.report_cut(int(offsets[-1]) - 2 * self.documents, self.max_len, can_window=True)
         self.whole = self.lengths <= self.max_len
         np.minimum(self.lengths, self.max_len, out=self.lengths)
+        content = json.dumps([arrays.digest, arrays.notes["forms"]])
+        self._digest = xxhash.xxh3_64_hexdigest(content.encode())
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -96,8 +100,8 @@ class Pieces(Tokenised):
         if (share := np.mean(self.arrays.columns[0].values[:1_000_000] == UNKNOWN)) > 0.3:
             yield f"{share:.0%} of the tokens are unknown. Try vocabulary.tokens=subwords."
 
-    def digest(self) -> list[Any]:
-        return [self.arrays.digest, self.arrays.notes["forms"]]
+    def digest(self) -> str:
+        return self._digest
 
     def stats(self) -> dict[str, int]:
         return {

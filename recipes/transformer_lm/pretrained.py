@@ -20,7 +20,7 @@ from ..text.output import note_synthetic
 from ..text.sources import unless_empty
 from ..text.vocabulary import SPECIALS, START, Vocabulary
 from .config import PretrainedLanguageModelConfig, TransformerConfig
-from .corpus import find, settings_of
+from .corpus import find
 from .data import Piece, Pieces
 from .generation import choose, numbered
 from .trainer import LanguageModel
@@ -91,7 +91,7 @@ class PretrainedLanguageModel(FineTuning, LanguageModel):
         return self._build("CAUSAL_LM")
 
     def eval_data(self, split: str) -> Pieces | None:
-        corpus = find(settings_of(self), split, self.task)
+        corpus = find(self.config.data, split, self.task)
         sizes = TransformerConfig(max_len=self._base.tokens.max_len)
         return unless_empty(lambda: Pieces(corpus, self._words, sizes)) if corpus else None
 

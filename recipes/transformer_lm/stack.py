@@ -20,18 +20,16 @@ def angles(positions: int, width: int) -> Tensor:
 
 
 class Block(nn.Module):
-    _linear = nn.Linear
-
     def __init__(self, config: TransformerConfig, classic: bool) -> None:
         super().__init__()
         width, inner = config.width, config.feedforward or 4 * config.width
         self.heads, self.classic = config.heads, classic
         self.attention_norm = nn.LayerNorm(width, bias=classic)
-        self.attention_in = self._linear(width, 3 * width, bias=classic)
-        self.attention_out = self._linear(width, width, bias=classic)
+        self.attention_in = nn.Linear(width, 3 * width, bias=classic)
+        self.attention_out = nn.Linear(width, width, bias=classic)
         self.feedforward_norm = nn.LayerNorm(width, bias=classic)
-        self.feedforward_in = self._linear(width, inner, bias=classic)
-        self.feedforward_out = self._linear(inner, width, bias=classic)
+        self.feedforward_in = nn.Linear(width, inner, bias=classic)
+        self.feedforward_out = nn.Linear(inner, width, bias=classic)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, turns: Tensor | None, cache: Cache | None) -> Tensor:
@@ -68,12 +66,10 @@ def _rotated(x: Tensor, turns: Tensor) -> Tensor:
 class Stack(nn.Module):
     """`classic` has sinusoidal positions, biases and ReLU; else rotary, none, and squared ReLU."""
 
-    def __init__(
-        self, config: TransformerConfig, classic: bool, block: type[Block] = Block
-    ) -> None:
+    def __init__(self, config: TransformerConfig, classic: bool) -> None:
         super().__init__()
         self.config, self.classic = config, classic
-        self.blocks = nn.ModuleList(block(config, classic) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(Block(config, classic) for _ in range(config.layers))
         self.norm = nn.LayerNorm(config.width, bias=classic)
         self.dropout = nn.Dropout(config.dropout)
 

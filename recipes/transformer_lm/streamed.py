@@ -41,9 +41,7 @@ class StreamedLanguageModel(LanguageModel):
             sample = streamed.Sample.of(records, self.config.data)
             assets = streamed.with_stream(assets, task, records, sample)
             texts = functools.partial(itertools.chain.from_iterable, sample.rest)
-            words = (
-                with_listed(words, config) if config.file else extended(words, texts, config, True)
-            )
+            words = with_listed(words, config) if config.file else extended(words, texts, config)
         return {**assets, "vocabulary": words}
 
     def train_data(self) -> Any:

@@ -12,7 +12,6 @@ from torch.distributions import Categorical
 from reprotrain import ReprotrainError, Trainer, order
 from reprotrain.log import log
 
-from ..layers.editions import has_tuned_model, is_corrected
 from ..text import overflow
 from ..text.derived import from_assets
 from ..text.output import note_synthetic, suggest_next
@@ -20,11 +19,10 @@ from ..text.sources import unless_empty
 from ..text.vocabulary import Vocabulary
 from .causal import CausalModel
 from .config import LanguageModelConfig
-from .corpus import extended_vocabulary, find, settings_of
+from .corpus import extended_vocabulary, find
 from .data import Batch, Piece, Pieces, batch_of
 from .elmo import Elmo
 from .generation import continuation, numbered
-from .tuned import TunedCausalModel
 
 
 class LanguageModel(Trainer):
@@ -37,10 +35,8 @@ class LanguageModel(Trainer):
         check_fisher(self.config)
         asset = self.assets.get("vocabulary")
         for task in self.config.trainer.tasks:
-            if corpus := find(settings_of(self), "train", task):
-                asset = extended_vocabulary(
-                    corpus, asset, self.config.vocabulary, is_corrected(self)
-                )
+            if corpus := find(self.config.data, "train", task):
+                asset = extended_vocabulary(corpus, asset, self.config.vocabulary)
         return {"vocabulary": asset}
 
     @from_assets
@@ -48,15 +44,14 @@ class LanguageModel(Trainer):
         return Vocabulary(self.assets["vocabulary"])
 
     def build_model(self) -> CausalModel | Elmo:
-        causal = TunedCausalModel if has_tuned_model(self) else CausalModel
-        kind = Elmo if self.config.model.kind == "elmo" else causal
+        kind = Elmo if self.config.model.kind == "elmo" else CausalModel
         return kind(len(self._words), self.config.model)
 
     def train_data(self) -> Pieces | None:
         return self.eval_data("train")
 
     def eval_data(self, split: str) -> Pieces | None:
-        corpus = find(settings_of(self), split, self.task)
+        corpus = find(self.config.data, split, self.task)
         return (
             unless_empty(lambda: Pieces(corpus, self._words, self.config.model)) if corpus else None
         )

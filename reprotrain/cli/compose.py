@@ -19,7 +19,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..config import Config
 from ..errors import ReprotrainError, nearest, suggestion
-from ..installation import CONFIGS, LATER_CONFIGS
+from ..installation import CONFIGS
 from ..settings import flatten, to_plain, unknown_key, with_changes
 from .interpolation import resolved_settings, unresolved
 from .overrides import OWN_GROUPS, parse, quoted
@@ -93,7 +93,7 @@ def composed(arguments: Sequence[str], folders: Sequence[Path], name: str | None
         if own_files and "_recipe_of_data_" in outline and "name" not in data:
             choices.append("data=files")  # the synthetic corpus's small model would not suit them
         elif "_kind_of_model_" in outline:
-            choices += _data_alone(outline["_data_"])
+            choices += _data_alone(outline["_data_"], folders)
         defaults = _find(schema_name)() if schema_name else _default_config(target)
         schema = to_plain(defaults)
         lines = [_checked_line(o, schema) for o in values if o.key_or_group != "_target_"]
@@ -172,9 +172,10 @@ def _for_the_kind(outline: dict[str, Any], target: str) -> tuple[str, str | None
     return own["_target_"] if is_ours else target, own["_schema_"] if has_our_schema else schema
 
 
-def _data_alone(choice: str | None) -> list[str]:
+def _data_alone(choice: str | None, folders: Sequence[Path]) -> list[str]:
     """Our choices of data also size and train the recipe's own model. Leave that out."""
-    if not (file := CONFIGS / "data" / f"{choice}.yaml").exists():
+    file = CONFIGS / "data" / f"{choice}.yaml"
+    if options("data", folders).get(str(choice)) != file:
         return []
     kept = {k: v for k, v in yaml.safe_load(file.read_bytes()).items() if k in _ABOUT_THE_DATA}
     ConfigStore.instance().store("_alone_", kept, "data", "_global_")
@@ -187,7 +188,7 @@ def with_hydra(folders: Sequence[Path]) -> Iterator[None]:
         if not folder.is_dir():
             raise ReprotrainError(f"There is no config folder {folder}.")
         sys.path += [p for p in (str(folder), str(folder.parent), os.getcwd()) if p not in sys.path]
-    with hydras_errors(), hydra.initialize_config_dir(str(CONFIGS), "reprotrain", "1.3"):
+    with hydras_errors(), hydra.initialize(None, "reprotrain", version_base="1.3"):
         yield
 
 
@@ -207,8 +208,9 @@ def hydras_errors() -> Iterator[None]:
 def _compose(
     primary: str, schema: dict[str, Any], lines: list[str], folders: Sequence[Path]
 ) -> DictConfig:
+    """Compose a config. The user's folders are searched first, so a file there replaces ours."""
     ConfigStore.instance().store("schema", schema)
-    paths = ",".join(quoted(f"file://{folder}") for folder in (*folders, LATER_CONFIGS))
+    paths = ",".join(quoted(f"file://{folder}") for folder in (*folders, CONFIGS))
     return hydra.compose(primary, [*lines, f"hydra.searchpath=[{paths}]"], return_hydra_config=True)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from ..errors import STOP_SIGNALS, Interrupted, ReprotrainError, suggestion
-from ..installation import CONFIGS, LATER_CONFIGS, SYSTEMS, VERSION
+from ..installation import CONFIGS, SYSTEMS, VERSION
 from ..log import printable
 from . import commands
 
@@ -138,9 +138,7 @@ def _help() -> str:
         ("preset", "+"),
     ):
         groups += f"{sign}{group}=\n"
-        for file in [
-            f for root in (CONFIGS, LATER_CONFIGS) for f in sorted(root.glob(f"{group}/*.yaml"))
-        ]:
+        for file in sorted(CONFIGS.glob(f"{group}/*.yaml")):
             if not file.stem.startswith("synthetic"):
                 groups += f"  {file.stem:<18} {file.read_text().splitlines()[1][2:]}\n"
     listed = (

@@ -12,7 +12,7 @@ from hydra.core.override_parser.types import Glob, Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from ..errors import ReprotrainError
-from ..installation import CONFIGS, LATER_CONFIGS
+from ..installation import CONFIGS
 
 OWN_GROUPS = ("data", "model", "recipe", "experiment", "preset")  # in config.yaml's order
 _PATH_KEYS = re.compile(
@@ -21,7 +21,7 @@ _PATH_KEYS = re.compile(
 
 
 def options(group: str, folders: Sequence[Path] = ()) -> dict[str, Path]:
-    roots = [CONFIGS, LATER_CONFIGS, *folders]
+    roots = [CONFIGS, *folders]
     return {file.stem: file for root in roots for file in sorted((root / group).glob("*.yaml"))}
 
 

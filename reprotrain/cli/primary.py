@@ -14,6 +14,7 @@ from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
 from ..errors import ReprotrainError
+from ..installation import CONFIGS
 from .overrides import OWN_GROUPS
 
 _BODY = "_primary_"
@@ -27,7 +28,8 @@ class Primary(NamedTuple):
 
 def store_primary(name: str | None, folders: Sequence[Path]) -> Primary:
     if name is None:
-        return Primary("config", [])
+        ConfigStore.instance().store("_ours_", _read("config", [CONFIGS]))
+        return Primary("_ours_", [])
     body = _read(name.removesuffix(".yaml"), folders)
     listed = body.pop("defaults", None) or []
     if not isinstance(listed, list) or not all(isinstance(e, str | dict) and e for e in listed):

@@ -1,4 +1,4 @@
-"""The same model, with the decoder's backward pass written by hand.
+"""The decoder's pass over a training batch, with its backward pass written by hand.
 
 Autograd records some 40 small operations for each target position, and at each one it fills and
 adds a gradient as large as the encoded source. Here the backward loop does only what depends on the
@@ -15,49 +15,10 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.utils.rnn import pad_sequence
 
-from ..layers.dropout import dropout_factors, replace_dropout
-from ..layers.editions import takes_tuned_path
-from ..layers.products import PLAIN, TUNED, Products, linear, product
-from .config import BrnnConfig
-from .model import Brnn
 
+class Decoding(torch.autograd.Function):
+    """Computes what `Stepper` does at each position in turn, and returns the outputs [N, H]."""
 
-class TunedBrnn(Brnn):
-    def __init__(self, source_words: int, target_words: int, config: BrnnConfig) -> None:
-        super().__init__(source_words, target_words, config)
-        replace_dropout(self)
-
-    def _keys_of(self, values: Tensor) -> Tensor:
-        if not takes_tuned_path(self, values):
-            return super()._keys_of(values)
-        return linear(values, self.decoder.attention_in.weight.T)
-
-    def forward(self, source: Tensor, lengths: Tensor, inputs: Tensor, alive: list[int]) -> Tensor:
-        if not takes_tuned_path(self, source):
-            return super().forward(source, lengths, inputs, alive)
-        decoder, (memory, state) = self.decoder, self.encode(source, lengths)
-        shape = len(decoder.cells), len(inputs), state.feed.shape[1]
-        share = decoder.dropout.p if decoder.dropout.training else 0.0
-        outputs: Tensor = _Decoding.apply(  # type: ignore[no-untyped-call]
-            alive,
-            dropout_factors(state.feed, shape, share),
-            *memory,
-            torch.stack(state.h),
-            torch.stack(state.c),
-            linear(decoder.embedding_dropout(decoder.embedding(inputs)), decoder.word_gates.weight),
-            torch.stack([cell.input_bias + cell.hidden_bias for cell in decoder.cells]),
-            decoder.attention_out.weight,
-            *(cell.weight for cell in decoder.cells),
-        )
-        return outputs
-
-
-def products_for(model: object) -> Products:
-    """Those of its output layer. A user's model need not be a `Brnn`."""
-    return TUNED if isinstance(model, TunedBrnn) else PLAIN
-
-
-class _Decoding(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -87,7 +48,7 @@ class _Decoding(torch.autograd.Function):
             for depth, weight in enumerate(weights):
                 x = x * kept[depth - 1, now] if depth else x[rows]
                 both = torch.cat([x, hs[depth][rows]], 1, out=inputs[depth, now])
-                gate = gates[depth, now].add_(product(both, weight.T))
+                gate = gates[depth, now].add_(both @ weight.T)
                 enter, forget, candidate, leave = gate.chunk(4, 1)
                 old = old_c[depth, now].copy_(cs[depth][rows])
                 c = cs[depth] = torch.mul(forget.sigmoid_(), old, out=new_c[depth, now])
@@ -96,7 +57,7 @@ class _Decoding(torch.autograd.Function):
             attention[now] = torch.baddbmm(mask[rows], x[:, None], keys[rows].mT).softmax(-1)
             context = torch.bmm(attention[now], values[rows])[:, 0]
             both = torch.cat([context, x], 1, out=joined[now])
-            x = outputs[now].copy_(product(both, out_weight.T)).tanh_() * kept[-1, now]
+            x = outputs[now].copy_(both @ out_weight.T).tanh_() * kept[-1, now]
 
         ctx.alive = alive
         found = inputs, gates, old_c, new_c, attention, joined, outputs
@@ -120,7 +81,7 @@ class _Decoding(torch.autograd.Function):
         d_feed = kept.new_zeros(len(keys), width)
         d_h, d_c = kept.new_zeros(2, layers, len(keys), width)
         for now, rows in reversed(_steps(ctx.alive)):
-            d_joined = product(d_out[now].mul_(d_outputs[now] + d_feed[rows]), out_weight)
+            d_joined = d_out[now].mul_(d_outputs[now] + d_feed[rows]) @ out_weight
             d_context[now], d_x = d_joined.chunk(2, 1)
             d_attention = torch.bmm(d_context[now, None], values[rows].mT)
             d_attention -= (d_attention * attention[now]).sum(-1, keepdim=True)
@@ -131,7 +92,7 @@ class _Decoding(torch.autograd.Function):
                 d_gate[:, :3].mul_(d_cell[:, None])
                 d_gate[:, 3].mul_(d_x)
                 d_cell.mul_(forget[depth, now])
-                d_x, d_h[depth, rows] = product(d_gate.flatten(1), weights[depth]).chunk(2, 1)
+                d_x, d_h[depth, rows] = (d_gate.flatten(1) @ weights[depth]).chunk(2, 1)
                 d_x = d_x * kept[depth - 1, now] if depth else d_x
             d_feed[rows] = d_x
 
@@ -143,7 +104,7 @@ class _Decoding(torch.autograd.Function):
         d_values = by_sentence(attention[:, 0]).mT @ by_sentence(d_context)
         d_gates = d_gates.flatten(2)
         uses = zip([d_out, *d_gates], [joined, *inputs], strict=True)
-        d_weights = [product(gradient.T, used_on) for gradient, used_on in uses]
+        d_weights = [gradient.T @ used_on for gradient, used_on in uses]
         return None, None, d_keys, d_values, None, d_h, d_c, d_gates[0], d_gates.sum(1), *d_weights
 
 

@@ -1,0 +1,128 @@
+"""Lifting what earlier releases stored to what this one reads, in memory.
+
+In formats 1 and 2, a config did not say all that its run did. Some of it followed from the run's
+*edition*, a number that kept the behaviour of the release that created it, and from whether its
+trainer was a recipe or a subclass of one. Read as it stands, such a config would cut other texts
+and score other examples than its run did.
+
+The tables here describe those releases. They must not follow today's defaults.
+"""
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any
+
+Plain = dict[str, Any]
+
+# Settings that the earliest runs lack, with the values that those runs had in effect.
+_ADDED_SETTINGS: dict[str, Plain] = {
+    "trainer": {
+        "keep_optimizer": False,
+        "ema_decay": None,
+        "compile": False,
+        "arithmetic": "native",
+    },
+    "run": {"loggers": [], "recheck": "auto"},
+    "checkpoint": {"frozen": "always"},
+}
+_TRAINER_SETTINGS = {
+    *"epochs max_steps steps_per_epoch batch_size eval_batch_size shards threads".split(),
+    *"precision tf32 portable clip_norm clip_value loss_weights tasks init_from".split(),
+    *"init_optimizer ewc_lambda ewc_decay ewc_examples ewc_fisher".split(),
+    *_ADDED_SETTINGS["trainer"],
+}
+
+# A run records its trainer's class but not the bases, so a recipe is known by its data settings.
+_SHARED_DATA_SETTINGS = {"name", "train", "valid", "test", "valid_share", "encoding"}
+_OWN_DATA_SETTINGS = {
+    "nmt_brnn": {"source", "target", "tokenized", "overflow"},
+    "transformer_lm": {"document", "max_tokens", "overflow"},
+    "ranker": {"documents", "queries", "first_stage", "depth", "language"},
+    "tagger": {"word", "tag", "overflow"},
+    "textcat": {"label", "multilabel", "overflow"},
+}
+
+# In edition 1, `validation.mode=auto` minimised only names with one of these between underscores.
+_LOSSES = {*"loss perplexity ppl nll error mse mae rmse".split()}
+_ERROR_RATES = {*"crossentropy entropy bpc bpb mape wer cer ter eer fid kl".split()}
+_ERROR_RATES |= {"divergence", "brier", "ece"}
+
+
+def write_out_edition(config: Mapping[str, Any], blueprint: Mapping[str, Any]) -> Plain:
+    """Return a config of format 1 or 2, with plain settings in place of `trainer.edition`.
+
+    The arguments are the "config" and the "trainer" of a `manifest.json` or a `state.json`, and
+    are left as they are. Call it once: a config that records no edition counts as the first's.
+    """
+    lifted = copy.deepcopy(dict(config))
+    edition = _take_edition(lifted["trainer"])
+    for section, added in _ADDED_SETTINGS.items():
+        lifted[section] |= {
+            name: copy.copy(value) for name, value in added.items() if name not in lifted[section]
+        }
+    if edition == 1:
+        _write_out_direction(lifted["validation"])
+    if recipe := _recipe_of(lifted):
+        # The recipes took a `trainer` section of the user's own class for one of edition 1.
+        is_corrected = edition == 2 and lifted["trainer"].keys() <= _TRAINER_SETTINGS
+        is_subclass = not blueprint["class"]["module"].startswith("reprotrain.")
+        _write_out_recipe(lifted, recipe, is_corrected, is_tuned=is_corrected and not is_subclass)
+    return lifted
+
+
+def _take_edition(trainer: Plain) -> int:
+    """Remove the edition and return it. Any value but 1 or 2 is a setting of the user's."""
+    edition = trainer.get("edition")
+    if type(edition) is int and edition in (1, 2):
+        del trainer["edition"]
+        return edition
+    if edition is None:
+        trainer.pop("edition", None)
+    return 1
+
+
+def _write_out_direction(validation: Plain) -> None:
+    """Set the mode where edition 1 maximised a loss or an error rate, such as "wer" or "MSE".
+
+    Elsewhere `auto` means what it did, and stays, so that it still follows a change of metric.
+    """
+    metric = validation["metric"]
+    was_maximised = _LOSSES.isdisjoint(re.split("[_/]", metric))
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", metric).lower())
+    if validation["mode"] == "auto" and was_maximised and set(words) & (_LOSSES | _ERROR_RATES):
+        validation["mode"] = "max"
+
+
+def _recipe_of(config: Plain) -> str | None:
+    """Return the recipe whose data settings a config has, if any."""
+    data = config.get("data")
+    names = set(data) if isinstance(data, dict) else set()
+    for recipe, own in _OWN_DATA_SETTINGS.items():
+        if names >= own | _SHARED_DATA_SETTINGS:
+            return recipe
+    return None
+
+
+def _write_out_recipe(config: Plain, recipe: str, is_corrected: bool, is_tuned: bool) -> None:
+    """Set what a recipe chose by the edition.
+
+    Edition 2 *corrected* faults, in subclasses too, and *tuned* defaults, for the recipe alone.
+    """
+    data, trainer = config["data"], config["trainer"]
+    data.setdefault("dataset", None)
+    data.setdefault("subset", None)
+
+    # The ranker's share, and that of any stream, were always exact.
+    is_stream = "pool" in data or data.get("document") == "stream"
+    if data["valid_share"] and not (is_corrected or is_stream or recipe == "ranker"):
+        data["valid_share"] = 1 / round(1 / data["valid_share"])
+
+    if recipe == "ranker":
+        data["character_pairs"] = is_corrected
+    elif recipe == "transformer_lm" and data["overflow"] == "auto":
+        data["overflow"] = "window" if is_tuned else "truncate"
+    elif recipe == "nmt_brnn":
+        data["max_held_out"] = 2_000 if is_tuned else None
+        if is_tuned and trainer["ema_decay"] is None and not config["model"]["sparse_embeddings"]:
+            trainer["ema_decay"] = "growing"
