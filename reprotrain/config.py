@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
-from .settings import Bounds, Count, Fraction, NonNegative, Positive, is_inherited
+from .settings import Bounds, Count, Fraction, NonNegative, Positive
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,9 @@ class TrainerConfig:
     ewc_examples: Count | None = 1024  # None: all
     ewc_fisher: Literal["auto", "empirical", "model"] = "auto"
     keep_optimizer: bool = False  # from one task to the next
-    # None is a stored run's own, or the newest. These came after the first release, so they shift
-    # no subclass's arguments, and are not in a `repr` that a program may have put in its identity.
-    edition: Count | None = field(default=None, kw_only=True, repr=False, compare=False)
-    ema_decay: Fraction | Literal["growing"] | None = field(default=None, kw_only=True, repr=False)
-    compile: bool = field(default=False, kw_only=True, repr=False)
-    arithmetic: Literal["native", "universal"] = field(default="native", kw_only=True, repr=False)
+    ema_decay: Fraction | Literal["growing"] | None = None
+    compile: bool = False
+    arithmetic: Literal["native", "universal"] = "native"
 
     def __post_init__(self) -> None:
         if not self.tasks or len(set(self.tasks)) < len(self.tasks):
@@ -57,8 +54,7 @@ class TrainerConfig:
 
 
 def is_universal(config: TrainerConfig) -> bool:
-    """A subclass may have had a setting of that name before we did."""
-    return config.arithmetic == "universal" and is_inherited(config, TrainerConfig, "arithmetic")
+    return config.arithmetic == "universal"
 
 
 @dataclass(frozen=True)
@@ -110,11 +106,8 @@ class RunConfig:
     log_every: Count | None = None  # steps between plain lines; None is every 10 seconds
     quiet: bool = False
     tensorboard: bool = False
-    # These came after the first release, as `trainer.edition` did.
-    loggers: tuple[Literal["tensorboard", "mlflow", "wandb"], ...] = field(
-        default=(), kw_only=True, repr=False, compare=False
-    )
-    recheck: Literal["auto", "all"] = field(default="auto", kw_only=True, repr=False, compare=False)
+    loggers: tuple[Literal["tensorboard", "mlflow", "wandb"], ...] = ()
+    recheck: Literal["auto", "all"] = "auto"
 
 
 @dataclass(frozen=True)
@@ -122,8 +115,7 @@ class CheckpointConfig:
     every_steps: Count | None = None
     every_minutes: Positive | None = 10.0
     keep: Count | None = None  # None: every epoch's
-    # It came after the first release, as `trainer.edition` did.
-    frozen: Literal["always", "once"] = field(default="always", kw_only=True, repr=False)
+    frozen: Literal["always", "once"] = "always"
 
 
 @dataclass(frozen=True)

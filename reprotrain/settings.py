@@ -59,8 +59,6 @@ _SHORT_NAMES = {
     "checkpoint_every": "checkpoint.every_steps",
     "keep_checkpoints": "checkpoint.keep",
 }
-# A subclass of RunConfig may have these too.
-_LATER_KEYWORDS = ("edition", "ema_decay", "compile", "arithmetic")
 _NOUNS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
 
@@ -72,7 +70,6 @@ def with_keywords(config: T, keywords: Mapping[str, Any]) -> T:
     keys = {
         **{name: f"run.{name}" for name in _fields(config.run) if name != "dir"},  # type: ignore[attr-defined]
         **{name: f"trainer.{name}" for name in _fields(config.trainer)},  # type: ignore[attr-defined]
-        **{name: f"run.{name}" for name in _fields(config.run) if name in _LATER_KEYWORDS},  # type: ignore[attr-defined]
         **_SHORT_NAMES,
         **{name: name for name in _fields(config)},
     }
@@ -139,13 +136,10 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def is_inherited(section: Any, base: type, name: str) -> bool:
-    """Whether a setting is the one that `base` declares, and not a subclass's of that name."""
-    ours, theirs = (
-        next(field for field in dataclasses.fields(owner) if field.name == name)
-        for owner in (base, section)
-    )
-    return ours is theirs
+def paths_in(config: Any) -> dict[str, Any]:
+    """Return the settings that say where something is, by their dotted keys."""
+    others = flatten(to_plain(config, paths=False))
+    return {key: value for key, value in flatten(to_plain(config)).items() if key not in others}
 
 
 def _fields(section: Any) -> dict[str, Any]:
@@ -154,8 +148,26 @@ def _fields(section: Any) -> dict[str, Any]:
 
 @functools.cache
 def _hints(cls: Any) -> dict[str, Any]:
+    """Return each setting's type. A subclass may narrow one of ours, but not give it another."""
     hints = typing.get_type_hints(cls, include_extras=True)
+    for base in (base for base in cls.__mro__[1:] if base.__module__ == "reprotrain.config"):
+        for name, ours in _hints(base).items():
+            if not all(issubclass(each, _classes(ours)) for each in _classes(hints[name])):
+                raise ReprotrainError(
+                    f"{cls.__name__}.{name} must be {_describe(ours)}, since {base.__name__} has "
+                    "a setting of that name. Give yours another name."
+                )
     return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.init}
+
+
+def _classes(hint: Any) -> tuple[type, ...]:
+    """Return the classes that a value of this type may have."""
+    origin, args = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin in (typing.Union, types.UnionType):
+        return tuple(cls for option in args for cls in _classes(option))
+    if origin is Annotated:
+        return _classes(args[0])
+    return tuple(map(type, args)) if origin is Literal else (tuple if origin is list else origin,)
 
 
 def _mentions_path(hint: Any) -> bool:

@@ -29,7 +29,7 @@ COMPILED_CHILD = "_orig_mod"  # what `torch.compile` calls the module that it wr
 COMPILER_MODULE = "torch._dynamo"  # which every optimizer imports, slowly
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-MODULE_STRUCTURE = (*MODULE_TABLES, *MODULE_HOOKS)
+MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
 _MKL_BRANCH = 1  # asks MKL which family of kernels it uses
 _INDUCTOR_BY_RULE: dict[str, Any] = {
     "fallback_random": True,  # torch's own generators, which are keyed
@@ -153,6 +153,11 @@ def out_arguments(operation: Any) -> list[str]:
 
 
 # Modules and optimizers
+
+
+def writes_to(tensor: Tensor) -> int:
+    """Count the writes in place that autograd knows of."""
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:

@@ -16,7 +16,6 @@ from torch.optim.lr_scheduler import LRScheduler
 from . import order
 from .config import Config
 from .determinism import portable
-from .determinism.editions import edition_of
 from .determinism.flags import likely_device
 from .errors import ReprotrainError
 from .events import Event
@@ -25,7 +24,6 @@ from .optim import optimizers, schedules
 from .optim.optimization import Interval
 from .parallel.launcher import local_rank
 from .run.epoch import Epoch
-from .run.later_settings import with_released_defaults
 from .run.origin import Origin
 from .run.session import Session
 from .run.users_loop import UsersLoop, epochs_of
@@ -55,8 +53,6 @@ class Trainer:
         base = config if isinstance(config, Config) else config_class(type(self))()
         changes = vars(config) if isinstance(config, Config) else config or {}
         own = with_keywords(with_changes(base, changes), settings)
-        if not type(self).__module__.startswith("reprotrain."):
-            own = with_released_defaults(own)
         vars(self)["config"] = self._reprotrain_origin.imposed or own
         if self.config.trainer.portable:
             portable.request()
@@ -112,10 +108,7 @@ class Trainer:
 
     def batches(self, data: Any, epoch: int) -> Iterable[Sequence[int]]:
         """Return the batches of one pass over the data, as lists of indices."""
-        config = self.config
-        fits = len(data) <= edition_of(config).longest_table
-        shuffle = order.shuffled if fits else order.scattered
-        return shuffle(len(data), config.trainer.batch_size, config.seed, epoch)
+        return order.shuffled(len(data), self.config.trainer.batch_size, self.config.seed, epoch)
 
     def collate(self, examples: list[Any]) -> Any:
         return loader.default_batch(examples)
@@ -136,6 +129,10 @@ class Trainer:
         """Return a schedule for a task of `steps` steps, and optionally when it moves."""
         maximize = selection.maximizes(self.config)
         return schedules.build_scheduler(self.config.schedule, optimizer, steps, maximize)
+
+    def phases(self) -> Sequence[str]:
+        """With a dict of optimizers, name those that move in this step, in order."""
+        return self._reprotrain_scope.optimizer_names
 
     def update(self, model: Any, optimizer: Optimizer) -> None:
         """Change the weights. The gradients are already summed and clipped."""
@@ -196,6 +193,13 @@ class Trainer:
         self._reprotrain_scope.registry.add(name, obj, merge)
         return obj
 
+    def ignore(self, name: str) -> None:
+        """Leave something that changes no result out of all comparisons and checkpoints.
+
+        The name is an attribute's, or a row's as a message shows it: "train_data().cache", "$HOST".
+        """
+        self._reprotrain_scope.ignored.add(name)
+
     def log(self, name: str, value: float | Tensor, count: float | Tensor | None = None) -> None:
         """Add to a running mean. `count` is what the value is a mean over: by default, examples."""
         self._reprotrain_scope.log(name, value, count)
@@ -230,14 +234,6 @@ class Trainer:
     _reprotrain_origin: Origin
     _reprotrain_loop: UsersLoop
 
-    @property
-    def _reprotrain_averages(self) -> bool:
-        """Whether an unset `trainer.ema_decay` means "growing".
-
-        A recipe says so here. As a default of its config, that would rename its older runs.
-        """
-        return False
-
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         # Not in `__init__`: `register` works before `super().__init__`, and another process
         # repeats the call with the subclass's own arguments.
@@ -252,6 +248,7 @@ class Trainer:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _READ_ONLY:
             raise AttributeError(f"'{name}' belongs to Trainer and is read-only. Use another name.")
+        self._reprotrain_origin.note_assignment(name)
         super().__setattr__(name, value)
 
 

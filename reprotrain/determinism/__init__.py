@@ -1,1 +1,1 @@
-"""What makes one computation repeat: keyed generators, pinned flags, editions and digests."""
+"""What makes one computation repeat: keyed generators, pinned flags and digests."""

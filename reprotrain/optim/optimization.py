@@ -25,8 +25,6 @@ class Optimization:
     scheduler: Any
     interval: Interval | None  # when the scheduler moves
     loss_scale: LossScale | None
-    last_rates: list[float] | None = None  # of the last step that the schedule was planned for
-    is_held: bool = False
 
     @classmethod
     def of(cls, optimizer: Optimizer, schedule: Any, scales_loss: bool) -> Self:
@@ -52,19 +50,9 @@ class Optimization:
     def reads_scores(self) -> bool:
         return isinstance(self.scheduler, ReduceLROnPlateau)
 
-    def note_last_rates(self) -> None:
-        self.last_rates = [float(group["lr"]) for group in self.optimizer.param_groups]
-
-    def hold(self, resets: bool) -> None:
-        """Stop the scheduler, as a cosine would rise again. `resets` restores `last_rates`."""
-        self.is_held = True
-        rates = self.last_rates if resets and self.last_rates else ()
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
-            group["lr"] = rate
-
     def end_step(self) -> None:
         """Step the scheduler, even after a skipped update: the learning rate follows the step."""
-        if self.interval == "step" and not self.is_held:
+        if self.interval == "step":
             mark_stepped(self.optimizer)
             self.scheduler.step()
 

@@ -36,7 +36,7 @@ _FEWEST_STEPS = 10  # steps below which starting processes costs more than it sa
 _POLL_SECONDS = 0.005  # seconds between two looks at the processes that are starting
 _BOOTSTRAP = """
 import pickle, sys
-sys.path[:] = pickle.load(sys.stdin.buffer)
+sys.path[:], sys.argv[:] = pickle.load(sys.stdin.buffer)
 function, arguments = pickle.load(sys.stdin.buffer)
 function(*arguments)
 """
@@ -215,9 +215,9 @@ def run_fresh(
     environment: dict[str, str] | None = None,
     descriptors: Sequence[int] = (),
 ) -> "subprocess.Popen[bytes]":
-    """Call a function in a new interpreter that finds the same modules as this one."""
+    """Call a function in a new interpreter that has the same modules and arguments as this one."""
     with tempfile.TemporaryFile() as job:
-        cloudpickle.dump([str(PACKAGE.parent), *sys.path], job)
+        cloudpickle.dump(([str(PACKAGE.parent), *sys.path], sys.argv), job)
         try:
             cloudpickle.dump((function, arguments), job)
         except Exception as error:

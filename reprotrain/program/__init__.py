@@ -1,1 +1,1 @@
-"""Looking into the user's program: its code, and the objects that it keeps."""
+"""The user's program as something to compare: its code, its values and its inputs."""

@@ -1,54 +1,83 @@
-"""Which code is the user's, and what of it can be called.
+"""Which code is the user's, and what one of their functions is and names.
 
-Python cannot tell for certain what a function will call. But to call a thing, code nearly always
-has to name it. So we follow the names, and err on the side of finding too much.
+A digest of a file changes with each comment, and a digest of bytecode with each version of Python.
+So a function is known by its syntax tree, less what `left_out.py` lists.
 """
 
+import ast
+import contextlib
+import copy
 import dis
 import functools
-import inspect
-import itertools
+import importlib.util
+import linecache
 import os
-import re
 import sys
 import sysconfig
-from collections.abc import Iterable
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from importlib.machinery import PathFinder
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+from ..determinism.digests import digest
 from ..installation import PACKAGE, RECIPES
+from .left_out import only_reports
 
-_LIBRARIES = (
-    *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")),
-    *(f"{folder}{os.sep}" for folder in (PACKAGE, RECIPES)),
-)
-_WRITING = {
-    *"write writelines writerow writerows write_text write_bytes dump".split(),
-    *"save savez savetxt savefig save_image to_csv to_json".split(),
-    *"mkdir makedirs rmtree unlink touch".split(),
-}
+_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), PACKAGE, RECIPES)
+_ADDING = ("append", "extend", "add")  # as a statement, such a call tells its caller nothing
+_REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "globals", "eval"}
+_Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 
-class Found(NamedTuple):
-    """One of the user's functions."""
+class Summary(NamedTuple):
+    """What the inventory knows of a function."""
 
-    label: str  # as in "Mine.loss"
-    name: str  # by which other code would call it
-    function: FunctionType
+    digest: str
+    names: frozenset[str]  # the attributes, variables and strings that it mentions
+    reads: frozenset[str]  # those of them that it does more with than to set them or add to them
+    imports: frozenset[str] = frozenset()
+    logs: Mapping[str, str] = {}  # a digest of its `self.log` calls, by the metric's name
+    is_empty: bool = False
+
+
+class Functions(dict[str, list[Summary]]):
+    """The user's functions, by the names that other code would call them by.
+
+    Python cannot tell what a function will call or read. But to do either, code has to name it.
+    """
+
+    def names(self, roots: Iterable[str], *, only_reads: bool = False) -> set[str]:
+        """Find all that the functions called `roots` name, and those that they name, and so on."""
+        waiting, called, found = list(roots), set(), set[str]()
+        while waiting:
+            if (name := waiting.pop()) not in called:
+                called.add(name)
+                for summary in self.get(name, ()):
+                    waiting += summary.names
+                    found |= summary.reads if only_reads else summary.names
+        return found
+
+
+def reflects(names: Collection[str]) -> bool:
+    """Tell whether code that mentions these names may reach an attribute without naming it."""
+    return not _REFLECTION.isdisjoint(names)
 
 
 @functools.cache
 def is_users(file: str | None) -> bool:
-    """Whether a source file is neither ours, nor Python's, nor an installed package's."""
-    return file is not None and "-packages" not in file and not file.startswith((*_LIBRARIES, "<"))
-
-
-def is_users_function(function: FunctionType) -> bool:
-    file = function.__code__.co_filename
-    if file.startswith("<"):  # a notebook's cell, `python -c`, or what a dataclass has generated
-        is_generated = file == "<string>" and "__create_fn__" in function.__code__.co_qualname
-        return not is_generated and is_users_module(function.__globals__.get("__name__", ""))
-    return is_users(file)
+    """Tell whether a file is neither ours, nor Python's, nor one that pip has installed."""
+    if file is None or file.startswith("<"):
+        return False
+    path = Path(os.path.abspath(file))
+    if any(path.is_relative_to(folder) for folder in _LIBRARIES):
+        return False
+    return not any(
+        folder.name in ("site-packages", "dist-packages")
+        or path.relative_to(folder).as_posix() in _installed_in(folder)
+        for folder in path.parents
+    )
 
 
 def is_users_module(name: str) -> bool:
@@ -60,82 +89,196 @@ def is_users_module(name: str) -> bool:
     return is_users(file) if file else package not in sys.stdlib_module_names
 
 
-def is_users_class(cls: type) -> bool:
-    return is_users_module(str(cls.__module__))
+def is_generated(function: FunctionType) -> bool:
+    """Tell whether `dataclass` or `namedtuple` has written a function."""
+    is_dataclass_method = "__create_fn__" in function.__code__.co_qualname
+    return is_dataclass_method or str(function.__globals__.get("__name__")).startswith(
+        "namedtuple_"
+    )
 
 
-def unwrapped(item: Any) -> list[Any]:
-    """What a method, a property or a decorator stands for."""
-    if isinstance(item, property):
-        return [item.fget, item.fset]
-    if isinstance(item, functools.partial | functools.partialmethod):
-        return [item.func, item.args, item.keywords]
-    if isinstance(item, functools.cached_property):
-        return [item.func]
-    if isinstance(item, staticmethod | classmethod):
-        return [item.__func__]
-    if inspect.ismethod(item):
-        return [item.__self__, item.__func__]
-    wrapped = inspect.getattr_static(item, "__wrapped__", None) if callable(item) else None
-    return [] if wrapped is None else [wrapped]
+def summary_of(function: FunctionType) -> Summary:
+    key = function.__code__, function.__code__.co_filename
+    if key not in _summaries:
+        _summaries[key] = _summarize(function.__code__, function.__globals__)
+    return _summaries[key]
 
 
-@functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> frozenset[str]:
-    """The attributes and outer variables that code mentions."""
-    inner = (names_in(constant) for constant in code.co_consts if inspect.iscode(constant))
-    return frozenset(code.co_names + code.co_freevars).union(*inner)
+    """Find what compiled code mentions, for a function whose source is not at hand."""
+    each = (
+        (*inner.co_names, *inner.co_freevars, *(c for c in inner.co_consts if type(c) is str))
+        for inner in _nested(code)
+    )
+    return frozenset().union(*each)
 
 
-@functools.lru_cache(maxsize=4096)
+def variables_in(code: CodeType) -> set[str]:
+    """Find the arguments and local variables that compiled code uses."""
+    used = (step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname)
+    pairs = (each if isinstance(each, tuple) else (each,) for each in used)
+    return {*code.co_cellvars}.union(*pairs)
+
+
+@functools.cache
 def globals_in(code: CodeType) -> tuple[str, ...]:
-    names = [op.argval for op in dis.get_instructions(code) if op.opname.endswith("_GLOBAL")]
-    inner = [name for c in code.co_consts if inspect.iscode(c) for name in globals_in(c)]
-    return tuple(dict.fromkeys(names + inner))
+    steps = (step for inner in _nested(code) for step in dis.get_instructions(inner))
+    return tuple(dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL")))
 
 
-def names_reached(functions: Iterable[Found], roots: Iterable[str]) -> set[str]:
-    """All that is named by the functions called `roots`, by those that they name, and so on."""
-    names, waiting = set(roots), list(functions)
-    while reached := [found for found in waiting if found.name in names]:
-        waiting = [found for found in waiting if found.name not in names]
-        for found in reached:
-            names |= names_in(found.function.__code__)
-    return names
+@functools.cache  # until a run is opened, so that an edit during training goes unheeded
+def imported_files(modules: frozenset[str]) -> dict[str, Summary]:
+    """Summarize those of the modules that are the user's, and theirs in turn, importing none."""
+    waiting, found = sorted(modules), dict[str, Summary]()
+    while waiting:
+        name = waiting.pop()
+        with contextlib.suppress(ImportError, OSError, SyntaxError, ValueError):
+            if name not in found and (file := _file_of(name)) and is_users(file):
+                tree = _Normalizer({}, ()).visit(ast.parse(Path(file).read_bytes()))
+                found[name] = Summary(digest(ast.unparse(tree)), *_names_in_tree(tree))
+                is_package = Path(file).stem == "__init__"
+                waiting += _imports(tree, name if is_package else name.rpartition(".")[0])
+    return found
 
 
-def reads_argument(function: Any, place: int) -> bool:
-    """Whether a function uses one of its arguments. One that takes `*args` is taken to."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    if code is None or place >= code.co_argcount:
+_summaries: dict[tuple[CodeType, str], Summary] = {}
+
+
+def _summarize(code: CodeType, variables: dict[str, Any]) -> Summary:
+    if not (trees := _trees_of(code, variables)):
+        compiled = [
+            (inner.co_code, inner.co_names, [c for c in inner.co_consts if type(c) is not CodeType])
+            for inner in _nested(code)
+        ]
+        return Summary(digest(compiled), names_in(code), names_in(code))
+    arguments = {node.arg for t in trees for node in ast.walk(t) if isinstance(node, ast.arg)}
+    outer = {*globals_in(code), *code.co_freevars}
+    own = {name for inner in _nested(code) for name in inner.co_varnames + inner.co_cellvars}
+    normalizer = _Normalizer(variables, own - arguments - outer)
+    tree = ast.Module([normalizer.visit(copy.deepcopy(each)) for each in trees], [])
+    names, reads = _names_in_tree(tree)
+    return Summary(
+        digest(ast.unparse(tree)),
+        names,
+        reads,
+        _imports(tree, variables.get("__package__")),
+        normalizer.logs,
+        is_empty=all(getattr(each, "body", None) == [] for each in tree.body),
+    )
+
+
+def _trees_of(code: CodeType, variables: dict[str, Any]) -> list[ast.AST]:
+    """Find a function's source, unless that has been edited since it was compiled.
+
+    There are several trees if several lambdas share a line.
+    """
+    linecache.checkcache(code.co_filename)
+    text = "".join(linecache.getlines(code.co_filename, variables))
+    compiled, definitions = _parsed(text)
+    return definitions.get((code.co_name, code.co_firstlineno), []) if code in compiled else []
+
+
+@functools.lru_cache(maxsize=64)
+def _parsed(text: str) -> tuple[set[CodeType], dict[tuple[str, int], list[ast.AST]]]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text)
+            compiled = set(_nested(compile(tree, "", "exec", dont_inherit=True)))
+    except (SyntaxError, ValueError):
+        return set(), {}
+    definitions: dict[tuple[str, int], list[ast.AST]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, _Definition):
+            first = min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
+            definitions.setdefault((getattr(node, "name", "<lambda>"), first), []).append(node)
+    return compiled, definitions
+
+
+class _Normalizer(ast.NodeTransformer):
+    """Takes out of a tree what cannot change a result, and numbers its local variables."""
+
+    def __init__(self, variables: Mapping[str, Any], local_names: Collection[str]) -> None:
+        self.variables, self.local_names = variables, local_names
+        self.numbers: dict[str, int] = {}
+        self.logs: dict[str, str] = {}
+
+    def visit(self, node: ast.AST) -> Any:
+        match node:
+            case ast.Pass() | ast.Expr(ast.Constant()) | ast.AnnAssign(value=None):
+                return None
+            case ast.stmt() if only_reports(node, self.variables) and self._note_logs(node):
+                return None
+            case ast.AnnAssign(target, _, ast.expr() as value):
+                node = ast.Assign([target], value, lineno=node.lineno)
+            case ast.arg():
+                node.annotation = None
+            case ast.FunctionDef():
+                node.returns = None
+            case ast.Name(name) if name in self.local_names:
+                node.id = f"_{self.numbers.setdefault(name, len(self.numbers))}"
+        return self.generic_visit(node)
+
+    def _note_logs(self, statement: ast.stmt) -> bool:
+        """Note the metrics that a statement logs. Return False if their names are computed."""
+        for node in ast.walk(statement):
+            match node:
+                case ast.Call(
+                    ast.Attribute(ast.Name("self"), "log"), [ast.Constant(str(name)), *_]
+                ):
+                    self.logs[name] = digest([self.logs.get(name), ast.unparse(statement)])
+                case ast.Call(ast.Attribute(ast.Name("self"), "log")):
+                    return False
         return True
-    name = code.co_varnames[place]
-    loads = (op.argval for op in dis.get_instructions(code) if "LOAD_FAST" in op.opname)
-    is_loaded = any(name in (load if isinstance(load, tuple) else (load,)) for load in loads)
-    return is_loaded or name in code.co_cellvars
 
 
-def may_write_files(functions: Iterable[Found], roots: Iterable[str]) -> bool:
-    """Whether the functions called `roots` seem to. No check of ours could undo that."""
-    functions = list(functions)
-    names = names_reached(functions, roots)
-    constants = (c for f in functions if f.name in names for c in f.function.__code__.co_consts)
-    has_mode = any(isinstance(c, str) and re.fullmatch(r"[wax][bt+]*", c) for c in constants)
-    return not _WRITING.isdisjoint(names) or ("open" in names and has_mode)
+def _names_in_tree(tree: ast.AST) -> tuple[frozenset[str], frozenset[str]]:
+    names, reads, only_added_to = set(), set(), set()
+    for node in ast.walk(tree):  # which comes to a statement before its parts
+        match node:
+            case ast.Expr(ast.Call(ast.Attribute(container, method))) if method in _ADDING:
+                only_added_to.add(container)
+            case ast.Name(name, context) | ast.Attribute(_, name, context):
+                names.add(name)
+                if isinstance(context, ast.Load) and node not in only_added_to:
+                    reads.add(name)
+            case ast.Constant(str(text)):
+                names.add(text)
+                reads.add(text)
+    return frozenset(names), frozenset(reads)
 
 
-def only_collects(functions: Iterable[Found], name: str) -> bool:
-    """Whether all that they do with a variable or an attribute is to append to it."""
-    return all(_only_collects(found.function.__code__, name) for found in functions)
+def _imports(tree: ast.AST, package: str | None) -> frozenset[str]:
+    found = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            found |= {alias.name for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and (package or not node.level):
+            name = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            found |= {name, *(f"{name}.{alias.name}" for alias in node.names)}
+    return frozenset(found)
 
 
-def _only_collects(code: CodeType, name: str) -> bool:
-    steps = [op for op in dis.get_instructions(code) if op.opname != "EXTENDED_ARG"]
-    reads = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR")
-    uses = (
-        then for op, then in itertools.pairwise(steps) if op.opname in reads and op.argval == name
-    )
-    inner = (constant for constant in code.co_consts if inspect.iscode(constant))
-    return all(use.argval in ("append", "extend", "add") for use in uses) and all(
-        _only_collects(each, name) for each in inner
-    )
+def _file_of(module: str) -> str | None:
+    first, *rest = module.split(".")
+    spec = importlib.util.find_spec(first)
+    for part in rest:
+        folders = spec.submodule_search_locations if spec else None
+        spec = PathFinder.find_spec(part, list(folders)) if folders else None
+    return spec.origin if spec and spec.has_location else None
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+@functools.cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """List the files that pip has put into a folder, as it does with `--target`."""
+    lines = []
+    with contextlib.suppress(OSError):
+        for record in folder.glob("*.dist-info/RECORD") if str(folder) in sys.path else ():
+            lines += record.read_text().splitlines()
+    return frozenset(line.partition(",")[0] for line in lines)

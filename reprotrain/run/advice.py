@@ -52,8 +52,7 @@ def _unknown_direction(state: State, data: Data) -> Iterator[str]:
     validates = data.get(state.progress.task, "valid") is not None
     if not validates or rule.mode != "auto":
         return
-    # An older edition maximises some names that are known to be error rates.
-    if selection.maximizes(state.config) and selection.usual_mode(rule.metric) != "max":
+    if selection.usual_mode(rule.metric) is None:
         yield (
             f"Taking a higher '{rule.metric}' for a better one. "
             "Set validation.mode to max or min, to say which it is."

@@ -6,7 +6,8 @@ listener's job, and is done by the driver: stopping at a signal, and waiting for
 """
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,51 +15,122 @@ import torch
 from ..errors import Interrupted, ReprotrainError
 from ..log import log
 from ..parallel.group import Group
+from ..storage.checkpoint import Checkpoint
 from ..storage.files import wait_until_seen
+from ..storage.journal import Divergence
+from ..training.attributes import Attributes
 from ..training.evaluation import eval_mode_then_restore, evaluate
-from ..training.events import BetweenSteps, EpochClosed, Event, Finished, TaskEnding
+from ..training.events import BetweenSteps, EpochClosed, Event, Finished, Stepped, TaskEnding
 from ..training.loop import run_epoch
 from ..training.progress import EpochRecord
 from ..training.protocol import overrides, scope_of
+from ..training.shared_work import SharedWork
 from ..training.stages import Stages
 from ..training.state import State
 from .agreement import check_same_state
+from .identity import Description
 from .listeners import Listener, chosen_listeners
 from .listeners.checkpointer import Checkpointer
 from .listeners.console import conclude
-from .opening import Run
-from .spread import Spread
+from .opening import Run, conclude_recheck
 
 
 class Driver:
     """Every process has one."""
 
-    def __init__(self, run: Run, stages: Stages, resources: contextlib.ExitStack) -> None:
-        self.run, self.stages, self.state = run, stages, run.state
-        self.group: Group = stages.group
+    def __init__(self, run: Run, description: Description, group: Group) -> None:
+        self.run, self.description, self.state, self.group = run, description, run.state, group
+        self.stages = Stages(run.state, run.data, group, lambda step: run.history().state_at(step))
+        self.shared_work = SharedWork(run.state, any(s.has_lanes for s in run.data.streams()))
+        # Starts the other processes or the workers. It waits for one step, which shows if it may.
+        self.spread_out: Callable[[], None] | None = None
         self.checkpointer: Checkpointer | None = None
         self.listeners: list[Listener] = []
+        self._listening = contextlib.ExitStack()
+        self._has_stepped = False
+
+    def listen(self) -> None:
+        """Open the listeners. The checkpointer is first: it cuts back the journal, which they read."""
+        self.listeners = []
         if self.group.is_main:
-            # The checkpointer comes first: it cuts the journal back, which the others may read.
-            self.checkpointer = Checkpointer(run, Spread(self.group.size, stages.workers))
-            self._add(self.checkpointer, resources)
-            for listener in chosen_listeners(run):
-                self._add(listener, resources)
+            self.checkpointer = Checkpointer(self.run, self.shared_work.check)
+            for listener in itertools.chain([self.checkpointer], chosen_listeners(self.run)):
+                self.listeners.append(listener)
+                self._listening.callback(listener.close)
+
+    def close(self) -> None:
+        self._listening.close()
 
     def events(self) -> Iterator[Event]:
-        """Train to the end of an epoch. Each event is yielded once it has been dealt with."""
-        with contextlib.closing(run_epoch(self.stages)) as events:
-            for event in events:
-                kind = type(event)
-                if isinstance(event, EpochClosed):
-                    check_same_state(self.group, event.snapshot)
-                for listener in self.listeners:
-                    listener.hear(event)
-                if kind is TaskEnding or kind is EpochClosed:
-                    self._wait_for_the_best()
-                if kind is BetweenSteps or kind is EpochClosed:
-                    self.group.check_signal()
-                yield event
+        """Train to the end of an epoch. Each event is yielded once it has been dealt with.
+
+        Between two steps, the loop can be left and entered again as if after a resume. That is how
+        processes join in, and how a recheck moves to its final folder.
+        """
+        while True:
+            if self.spread_out is not None and self._has_stepped:
+                spread_out, self.spread_out = self.spread_out, None
+                spread_out()
+            with contextlib.closing(run_epoch(self.stages)) as events:
+                for event in events:
+                    self._handle(event)
+                    is_safe = isinstance(event, BetweenSteps | EpochClosed)
+                    is_decided = is_safe and self._recheck_is_decided()
+                    if is_decided:
+                        self._conclude_recheck()
+                    if type(event) is BetweenSteps and (
+                        is_decided or (self.spread_out and self._has_stepped)
+                    ):
+                        break
+                    yield event
+                else:
+                    return
+
+    def _handle(self, event: Event) -> None:
+        kind = type(event)
+        if kind is Stepped and not self._has_stepped:
+            self._has_stepped = True
+            self._check_shared_work()
+        if isinstance(event, EpochClosed):
+            if not self.group.is_main:  # which checks as it saves
+                self._check_shared_work()
+            check_same_state(self.group, event.snapshot)
+        if self.run.recheck is not None:
+            self.run.recheck.compare(event)
+        for listener in self.listeners:
+            listener.hear(event)
+        if kind is TaskEnding or kind is EpochClosed:
+            self._wait_for_the_best()
+        if kind is BetweenSteps or kind is EpochClosed:
+            self.group.check_signal()
+
+    def _check_shared_work(self) -> None:
+        is_shared = self.spread_out or self.group.size > 1 or self.state.calls_loss_twice
+        if is_shared and self.description.has_code:
+            self.state.part(Attributes).look(self.state, hurries=self.spread_out is None)
+            self.shared_work.check()
+
+    def _recheck_is_decided(self) -> bool:
+        if (recheck := self.run.recheck) is None:
+            return False
+        if self.run.finished and self.state.progress.step < recheck.step:
+            recheck.divergence = recheck.divergence or Divergence(
+                self.state.progress.step, "its end"
+            )
+        is_decided = recheck.divergence is not None or self.state.progress.step >= recheck.step
+        return bool(self.group.from_main(is_decided))
+
+    def _conclude_recheck(self) -> None:
+        run = self.run
+        if self.checkpointer is not None:
+            self.checkpointer.save_and_wait()
+            newest, self.checkpointer = self.checkpointer.newest, None
+            self.close()
+            conclude_recheck(run, self.description)
+            run.newest = newest and Checkpoint(run.folder.checkpoints / newest.name)
+        run.folder, run.agreed_until = self.group.from_main((run.folder, run.agreed_until))
+        run.recheck = None
+        self.listen()
 
     def all_events(self) -> Iterator[Event]:
         while not self.run.finished:
@@ -110,7 +182,9 @@ class Driver:
         if isinstance(error, Interrupted):  # raised at a safe point, on every process
             if self.checkpointer is not None:
                 step = self.checkpointer.save_and_wait()
-                log.info(f"{error.signal.name}: saved at step {step}. The same command resumes.")
+                saved = f"saved at step {step}. The same command resumes"
+                dropped = "the recheck is given up, and the stored run is as it was"
+                log.info(f"{error.signal.name}: {dropped if self.run.recheck else saved}.")
             self.group.wait_for_all()
             return
         self.group.fail(error)
@@ -123,7 +197,3 @@ class Driver:
         best = self.run.folder.checkpoint_path(self.state.progress.best_step(self.state.config))
         if self.group.size > 1 and self.group.from_main(self.group.is_main and best.exists()):
             wait_until_seen(best)
-
-    def _add(self, listener: Listener, resources: contextlib.ExitStack) -> None:
-        self.listeners.append(listener)
-        resources.callback(listener.close)

@@ -63,10 +63,10 @@ def epoch_of(run: Run, record: EpochRecord, is_main: bool, cached: bool) -> Epoc
         task=record["task"],
         metrics=Metrics(record["metrics"]),
         fingerprint=record["fingerprint"],
-        checkpoint=run.folder.checkpoint_path(record["step"]),
+        checkpoint=run.home.checkpoint_path(record["step"]),
         cached=cached,
         is_main=is_main,
-        _history=run.history,
+        _history=run.history(run.home),
     )
 
 
@@ -74,7 +74,7 @@ def epoch_zero(run: Run, is_main: bool, writes: bool) -> Epoch:
     """The untrained state. It has a checkpoint only once somebody has asked for it."""
     path = run.folder.checkpoint_path(0)
     if writes and not path.exists():
-        untrained = run.history.stored_state(None)
+        untrained = run.history().stored_state(None)
         snapshot = untrained.complete(untrained.capture())
         snapshot.notes |= header_of(run.state.trainer)
         write_checkpoint(path, snapshot)

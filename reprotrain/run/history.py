@@ -7,7 +7,7 @@ trained them, and each is compared with the journal, so that a replay cannot go 
 
 import contextlib
 import logging
-from collections.abc import Collection, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from torch import nn
@@ -23,15 +23,17 @@ from ..storage.checkpoint import Checkpoint, Damaged, list_checkpoints, step_of
 from ..storage.folder import RunFolder
 from ..storage.manifest import Manifest
 from ..training import building
+from ..training.attributes import Attributes
 from ..training.data import Data
-from ..training.events import BetweenSteps, EpochClosed, Event, StepBegins, Stepped
+from ..training.events import BetweenSteps, EpochClosed, Event, StepBegins
 from ..training.loop import run_epoch
 from ..training.parts import group_names, trainable
 from ..training.protocol import TrainerProtocol, scope_of
+from ..training.reach import inventory_of, restored_afterwards
 from ..training.stages import Stages
 from ..training.state import State
-from ..training.surroundings import around_trainer, undone
 from ..waiting import counting
+from .comparison import Comparison
 from .rebuild import twin_of
 
 
@@ -42,7 +44,9 @@ class History:
         self, trainer: TrainerProtocol, data: Data, folder: RunFolder, manifest: Manifest
     ) -> None:
         self.trainer, self.data, self.folder = trainer, data, folder
-        self.plan, self.forked_at = manifest.plan, manifest.forked_at
+        self.manifest, self.forked_at = manifest, manifest.forked_at
+        self.drifted_at = manifest.drift[-1]["step"] if manifest.drift else 0
+        self.first_step = max(self.forked_at, self.drifted_at)  # of the present program
 
     def origin(self) -> Checkpoint | None:
         """A fork's first checkpoint, which takes the place of the untrained state."""
@@ -72,59 +76,59 @@ class History:
         return self._state(self.trainer, checkpoint, self.data)
 
     @contextlib.contextmanager
-    def rehearsal(self, written: Collection[str] = ()) -> Iterator[None]:
-        """For an `own_state` that leaves the trainer as it was."""
+    def rehearsal(self) -> Iterator[None]:
+        """Surround the use of an `own_state`, so that the trainer can have another afterwards."""
         try:
-            with undone(around_trainer(self.trainer, self.data), written):
+            with restored_afterwards(self.trainer, self.data, self._changing_rows()):
                 yield
         finally:
             scope_of(self.trainer).registry.reset()
 
-    @contextlib.contextmanager
-    def attempt(self, written: Collection[str]) -> Iterator[None]:
-        """A rehearsal that counts, unless it raises."""
-        memory = around_trainer(self.trainer, self.data)
-        memory.copy_large(written)
-        try:
-            yield
-        except BaseException:
-            memory.put_back()
-            scope_of(self.trainer).registry.reset()
-            raise
+    def replay(self, state: State, last: int) -> Generator[Event, None, None]:
+        """Train a state on until the step `last` is all done, and raise `Diverged` if it strays.
 
-    def replay(
-        self, state: State, last: int, last_hook: bool = True
-    ) -> Generator[Event, None, None]:
-        """Train a state on, in this process alone and storing nothing, until `last` is all done."""
+        This process computes it alone, and nothing is stored.
+        """
+        newest, _ = self.folder.newest(checks=False)
+        steps = self.steps(state, last)
+        with contextlib.closing(steps):
+            comparison = Comparison.of(self.folder, newest) if newest else None
+            yield from (comparison or Comparison(journal.read(self.folder.journal))).checked(steps)
+
+    def steps(self, state: State, last: int) -> Generator[Event, None, None]:
+        """Do the same, and compare nothing."""
         progress = state.progress
         if progress.step == last and progress.phase == "closed":
             return
-        stages = Stages(state, self.data, Group(), self.plan, self.state_at)
-        first = progress.step
+        stages, first = Stages(state, self.data, Group(), self.state_at), progress.step
         with counting("computing again", last - first, "steps") as count:
             while not progress.finished(state.config):
                 with contextlib.closing(run_epoch(stages)) as events:
                     for event in events:
                         if isinstance(event, StepBegins):
                             count(progress.step - first)
-                            if not last_hook and progress.step == last - 1:
-                                stages.hooks.discard("on_step_end")
                         yield event
                         if isinstance(event, BetweenSteps | EpochClosed) and progress.step >= last:
                             return
 
     def state_at(self, step: int) -> State:
+        """Return the state after a step, from its checkpoint or else by a replay on a twin."""
         checkpoint = self.checkpoint_before(step)
         if (checkpoint.state["step"] if checkpoint else 0) == step:
             return self._replayed(self.stored_state(checkpoint), step)
         # A twin shares the user's undeclared objects, which must be as they were at that time.
-        with undone(around_trainer(self.trainer, self.data)):
-            scope_of(self.trainer).untrained.put_back()
+        if lost := self._rows_of_the_newest("lost"):
+            raise ReprotrainError(
+                f"Step {step} has no checkpoint, and cannot be replayed beside this trainer, whose "
+                f"{', '.join(lost)} could not be put back. reprotrain.replay builds another."
+            )
+        with restored_afterwards(self.trainer, self.data, self._changing_rows()):
+            scope_of(self.trainer).backup.restore(inventory_of(self.trainer, self.data))
             return self._replayed(self._state(twin_of(self.trainer), checkpoint, self.data), step)
 
     def _replayed(self, state: State, step: int) -> State:
-        events = self.replay(state, step)
-        self.check({e.result.record["step"]: e.line for e in events if isinstance(e, Stepped)})
+        for _ in self.replay(state, step):
+            pass
         return state
 
     def _state(
@@ -134,15 +138,14 @@ class History:
             return building.restored_state(trainer, stored, data)
         parent = Checkpoint(self.folder.parent) if trainer.config.trainer.init_from else None
         with log_level(logging.ERROR):  # its warnings were given when the run began
-            return building.initial_state(trainer, self.data, self.plan, parent)
+            return building.initial_state(trainer, self.data, parent)
 
-    def check(self, lines: Mapping[int, bytes]) -> None:
-        """Refuse if replayed lines, by their steps, are not the journal's."""
-        if (step := journal.first_difference(self.folder.journal, lines)) is not None:
-            raise ReprotrainError(
-                f"Computed again, step {step} of {self.folder.path} is not what its journal "
-                f"records. `python -m reprotrain verify {self.folder.path}` looks for the cause."
-            )
+    def _changing_rows(self) -> list[str]:
+        return [entry["path"] for entry in self._rows_of_the_newest("changed")]
+
+    def _rows_of_the_newest(self, key: str) -> list[Any]:
+        newest, _ = self.folder.newest(checks=False)
+        return list(newest.tree(Attributes.name)[key]) if newest else []
 
     def model_at(self, step: int, replay: bool) -> nn.Module:
         with deterministic_mode(self.trainer.config.trainer, self.trainer.device):

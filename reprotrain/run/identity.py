@@ -1,151 +1,155 @@
-"""Which run a trainer stands for, and refusing a folder that holds another.
+"""Describing the program at hand: which run it stands for, and all that decides its result.
 
 A command with another rate or other data must not go on from an old run's checkpoints, nor be
-served its result. So all that is known to decide a result is written down as the run's identity,
-and is compared at each opening. What only may decide it is the environment, which `changes.py`
-looks into.
+served its result. So each opening builds the program, without training it, and writes down its
+settings, its inventory and its platform. `changes.py` compares those with a stored run's.
 """
 
 import math
 import os
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
 from ..config import Config, is_universal
-from ..determinism import editions
+from ..determinism.arithmetic import ARITHMETIC
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
-from ..program.memory import Memory
-from ..program.summary import values_of
-from ..settings import flatten, to_plain
-from ..storage.changes import changes_between, listed
+from ..program import code
+from ..program.backup import Backup
+from ..program.inventory import Inventory, Row
+from ..program.values import content_digest
+from ..settings import flatten, paths_in, to_plain
 from ..storage.checkpoint import Checkpoint
-from ..storage.folder import RunFolder
-from ..storage.limits import limits_of, lowered
-from ..storage.manifest import Environment, Identity, Manifest
-from ..training.attributes import MOST_ITEMS
-from ..training.data import Data
-from ..training.protocol import TrainerProtocol, scope_of
-from ..training.surroundings import around_trainer
+from ..storage.limits import limits_of
+from ..storage.manifest import Environment, Identity
+from ..storage.rows import is_ignored, is_opaque
+from ..training import building
+from ..training.attributes import Attributes
+from ..training.data import PROVENANCE, Data
+from ..training.protocol import TrainerProtocol, overrides, scope_of
+from ..training.reach import inventory_of
+from ..training.source import schedule_reads_length
+from ..training.state import State
 from . import provenance
-from .data_digests import Described, describe_data
-from .later_settings import without_later_settings
+from .data_summary import Described, describe_data
 from .origin import note_attributes, origin_of
-from .parent import find_parent, late_parts_that_differ
+from .parent import find_parent
 
-WAYS_ON = "To go on, undo the change. For a new run, choose another run.dir or delete this one."
 _LONGEST_SHOWN = 80
-_SOURCE = "_provenance_"  # the asset that says where the others came from, and not what they are
+_INITIAL_PARTS = ("model", "buffers", "optimizer", "schedule")
 
 
 @dataclass
 class Description:
     """A run as the program at hand would make it."""
 
+    trainer: TrainerProtocol
+    data: Data
     identity: Identity
     environment: Environment
-    data: Described
+    splits: Described
     parent: Checkpoint | None
-    memory: Memory  # all that the untrained trainer can reach
-    values: dict[str, str]  # those in it that may be settings
-    provenance: dict[str, str]  # of the assets
-    edition: int  # that they and the data were made in
+    inventory: dict[str, str]
+    identifying: set[str]  # the rows that tell one run from another, as settings do
+    held_paths: list[str]
+    initial_digests: dict[str, str]
+    has_code: bool  # of the user's own
+    _untrained: State | None
+    spent: list[str] = field(default_factory=list)  # rows that an earlier use has left trained
+
+    def untrained_state(self, *, will_train: bool = True) -> State:
+        """Hand out the state before the first step. For a second call it is built again."""
+        state, self._untrained = self._untrained, None
+        if state is None:
+            scope = scope_of(self.trainer)
+            scope.backup.restore(inventory_of(self.trainer, self.data))
+            scope.registry.reset()
+            state = building.initial_state(self.trainer, self.data, self.parent)
+            self.spent += state.part(Attributes).not_as_built(scope.backup.digests)
+        if will_train:
+            self.check_unspent()
+        return state
+
+    def check_unspent(self) -> None:
+        if self.spent:
+            raise ReprotrainError(
+                f"Steps must be computed from the start, but this trainer has trained already, and "
+                f"{', '.join(self.spent)} cannot be put back. Create the trainer anew. If it is "
+                "new, add run.recheck=all."
+            )
 
 
-class AnotherRun(ReprotrainError):
-    """The folder holds a run with another identity."""
-
-    def __init__(self, finding: str) -> None:
-        super().__init__(finding)
-        self.finding = finding
-
-    def __str__(self) -> str:
-        return (
-            f"{self.finding}\n{WAYS_ON} trainer.init_from starts a new run from this one's weights."
-        )
+def prepare_data(trainer: TrainerProtocol, data: Data) -> tuple[Checkpoint | None, Described]:
+    """Make the assets and the data sets. Return the parent, and each split's counts."""
+    parent = find_parent(trainer.config)
+    data.prepare(parent.part("assets") if parent else {})
+    return parent, describe_data(data)
 
 
 def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
-    """Prepare the assets and the data, and describe the run."""
+    """Build the program: the assets, the data, the model and the optimizer."""
     config, scope = trainer.config, scope_of(trainer)
     note_attributes(trainer)
-    scope.untrained.undo_training(MOST_ITEMS)
-    parent = find_parent(config)
-    data.prepare(parent.part("assets") if parent else {})
-    described = describe_data(data)
+    code.imported_files.cache_clear()
+    earlier, trained = scope.backup, _undo_training(trainer)
+    parent, splits = prepare_data(trainer, data)
     scope.registry.note_untrained()
-    scope.untrained.memory = memory = around_trainer(trainer, data)
+    state = building.initial_state(trainer, data, parent)
+    state.parameters()  # refuses what no checkpoint would hold, as does the next line
+    initial = state.complete(state.capture()).digests()
 
-    attributes = without_later_settings(_unregistered_attributes(trainer), config)
-    assets = without_later_settings(dict(scope.assets), config)
-    source = {str(key): str(value) for key, value in assets.pop(_SOURCE, {}).items()}
-    # A path says where, not what, and a private attribute is often a cache or a test's probe.
-    loose = {name for name, value in attributes.items() if name.startswith("_") or _has_path(value)}
-    paths = {
-        key: value
-        for key, value in flatten(to_plain(config)).items()
-        if not key.startswith("run.") and _has_path(value)
-    }
-    identity = Identity(
-        settings={key: value for key, value in settings_of(config).items() if key not in paths},
-        attributes={name: _brief(v) for name, v in attributes.items() if name not in loose},
-        data={name: f"{d['examples']} examples, {d['digest']}" for name, d in described.items()},
-        assets={name: digest(value) for name, value in assets.items()},
-        parent=parent.fingerprint if parent else None,
+    attributes = state.part(Attributes)
+    built, inventory = attributes.built, attributes.program()
+    spent = [path for path, each in trained.items() if inventory.get(path) == each]
+    inventory |= {path: earlier.digests[path] for path in spent if path in earlier.digests}
+    inventory |= {f"the initial {part}": initial[part] for part in _INITIAL_PARTS}
+    limits = _limits_that_matter(trainer, built)
+    scope.backup = Backup(built)
+
+    for split in splits.values():
+        rows = [each for path, each in inventory.items() if is_ignored(path, [split["row"]])]
+        split.setdefault("digest", digest([each.rpartition("~")[2] for each in rows]))
+    streams = {split["row"]: split["digest"] for split in splits.values() if split.get("streamed")}
+    shown = _public_attributes(trainer, built)
+    assets = {name: value for name, value in scope.assets.items() if name != PROVENANCE}
+    return Description(
+        trainer,
+        data,
+        Identity(
+            settings=settings_of(config),
+            attributes=shown,
+            data={name: f"{d['examples']} examples, {d['digest']}" for name, d in splits.items()},
+            assets={name: digest(value) for name, value in assets.items()},
+            parent=parent.fingerprint if parent else None,
+        ),
+        Environment(
+            paths={k: v for k, v in paths_in(config).items() if v and not k.startswith("run.")},
+            packages=provenance.packages(),
+            hardware=provenance.hardware(trainer.device, config.trainer.portable),
+        ),
+        splits,
+        parent,
+        inventory | streams | limits,
+        identifying={
+            *(path for path, row in built.rows.items() if _is_data(row, inventory)),
+            *(f"self.{name}" for name in shown),
+            *(path for path, row in built.rows.items() if _is_class_attribute(row, trainer, shown)),
+            *streams,
+            *limits,
+        },
+        held_paths=_held_paths(config, built),
+        initial_digests=initial,
+        has_code=bool(built.functions),
+        _untrained=state,
+        spent=spent,
     )
-    environment = Environment(
-        attributes={name: _brief(v) for name, v in attributes.items() if name in loose},
-        paths=paths,
-        packages=provenance.packages(),
-        hardware=provenance.hardware(trainer.device, config.trainer.portable),
-        code=provenance.other_code(),
-    )
-    values = values_of(memory, ["self", None])
-    edition = editions.requested(config) or editions.newest()
-    return Description(identity, environment, described, parent, memory, values, source, edition)
-
-
-def check_identity(
-    folder: RunFolder, manifest: Manifest, config: Config, description: Description, task: int
-) -> None:
-    """Refuse unless the folder holds the run that is described. It has come as far as `task`."""
-    stored, now = manifest.identity, description.identity
-    # A setting that the user has added since changes nothing at its default.
-    defaults = {k: v for k, v in settings_of(type(config)()).items() if k in now.settings}
-    changes: list[Any] = changes_between(defaults | stored.settings, now.settings)
-    if (edition := editions.requested(config)) not in (None, manifest.edition):
-        changes.append(f"trainer.edition: {manifest.edition} -> {edition}")
-    changes += changes_between(stored.attributes, now.attributes, "self.")
-    changes += changes_between(_inputs(stored), _inputs(now))
-    for noun in late_parts_that_differ(folder, description.parent):
-        changes.append(f"parent: the same weights, with other {noun}")
-    changes += _forbidden_limits(manifest, config, task)
-    if changes:
-        changes += changes_between(manifest.provenance, description.provenance)
-        raise AnotherRun(
-            f"{folder.path} holds a run with other settings or data:\n{listed(changes)}"
-        )
-
-
-def _inputs(identity: Identity) -> dict[str, Any]:
-    return {"data": identity.data, "assets": identity.assets, "parent": identity.parent}
-
-
-def _forbidden_limits(manifest: Manifest, config: Config, task: int) -> list[str]:
-    limits = limits_of(config.trainer)
-    if task > 0 and limits["epochs"] != manifest.limits["epochs"]:
-        rule = "fixed once the second task has begun"
-    elif lowered(manifest.limits, limits):
-        rule = "limits may only be raised"
-    else:
-        return []
-    return [f"{change} ({rule})" for change in changes_between(manifest.limits, limits, "trainer.")]
 
 
 def settings_of(config: Config) -> dict[str, Any]:
-    """The settings that decide the result, less the limits and the edition."""
-    plain = without_later_settings(to_plain(config, paths=False), config)
+    """Return the settings that decide the result, less the limits and the paths."""
+    plain = to_plain(config, paths=False)
     del plain["run"], plain["checkpoint"], plain["trainer"]["epochs"], plain["trainer"]["max_steps"]
     if is_universal(config.trainer):
         del plain["trainer"]["threads"]
@@ -153,33 +157,64 @@ def settings_of(config: Config) -> dict[str, Any]:
     return {k: repr(v) if v in (math.inf, -math.inf) else v for k, v in flatten(plain).items()}
 
 
-def _unregistered_attributes(trainer: TrainerProtocol) -> dict[str, Any]:
-    """`prepare` may have registered some since they were noted."""
-    targets = scope_of(trainer).registry.target_ids()
-    registered = {name for name, value in vars(trainer).items() if id(value) in targets}
-    return {k: v for k, v in origin_of(trainer).attributes.items() if k not in registered}
+def arithmetic_of(trainer: TrainerProtocol) -> dict[str, int]:
+    """Return the library's number, and that of any recipe which the trainer builds on."""
+    modules = (cls.__module__.split(".") for cls in type(trainer).__mro__)
+    recipes = [parts[:3] for parts in modules if parts[:2] == ["reprotrain", "recipes"]]
+    numbers = {r[2]: getattr(sys.modules[".".join(r)], "ARITHMETIC", None) for r in recipes}
+    return {"reprotrain": ARITHMETIC} | {name: each for name, each in numbers.items() if each}
 
 
-def _has_path(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return any(map(_has_path, value))
-    if isinstance(value, str):
-        return len(value) > 1 and os.path.isabs(value)
-    return isinstance(value, PurePath)
+def _undo_training(trainer: TrainerProtocol) -> dict[str, str]:
+    """Put back what an earlier use has changed, and the user has not since. Return those rows."""
+    scope, trained = scope_of(trainer), origin_of(trainer).trained_rows
+    if not trained:
+        return {}
+    now = inventory_of(trainer, None)
+    rows = {path: each for path, each in trained.items() if now.digests.get(path) == each}
+    scope.backup.restore(now, spared=(scope.backup.rows.keys() | now.rows.keys()) - rows.keys())
+    return {path: each for path, each in rows.items() if each is not None}
 
 
-def _brief(value: Any) -> str:
-    """An attribute as text if that is short, and else its digest."""
-    text = str(value) if isinstance(value, PurePath) else repr(value)
-    may_be_a_set = "{" in text  # whose order follows the hash seed
-    if len(text) <= _LONGEST_SHOWN and not may_be_a_set:
-        return text
-    return f"digest {digest(_spelled(value))}"
+def _limits_that_matter(trainer: TrainerProtocol, built: Inventory) -> dict[str, str]:
+    """Return rows for the limits, unless a shorter run is the beginning of a longer one."""
+    config, rule = trainer.config.trainer, trainer.config.validation
+    # A run's last epoch is validated in any case, and its hook is shown those scores.
+    validates_more = rule.every_epochs != 1 and bool(rule.every_epochs or rule.every_steps)
+    sees_its_end = validates_more and overrides(trainer, "on_epoch_end")
+    limits = limits_of(config)
+    named = {name for each in built.functions.values() for s in each for name in s.reads}
+    if sees_its_end or schedule_reads_length(trainer) or not named.isdisjoint(limits):
+        return {f"trainer.{name}": str(value) for name, value in limits.items()}
+    return {"trainer.epochs": str(limits["epochs"])} if len(config.tasks) > 1 else {}
 
 
-def _spelled(value: Any) -> Any:
-    if isinstance(value, dict):
-        return [(_spelled(key), _spelled(item)) for key, item in value.items()]
-    if isinstance(value, set | frozenset):
-        return sorted(map(repr, value))
-    return [_spelled(item) for item in value] if isinstance(value, list | tuple) else repr(value)
+def _is_data(row: Row, inventory: dict[str, str]) -> bool:
+    is_readable = row.path in inventory and not is_opaque(inventory[row.path])
+    return row.root == "data" and is_readable and not any(map(os.path.isabs, row.paths))
+
+
+def _is_class_attribute(row: Row, trainer: TrainerProtocol, shown: dict[str, str]) -> bool:
+    return isinstance(row.owner, type) and isinstance(trainer, row.owner) and row.key in shown
+
+
+def _public_attributes(trainer: TrainerProtocol, built: Inventory) -> dict[str, str]:
+    """Show the plain attributes that the user has set, but for paths and what is left out."""
+    shown = {}
+    for name, value in (origin_of(trainer).attributes or {}).items():
+        row, found = built.rows.get(f"self.{name}"), built.digests.get(f"self.{name}", "")
+        is_place = isinstance(value, PurePath) or (row and any(map(os.path.isabs, row.paths)))
+        is_left_out = "~" in found or is_ignored(f"self.{name}", built.scope.ignored)
+        if not (name.startswith("_") or is_place or is_left_out or (row and row.covered_by)):
+            is_brief = not (row and row.size > _LONGEST_SHOWN) and "{" not in repr(value)
+            shown[name] = repr(value) if is_brief else f"digest {found or content_digest(value)}"
+    return shown
+
+
+def _held_paths(config: Config, built: Inventory) -> list[str]:
+    """List the text that may name a file: in values, in code, and in settings that code names."""
+    named = {name for each in built.functions.values() for s in each for name in s.reads}
+    settings = [v for key, v in paths_in(config).items() if key.rpartition(".")[2] in named]
+    rows = [row for row in built.rows.values() if not row.covered_by and built.functions]
+    paths = [*(path for row in rows for path in row.paths), *settings]
+    return [path for path in dict.fromkeys(paths) if isinstance(path, str)]

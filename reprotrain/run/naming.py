@@ -1,93 +1,99 @@
-"""The folder that a run belongs in.
+"""Finding the folder that a run belongs in.
 
-With a time stamp for a name, a job that is queued again starts afresh. The default name is a digest
-of the run's identity, so the same command finds its run, and any other command another folder.
-These names must be the same in every release.
+With a time stamp for a name, a job that is queued again starts afresh. So a command looks among the
+folders with its trainer's name for the run with its settings, data and plain attributes. If several
+programs have made one, it takes its own. A new folder's name is a digest of those things.
 """
 
+import contextlib
+import glob
+import itertools
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from ..determinism import editions
 from ..determinism.digests import digest
+from ..errors import ReprotrainError
+from ..settings import flatten, with_changes
 from ..storage.folder import RunFolder
-from ..storage.limits import limits_of, lowered
-from ..storage.manifest import ADDED_SETTINGS, Identity, Manifest
-from ..training.protocol import TrainerProtocol, overrides
-from ..training.source import schedule_reads_length
-from .identity import Description
-from .parent import late_parts_digest, late_parts_that_differ
-from .reading_limits import reads_limits
+from ..storage.manifest import Manifest
+from ..training.protocol import TrainerProtocol
+from .changes import changed_rows, changed_settings, other_arithmetic, other_run, program_changes
+from .identity import Description, settings_of
+from .rebuild import reconfigure
 
 
-def choose_folder(
-    trainer: TrainerProtocol, description: Description, is_variant: bool = False
-) -> RunFolder:
-    """`run.dir`, or the default. If that holds a run which does not fit, more is digested."""
-    config = trainer.config
-    if config.run.dir is not None:
-        return RunFolder(config.run.dir)
+def choose_folder(description: Description) -> RunFolder:
+    """Return `run.dir`; or the default folder whose program is most like this one; or a new one."""
+    trainer = description.trainer
+    if trainer.config.run.dir is not None:
+        return RunFolder(trainer.config.run.dir)
+    found = []
+    for folder, manifest in _default_runs(trainer):
+        is_comparable = not other_arithmetic(manifest, trainer)
+        rows = changed_rows(manifest, description) if is_comparable else ()
+        if description.identifying.isdisjoint(rows) and not other_run(
+            folder, manifest, description
+        ):
+            changes = len(program_changes(folder, manifest, description))
+            if not changes or any(folder.checkpoints.glob("step-*")):
+                found.append((not is_comparable, changes, -folder.manifest.stat().st_mtime, folder))
+    return min(found, key=lambda each: each[:3])[3] if found else new_folder(description)
 
-    def folder_of(basis: Any) -> RunFolder:
-        return RunFolder(Path("runs", f"{name_of(trainer)}-{digest(basis)[:8]}"))
 
-    def extended_if(basis: Any, more: Any, needed: bool) -> Any:
-        """A run that once needed the longer name keeps it, whatever becomes of the other folder."""
-        return [basis, more] if needed or folder_of([basis, more]).manifest.exists() else basis
-
-    basis: Any = _without_added_settings(description.identity)
-    if (parent := description.parent) is not None:
-        differ = late_parts_that_differ(folder_of(basis), parent)
-        basis = extended_if(basis, late_parts_digest(parent), bool(differ))
-    if (edition := editions.requested(config)) is not None:
-        manifest = folder_of(basis).read_manifest()
-        # With no run there yet, the folder is the newest edition's, which the plain command makes.
-        usual = manifest.edition if manifest else editions.newest()
-        needed = editions.has_setting(config) and edition != usual
-        basis = extended_if(basis, {"edition": edition}, needed)
-    basis = extended_if(basis, variant_of(description), is_variant)
-    manifest = folder_of(basis).read_manifest()
-    needed = manifest is not None and not _leads_on(manifest, trainer)
-    return folder_of(extended_if(basis, limits_of(config.trainer), needed))
+def new_folder(description: Description) -> RunFolder:
+    """Name a folder by the settings that are not at their defaults, so a new one moves no run."""
+    config, inventory = description.trainer.config, description.inventory
+    defaults = settings_of(type(config)())
+    settings = {k: v for k, v in description.identity.settings.items() if defaults.get(k, ()) != v}
+    timeless = {path: each.rpartition("~")[2] for path, each in inventory.items()}
+    identifying = {path: timeless.get(path) for path in description.identifying}
+    basis: object = [settings, identifying, description.identity.parent]
+    for number in itertools.count():
+        folder = RunFolder(Path("runs", f"{name_of(description.trainer)}-{digest(basis)[:8]}"))
+        manifest = folder.read_manifest()
+        is_own = manifest and not manifest.starts and not changed_rows(manifest, description)
+        if manifest is None or (is_own and not other_run(folder, manifest, description)):
+            break
+        basis = [basis, timeless, number]
+    return folder
 
 
 def name_of(trainer: TrainerProtocol) -> str:
     return trainer.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(trainer).__name__).lower()
 
 
-def variant_of(description: Description) -> str:
-    """A digest of what is not in the identity, and yet is often what tells two trials apart."""
-    held = {path: value for path, value in description.values.items() if path.startswith("self.")}
-    contents = {name: split["content_digest"] for name, split in description.data.items()}
-    return digest(
-        [held, contents, description.environment.paths, description.environment.attributes]
-    )
+def take_implied_settings(trainer: TrainerProtocol) -> None:
+    """Give the trainer the settings that an earlier release chose for a run which is to go on.
 
-
-def _leads_on(manifest: Manifest, trainer: TrainerProtocol) -> bool:
-    """Whether going on with a stored run gives the bits of a fresh one, under the trainer's limits.
-
-    If it may not, a short trial run would change the result of the real one after it.
+    A default that has changed since would make the same command another run, and leave the old
+    one behind. `storage/migrations.py` lists those settings.
     """
-    config = trainer.config.trainer
-    limits = limits_of(config)
-    if limits == manifest.limits:
-        return True
-    moves_a_border = len(config.tasks) > 1 and limits["epochs"] != manifest.limits["epochs"]
-    knows_its_length = schedule_reads_length(trainer) or reads_limits(type(trainer))
-    # A run's last epoch is validated in any case, and its hook is shown those scores.
-    rule = trainer.config.validation
-    validates_more = rule.every_epochs != 1 and bool(rule.every_epochs or rule.every_steps)
-    sees_its_end = knows_its_length or (validates_more and overrides(trainer, "on_epoch_end"))
-    return not (lowered(manifest.limits, limits) or moves_a_border or sees_its_end)
+    config, adopted = trainer.config, None
+    defaults, own = settings_of(type(config)()), settings_of(config)
+    runs = _default_runs(trainer) if config.run.dir is None else [_stored(config.run.dir)]
+    for folder, manifest in runs:
+        if manifest is None:
+            continue
+        if not changed_settings(manifest, config):
+            return
+        unset = [key for key in manifest.implied if key in own and own[key] == defaults[key]]
+        implied = with_changes(config, {key: flatten(manifest.config)[key] for key in unset})
+        goes_on = manifest.drift or folder.read_result().get("status") != "finished"
+        is_meant = config.run.dir or (goes_on and config.run.recheck != "all")
+        if unset and is_meant and not changed_settings(manifest, implied):
+            adopted = implied
+    if adopted is not None:
+        reconfigure(trainer, adopted)
 
 
-def _without_added_settings(identity: Identity) -> dict[str, Any]:
-    """Leave out added settings that are not used, so that a command finds an older run's folder."""
-    used = {
-        key: value
-        for key, value in identity.settings.items()
-        if key not in ADDED_SETTINGS or value != ADDED_SETTINGS[key]
-    }
-    return vars(identity) | {"settings": used}
+def _stored(path: Path) -> tuple[RunFolder, Manifest | None]:
+    return RunFolder(path), RunFolder(path).read_manifest()
+
+
+def _default_runs(trainer: TrainerProtocol) -> Iterator[tuple[RunFolder, Manifest]]:
+    for path in sorted(Path("runs").glob(f"{glob.escape(name_of(trainer))}-{'[0-9a-f]' * 8}")):
+        with contextlib.suppress(ReprotrainError):  # one damaged run must not stop all others
+            folder, manifest = _stored(path)
+            if manifest is not None:
+                yield folder, manifest

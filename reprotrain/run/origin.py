@@ -7,6 +7,8 @@ session leaves them, and count only what the user has changed since.
 
 import copy
 import enum
+import sys
+import traceback
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -15,18 +17,30 @@ import numpy as np
 import torch
 
 from ..config import Config
+from ..program.values import content_digest
 from ..training.protocol import TrainerProtocol, scope_of
 
-_PLAIN = str | int | float | bytes | range | PurePath | enum.Enum | np.generic | torch.dtype
+_PLAIN = str | int | float | bytes | range | PurePath | enum.Enum | np.generic | torch.dtype | None
+# Each checkpoint has the plain attributes, so that `load` can set them again. What is long and
+# comes from the constructor is data, which the constructor makes again.
+_FEW_ITEMS, _MOST_ITEMS = 1_000, 1_000_000
 
 
 @dataclass
 class Origin:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    attributes: dict[str, Any] = field(default_factory=dict)  # as the user set them
-    after_training: dict[str, Any] | None = None  # as the last session left them
+    attributes: dict[str, Any] | None = None  # as the user set them. None until a run is opened
+    assigned_later: set[str] = field(default_factory=set)  # and not by the constructor
+    after_training: dict[str, str] = field(default_factory=dict)  # the attributes' digests
+    trained_rows: dict[str, str | None] = field(default_factory=dict)  # that training has changed
     imposed: Config | None = None  # on a trainer that is built again, in place of its arguments'
+
+    def note_assignment(self, name: str) -> None:
+        if self.attributes is None:
+            callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+            if "__init__" not in callers:
+                self.assigned_later.add(name)
 
 
 def origin_of(trainer: TrainerProtocol) -> Origin:
@@ -37,15 +51,13 @@ def origin_of(trainer: TrainerProtocol) -> Origin:
 def note_attributes(trainer: TrainerProtocol) -> None:
     """Record the attributes that the user has set, leaving out what training did to them."""
     origin, now = origin_of(trainer), plain_attributes(trainer)
-    if origin.after_training is None:
-        origin.attributes = now
-    else:
-        origin.attributes |= changed_since(origin.after_training, now)
+    new = {k: v for k, v in now.items() if origin.after_training.get(k) != content_digest(v)}
+    origin.attributes = (origin.attributes or {}) | {k: copy.deepcopy(v) for k, v in new.items()}
 
 
 def note_end_of_training(trainer: TrainerProtocol) -> None:
-    origin_of(trainer).after_training = plain_attributes(trainer)
-    scope_of(trainer).untrained.note_end_of_training()
+    now = plain_attributes(trainer)
+    origin_of(trainer).after_training = {name: content_digest(each) for name, each in now.items()}
 
 
 def changed_since(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
@@ -53,23 +65,28 @@ def changed_since(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]
 
 
 def plain_attributes(trainer: TrainerProtocol) -> dict[str, Any]:
-    """The attributes of the trainer and of the user's classes that hold plain values."""
+    """Return the attributes of the trainer and of the user's classes that hold plain values."""
     found: dict[str, Any] = {}
     for cls in reversed(type(trainer).__mro__):
         if cls.__module__.partition(".")[0] not in ("reprotrain", "builtins"):
             found.update(vars(cls))
     found.update(vars(trainer))
-    registered = scope_of(trainer).registry.target_ids()
+    registered, later = scope_of(trainer).registry.target_ids(), origin_of(trainer).assigned_later
     return {
-        name: copy.deepcopy(value)
+        name: value
         for name, value in found.items()
-        if not name.startswith("__") and id(value) not in registered and _is_plain(value)
+        if not name.startswith("__") and id(value) not in registered
+        if _is_plain(value, _MOST_ITEMS if name in later else _FEW_ITEMS)
     }
 
 
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, list | tuple | set | frozenset):
-        return all(map(_is_plain, value))
-    if isinstance(value, dict):
-        return all(map(_is_plain, value.items()))
-    return value is None or isinstance(value, _PLAIN)
+def _is_plain(value: Any, most: int) -> bool:
+    """Tell whether a value is a tree of numbers and text, with at most so many nodes."""
+    waiting, count = [value], 0
+    while waiting and count < most:
+        value, count = waiting.pop(), count + 1
+        if isinstance(value, list | tuple | set | frozenset | dict):
+            waiting += value.items() if isinstance(value, dict) else value
+        elif not isinstance(value, _PLAIN):
+            return False
+    return not waiting

@@ -1,14 +1,12 @@
-"""What a run depends on besides its identity: code, packages and the platform.
+"""What a run depends on besides its program: packages and the platform.
 
 When a run no longer repeats, the first question is what has changed, and by then nobody remembers.
 So each opening writes it down.
 """
 
-import ast
 import contextlib
 import functools
 import importlib.metadata
-import inspect
 import platform
 import re
 import subprocess
@@ -18,64 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import xxhash
 
 from ..determinism import cublas
-from ..determinism.digests import digest
-from ..installation import PACKAGE, RECIPES, VERSION
+from ..installation import VERSION
 from ..program.code import is_users
-from ..program.summary import bytecode
 from ..torch_private import mkl_mode
 
 _PACKAGES = ("torch", "numpy", "sacrebleu", "sentencepiece", "regex", "bm25s", "PyStemmer")
-_OWN = (PACKAGE, RECIPES)
-
-
-def class_digests(classes: Iterable[type]) -> dict[str, str]:
-    """Digest classes and their bases, comments and layout aside. Not ours or torch's."""
-    bases = {base for cls in set(classes) for base in cls.__mro__}
-    foreign = {"reprotrain", "torch", *sys.stdlib_module_names}
-    found: dict[str, list[str]] = {}
-    for base in bases:
-        if base.__module__.partition(".")[0] not in foreign:
-            found.setdefault(base.__name__, []).append(_source_digest(base))
-    return {name: digest(sorted(found[name])) for name in sorted(found)}
-
-
-@functools.lru_cache(maxsize=256)
-def _source_digest(cls: type) -> str:
-    try:
-        source = inspect.getsource(cls)
-        # A nested class is indented. `dedent` would also change the text of its long strings.
-        nested = source[0].isspace()
-        tree: Any = ast.parse(f"if 1:\n{source}" if nested else source)
-        tree = tree.body[0].body[0] if nested else tree
-    except (OSError, TypeError, SyntaxError):  # defined in a notebook or by `python -c`
-        methods = (getattr(member, "__code__", None) for member in vars(cls).values())
-        return digest([bytecode(code) for code in methods if code is not None])
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
-            del node.body[0]
-    return digest(ast.unparse(tree))
-
-
-def other_code() -> dict[str, str]:
-    """Digest each of the user's modules that is loaded, and our own files as one."""
-    found = {"reprotrain": _own_digest()}
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        is_source = isinstance(file, str) and file.endswith(".py") and name != "__mp_main__"
-        if file and is_source and is_users(file):
-            with contextlib.suppress(OSError):
-                label = Path(file).stem if name == "__main__" else name
-                found[label] = xxhash.xxh3_64_hexdigest(Path(file).read_bytes())
-    return found
-
-
-@functools.cache
-def _own_digest() -> str:
-    files = {file for root in _OWN for file in root.rglob("*.py")}
-    return digest(sorted(digest(file.read_bytes()) for file in files))
 
 
 def packages() -> dict[str, str]:
@@ -147,7 +94,7 @@ def _cpu_info() -> Iterator[tuple[str, str]]:
 
 def git_state(file: str | None) -> tuple[str | None, bool | None]:
     """The commit of the repository that holds a file, and whether tracked files differ from it."""
-    if file is None or "-packages" in file:
+    if file is None or not is_users(file):
         return None, None
     # Without the first option, `git status` would rewrite the repository's index.
     git = ["git", "--no-optional-locks", "-C", str(Path(file).parent)]

@@ -12,11 +12,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..config import Config
-from ..determinism import editions
 from ..errors import ReprotrainError
 from ..settings import to_plain, with_changes
 from ..state.encoding import decode, encode
-from ..storage.manifest import ADDED_SETTINGS, Blueprint
+from ..storage.manifest import Blueprint
 from ..training.protocol import TrainerProtocol, overrides, scope_of
 from ..training.scope import Scope
 from .importing import address_of, class_at
@@ -53,9 +52,11 @@ def twin_of(trainer: TrainerProtocol) -> TrainerProtocol:
             registry=registry,
             assets=scope.assets,
             device=scope.device,
+            ignored=scope.ignored,
+            inputs=scope.inputs,
             original=scope.original or scope,
         ),
-        _reprotrain_origin=Origin(origin.args, origin.kwargs, origin.attributes),
+        _reprotrain_origin=Origin(origin.args, origin.kwargs, origin.attributes or {}),
     )
     return twin
 
@@ -64,7 +65,7 @@ def factory_of(trainer: TrainerProtocol) -> Factory:
     """Return a function, fit for cloudpickle, that repeats the trainer's creation."""
     cls, origin = type(trainer), origin_of(trainer)
     attributes = origin.attributes
-    if origin.after_training is None:  # only those set after the constructor, which sets the rest
+    if attributes is None:  # only those set after the constructor, which sets the rest
         fresh = cls(*origin.args, **origin.kwargs)
         attributes = changed_since(plain_attributes(fresh), plain_attributes(trainer))
     return functools.partial(create, cls, origin.args, origin.kwargs, trainer.config, attributes)
@@ -79,7 +80,7 @@ def blueprint_of(trainer: TrainerProtocol) -> Blueprint:
     origin = origin_of(trainer)
     args, kwargs = (origin.args, origin.kwargs) if overrides(trainer, "__init__") else ((), {})
     arguments = [[*map(_without_config, args)], {k: _without_config(v) for k, v in kwargs.items()}]
-    attributes = {name: v for name, v in origin.attributes.items() if _is_storable(v)}
+    attributes = {name: v for name, v in (origin.attributes or {}).items() if _is_storable(v)}
     return {
         "class": address_of(type(trainer)),
         "config_class": address_of(type(trainer.config)),
@@ -92,7 +93,7 @@ def rebuild(
     blueprint: Blueprint, stored_config: Mapping[str, Any], factory: Factory | None
 ) -> TrainerProtocol:
     """Build a stored run's trainer, with its stored config."""
-    settings = ADDED_SETTINGS | dict(stored_config)
+    settings = dict(stored_config)
     if factory is not None:
         trainer = factory()
         reconfigure(trainer, with_changes(trainer.config, settings))
@@ -108,12 +109,6 @@ def rebuild(
     args, kwargs = decode(blueprint["arguments"], {})
     args, kwargs = [*map(_as_given, args)], {k: _as_given(v) for k, v in kwargs.items()}
     return create(cls, args, kwargs, config, decode(blueprint["attributes"], {}))
-
-
-def stored_edition(config: Config, stored_config: Mapping[str, Any]) -> int:
-    """The edition of the run that `config` was rebuilt for."""
-    stored = stored_config["trainer"].get("edition") if editions.has_setting(config) else None
-    return stored or editions.FIRST
 
 
 def create(

@@ -14,7 +14,7 @@ from ..storage.files import finite, replace_json
 from ..storage.manifest import digest_of_scores
 from ..training.progress import Progress
 from ..training.selection import maximizes
-from .data_digests import counts_by_split
+from .data_summary import counts_by_split
 from .opening import Run
 
 
@@ -22,7 +22,6 @@ class ResultFile:
     def __init__(self, run: Run) -> None:
         self.state, self.folder, self.manifest = run.state, run.folder, run.manifest
         self.facts = {
-            "exact": not run.manifest.drift,
             "data": counts_by_split(run.manifest.data),
             "parent": run.manifest.parent,
         }
@@ -70,7 +69,17 @@ class ResultFile:
         return stored if self.is_final else None
 
     def _result(self, status: str, **more: Any) -> dict[str, Any]:
-        return dict(finite({"status": status, **self.committed, **self.facts, **more}))
+        return dict(
+            finite(
+                {
+                    "status": status,
+                    **self.committed,
+                    "exact": not self.manifest.drift,
+                    **self.facts,
+                    **more,
+                }
+            )
+        )
 
 
 def _pointer(checkpoint: Path, fingerprint: str) -> dict[str, str]:

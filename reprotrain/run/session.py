@@ -8,6 +8,7 @@ order of its numbered stages, and in `all_go_on` and `close`.
 import contextlib
 import functools
 import logging
+import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 
 from .. import order
+from ..config import Config
 from ..determinism import portable
 from ..determinism.flags import choose_device, deterministic_mode
 from ..errors import ProcessLost, ReprotrainError
@@ -23,23 +25,31 @@ from ..log import log, log_level
 from ..parallel.group import Group
 from ..parallel.launcher import join_launched, launched_size, place_among_neighbours
 from ..parallel.local import LocalProcesses, can_fork, process_count
+from ..program.inputs import Recorder
+from ..storage.checkpoint import Checkpoint
+from ..storage.inputs import read_inputs
+from ..storage.rows import differing
 from ..training import door
+from ..training.attributes import Attributes
 from ..training.data import Data
 from ..training.protocol import TrainerProtocol, scope_of
+from ..training.shared_work import CURE
 from ..training.stages import Stages
 from ..waiting import showing_progress
 from .advice import advice
 from .agreement import check_same_run, check_same_state, purpose_of
+from .data_summary import tell_what_was_read
 from .driver import Driver
-from .identity import Description
+from .identity import Description, describe_run
 from .importing import stop_if_only_importing
 from .listeners.console import introduce
-from .older_data import describe_in_its_edition
+from .naming import take_implied_settings
 from .opening import Run, Stored, follow_run, note_start, open_run
-from .origin import note_end_of_training
+from .origin import note_end_of_training, origin_of
 from .rebuild import Factory, factory_of
-from .spread import Spread, safe_spread, usable_workers
-from .understood import tell_what_was_read
+from .resume import lost_in
+
+_NOT_TRAINING = ("", "on_finish", "snapshot", "digest")  # purposes of calls
 
 
 class Session:
@@ -51,6 +61,7 @@ class Session:
         read_only: bool = False,
         group: Group | None = None,
         most_eval_batches: int | None = None,
+        is_looping: bool = False,
     ) -> None:
         stop_if_only_importing()
         if sys.platform == "win32":
@@ -69,7 +80,11 @@ class Session:
         # Under a launcher each process runs the user's loop, and must tell the others if it leaves.
         self.in_the_users_loop = False
         self.has_own_flags = False
-        self.spread = Spread(1, usable_workers(trainer.config))
+        self.is_in_the_body = False  # of the user's loop
+        self.records_inputs = False
+        scope = scope_of(trainer)
+        scope.is_looping = is_looping
+        scope.inputs = Recorder(lambda: scope.call.purpose not in _NOT_TRAINING)
 
     def open(self) -> Run:
         """Find the run, and bring every process to its state."""
@@ -82,23 +97,21 @@ class Session:
         with self.working():  # 2. Agree on which run this is. Process 0 opens it.
             description = self._describe()
             check_same_run(group, trainer.config, description)
-            lock = None if self.read_only else self.resources
-            run = open_run(trainer, self.data, description, lock) if group.is_main else None
+            self.records_inputs = description.has_code
+        with self.working():
+            run = open_run(description, self.read_only) if group.is_main else None
+            if run is not None:
+                self.resources.push(run.lock)
+                self.resources.callback(self._leave, run)
         with self.working(defer_signals=not self.read_only):
-            if run is not None and self._will_train(run):  # 3. Start the missing processes.
-                self._stages(run).check()
-                wanted = Spread(procs, self.spread.workers)
-                self.spread = safe_spread(run.state, run.data, wanted, group.size > 1)
-                procs = self.spread.procs
-                note_start(run, procs)
-                introduce(run, procs)
-                if not run.state.progress.step:
-                    tell_what_was_read(run.data)
-                for warning in advice(run.state, run.data, self.callers_dtype):
-                    log.warning(warning)
-                if procs > group.size:
+            if run is not None and self._will_train(run):
+                self._introduce(run, procs)
+                if procs > group.size and not description.has_code:  # 3. Start missing processes.
                     self._start_local_processes(run, description, procs)
-            return self._join_in(run, description)  # 4. The others follow process 0.
+            run = self._join_in(run, description)  # 4. The others follow process 0.
+            if self.driver is not None and self._will_train(run):
+                self._share_the_work(self.driver, procs)
+            return run
 
     @contextlib.contextmanager
     def working(self, defer_signals: bool = False) -> Iterator[None]:
@@ -109,6 +122,8 @@ class Session:
         with self.own_flags(), contextlib.ExitStack() as stack:
             stack.enter_context(log_level(self._least_log_level()))
             stack.enter_context(showing_progress(self._least_log_level() < logging.WARNING))
+            if self.records_inputs:
+                stack.enter_context(scope_of(self.trainer).inputs.recording())
             if defer_signals or self.driver is not None:
                 stack.enter_context(self.group.request.listening())
             if self.group.is_main and self.local_processes:
@@ -186,25 +201,90 @@ class Session:
         registry.reset()
         self.resources.callback(registry.unseal)
         self.resources.callback(note_end_of_training, self.trainer)
-        return describe_in_its_edition(self.trainer, self.data)
+        take_implied_settings(self.trainer)
+        return describe_run(self.trainer, self.data)
+
+    def _leave(self, run: Run) -> None:
+        """Note what training has changed, so that the same trainer can open a run again."""
+        if run.recheck is not None and self.group.is_main:
+            run.recheck.discard()
+        attributes, before = run.state.part(Attributes), scope_of(self.trainer).backup.digests
+        with contextlib.suppress(Exception):  # after an error the state may be half built
+            now = (
+                attributes.latest
+                if self.is_in_the_body
+                else attributes.look(run.state, hurries=True)
+            )
+            origin_of(self.trainer).trained_rows = {
+                path: now.digests.get(path)
+                for path in differing(before, now.digests, now.scope.unread)
+            }
 
     def _will_train(self, run: Run) -> bool:
         return not self.read_only and not run.finished
 
-    def _stages(self, run: Run) -> Stages:
-        return Stages(
-            run.state,
-            run.data,
-            self.group,
-            run.manifest.plan,
-            run.history.state_at,
-            self.spread.workers,
+    def _introduce(self, run: Run, procs: int) -> None:
+        Stages(run.state, run.data, self.group, run.history().state_at).check()
+        scope_of(self.trainer).inputs.own_folders = (f"{run.home.path}{os.sep}",)
+        note_start(run, procs)
+        introduce(run, procs)
+        if not run.state.progress.step:
+            tell_what_was_read(run.data)
+        for warning in advice(run.state, run.data, self.callers_dtype):
+            log.warning(warning)
+
+    def _share_the_work(self, driver: Driver, procs: int) -> None:
+        """With code of the user's own, the first step is made alone, to see what it changes."""
+        watch, stages, workers = (
+            driver.shared_work,
+            driver.stages,
+            _usable_workers(self.trainer.config),
         )
+        if not driver.description.has_code:
+            stages.workers = workers
+            return
+        watch.procs, stages.watch_loading = self.group.size, watch.watch_loading
+        if self.trainer.config.trainer.shards > 1 or workers:
+            driver.state.sharing = watch.working
+        if self.group.size > 1:
+            stages.workers = watch.workers = workers
+        elif procs > 1 or workers:
+            driver.spread_out = functools.partial(self._spread_out, driver, procs, workers)
+
+    def _spread_out(self, driver: Driver, procs: int, workers: int) -> None:
+        run, watch = driver.run, driver.shared_work
+        if rows := watch.feedback():
+            has_loading = bool(workers) and watch.is_in_loading(rows)
+            if procs > 1 or has_loading:
+                log.warning(
+                    f"Within a step, the program changes and reads {', '.join(r.path for r in rows)}. "
+                    f"To keep the bits, it trains on one process{', without workers' * has_loading}. {CURE}"
+                )
+            procs, workers = 1, 0 if has_loading else workers
+        if procs > 1 and any(read_inputs(run.home.inputs)[1].values()):
+            log.warning(
+                "Your loop's body changes what training reads, so it trains on one process."
+            )
+            procs = 1
+        driver.stages.workers = watch.workers = workers
+        if procs > 1:
+            assert driver.checkpointer is not None
+            if self._can_fork():
+                driver.checkpointer.saver.wait()
+            else:  # a process that starts afresh takes the state from a checkpoint
+                driver.checkpointer.save_and_wait()
+                run.newest = driver.checkpointer.newest and Checkpoint(driver.checkpointer.newest)
+            self._start_local_processes(run, driver.description, procs)
+            self._meet(run, driver.description)
+            watch.procs = procs
+
+    def _can_fork(self) -> bool:
+        return can_fork(self.trainer.config) and not self.data.streams()  # which may hold threads
 
     def _start_local_processes(self, run: Run, description: Description, procs: int) -> None:
         config, group = self.trainer.config, self.group
         devices = [choose_device(config.run.device, rank) for rank in range(procs)]
-        if can_fork(config) and not self.data.streams():  # which may hold threads and sockets
+        if self._can_fork():
             self.local_processes.fork(group, devices, lambda: self._serve_forked(run, description))
         else:
             serve = functools.partial(_serve, factory_of(self.trainer), self.data.most_eval_batches)
@@ -213,20 +293,36 @@ class Session:
 
     def _serve_forked(self, run: Run, description: Description) -> None:
         """A fork has process 0's state already, so it enters at stage 4."""
-        with self.working():
+        self.driver = None  # process 0's
+        with self.working(defer_signals=True):
             self._join_in(run, description)
+            assert self.driver is not None
+            self._share_the_work(self.driver, self.group.size)
         self.train_to_the_end()
 
     def _join_in(self, run: Run | None, description: Description) -> Run:
+        run = self._meet(run, description)
+        if not self.read_only:
+            driver = Driver(run, description, self.group)
+            self.resources.callback(driver.close)
+            driver.listen()
+            self.driver = driver
+        return run
+
+    def _meet(self, run: Run | None, description: Description) -> Run:
+        """Bring a process that has no state yet to that of process 0."""
         stored: Stored = self.group.from_main(None if run is None else run.stored)
         if run is None:
-            self.data.own_shards = self.group.share(self.trainer.config.trainer.shards)
-            run = follow_run(self.trainer, self.data, description, stored)
+            is_whole = stored.newest is None or not lost_in(
+                stored.newest
+            )  # a replay reads all lanes
+            shards = self.group.share(self.trainer.config.trainer.shards)
+            self.data.own_shards = shards if is_whole else None
+            run = follow_run(description, stored)
             self.data.own_shards = None
+            self.resources.callback(self._leave, run)
         if self.group.size > 1 and self._will_train(run):
             check_same_state(self.group, run.state.capture())
-        if not self.read_only:
-            self.driver = Driver(run, self._stages(run), self.resources)
         return run
 
     def _least_log_level(self) -> int:
@@ -246,6 +342,14 @@ def driving(trainer: TrainerProtocol, most_eval_batches: int | None = None) -> I
         assert session.driver is not None
         with session.working():
             yield session.driver
+
+
+def _usable_workers(config: Config) -> int:
+    """Workers are forks, and macOS ends a fork that touches its libraries. They change no bit."""
+    if config.run.workers and sys.platform != "linux":
+        log.info("run.workers needs Linux, so the batches are loaded in the training process.")
+        return 0
+    return config.run.workers
 
 
 def _serve(

@@ -4,10 +4,13 @@ Plain JSON turns integer keys into strings and tuples into lists; after that rou
 `MultiStepLR` never decays. Here whatever JSON lacks is written as `{"$kind": ...}`.
 """
 
+import array
 import base64
 import collections
+import datetime
 import json
 import math
+import random
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -18,6 +21,7 @@ from torch import Tensor
 
 from ..errors import ReprotrainError
 
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _SEQUENCES: dict[str, Any] = {
     "tuple": tuple,
     "Size": torch.Size,
@@ -34,6 +38,8 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "float": float,
     "complex": complex,
     "bytes": base64.b64decode,
+    "bytearray": lambda text: bytearray(base64.b64decode(text)),
+    "datetime": datetime.datetime.fromisoformat,
     "path": Path,
     "dtype": lambda name: getattr(torch, name),
 }
@@ -79,8 +85,20 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         tag = "$array" if isinstance(value, np.ndarray) else "$scalar"
         return {tag: [value.dtype.str, list(value.shape), _encode_tensor(data, name, tensors)]}
-    if kind is bytes:
-        return {"$bytes": base64.b64encode(value).decode()}
+    if kind in (bytes, bytearray):
+        return {f"${kind.__name__}": base64.b64encode(value).decode()}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return {"$namedtuple": encode([kind.__name__, [*value._fields], [*value]], name, tensors)}
+    if kind is array.array:
+        return {"$numbers": encode([value.typecode, value.tobytes()], name, tensors)}
+    if kind in GENERATORS:
+        device = str(getattr(value, "device", ""))
+        parts = [GENERATORS.index(kind), device, generator_state(value)]
+        return {"$generator": encode(parts, name, tensors)}
+    if kind is datetime.datetime:
+        return {"$datetime": value.isoformat()}
+    if kind is datetime.timedelta:
+        return {"$timedelta": [value.days, value.seconds, value.microseconds]}
     if kind is complex:
         return {"$complex": repr(value)}
     if kind is torch.dtype:
@@ -111,15 +129,71 @@ def decode(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
         return _SEQUENCES[kind](content)
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](dict(content))
-    if kind == "deque":
-        return collections.deque(*content)
+    if kind in _FROM_PARTS:
+        return _FROM_PARTS[kind](*content)
     if kind == "defaultdict":
         return collections.defaultdict(_FACTORIES[content[0]], content[1])
     if kind == "sparse":
         return torch.sparse_coo_tensor(*content, check_invariants=True).coalesce()
     dtype, shape, data = content
-    array = np.ndarray(shape, dtype, data.numpy(force=True).tobytes()).copy()
-    return array if kind == "array" else array[()]  # a NumPy scalar
+    numbers = np.ndarray(shape, dtype, data.numpy(force=True).tobytes()).copy()
+    return numbers if kind == "array" else numbers[()]  # a NumPy scalar
+
+
+def is_storable_kind(value: Any) -> bool:
+    """Tell whether `encode` takes values of this type, whatever they hold."""
+    if isinstance(value, list | tuple | dict | set | frozenset | collections.deque | np.ndarray):
+        return True
+    try:
+        encode(value, "", {})
+    except ReprotrainError:
+        return False
+    return True
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state.cpu() if isinstance(state, Tensor) else state)
+
+
+def _generator(number: int, device: str, state: Any) -> Any:
+    kind: Any = GENERATORS[number]
+    if isinstance(state, dict):  # NumPy's names its algorithm
+        algorithms = {each.__name__: each for each in np.random.BitGenerator.__subclasses__()}
+        generator = kind(algorithms[state["bit_generator"]]())
+    else:
+        generator = kind(device) if device else kind()
+    set_generator_state(generator, state)
+    return generator
+
+
+def _named_tuple(name: str, fields: list[str], items: list[Any]) -> Any:
+    """Use the newest class of that name and those fields which the program has defined."""
+    direct = tuple.__subclasses__()
+    classes: list[Any] = [*direct, *(each for cls in direct for each in cls.__subclasses__())]
+    fitting = [c for c in classes if c.__name__ == name and [*getattr(c, "_fields", ())] == fields]
+    return (fitting[-1] if fitting else collections.namedtuple(name, fields))._make(items)
+
+
+_FROM_PARTS: dict[str, Callable[..., Any]] = {
+    "deque": collections.deque,
+    "numbers": array.array,
+    "timedelta": datetime.timedelta,
+    "generator": _generator,
+    "namedtuple": _named_tuple,
+}
 
 
 def _encode_pairs(value: Mapping[Any, Any], name: str, tensors: dict[str, Tensor]) -> list[Any]:

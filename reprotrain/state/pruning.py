@@ -4,7 +4,7 @@ Pruning replaces a layer's `weight` by `weight_orig`, `weight_mask` and a hook. 
 built anew has none of them, so it is given them before the stored values are loaded.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import nn
@@ -31,10 +31,11 @@ def add_masks(model: nn.Module, wanted: Sequence[Sequence[str]]) -> None:
             prune.identity(layers[path], name)
 
 
-def unpruned(table: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A layer's table of children, tensors or hooks, as far as loading cannot change it."""
-    return {
-        str(key).removesuffix("_orig"): id(item) if callable(item) else None
-        for key, item in table.items()
-        if not isinstance(item, prune.BasePruningMethod) and not str(key).endswith("_mask")
-    }
+def unmasked(names: Iterable[str]) -> list[str]:
+    """List a layer's parameters, buffers and children, as far as loading cannot change them."""
+    members = [name.removesuffix("_orig") for name in names]
+    return sorted({*members} - {f"{name}_mask" for name in members})
+
+
+def without_masks(hooks: Iterable[Any]) -> list[Any]:
+    return [hook for hook in hooks if not isinstance(hook, prune.BasePruningMethod)]

@@ -6,7 +6,6 @@ saved, fingerprinted, and loaded back in place, so the user's own references to 
 
 import collections
 import copy
-import random
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,9 +17,9 @@ from torch.optim import Optimizer
 
 from ..errors import ReprotrainError
 from . import weights
+from .encoding import GENERATORS, generator_state, set_generator_state
 
 Merge = Callable[[Any, list[Any]], Any]  # (state as the step began, each shard's state) -> state
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _NOT_NOTED = ...  # None is a state like any other
 _CONTAINERS = (dict, list, set, collections.deque)
 
@@ -42,14 +41,8 @@ class Entry:
             return dict(collections.ChainMap(*weights.read(target)))
         if hasattr(target, "state_dict"):
             return target.state_dict()
-        if isinstance(target, torch.Generator):
-            return target.get_state()
-        if isinstance(target, np.random.Generator):
-            return target.bit_generator.state
-        if isinstance(target, np.random.RandomState):
-            return target.get_state(legacy=False)
-        if isinstance(target, random.Random):
-            return target.getstate()
+        if isinstance(target, GENERATORS):
+            return generator_state(target)
         return target.detach() if isinstance(target, Tensor) else target
 
     def write(self, state: Any) -> None:
@@ -61,14 +54,8 @@ class Entry:
             _load_in_place(target, state)
         elif hasattr(target, "state_dict"):
             target.load_state_dict(state)
-        elif isinstance(target, torch.Generator):
-            target.set_state(state.cpu())
-        elif isinstance(target, np.random.Generator):
-            target.bit_generator.state = state
-        elif isinstance(target, np.random.RandomState):
-            target.set_state(state)
-        elif isinstance(target, random.Random):
-            target.setstate(state)
+        elif isinstance(target, GENERATORS):
+            set_generator_state(target, state)
         elif isinstance(target, Tensor):
             if target.shape == state.shape:
                 target.detach().copy_(state)

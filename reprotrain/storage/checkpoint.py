@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import ReprotrainError
 from .files import checksum
+from .migrations import FORMAT as FORMAT
+from .migrations import lifted_state
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-FORMAT = 2
 SHARED_FILE = "state.safetensors"  # for all parts without their own; a name there begins "<part>/"
 _NAME = re.compile(r"step-(\d{8,})(-pending)?")
 _APART = (
@@ -67,6 +68,7 @@ class Checkpoint:
                 f"{path} has format version {self.state['format']}, and this reprotrain reads up "
                 f"to {FORMAT}. Install a newer release."
             )
+        self.state = lifted_state(self.state)
 
     @property
     def fingerprint(self) -> str:
@@ -75,7 +77,7 @@ class Checkpoint:
     @property
     def frozen_files(self) -> dict[str, str]:
         """By part, a further file of its tensors. See `frozen.py`."""
-        return dict(self.state.get("frozen_files", {}))
+        return dict(self.state["frozen_files"])
 
     def check(self) -> "Checkpoint":
         """Check every file now."""

@@ -28,13 +28,13 @@ def write_synced(path: Path, chunks: Iterable[Any]) -> str:
     return hasher.hexdigest()
 
 
-def chunks_of(path: Path) -> Iterator[bytes]:
+def chunks_of(path: Path | str) -> Iterator[bytes]:
     """Small enough that `malloc` reuses their memory."""
     with open(path, "rb") as file:
         yield from iter(lambda: file.read(1 << 16), b"")
 
 
-def checksum(path: Path) -> str:
+def checksum(path: Path | str) -> str:
     """Not by `hashlib.file_digest`, whose import loads OpenSSL and so delays the light commands."""
     return checksum_of(chunks_of(path))
 

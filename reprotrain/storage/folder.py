@@ -18,8 +18,10 @@ from . import lock
 from .checkpoint import FORMAT, Checkpoint, Damaged, list_checkpoints, name_of
 from .files import replace_json, sync_folder, writing
 from .manifest import Manifest
+from .migrations import lifted_manifest
 
 PathLike = str | os.PathLike[str]
+_AGREED = ".agreed"
 
 
 class InUse(ReprotrainError):
@@ -37,11 +39,17 @@ class RunFolder:
         self.manifest = self.path / "manifest.json"
         self.journal = self.path / "journal.jsonl"
         self.records = self.path / "epoch-records.jsonl"
+        self.inputs = self.path / "inputs.jsonl"
         self.result = self.path / "result.json"
         self.checkpoints = self.path / "checkpoints"
         self.parent = self.checkpoints / "parent"  # a copy of what init_from named
         self.source = self.path / "source"  # a copy of the user's Python files
         self.requirements = self.path / "requirements.txt"
+
+    @property
+    def rechecked(self) -> "RunFolder":
+        """The hidden folder in which this run is trained again, to be compared."""
+        return RunFolder(self.path / ".recheck")
 
     def ancestor(self, number: int) -> "RunFolder":
         """A fork keeps the manifest and the source of each, counted from the oldest."""
@@ -70,8 +78,8 @@ class RunFolder:
                 raise ReprotrainError(
                     f"{self.path} was written by a newer reprotrain. Upgrade to open it."
                 )
-            return Manifest.from_plain(plain)
-        except (KeyError, TypeError):
+            return Manifest.from_plain(lifted_manifest(plain))
+        except (KeyError, TypeError, AttributeError):
             raise ReprotrainError(
                 f"{self.manifest} is damaged, or is not reprotrain's. Nothing was changed. "
                 "Restore the file, or choose another run.dir."
@@ -106,18 +114,36 @@ class RunFolder:
                 stack.enter_context(lock.locked(self.path, patience))
             except lock.Taken:
                 raise InUse(self) from None
+            self.take_files_of(RunFolder(self.path / _AGREED))  # if a kill came in between
             yield
 
-    def newest(self) -> tuple[Checkpoint | None, list[Path]]:
+    def adopt_rechecked(self) -> None:
+        """Put the files of a recheck that has agreed in place of these. A rename commits that."""
+        with writing(self.path):
+            self.rechecked.path.rename(self.path / _AGREED)
+            sync_folder(self.path)
+        self.take_files_of(RunFolder(self.path / _AGREED))
+
+    def take_files_of(self, other: "RunFolder") -> None:
+        """Move another folder's files here, the manifest first. It may be begun again."""
+        if other.path.exists():
+            with writing(self.path):
+                for path in sorted(other.path.iterdir(), key=lambda path: path != other.manifest):
+                    shutil.rmtree(self.path / path.name, ignore_errors=True)
+                    path.replace(self.path / path.name)
+                sync_folder(self.path)
+                other.path.rmdir()
+
+    def newest(self, checks: bool = True) -> tuple[Checkpoint | None, list[Path]]:
         """Return the newest whole checkpoint, and the damaged ones that are newer."""
         damaged: dict[Path, str] = {}
         for path in reversed(list_checkpoints(self.checkpoints)):
             try:
-                checkpoint = Checkpoint(path).check()
+                checkpoint = Checkpoint(path).check() if checks else Checkpoint(path)
             except Damaged as error:
                 damaged[path] = str(error)
                 continue
-            for fault in damaged.values():
+            for fault in damaged.values() if checks else ():
                 log.warning(f"{fault} Falling back to {path.name}.")
             return checkpoint, list(damaged)
         if damaged or self.read_result().get("checkpoint"):

@@ -6,10 +6,9 @@ runs have equal files, and a resume first cuts off the steps that it is about to
 
 import functools
 import json
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -63,47 +62,62 @@ def digest_up_to(path: Path, step: int) -> str:
     return functools.reduce(chained, lines, "")
 
 
-def agree(a: Any, b: Any) -> bool:
-    """Whether two recorded values are the same.
+# In the order in which a step computes them, so the first that differs is the earliest cause.
+_STAGES = {
+    "batch": "the batch",
+    "loss": "the loss",
+    "grad_norm": "the update (its gradient)",
+    "lr": "the update (its learning rate)",
+    "weights": "the update",
+    "loss_scale": "the update (its loss scale)",
+    "metrics": "the logged metrics",
+    "epoch": "the epoch",
+}
 
-    The first release added a loss's terms by `sum`, whose last bit follows Python's version.
-    That is far below a float32's, and reaches no weight.
-    """
-    if isinstance(a, dict) and isinstance(b, dict):
-        return a.keys() == b.keys() and all(agree(a[name], b[name]) for name in a)
-    if isinstance(a, float) and isinstance(b, float):
-        return math.isclose(a, b, rel_tol=1e-14) or (math.isnan(a) and math.isnan(b))
-    return bool(a == b)
+
+class Divergence(NamedTuple):
+    """The first place at which two runs have other bits."""
+
+    step: int
+    what: str
+    values: str = ""
+    field: str | None = None  # of the journal, if it shows there
+
+    def __str__(self) -> str:
+        place = f"step {self.step}, in {self.what}"
+        return f"{place}: {self.values}" if self.values else place
 
 
-def first_difference(path: Path, lines: Mapping[int, bytes]) -> int | None:
-    """The first of these steps for which the journal has other values.
-
-    Only the fields that both sides have are compared, so a later release may add one.
-    """
-    if not lines:
-        return None
-    last = max(lines)
-    for stored in read(path):
-        if stored["step"] > last:
-            break
-        computed = json.loads(lines.get(stored["step"], "{}"))
-        if not all(agree(computed[key], stored[key]) for key in computed.keys() & stored.keys()):
-            return int(stored["step"])
+def divergence_of(a: Record, b: Record) -> Divergence | None:
+    """Compare two lines of one step."""
+    for field, what in _STAGES.items():
+        if a.get(field) != b.get(field):
+            return Divergence(a["step"], what, f"{a.get(field)} against {b.get(field)}", field)
     return None
 
 
 class Journal(Appender):
     def __init__(self, path: Path, step: int, size: int) -> None:
         """Open the journal, cut back to the checkpoint at `step`, when it had `size` bytes."""
+        self.tail: list[tuple[Record, bytes]] = []  # the steps that a kill had left after it
         with writing(path):
-            if not _ends_with_step(path, step, size):
+            if _ends_with_step(path, step, size):
+                self.tail = [*read_lines(path, size)] if step else []
+            else:
                 kept = [line for record, line in read_lines(path) if record["step"] <= step]
                 if len(kept) < step:
                     log.warning(f"{path} lacks {step - len(kept)} of the first {step} steps.")
                 replace_text(path, b"".join(kept).decode())
                 size = path.stat().st_size
         super().__init__(path, size)
+        self._start = size
+
+    def cut_back(self, size: int, *, with_tail: bool) -> None:
+        """Drop the lines since the journal had `size` bytes, and perhaps put the tail back."""
+        self._file.truncate(size)
+        self.size = size
+        if with_tail:
+            self.append(b"".join(line for _, line in self.tail)[size - self._start :])
 
 
 def _ends_with_step(path: Path, step: int, size: int) -> bool:

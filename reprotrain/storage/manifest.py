@@ -1,21 +1,17 @@
 """`manifest.json`: which run a folder holds, and what has happened to it.
 
 Without it, a command with another rate or other data would go on from this run's checkpoints, or be
-served its result. This is the record alone. `run/identity.py` and `run/resuming.py` check it.
+served its result. This is the record alone. `run/changes.py` checks it.
 """
 
 import datetime
 import json
 from dataclasses import dataclass, field, fields
-from typing import Any, NotRequired, Self, TypedDict
+from typing import Any, Self, TypedDict
 
 import xxhash
 
-from ..determinism.editions import FIRST
 from .limits import Limits
-
-# Settings that older runs lack, with the values that those runs had in effect.
-ADDED_SETTINGS: dict[str, Any] = {"trainer.keep_optimizer": False}
 
 
 @dataclass
@@ -31,23 +27,11 @@ class Identity:
 
 @dataclass
 class Environment:
-    """A change here may alter the bits or not, so some steps are computed again to see."""
+    """Where a run is computed. A change here need not alter its bits."""
 
-    attributes: dict[str, str]  # the trainer's private ones, and those that hold a path
-    paths: dict[str, Any]
+    paths: dict[str, Any]  # the settings that say where something is
     packages: dict[str, str]
     hardware: dict[str, Any]
-    code: dict[str, str]  # a digest of each of the user's modules, and one of ours
-
-
-@dataclass
-class Program:
-    """The user's code, and the values that it could read before training. Older runs lack it."""
-
-    sources: dict[str, list[str]]  # by label, as in "Mine.loss"
-    bytecode: dict[str, str]
-    values: dict[str, str]  # by path, as in "self.criterion.delta"
-    modules: dict[str, str] = field(default_factory=dict)  # digests of those imported late
 
 
 class Address(TypedDict):
@@ -88,7 +72,6 @@ class Start(TypedDict):
     device: str
     command: list[str]
     directory: str
-    limits: NotRequired[Limits]
 
 
 class Drift(TypedDict):
@@ -102,25 +85,23 @@ class Drift(TypedDict):
 @dataclass
 class Manifest:
     format: int
-    edition: int
+    arithmetic: dict[str, int]  # the library's number, and its recipe's
     config: dict[str, Any]  # as last started
     trainer: Blueprint
     identity: Identity
-    plan: Limits  # as created: the schedule keeps this length
     limits: Limits  # as last started
-    data: dict[str, dict[str, Any]]  # each split's counts, and how it was digested
+    data: dict[str, dict[str, Any]]  # each split's counts and digest
     parent: Parent | None
     initial_fingerprint: str
     initial_digests: dict[str, str]
-    classes: dict[str, dict[str, str]]  # digests of the source of the "trainer" and the "model"
+    inventory: dict[str, str]  # of the program, as it was built
     environment: Environment
     git_commit: str | None
     starts: list[Start] = field(default_factory=list)
     drift: list[Drift] = field(default_factory=list)  # let through by `run.allow_drift`
     accepted: list[Drift] = field(default_factory=list)  # that a recheck found harmless
-    program: Program | None = None
     provenance: dict[str, str] = field(default_factory=dict)  # of the assets, as first opened
-    variant: str | None = None  # see `run/naming.py`
+    implied: list[str] = field(default_factory=list)  # settings that a migration has written out
     test_digest: str | None = None  # of the test scores, which no checkpoint holds
     lineage: list[Fork] = field(default_factory=list)  # the oldest first
     sources: dict[str, str] = field(default_factory=dict)  # by module, the files that it has copied
@@ -141,18 +122,11 @@ class Manifest:
     def from_plain(cls, plain: dict[str, Any]) -> Self:
         """Raises KeyError or TypeError if that is no manifest."""
         known = {field.name: plain[field.name] for field in fields(cls) if field.name in plain}
-        identity = Identity(**plain["identity"])
-        identity.settings = ADDED_SETTINGS | identity.settings
-        known.setdefault("edition", FIRST)
-        known.update(identity=identity, environment=Environment(**plain["surroundings"]))
-        known["program"] = plain.get("program") and Program(**plain["program"])
-        return cls(**known)
+        identity, environment = Identity(**plain["identity"]), Environment(**plain["environment"])
+        return cls(**known | {"identity": identity, "environment": environment})
 
     def to_plain(self) -> dict[str, Any]:
-        plain = vars(self) | {"identity": vars(self.identity)}
-        plain["surroundings"] = vars(plain.pop("environment"))  # its key in the file
-        plain["program"] = self.program and vars(self.program)
-        return plain
+        return vars(self) | {"identity": vars(self.identity), "environment": vars(self.environment)}
 
 
 def describe_fork(fork: Fork) -> str:

@@ -1,5 +1,8 @@
 """Lifting what earlier releases stored to what this one reads, in memory.
 
+Every reader sees the present format: the two places that read JSON call `lifted_manifest` and
+`lifted_state`, and no stored file is rewritten.
+
 In formats 1 and 2, a config did not say all that its run did. Some of it followed from the run's
 *edition*, a number that kept the behaviour of the release that created it, and from whether its
 trainer was a recipe or a subclass of one. Read as it stands, such a config would cut other texts
@@ -13,8 +16,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ..settings import flatten
+
+FORMAT = 3
+FIRST_WITH_INVENTORY = 3  # of the arithmetic's numbers. The editions count as 1 and 2
 Plain = dict[str, Any]
 
+# Those that `write_out_edition` may set to other values than the same command has today.
+_IMPLIED = (
+    *("validation.mode", "trainer.ema_decay", "data.overflow"),
+    *("data.valid_share", "data.max_held_out", "data.character_pairs"),
+)
 # Settings that the earliest runs lack, with the values that those runs had in effect.
 _ADDED_SETTINGS: dict[str, Plain] = {
     "trainer": {
@@ -47,6 +59,76 @@ _OWN_DATA_SETTINGS = {
 _LOSSES = {*"loss perplexity ppl nll error mse mae rmse".split()}
 _ERROR_RATES = {*"crossentropy entropy bpc bpb mape wer cer ter eer fid kl".split()}
 _ERROR_RATES |= {"divergence", "brier", "ece"}
+
+
+def lifted_manifest(manifest: Plain) -> Plain:
+    """Lift a `manifest.json`. One without an inventory gets the digests of its classes for one."""
+    if manifest["format"] == FORMAT:
+        return manifest
+    config = write_out_edition(manifest["config"], manifest["trainer"])
+    around, identity = manifest["surroundings"], manifest["identity"]
+    settings = {
+        key: identity["settings"].get(key) if value is None and key not in _IMPLIED else value
+        for key, value in flatten(config).items()
+        if key in identity["settings"]
+        or key in _IMPLIED
+        or key.removeprefix("trainer.") in _ADDED_SETTINGS["trainer"]
+    }
+    classes = {name: each for kind in manifest["classes"].values() for name, each in kind.items()}
+    implied = [key for key in _IMPLIED if key in settings] if _recipe_of(config) else []
+    return manifest | {
+        "format": FORMAT,
+        "arithmetic": {"reprotrain": manifest.get("edition", 1)},
+        "config": config,
+        "identity": identity | {"settings": settings},
+        "implied": implied
+        or ["validation.mode"] * (config["validation"] != manifest["config"]["validation"]),
+        "inventory": {f"the code of {name}": each for name, each in classes.items()},
+        "environment": {key: around[key] for key in ("paths", "packages", "hardware")},
+    }
+
+
+def lifted_state(state: Plain) -> Plain:
+    """Lift a checkpoint's or an export's `state.json`."""
+    if state["format"] == FORMAT:
+        return state
+    parts = {"order": {}, "stream": {}, "attributes": {}} | state["parts"]
+    passes = parts["stream"].get("passes", [])
+    kept = ("task", "number", "first_step", "sizes", "places")
+    present = {key: passes[-1][key] for key in kept} | {"has_digests": False} if passes else None
+    absent = {"frozen_files": {}, "masked": [], "optimizers": [], "parameter_groups": None}
+    return (
+        absent
+        | {"journal_bytes": 0}
+        | state
+        | {
+            "format": FORMAT,
+            "config": write_out_edition(state["config"], state["trainer"]),
+            "seconds": None,  # it is not known, so the run is not trained again unasked
+            "parts": parts
+            | {"stream": {"pass": present}, "attributes": _lifted_attributes(parts["attributes"])},
+        }
+    )
+
+
+def _lifted_attributes(tree: Plain) -> Plain:
+    """An entry named what holds a value and its name there, or else the value itself."""
+    entries = []
+    for old in tree.get("changed", []):
+        holder, name = old["path"], old.get("name")
+        entry = {"path": holder, "parent": None, "key": None, "is_rebound": False}
+        if "name" in old:
+            entry = {"path": f"{holder}.{name}", "parent": holder, "key": name, "is_rebound": True}
+        entries.append(entry | {key: old[key] for key in old.keys() & {"value"}})
+    return {
+        **{key: [] for key in ("passed_over", "unread", "rebuilt", "by_loop", "by_both")},
+        "changed": entries,
+        "on_device": tree.get("on_device", []),
+        "rows": {},
+        "lost": [*tree.get("unsaved", []), *tree.get("missing", [])],
+        "is_remade": False,
+        "earlier": {},
+    }
 
 
 def write_out_edition(config: Mapping[str, Any], blueprint: Mapping[str, Any]) -> Plain:

@@ -43,6 +43,14 @@ def read_records(folder: RunFolder, progress: Mapping[str, Any]) -> Records:
     return records
 
 
+def lasting_records(folder: RunFolder, progress: Mapping[str, Any]) -> Records:
+    """Return those records that a longer run would have too."""
+    lists = read_records(folder, progress)
+    return Records(
+        *([record for record in each if _is_lasting(record, progress)] for each in lists)
+    )
+
+
 def lacks_epochs(records: Records) -> int:
     return int(records.epochs[-1]["index"]) - len(records.epochs) if records.epochs else 0
 

@@ -38,6 +38,8 @@ def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
         "digests": snapshot.digests(),
         "files": sorted([*files, *elsewhere]),
         "frozen_files": {part: name for part, (name, _) in snapshot.frozen_files.items()},
+        "journal_bytes": 0,
+        "seconds": 0,
         **snapshot.notes,
         "parts": {name: part.tree for name, part in snapshot.parts.items()},
     }

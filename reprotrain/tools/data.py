@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 
 from ..determinism.flags import deterministic_mode
-from ..run.data_digests import STREAMED
-from ..run.identity import Description
-from ..run.older_data import describe_in_its_edition
-from ..run.understood import shortened, splits_of, what_was_read
+from ..run.data_summary import STREAMED, Described, shortened, splits_of, what_was_read
+from ..run.identity import prepare_data
 from ..training.data import Data
 from ..training.protocol import TrainerProtocol
 from ..waiting import showing_progress
@@ -15,14 +13,14 @@ from ..waiting import showing_progress
 def describe(trainer: TrainerProtocol) -> str:
     data = Data(trainer)
     with deterministic_mode(trainer.config.trainer, trainer.device), showing_progress():
-        description = describe_in_its_edition(trainer, data)
-        return "\n".join([*what_was_read(data)] or _of_any_trainer(data, description))
+        _, described = prepare_data(trainer, data)
+        return "\n".join([*what_was_read(data)] or _of_any_trainer(data, described))
 
 
-def _of_any_trainer(data: Data, description: Description) -> Iterator[str]:
+def _of_any_trainer(data: Data, described: Described) -> Iterator[str]:
     tasks = range(len(data.trainer.config.trainer.tasks))
     sets = (examples for task in tasks for examples in splits_of(data, task).values())
-    for (name, counts), examples in zip(description.data.items(), sets, strict=True):
+    for (name, counts), examples in zip(described.items(), sets, strict=True):
         if counts.get(STREAMED):
             yield f"{name}: a stream"
         else:

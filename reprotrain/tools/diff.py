@@ -2,38 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..storage import journal
 from ..storage.changes import changes_between
 from ..storage.folder import PathLike
+from ..storage.journal import Divergence, divergence_of
 from ..storage.manifest import Manifest, describe_fork
+from ..storage.rows import is_ignored
 from .inspect import Overview
-
-# In the order in which a step computes them, so the first that differs is the earliest cause.
-_STAGES = {
-    "batch": "the batch",
-    "loss": "the loss",
-    "grad_norm": "the update (its gradient)",
-    "lr": "the update (its learning rate)",
-    "weights": "the update",
-    "loss_scale": "the update (its loss scale)",
-    "metrics": "the logged metrics",
-    "epoch": "the epoch",
-}
-
-
-class Divergence(NamedTuple):
-    """The first place at which two runs have other bits."""
-
-    step: int
-    what: str
-    values: str = ""
-    field: str | None = None  # of the journal, if it shows there
-
-    def __str__(self) -> str:
-        place = f"step {self.step}, in {self.what}"
-        return f"{place}: {self.values}" if self.values else place
 
 
 @dataclass(frozen=True)
@@ -89,21 +66,23 @@ def _facts(manifest: Manifest) -> dict[str, dict[str, Any]]:
         "config": identity.settings | config,
         "data": {**identity.data, "assets": identity.assets},
         "code": {
-            **manifest.classes,
-            "module": environment.code,
+            **{
+                path: each.rpartition("~")[2]
+                for path, each in manifest.inventory.items()
+                if _is_code(path, manifest)
+            },
             "commit": manifest.git_commit,
-            "edition": manifest.edition,
+            "arithmetic": manifest.arithmetic,
         },
         "environment": environment.packages | {"hardware": environment.hardware},
     }
 
 
-def divergence_of(a: journal.Record, b: journal.Record) -> Divergence | None:
-    """Compare two lines of one step."""
-    for field, what in _STAGES.items():
-        if not journal.agree(a.get(field), b.get(field)):
-            return Divergence(a["step"], what, f"{a.get(field)} against {b.get(field)}", field)
-    return None
+def _is_code(path: str, manifest: Manifest) -> bool:
+    """Tell whether a row of the inventory shows under no other heading."""
+    data = [split.get("row", "") for split in manifest.data.values()]
+    shown = [*data, "assets", "trainer", *manifest.identity.attributes]
+    return not (is_ignored(path, shown) or path.startswith("the initial "))
 
 
 def first_divergence(a: Overview, b: Overview) -> Divergence | None:

@@ -61,8 +61,7 @@ class Overview:
         manifest, environment = self.manifest, self.manifest.environment
         origin, parent, starts = manifest.trainer["class"], manifest.parent, manifest.starts
         data = {
-            f"data {name}": f"{_size(d)}, digest {d['digest']} ({d['digested']})"
-            for name, d in manifest.data.items()
+            f"data {name}": f"{_size(d)}, digest {d['digest']}" for name, d in manifest.data.items()
         }
         packages = [f"{name} {version}" for name, version in environment.packages.items()]
         hardware = [str(value) for key, value in environment.hardware.items() if key != "mkl_mode"]
@@ -71,7 +70,7 @@ class Overview:
         rows = {
             "trainer": f"{origin['module']}.{origin['name']}",
             "seed": str(manifest.config["seed"]),
-            "edition": str(manifest.edition),
+            "arithmetic": ", ".join(f"{k} {number}" for k, number in manifest.arithmetic.items()),
             **data,
             **manifest.provenance,
             "parent": f"{parent['run']} at step {parent['step']}" if parent else None,

@@ -119,7 +119,8 @@ def _rank(manifest: Manifest, row: Listed) -> tuple[Any, ...]:
 def _settings_of(manifest: Manifest) -> dict[str, Any]:
     identity = manifest.identity
     more = {
-        "trainer": {**manifest.limits, "edition": manifest.edition},
+        "trainer": manifest.limits,
+        "arithmetic": manifest.arithmetic,
         "self": identity.attributes,
     }
     own = identity.settings | manifest.environment.paths | flatten(more) | manifest.provenance

@@ -9,13 +9,13 @@ from typing import Any, cast
 
 import torch
 
-from ..determinism import editions, portable
+from ..determinism import portable
 from ..determinism.flags import autocast, deterministic_mode
 from ..errors import ReprotrainError, suggestion
 from ..log import log
 from ..parallel.group import Group
 from ..pipes import is_open_pipe, settle_stdin, wait_for_stdin
-from ..run.rebuild import Factory, rebuild, reconfigure, stored_edition, twin_of
+from ..run.rebuild import Factory, rebuild, reconfigure, twin_of
 from ..settings import with_keywords
 from ..storage.checkpoint import Checkpoint
 from ..storage.folder import PathLike, RunFolder
@@ -39,7 +39,7 @@ def stored_trainer(
 ) -> TrainerProtocol:
     """Build the trainer that a manifest or a checkpoint describes, for the devices here."""
     trainer = rebuild(blueprint, config, factory)
-    stored = editions.pinned(trainer.config, stored_edition(trainer.config, config))
+    stored = trainer.config
     here = {"run.device": "cpu" if stored.run.device == "cpu" else device, "run.workers": 0}
     reconfigure(trainer, with_keywords(with_keywords(stored, here), settings))
     scope_of(trainer).device = None  # its constructor may have asked for the stored one

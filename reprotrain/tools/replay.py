@@ -10,16 +10,20 @@ from ..determinism import portable
 from ..determinism.flags import deterministic_mode
 from ..errors import ReprotrainError
 from ..log import log_level
+from ..run.changes import AnotherRun, changed_rows, check_settings, other_arithmetic
+from ..run.comparison import Diverged
 from ..run.history import History
-from ..run.identity import Description, check_identity, describe_run
+from ..run.identity import Description, describe_run
 from ..run.rebuild import Factory, header_of
+from ..run.resume import whole_before
 from ..storage import journal
+from ..storage.changes import listed
 from ..storage.folder import PathLike, RunFolder
 from ..storage.saver import write_checkpoint
 from ..training.data import Data
 from ..training.events import StepBegins, Stepped
 from ..training.loader import Loader
-from ..training.protocol import TrainerProtocol
+from ..training.protocol import TrainerProtocol, scope_of
 from ..training.stream import Stream
 from ..waiting import showing_progress
 from .load import stored_trainer
@@ -41,7 +45,13 @@ def reopened(trainer: TrainerProtocol, folder: RunFolder) -> tuple[History, Desc
     portable.check_kernels(trainer.config.trainer, trainer.device)
     with log_level(logging.ERROR):
         description = describe_run(trainer, data)
-    check_identity(folder, manifest, trainer.config, description, task=0)
+    check_settings(folder, manifest, description)
+    rows = [] if other_arithmetic(manifest, trainer) else changed_rows(manifest, description)
+    if rows := sorted(description.identifying.intersection(rows)):
+        raise AnotherRun(
+            f"{folder.path} holds a run with other data or attributes:\n{listed(rows)}"
+        )
+    scope_of(trainer).registry.reset()
     return History(trainer, data, folder, manifest), description
 
 
@@ -50,7 +60,7 @@ class Replayed:
 
     def __init__(self, history: History, step: int) -> None:
         self._history = history
-        self._state = state = history.own_state(history.checkpoint_before(step - 1))
+        self._state = state = history.own_state(whole_before(history, step))
         self.step = step
         self.fault: str | None = None
         self.indices: list[int] = []
@@ -64,13 +74,18 @@ class Replayed:
                         self._streamed = copy.deepcopy(event.streamed)
                 elif isinstance(event, Stepped):
                     lines[state.progress.step] = event.line
+        except Diverged as error:
+            cause = other_arithmetic(history.manifest, history.trainer)
+            advice = f"`python -m reprotrain verify {history.folder.path}` looks for the cause"
+            raise Diverged(
+                error.divergence, f" {f'It needs {cause}' if cause else advice}."
+            ) from None
         except ReprotrainError as error:
             if state.progress.step != step - 1:
                 raise
             self.fault = str(error)
         if state.progress.step < step and not self.fault:
             raise ReprotrainError(f"{history.folder.path} ends at step {state.progress.step}.")
-        history.check(lines)
         self.record: dict[str, Any] = json.loads(lines.get(step, "{}"))
         self.fingerprint = state.capture().fingerprint()
         self.model, self.optimizer = state.model.eval(), state.optimizers()

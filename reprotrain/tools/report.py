@@ -102,7 +102,7 @@ def _all_but_the_seed(run: Overview) -> str:
     manifest, identity = run.manifest, run.manifest.identity
     settings = identity.settings | {"seed": None}
     forks = [(fork["step"], fork["changes"]) for fork in manifest.lineage]
-    return json.dumps([settings, identity.attributes, manifest.limits, manifest.edition, forks])
+    return json.dumps([settings, identity.attributes, manifest.limits, manifest.arithmetic, forks])
 
 
 def _seeds(runs: Runs) -> Iterator[tuple[list[str], _Table]]:

@@ -5,13 +5,10 @@ process of its own, from its own copy of the source, and hands its last state to
 """
 
 import contextlib
-import itertools
-import json
 import logging
 import os
 import shlex
 import tempfile
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +18,8 @@ from ..errors import ReprotrainError
 from ..log import log
 from ..parallel.local import can_fork
 from ..run import provenance
+from ..run.changes import other_arithmetic
+from ..run.comparison import Comparison, Diverged, differing_score
 from ..run.driver import Driver
 from ..run.importing import stop_if_only_importing
 from ..run.rebuild import Factory
@@ -30,11 +29,9 @@ from ..settings import with_changes, with_keywords
 from ..storage import journal
 from ..storage.changes import changes_between, listed
 from ..storage.folder import PathLike, RunFolder
-from ..storage.limits import Limits
-from ..storage.manifest import Manifest
-from ..training.events import BetweenSteps, EpochClosed, Stepped, Validated
+from ..storage.journal import Divergence
+from ..training.events import BetweenSteps, EpochClosed
 from ..training.protocol import TrainerProtocol, scope_of
-from .diff import Divergence, divergence_of
 from .fork.api import grafting
 from .fork.point import Point, point_of
 from .fork.trainers import changed_trainer, later_attributes
@@ -66,7 +63,7 @@ class _Leg(NamedTuple):
 
 
 def reproduce(run: PathLike, *, factory: Factory | None = None, **settings: Any) -> Reproduction:
-    """Train again from the seed, through all forks and extensions, in a temporary folder.
+    """Train again from the seed, through all forks, in a temporary folder.
 
     It runs the Python files that the folder holds. Keywords are for data that has moved.
     """
@@ -138,10 +135,10 @@ def _train(
         import_from_copy(leg.folder, manifest)
     here = Path.cwd()
 
-    def trainer(limits: Limits) -> TrainerProtocol:
+    def trainer() -> TrainerProtocol:
         def change(config: Config) -> Config:
             own: dict[str, Any] = {
-                "trainer": {**limits, "init_from": record.parent if manifest.parent else None},
+                "trainer": {"init_from": record.parent if manifest.parent else None},
                 "run.allow_drift": False,
                 "run.procs": "auto" if can_fork(config) else 1,  # no other would find the copy
                 "checkpoint": {"keep": 1, "every_steps": None},
@@ -158,73 +155,38 @@ def _train(
 
     with contextlib.suppress(OSError, IndexError):  # the program's own paths may be relative
         os.chdir(manifest.starts[-1]["directory"])
-    stretches = _stretches(manifest, leg.stop)
-    if before is None and stretches[0][0] != manifest.plan:  # which its schedule follows
-        stretches.insert(0, (manifest.plan, 1))
     if before is not None:
-        with grafting(trainer(stretches[0][0]), before[0], manifest.plan) as graft:
+        with grafting(trainer(), before[0]) as graft:
             graft.write(before[1], manifest.lineage[-1], leg.work.path)
-    for limits, stop in stretches:
-        ends = is_last and stop == leg.stop
-        with driving(trainer(limits)) as driver:
-            found = next(_differences(driver, Overview(record.path), stop, ends), None)
-        if found is not None:
-            return found, None
+    try:
+        with driving(made := trainer()) as driver:
+            _compare(driver, Overview(record.path), leg.stop, is_last)
+    except Diverged as error:
+        found, cause = error.divergence, other_arithmetic(manifest, made)
+        return found._replace(values=f"it needs {cause}") if cause else found, None
     return None, None if is_last else point_of(leg.work, leg.stop, leg.work.path, factory, {})
 
 
-def _stretches(manifest: Manifest, stop: int) -> list[tuple[Limits, int]]:
-    """The limits that the run was trained under in turn, each with its last step."""
-    starts = [(start.get("limits", manifest.limits), start["step"]) for start in manifest.starts]
-    turns = [next(each) for _, each in itertools.groupby(starts, lambda start: start[0])]
-    turns = turns or [(manifest.limits, 0)]
-    ends = [*(min(step, stop) for _, step in turns[1:]), stop]
-    lasting = [
-        (limits, end) for (limits, begin), end in zip(turns, ends, strict=True) if end > begin
-    ]
-    return lasting or [(turns[0][0], stop)]
-
-
-def _differences(driver: Driver, record: Overview, stop: int, ends: bool) -> Iterator[Divergence]:
-    """Train up to a step, and leave a checkpoint there."""
-    progress, names = driver.state.progress, ("loss", driver.state.config.validation.metric)
+def _compare(driver: Driver, record: Overview, stop: int, ends: bool) -> None:
+    """Train up to a step, and leave a checkpoint there. Raise `Diverged` at a difference."""
+    progress = driver.state.progress
+    assert record.newest is not None and driver.checkpointer is not None
+    if (
+        journal.digest_up_to(record.folder.journal, record.progress["step"])
+        != record.progress["journal_digest"]
+    ):
+        raise ReprotrainError(f"{record.folder.journal} is damaged, or lacks steps.")
     initial = {each.initial_digests["model"] for each in (driver.run.manifest, record.manifest)}
     if not progress.step and not record.manifest.lineage and len(initial) > 1:
-        yield Divergence(0, "the initial weights")
-    first = progress.step
-    steps = (each for each in journal.read(record.folder.journal) if each["step"] > first)
-    fingerprints = {epoch["step"]: epoch["fingerprint"] for epoch in record.epochs}
-    scores = {validation["step"]: validation["metrics"] for validation in record.validations}
-    for event in driver.all_events():
-        step = progress.step
-        if isinstance(event, Stepped):
-            # What is logged may be a time.
-            pair = [each | {"metrics": None} for each in (next(steps, {}), json.loads(event.line))]
-            if pair[0].get("step") != step:
-                raise ReprotrainError(f"{record.folder.journal} lacks step {step}.")
-            yield from filter(None, [divergence_of(*pair)])
-        elif isinstance(event, Validated):
-            yield from _scores(
-                step, "validation", names, scores.get(step, {}), event.validation["metrics"]
-            )
-        elif isinstance(event, EpochClosed):
-            recorded = fingerprints.get(step)
-            if recorded not in (None, event.record["fingerprint"]):
-                yield Divergence(step, "the fingerprint")
-        if isinstance(event, BetweenSteps | EpochClosed) and step >= stop:
+        raise Diverged(Divergence(0, "the initial weights"))
+    comparison = Comparison.of(record.folder, record.newest)
+    for event in comparison.checked(driver.all_events()):
+        if isinstance(event, BetweenSteps | EpochClosed) and progress.step >= stop:
             break
     if progress.step < stop:
-        yield Divergence(progress.step, "its end, which came later")
-    assert driver.checkpointer is not None
+        raise Diverged(Divergence(progress.step, "its end, which came later"))
     driver.checkpointer.save_and_wait()
     if ends and driver.run.finished and record.result.get("status") == "finished":
-        tests = (result["metrics"]["test"] for result in (record.result, driver.finish()))
-        yield from _scores(stop, "the test", names, *tests)
-
-
-def _scores(
-    step: int, kind: str, names: tuple[str, ...], recorded: dict[str, Any], now: dict[str, Any]
-) -> Iterator[Divergence]:
-    for name in names:
-        if recorded.get(name) is not None and not journal.agree(recorded[name], now.get(name)):
-            yield Divergence(step, f"{kind}'s {name}", f"{recorded[name]} against {now.get(name)}")
+        stored, now = (result["metrics"]["test"] for result in (record.result, driver.finish()))
+        if found := differing_score(stop, "the test", stored, now, comparison.metrics):
+            raise Diverged(found)

@@ -10,8 +10,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..config import TrainerConfig
-from ..settings import is_inherited
 from ..state import weights
 from ..state.snapshot import Encoded, Layout
 from ..storage.checkpoint import Checkpoint
@@ -32,7 +30,7 @@ class Average(Extension):
 
     @classmethod
     def is_used(cls, trainer: TrainerProtocol) -> bool:
-        return _decay_of(trainer) is not None
+        return trainer.config.trainer.ema_decay is not None
 
     def read(self, state: State) -> Encoded:
         encoded = Encoded.named(dict(sorted(self.means.items())))
@@ -59,7 +57,7 @@ class Average(Extension):
         self._move(state, 1.0)
 
     def after_update(self, state: State) -> None:
-        decay = _decay_of(state.trainer)
+        decay = state.config.trainer.ema_decay
         if isinstance(decay, str):
             self.updates += 1
             self._move(state, min(1.0, _GROWTH / self.updates))
@@ -90,13 +88,6 @@ class Average(Extension):
         finally:
             for name, value in raw.items():
                 named[name].detach().copy_(value)
-
-
-def _decay_of(trainer: TrainerProtocol) -> float | str | None:
-    rule = trainer.config.trainer
-    if not is_inherited(rule, TrainerConfig, "ema_decay"):
-        return None
-    return "growing" if rule.ema_decay is None and trainer._reprotrain_averages else rule.ema_decay
 
 
 def final_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:

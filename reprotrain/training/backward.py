@@ -71,14 +71,12 @@ class Backward:
 
     def __init__(self, state: State, group: Group, repeatable: bool) -> None:
         self.state, self.group = state, group
-        self.trainer: Any = state.trainer  # or what calls `loss` in its place
+        self.trainer = state.trainer
         self.config = config = state.config.trainer
         self.parameters = state.parameters()
         self.autocast = autocast(config, state.device)
         self.compiled: Callable[[], contextlib.AbstractContextManager[None]] = (
-            compiling.Compiled(state.model).training
-            if compiling.is_wanted(state.config)
-            else contextlib.nullcontext
+            compiling.Compiled(state.model).training if config.compile else contextlib.nullcontext
         )
         self.on_gpu = state.device.type != "cpu"
         self.forward_state = state.forward_state()
@@ -98,6 +96,7 @@ class Backward:
                 return [self._shard(shard, batch, phase, functions) for shard in mine.values()]
             reports = self._summed(mine, lambda shard: self._shard(shard, batch, phase, functions))
             if any(report.rows is not None for report in reports):
+                self.state.calls_loss_twice = True
                 self._through_the_function(functions, mine, reports, batch, phase)
             self._hand_over(reports)
             return reports

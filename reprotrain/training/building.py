@@ -17,11 +17,11 @@ from ..errors import ReprotrainError
 from ..log import log
 from ..optim.moments import kind_of, take_moments
 from ..optim.optimization import ONLY, Optimization
-from ..optim.optimizers import is_plain, parameters_of
+from ..optim.optimizers import parameters_of
+from ..program.inventory import Inventory
 from ..state import weights
 from ..state.snapshot import Encoded
 from ..storage.checkpoint import Checkpoint
-from ..storage.limits import Limits
 from ..torch_private import tree_map_only
 from .attributes import Attributes
 from .data import Data
@@ -31,7 +31,7 @@ from .parking import free_unused
 from .parts import PARTS, Registered, model_state
 from .progress import Progress
 from .protocol import TrainerProtocol, scope_of
-from .source import planned_steps
+from .source import planned_steps, schedule_reads_length
 from .state import Part, State
 from .stream_pass import StreamPass
 
@@ -40,18 +40,15 @@ from .stream_pass import StreamPass
 _in_use: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
-def initial_state(
-    trainer: TrainerProtocol, data: Data, plan: Limits, parent: Checkpoint | None
-) -> State:
+def initial_state(trainer: TrainerProtocol, data: Data, parent: Checkpoint | None) -> State:
     """The state before the first step, from the seed and the parent, if there is one."""
     state = _with_model(trainer, Progress())
     if parent is not None and (
         new := weights.inherit(state.model, model_state(parent), state.device)
     ):
         log.warning(f"Not in the parent run, so newly initialised: {', '.join(new)}.")
-    state.progress.horizon = planned_steps(trainer, state.progress, data, plan)
+    state.progress.horizon = planned_steps(trainer, state.progress, data)
     state.optimizations = _build_optimizations(state)
-    state.part(StreamPass).watch(state, data)
     if parent is not None:
         with state.calling("inherit"):
             for part in state.parts:
@@ -70,27 +67,45 @@ def restored_state(
     return _loaded(blank_state(trainer, checkpoint), checkpoint, data, drifts)
 
 
-def reloaded_state(untrained: State, checkpoint: Checkpoint, data: Data) -> State:
-    """The same in the model and the optimizers of a state of that task, which is then spent."""
+def reloaded_state(
+    untrained: State, checkpoint: Checkpoint, data: Data, drifts: bool = False
+) -> State:
+    """Load a checkpoint into the model of an untrained state, which is then spent.
+
+    That spares building a model again, unless the checkpoint is of a later task.
+    """
     trainer, progress = untrained.trainer, Progress.from_plain(checkpoint.progress())
+    if progress.task:
+        untrained.part(Attributes).leave_task(untrained)
+        untrained.model, untrained.optimizations = nn.Module(), {}  # to make room on the device
+        return restored_state(trainer, checkpoint, data, drifts)
     state = State(trainer, progress, untrained.model, _new_parts(trainer))
+    if progress.horizon != untrained.progress.horizon and schedule_reads_length(trainer):
+        state.registry.unseal(building=True)
+        state.optimizations = _build_optimizations(state)
+        return _loaded(state, checkpoint, data, drifts)
     state.optimizations = untrained.optimizations
-    for each in state.optimizations.values():
-        if is_plain(each.optimizer):  # or the device would hold the old moments beside the new
-            each.optimizer.state.clear()
-    return _loaded(state, checkpoint, data)
+    return _loaded(state, checkpoint, data, drifts, untrained.part(Attributes).built)
 
 
-def _loaded(state: State, checkpoint: Checkpoint, data: Data | None, drifts: bool = False) -> State:
+def _loaded(
+    state: State,
+    checkpoint: Checkpoint,
+    data: Data | None,
+    drifts: bool,
+    built: Inventory | None = None,
+) -> State:
     stored = set(checkpoint.tree(Registered.name))
     if stored != set(state.registry):
         raise ReprotrainError(
             f"{checkpoint.path} holds the registered state {sorted(stored)}, but the trainer "
             f"registers {sorted(state.registry)}."
         )
-    state.part(Attributes).watch(state, data)
-    state.part(StreamPass).load_first(state, checkpoint, data, drifts)
+    state.part(Attributes).watch(state, data, built)
     state.load(checkpoint)
+    if data is not None and state.part(StreamPass).find_the_place(state, data, drifts):
+        for part in (Registered, Attributes):  # which reading the stream again may have changed
+            state.part(part).load(state, checkpoint)
     return state
 
 
@@ -104,13 +119,13 @@ def blank_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
 def predicting_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
     """What a forward pass needs of a checkpoint or an export. It has no optimizer."""
     state = _with_model(trainer, Progress.from_plain(checkpoint.progress()))
-    scope_of(trainer).optimizer_names = tuple(checkpoint.state.get("optimizers", ()))
+    scope_of(trainer).optimizer_names = tuple(checkpoint.state["optimizers"])
     state.part(Attributes).watch(state, None)
     state.load(checkpoint, only_for_prediction=True)
     return state
 
 
-class Legacy(NamedTuple):
+class PreviousTask(NamedTuple):
     """What a task's best state leaves to the next. The weights and moments are on the host."""
 
     weights: dict[str, Any]
@@ -118,7 +133,7 @@ class Legacy(NamedTuple):
     moments: dict[str, tuple[Any, dict[str, Any]]]  # each optimizer's kind, and its states by name
 
     @classmethod
-    def of(cls, best: State) -> "Legacy":
+    def of(cls, best: State) -> "PreviousTask":
         learned, rest = weights.read(best.model)
         named, moments = weights.parameters(best.model).items(), {}
         for name, each in best.optimizations.items() if best.config.trainer.keep_optimizer else ():
@@ -129,19 +144,19 @@ class Legacy(NamedTuple):
         return cls({key: t.cpu() for key, t in learned.items()} | rest, registered, moments)
 
 
-def begin_next_task(state: State, legacy: Legacy, data: Data, plan: Limits) -> None:
+def begin_next_task(state: State, previous: PreviousTask, data: Data) -> None:
     """Go on from the last task's best state, with a new model, optimizer and schedule."""
-    state.part(Attributes).leave_task()
+    state.part(Attributes).leave_task(state)
     state.progress.begin_next_task()
     state.model, state.optimizations = nn.Module(), {}  # to make room on the device
     state.model = _build_model(state.trainer, state.progress)
-    weights.inherit(state.model, legacy.weights, state.device)
-    state.progress.horizon = planned_steps(state.trainer, state.progress, data, plan)
+    weights.inherit(state.model, previous.weights, state.device)
+    state.progress.horizon = planned_steps(state.trainer, state.progress, data)
     state.optimizations = _build_optimizations(state)
     with state.calling("inherit", state.progress.task):
-        for name in (name for name in legacy.moments if name in state.optimizations):
-            _keep_moments(state, name, *legacy.moments[name])
-        state.registry.inherit(legacy.registered)
+        for name in (name for name in previous.moments if name in state.optimizations):
+            _keep_moments(state, name, *previous.moments[name])
+        state.registry.inherit(previous.registered)
     _begin_task(state, data)
 
 

@@ -12,10 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from ..config import Config, TrainerConfig
 from ..errors import ReprotrainError
 from ..log import log
-from ..settings import is_inherited
 from ..torch_private import (
     compile_for_each_shape,
     compiler_pinned,
@@ -25,10 +23,6 @@ from ..torch_private import (
 )
 
 _MANY_GRAPHS = 24
-
-
-def is_wanted(config: Config) -> bool:
-    return is_inherited(config.trainer, TrainerConfig, "compile") and config.trainer.compile
 
 
 class Compiled:

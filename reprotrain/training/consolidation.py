@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from .. import order
 from ..config import Config
 from ..continual import ewc, fisher
-from ..determinism.editions import edition_of
 from ..determinism.flags import autocast
 from ..errors import ReprotrainError
 from ..log import log
@@ -129,7 +128,7 @@ def _anchor(state: State, data: Any, group: Group) -> ewc.Anchor:
     named = {name: p for name, p in weights.parameters(state.model).items() if p.requires_grad}
     seed, task = state.config.seed, state.progress.task
     count = min(len(data), state.config.trainer.ewc_examples or len(data))
-    if len(data) > edition_of(state.config).longest_table:
+    if len(data) > order.LONGEST_TABLE:
         sample = order.scattered(len(data), count, seed, -1 - task)[0]  # no pass has that number
     else:
         sample = order.permutation(len(data), "fisher", seed, task)[:count].tolist()

@@ -4,7 +4,7 @@ A data set that draws its split or its noise as it is built would differ from on
 Keyed, it is the same in every process and after every resume.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from .scope import Counters
 from .stream import Stream, is_indexed
 
 SPLITS = ("train", "valid", "test")
+PROVENANCE = "_provenance_"  # the asset that says where the others came from, not what they are
 _CPU = torch.device("cpu")
 
 
@@ -26,7 +27,6 @@ class Data:
         self.trainer = trainer
         self.most_eval_batches = most_eval_batches  # `verify` cuts its trials' validations short
         self._sets: dict[tuple[int, str], Any] = {}
-        self.has_told_of_workers = False
         self.own_shards: range | None = None  # while a process follows process 0 into a run
         self._drawn: set[tuple[int, str]] = set()
 
@@ -57,17 +57,13 @@ class Data:
             )
         return self._sets[task, split]
 
-    def forget(self) -> None:
-        self._sets.clear()
-        self._drawn.clear()
-
     def by_name(self) -> dict[str, Any]:
-        """The data sets that have been built, each under the call that made it."""
-        named = {}
-        for (task, split), examples in sorted(self._sets.items()):
-            name = method_of(split) + (f" of task {task + 1}" if task else "")
-            named[name] = examples.first if isinstance(examples, Stream) else examples
-        return {name: each for name, each in named.items() if not isinstance(each, Iterator)}
+        """Return the indexed data sets that have been built, each under the call that made it."""
+        return {
+            name_of(task, split): examples
+            for (task, split), examples in sorted(self._sets.items())
+            if examples is not None and not isinstance(examples, Stream)
+        }
 
     def streams(self) -> list[Stream]:
         return [each for each in self._sets.values() if isinstance(each, Stream)]
@@ -75,6 +71,11 @@ class Data:
     def was_drawn(self, task: int, split: str) -> bool:
         """Whether building a split took random numbers."""
         return self.get(task, split) is not None and (task, split) in self._drawn
+
+
+def name_of(task: int, split: str) -> str:
+    """Name a data set's row in the inventory."""
+    return method_of(split) + (f" of task {task + 1}" if task else "")
 
 
 def method_of(split: str) -> str:

@@ -6,13 +6,12 @@ own and sees the state as the evaluation began, and every output is scored once,
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ..determinism.digests import WeightsDigest
-from ..determinism.editions import edition_of
 from ..determinism.flags import autocast
 from ..errors import ReprotrainError
 from ..log import log
@@ -53,8 +52,7 @@ class _Evaluated(NamedTuple):
 def eval_mode_then_restore(state: State) -> Iterator[ForwardState]:
     """Put the model in eval mode, and afterwards all declared state back as it was."""
     forward_state = state.forward_state()
-    if edition_of(state.config).puts_renormed_rows_back:
-        forward_state.include_renormed_tables(state.model)
+    forward_state.include_renormed_tables(state.model)
     forward_state.begin()
     training = state.model.training
     state.model.eval()
@@ -71,7 +69,7 @@ def evaluate(
     """Score a split of a task, by default of the state's own."""
     examples = data.get(state.progress.task if task is None else task, split)
     done: list[_Evaluated] = []
-    before = _weights_digests(state)
+    before, inputs = _weights_digests(state), scope_of(state.trainer).inputs
     with state.evaluating(), eval_mode_then_restore(state) as forward_state, torch.no_grad():
         with state.calling("eval/batches", task=task) as logged:
             batches = list(state.trainer.eval_batches(examples))[: data.most_eval_batches]
@@ -81,9 +79,12 @@ def evaluate(
                 mine = []
                 for number in numbers[group.rank :: group.size]:
                     count(number)
-                    mine.append(_evaluate_batch(state, examples, batches[number], number, task))
+                    with state.sharing():
+                        mine.append(_evaluate_batch(state, examples, batches[number], number, task))
                     forward_state.rewind()
-                done += [each for part in group.gather(mine) for each in part if each is not None]
+                for theirs, read in group.gather((mine, inputs.unsent())):
+                    done += filter(None, theirs)
+                    inputs.add(read)
                 group.check_signal()
         done.sort(key=lambda each: each.number)
         logged += [reading for each in done for reading in each.logged]
@@ -96,23 +97,8 @@ def evaluate(
     return with_derived(state, metrics, task)
 
 
-@contextlib.contextmanager
-def first_batch(
-    state: State, examples: Any, loaded_from: Any
-) -> Iterator[tuple[Any, Callable[[], dict[str, float]]]]:
-    """The output for a split's first batch, and a function that scores it alone."""
-    with state.evaluating(), eval_mode_then_restore(state), torch.no_grad():
-        with state.calling("eval/batches"):
-            indices = next(iter(state.trainer.eval_batches(examples)))
-        first = _evaluate_batch(state, loaded_from, indices, 0, None)
-        done = [] if first is None else [first]
-        logged = [reading for each in done for reading in each.logged]
-        outputs = [each.output for each in done]
-        yield outputs, lambda: with_derived(state, _score(state, done, logged, len(indices), None))
-
-
 def _weights_digests(state: State) -> dict[str, str]:
-    """Keeping a copy, to put back, would take another model's worth of memory."""
+    """Hash each parameter, to notice if evaluation changes one. A copy would double the memory."""
     return {name: WeightsDigest([p])() for name, p in weights.parameters(state.model).items()}
 
 
@@ -195,8 +181,7 @@ def mean_of(trainer: TrainerProtocol, outputs: list[Any]) -> dict[str, float]:
         return losses.with_total(means, trainer.config.trainer)
     # An `eval_step` of the user's may return anything. What came from the default is the losses.
     names = {name for output in outputs if isinstance(output, NamedLosses) for name in output.names}
-    is_whole = names and names <= means.keys() and "loss" not in means
-    if is_whole and edition_of(trainer.config).totals_own_eval_step:
+    if names and names <= means.keys() and "loss" not in means:
         terms = {name: mean for name, mean in means.items() if name in names}
         return losses.with_total(terms, trainer.config.trainer) | means
     return means

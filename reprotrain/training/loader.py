@@ -19,10 +19,11 @@ from torch.utils.data import TensorDataset, default_collate
 
 from ..determinism.digests import digest
 from ..parallel.workers import Workers
+from ..storage.inputs import Input
 from .door import calling
 from .moving import Upload
 from .progress import Position
-from .protocol import TrainerProtocol, overrides
+from .protocol import TrainerProtocol, overrides, scope_of
 from .scope import Counters, Counts, as_number
 
 Pieces = Sequence[tuple[int, Sequence[int]]]  # shards' numbers, with their examples' indices
@@ -92,17 +93,20 @@ class Loader:
 
     @contextlib.contextmanager
     def reading(
-        self, batches: Iterable[Batch], count: int, is_stale: Callable[[], bool]
+        self, batches: Iterable[Batch], count: int, is_stale: Callable[[], bool] | None
     ) -> Iterator[Iterator[Taken]]:
         """Without workers, a batch is loaded only when its shards are asked for.
 
         A worker has the state of the moment at which it was forked. Once `is_stale` says that
-        loading would see another, the rest is loaded here.
+        loading would see another, the rest is loaded here. So is then an epoch's first batch: if
+        loading changes anything, that must show in this process.
         """
         numbered = enumerate(batches, self.counters.step)
         if count:
-            with Workers(count, self._load) as workers:
-                yield self._ahead(workers, numbered, 2 * count, is_stale)
+            with Workers(count, self._load_in_worker) as workers:
+                first = self._here(itertools.islice(numbered, 1 if is_stale else 0))
+                rest = self._ahead(workers, numbered, 2 * count, is_stale or bool)
+                yield itertools.chain(first, rest)
         else:
             yield self._here(numbered)
 
@@ -139,6 +143,14 @@ class Loader:
             shards.append(Shard(number, piece, batch, counts, digest(batch)))
         return shards
 
+    def _load_in_worker(self, step: int, pieces: Pieces) -> tuple[list[Shard], list[Input]]:
+        return self._load(step, pieces), scope_of(self.trainer).inputs.unsent()
+
+    def _received(self, wait: Callable[[], tuple[list[Shard], list[Input]]]) -> list[Shard]:
+        shards, read = wait()
+        scope_of(self.trainer).inputs.pass_on(read)
+        return shards
+
     def _pieces(self, indices: Sequence[int]) -> Pieces:
         shards = self.config.shards
         return [(n, piece) for n in self.numbers if (piece := shard_of(indices, shards, n))]
@@ -156,7 +168,7 @@ class Loader:
 
     def _ahead(
         self,
-        workers: Workers[list[Shard]],
+        workers: Workers[tuple[list[Shard], list[Input]]],
         numbered: Iterator[tuple[int, Batch]],
         depth: int,
         is_stale: Callable[[], bool],
@@ -164,13 +176,14 @@ class Loader:
         submitted = collections.deque[tuple[int, Batch, Callable[[], list[Shard]]]]()
         while not is_stale():
             for step, batch in itertools.islice(numbered, depth + 1 - len(submitted)):
-                submitted.append((step, batch, workers.submit(step, self._pieces(batch.indices))))
+                wait = workers.submit(step, self._pieces(batch.indices))
+                submitted.append((step, batch, functools.partial(self._received, wait)))
             if not submitted:
                 return
             _, batch, load = submitted.popleft()
             if submitted and self.trainer.device.type == "cuda":
-                step, following, wait = submitted[0]
-                submitted[0] = step, following, self._uploading(wait)
+                step, following, later = submitted[0]
+                submitted[0] = step, following, self._uploading(later)
             yield Taken(*batch, load)
         yield from self._here(itertools.chain((each[:2] for each in submitted), numbered))
 

@@ -37,19 +37,20 @@ def _steps(stages: Stages) -> Iterator[Event]:
         yield from stages.validate()
 
     step = Step(state, group)
-    with source.reading(steps, group, stages.workers) as upcoming:
+    with source.reading(steps, group, stages.workers, stages.watch_loading) as upcoming:
         for take in upcoming:
             if stages.stopped_early:
                 break
             yield BetweenSteps()
             batch = take()
             yield StepBegins(batch.indices, batch.streamed)
-            stages.begin_step()
-            result = step(batch.load())
+            with state.sharing():
+                shards = batch.load()
+            result = step(shards)
             line = journal.line_of(result.record)
             progress.count_step(batch.after, line, result.meter)
             stages.end_step(result)
-            if stages.may_change_layers and step.is_outdated():
+            if "on_step_end" in stages.hooks and step.is_outdated():
                 step = Step(state, group)
             yield Stepped(result, line)
             if stages.validation_is_due():

@@ -43,8 +43,7 @@ class SavedOrders(Part):
         return Encoded.of(packed, self.name)
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
-        stored = checkpoint.part(self.name) if checkpoint.has(self.name) else {}
-        for which, (indices, sizes) in stored.items():
+        for which, (indices, sizes) in checkpoint.part(self.name).items():
             self.orders[which] = indices.split(sizes.tolist())
 
 

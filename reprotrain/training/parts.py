@@ -1,8 +1,7 @@
 """The table of parts: all that a checkpoint holds.
 
 To save something new, write a `Part` and add it to `PARTS`, at the end of this file. Unless its
-`Layout` says otherwise it is in the fingerprint, so give it an `is_used` that only its own setting
-turns on. All parts' notes share one namespace.
+`Layout` says otherwise it is in the fingerprint. All parts' notes share one namespace.
 """
 
 from collections.abc import Callable
@@ -91,7 +90,7 @@ class Weights(Part):
         return encoded
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
-        pruning.add_masks(state.model, checkpoint.state.get("masked", []))
+        pruning.add_masks(state.model, checkpoint.state["masked"])
         is_final = not state.optimizations  # such a state only predicts
         weights.write(state.model, model_state(checkpoint, is_final), state.device)
 
@@ -139,12 +138,12 @@ class Moments(Part):
         return encoded
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
-        if (stored := checkpoint.state.get("optimizers", [])) != optimizer_names(state):
+        if (stored := checkpoint.state["optimizers"]) != optimizer_names(state):
             raise ReprotrainError(
                 f"{checkpoint.path} holds {stored or 'one optimizer'}, but build_optimizer() "
                 f"returns {optimizer_names(state) or 'one optimizer'}."
             )
-        for each, groups in _paired(state, checkpoint.state.get("parameter_groups")):
+        for each, groups in _paired(state, checkpoint.state["parameter_groups"]):
             if groups:
                 regroup(each.optimizer, groups, trainable(state, state.model))
         for each, moments in _paired(state, checkpoint.part(self.name)):
@@ -154,7 +153,7 @@ class Moments(Part):
         """Take over the moments. The rate and other settings stay this run's."""
         if not state.config.trainer.init_optimizer:
             return
-        is_one = not parent.state.get("optimizers")
+        is_one = not parent.state["optimizers"]
         theirs = by_name(parent.part(self.name), is_one) if parent.has(self.name) else {}
         for name, each in state.optimizations.items():
             stored = theirs.get(name, {"kind": "no optimizer", "param_groups": []})
@@ -204,13 +203,9 @@ class Schedule(Part):
 
     def read(self, state: State) -> Encoded:
         states = _of_each(state, lambda each: each.scheduler and each.scheduler.state_dict())
-        encoded = Encoded.of(states, self.name)
-        encoded.notes["last_rates"] = _of_each(state, lambda each: each.last_rates)
-        return encoded
+        return Encoded.of(states, self.name)
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
-        for each, rates in _paired(state, checkpoint.state.get("last_rates")):
-            each.last_rates = rates
         for each, stored in _paired(state, checkpoint.part(self.name)):
             if each.scheduler is not None:
                 each.scheduler.load_state_dict(stored)

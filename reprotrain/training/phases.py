@@ -8,6 +8,7 @@ Here they are one step. Each has its own key, and finds gradients for its own op
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,7 +41,7 @@ class Phase:
 
     @contextlib.contextmanager
     def others_frozen(self) -> Iterator[None]:
-        """That also spares the backward pass their gradients."""
+        """Freeze the other optimizers' parameters, so that they get no gradient here."""
         thawed = [parameter for parameter in self.others if parameter.requires_grad]
         for parameter in thawed:
             parameter.requires_grad_(False)
@@ -74,11 +75,10 @@ class Phases:
         return Phase(name, optimization, own, others, f"/{number}", name in self.with_closure)
 
     def _names(self) -> list[str]:
-        """`Trainer` has no `phases`, so that a subclass with one optimizer may use that name."""
         state = self.state
         with state.calling("phases", state.progress.step):
-            given = getattr(state.trainer, "phases", list(state.optimizations))
-            names = given() if callable(given) else given
+            given = state.trainer.phases
+            names: Any = given() if callable(given) else given
             names = [] if isinstance(names, str) or names is None else list(names)
         if not names:
             raise ReprotrainError("phases() must return a list of one or more optimizers' names.")
@@ -92,7 +92,7 @@ class Phases:
 
 
 def _gets_closure(state: State, optimizer: torch.optim.Optimizer) -> bool:
-    """The first release refused only L-BFGS, so an `update` may drive another such one itself."""
+    """Tell whether each `step` gets a closure. The user's own `update` may make its own."""
     is_ours_to_call = isinstance(optimizer, torch.optim.LBFGS) or not overrides(
         state.trainer, "update"
     )

@@ -15,7 +15,8 @@ import torch
 
 from .. import events
 from ..errors import ReprotrainError
-from ..program.untrained import Untrained
+from ..program.backup import Backup
+from ..program.inputs import Recorder
 from ..state.registry import Registry
 from ..transfers import number_in
 from .meter import Reading
@@ -57,7 +58,10 @@ class Scope:
     call: Call = field(default_factory=Call)
     batch_counts: Sequence[Counts] = ()  # of the last evaluation, for the default `score`
     registry: Registry = field(default_factory=Registry)
-    untrained: Untrained = field(default_factory=Untrained)
+    ignored: set[str] = field(default_factory=set)
+    backup: Backup = field(default_factory=Backup)  # of the trainer and its data, as built
+    inputs: Recorder = field(default_factory=Recorder)
+    is_looping: bool = False  # in `for epoch in trainer`, whose body runs again after a resume
     assets: Mapping[str, Any] = field(default_factory=dict)
     audience: Audience = field(default_factory=Audience)
     device: torch.device | None = None  # chosen on first use

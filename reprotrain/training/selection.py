@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from typing import Literal, TypedDict
 
 from ..config import Config
-from ..determinism.editions import edition_of
 
 _LOSSES = frozenset("loss perplexity ppl nll error mse mae rmse".split())
 _ERROR_RATES = frozenset(
@@ -36,10 +35,7 @@ def maximizes(config: Config, metric: str | None = None) -> bool:
     """Whether more is better: of `validation.metric`, or of another that stands in for it."""
     if metric is None and config.validation.mode != "auto":
         return config.validation.mode == "max"
-    metric = config.validation.metric if metric is None else metric
-    if edition_of(config).minimises_error_rates:
-        return usual_mode(metric) != "min"
-    return _LOSSES.isdisjoint(metric.replace("/", "_").split("_"))
+    return usual_mode(config.validation.metric if metric is None else metric) != "min"
 
 
 @functools.cache

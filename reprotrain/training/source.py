@@ -16,11 +16,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
-from ..determinism.editions import edition_of
 from ..errors import ReprotrainError
 from ..parallel.group import Group
 from ..program import code
-from ..storage.limits import Limits
+from ..storage.limits import Limits, limits_of
 from .data import Data
 from .door import calling
 from .loader import Batch, Loader, Taken
@@ -28,10 +27,11 @@ from .progress import Position, Progress
 from .protocol import TrainerProtocol, overrides
 from .scope import Counters
 from .stream import Stream
-from .surroundings import watch_loading
 
 Order = Sequence[Sequence[int]]  # the batches of one pass over the data
 Orders = dict[tuple[int, int], Order]  # by task and pass
+WatchLoading = Callable[[], Callable[[], bool]]  # see `Loader.reading`
+_PASSES_ASKED_AHEAD = 100
 _DECAYING = ("cosine", "linear")
 
 
@@ -43,12 +43,9 @@ class Source(Protocol):
         """Whether the open epoch has another batch."""
 
     def reading(
-        self, count: int | None, group: Group, workers: int
+        self, count: int | None, group: Group, workers: int, watch: WatchLoading | None
     ) -> AbstractContextManager[Iterator[Callable[[], Taken]]]:
         """For each of the epoch's next `count` batches, a function that takes it."""
-
-    def trial(self) -> tuple[Any, list[int]]:
-        """Examples by index, and a batch of them, for a check to compute with."""
 
 
 class BatchSource:
@@ -68,7 +65,7 @@ class BatchSource:
 
     @contextlib.contextmanager
     def reading(
-        self, count: int | None, group: Group, workers: int
+        self, count: int | None, group: Group, workers: int, watch: WatchLoading | None
     ) -> Iterator[Iterator[Callable[[], Taken]]]:
         assert count is not None
         trainer, progress = self.trainer, self.progress
@@ -76,7 +73,7 @@ class BatchSource:
         loader = Loader(trainer, progress.counters(), self.data.get(progress.task, "train"), shards)
         batches = self.batches(progress.position, count)
         self._ask_past_the_limit(count)
-        is_stale = watch_loading(trainer, self.data) if workers else bool
+        is_stale = watch() if workers and watch else None
         with loader.reading(batches, workers, is_stale) as upcoming:
             yield (functools.partial(Taken, *taken) for taken in upcoming)
 
@@ -97,21 +94,13 @@ class BatchSource:
             for place in places
         )
 
-    def trial(self) -> tuple[Any, list[int]]:
-        """The next batch. After an epoch, that is before any hook of the next one has run."""
-        data_pass, cursor = self.progress.position
-        goes_on = data_pass and self.progress.pass_goes_on(self.trainer.config)
-        if not goes_on or cursor >= len(self._order(data_pass)):
-            data_pass, cursor = data_pass + 1, 0
-        return self.data.get(self.progress.task, "train"), as_list(self._order(data_pass)[cursor])
-
     def _ask_past_the_limit(self, count: int) -> None:
         """For the epoch's passes that `max_steps` cuts off. An extended run would ask too late."""
         trainer, (first, cursor) = self.trainer, self.progress.position
         steps = (trainer.config.trainer.steps_per_epoch or 0) - self.progress.epoch_steps
         if 0 < count < steps and overrides(trainer, "batches"):
             left = cursor + steps
-            for data_pass in range(first, first + edition_of(trainer.config).passes_asked_ahead):
+            for data_pass in range(first, first + _PASSES_ASKED_AHEAD):
                 if (left := left - len(self._order(data_pass))) <= 0:
                     break
 
@@ -135,8 +124,11 @@ class BatchSource:
         return self.orders[progress.task, data_pass]
 
 
-def planned_steps(trainer: TrainerProtocol, progress: Progress, data: Data, plan: Limits) -> int:
-    """The number of steps in the task that is about to start, if it is not stopped early."""
+def planned_steps(
+    trainer: TrainerProtocol, progress: Progress, data: Data, plan: Limits | None = None
+) -> int:
+    """Count the steps in the task that is about to start, if it is not stopped early."""
+    plan = plan or limits_of(trainer.config.trainer)
     left = (plan["max_steps"] or math.inf) - progress.step
     if plan["epochs"] is None:
         return int(left)
@@ -162,7 +154,7 @@ def _planned_for_a_stream(stream: Stream, epochs: int, left: float) -> int:
     steps = min(left, length * epochs if length else math.inf) if epochs else 0
     if steps < math.inf:
         return int(steps)
-    if trainer.config.schedule.name in _DECAYING or own_schedule_ends(trainer):
+    if schedule_reads_length(trainer):
         raise ReprotrainError(
             "The schedule needs the number of steps, which a stream does not tell. "
             "Set trainer.max_steps or trainer.steps_per_epoch."
@@ -171,16 +163,15 @@ def _planned_for_a_stream(stream: Stream, epochs: int, left: float) -> int:
 
 
 def schedule_reads_length(trainer: TrainerProtocol) -> bool:
-    return trainer.config.schedule.name in _DECAYING or overrides(trainer, "build_scheduler")
-
-
-def own_schedule_ends(trainer: TrainerProtocol) -> bool:
-    """Whether the user's schedule was told the run's length. If not, it may as well go on."""
+    """Tell whether the schedule depends on the number of steps that the task is to have."""
+    if trainer.config.schedule.name in _DECAYING:
+        return True
     if not overrides(trainer, "build_scheduler"):
         return False
-    function = inspect.unwrap(trainer.build_scheduler)
-    names = code.names_in(function.__code__) if hasattr(function, "__code__") else frozenset()
-    return code.reads_argument(function, 2) or not names.isdisjoint(Limits.__annotations__)
+    function = inspect.unwrap(getattr(trainer.build_scheduler, "__func__", trainer.build_scheduler))
+    if not inspect.isfunction(function) or function.__code__.co_argcount < 3:
+        return True
+    return function.__code__.co_varnames[2] in code.variables_in(function.__code__)
 
 
 def _as_order(batches: Iterable[Any]) -> Order:

@@ -8,9 +8,11 @@ from .stream import Stream
 from .stream_source import StreamSource
 
 
-def source_of(state: State, data: Data, for_a_check: bool = False) -> Source:
-    """The orders that a check asks for are not kept: training may ask under another state."""
+def source_of(state: State, data: Data, keeps_orders: bool = True) -> Source:
+    """A caller that only looks ahead keeps no orders: training may ask under another state."""
     if isinstance(stream := data.get(state.progress.task, "train"), Stream):
         return StreamSource(state, data, stream)
     orders = state.part(SavedOrders).orders
-    return BatchSource(state.trainer, state.progress, data, dict(orders) if for_a_check else orders)
+    return BatchSource(
+        state.trainer, state.progress, data, orders if keeps_orders else dict(orders)
+    )

@@ -8,13 +8,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from ..determinism.editions import edition_of
 from ..errors import ReprotrainError, suggestion
 from ..log import log
 from ..optim.optimization import Optimization
 from ..parallel.group import Group
-from ..storage.limits import Limits, limits_of
-from .building import Legacy, begin_next_task
+from .building import PreviousTask, begin_next_task
 from .data import Data
 from .evaluation import evaluate, with_derived
 from .events import EpochClosed, Event, TaskEnding, Validated
@@ -23,7 +21,7 @@ from .parking import parked
 from .progress import EpochRecord, Scores
 from .protocol import overrides
 from .selection import Validation
-from .source import Source, own_schedule_ends
+from .source import Source, WatchLoading
 from .sources import source_of
 from .state import State
 from .step import StepResult
@@ -40,17 +38,14 @@ class Stages:
         state: State,
         data: Data,
         group: Group,
-        plan: Limits,
         state_at: Callable[[int], State],
-        workers: int = 0,
     ) -> None:
         self.state, self.data, self.group = state, data, group
-        self.plan, self.state_at, self.workers = plan, state_at, workers
+        self.state_at = state_at
+        self.workers = 0
+        self.watch_loading: WatchLoading | None = None  # if the user's code may mislead them
         self.progress, self.config = state.progress, state.config
         self.hooks = {name for name in _HOOKS if overrides(state.trainer, name)}
-        edition = edition_of(state.config)
-        self.may_change_layers = "on_step_end" in self.hooks and edition.follows_new_layers
-        self.holds_schedule = edition.holds_own_schedule and own_schedule_ends(state.trainer)
         # Kept, since reading it off the validations at each step would slow a long run.
         self.stopped_early = state.progress.stopped_early(state.config)
 
@@ -79,19 +74,10 @@ class Stages:
 
     def begin_epoch(self) -> None:
         if self.progress.task_over(self.config):
-            begin_next_task(self.state, self.with_best(Legacy.of), self.data, self.plan)
+            begin_next_task(self.state, self.with_best(PreviousTask.of), self.data)
             self.stopped_early = False
         self.progress.begin_epoch(self.config)
         self._call_hook("on_epoch_start", self.progress.epoch)
-
-    def begin_step(self) -> None:
-        for optimization in self._moving_by("step", "epoch") if self.holds_schedule else ():
-            progress = self.progress
-            left = progress.first_step_of_task(self.config) + progress.horizon - progress.step
-            if left == 1:
-                optimization.note_last_rates()
-            elif left < 1 and self.plan != limits_of(self.config.trainer):
-                optimization.hold(resets=left == 0)
 
     def end_step(self, result: StepResult) -> None:
         self._call_hook("on_step_end", self.progress.step, result.meter.means)
@@ -142,8 +128,7 @@ class Stages:
         if not progress.cut:  # else the epoch is not over, and an extended run will finish it
             self._call_hook("on_epoch_end", progress.epoch, self._epoch_metrics)
             for optimization in self._moving_by("epoch"):
-                if not optimization.is_held:
-                    self._move_schedule(optimization, self._epoch_metrics())
+                self._move_schedule(optimization, self._epoch_metrics())
         progress.phase = "ended"
 
     def end_task(self) -> Iterator[Event]:

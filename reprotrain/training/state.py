@@ -40,7 +40,7 @@ class Part:
 
     @classmethod
     def is_used(cls, trainer: TrainerProtocol) -> bool:
-        """A new part must be unused at the default settings, so that older runs keep their bits."""
+        """Tell whether a run with this trainer's settings has the part."""
         return True
 
     def read(self, state: "State") -> Encoded:
@@ -114,6 +114,9 @@ class State:
         self.registry = scope_of(trainer).registry
         self.parts = list(parts)
         self.extensions = [part for part in self.parts if isinstance(part, Extension)]
+        # Surrounds the work that processes share, where `shared_work.py` may watch it.
+        self.sharing: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+        self.calls_loss_twice = False  # for one shard of a step
         scope_of(trainer).reserved_metrics = (
             "loss",
             *(part.name for part in self.extensions if type(part).penalty is not Extension.penalty),
@@ -128,10 +131,6 @@ class State:
     def optimizers(self) -> Any:
         """As `build_optimizer` returned them: one, or a dict."""
         return one_or_all({name: each.optimizer for name, each in self.optimizations.items()})
-
-    def optimizing(self) -> list[Any]:
-        """The optimizers and their schedules."""
-        return [x for each in self.optimizations.values() for x in (each.optimizer, each.scheduler)]
 
     def optimized(self) -> list[Tensor]:
         optimizers = (each.optimizer for each in self.optimizations.values())

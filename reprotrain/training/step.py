@@ -25,7 +25,7 @@ from .backward import Backward, ShardReport, SharedBatch, some_of
 from .loader import Shard
 from .meter import Meter, Reading
 from .phases import Phase, Phases
-from .protocol import overrides
+from .protocol import overrides, scope_of
 from .state import State
 
 
@@ -48,17 +48,14 @@ class _Passed:
 
 
 class Step:
-    """Built for each epoch, since a hook may have changed what is trained.
+    """Built for each epoch, since a hook may have changed what is trained."""
 
-    With `repeatable`, `gradients` never changes the state, so it may be called again.
-    """
-
-    def __init__(self, state: State, group: Group, repeatable: bool = False) -> None:
+    def __init__(self, state: State, group: Group) -> None:
         self.state, self.group, self.trainer = state, group, state.trainer
         self.config = state.config.trainer
         self.parameters = state.parameters()
         self.phases = Phases(state, self.parameters)
-        self.backward = Backward(state, group, repeatable or bool(self.phases.with_closure))
+        self.backward = Backward(state, group, bool(self.phases.with_closure))
         self.weights_digest = WeightsDigest(self.parameters)
         penalties = {part.name: part.penalty(state) for part in state.extensions}
         self.penalties = {name: add for name, add in penalties.items() if add is not None}
@@ -72,6 +69,7 @@ class Step:
         batch, logged, rate = self.share(shards), list[Reading](), self.state.optimization.rate
         phases, self.has_updated = self.phases.of_this_step(), False
         passed = [self._pass(batch, phase, logged, phase is phases[-1]) for phase in phases]
+        self.state.calls_loss_twice |= len(phases) > 1 and self.config.shards > 1
         whole = passed[0] if passed[0].name == ONLY else _combined(passed)
         if not self.state.progress.step and batch.last is not None:
             self._check_weights(passed)
@@ -88,20 +86,18 @@ class Step:
     def share(self, shards: list[Shard]) -> SharedBatch:
         """Exchange the counts, since a shard's weight is its share of the whole batch."""
         outline = [(shard.number, shard.counts, shard.digest) for shard in shards]
-        messages = self.group.gather((self.state.progress.journal_digest, outline))
+        inputs = scope_of(self.trainer).inputs
+        messages = self.group.gather((self.state.progress.journal_digest, outline, inputs.unsent()))
         if self.group.size > 1:
-            self._check_agreement([journal for journal, _ in messages])
+            self._check_agreement([journal for journal, _, _ in messages])
+            inputs.add(each for _, _, read in messages for each in read)
         every, last, digests = [], None, ""
-        for _, theirs in messages:
+        for _, theirs, _ in messages:
             for number, counts, digest in theirs:
                 every.append(counts)
                 last = last if losses.has_nothing(counts) else number
                 digests += digest
         return SharedBatch(shards, every, last, xxhash.xxh3_64_hexdigest(digests.encode()))
-
-    def gradients(self, batch: SharedBatch, phase: Phase | None = None) -> list[ShardReport]:
-        """Leave the whole batch's gradient on the parameters, by default the first phase's."""
-        return self.backward.gradients(batch, phase or self.phases.of_this_step()[0])
 
     def update(
         self, batch: SharedBatch, phase: Phase, reports: list[ShardReport], ends_step: bool
@@ -135,7 +131,8 @@ class Step:
         self, batch: SharedBatch, phase: Phase, logged: list[Reading], ends_step: bool
     ) -> _Passed:
         """A closure's calls must all see the buffers alike, so they are changed afterwards."""
-        reports = self.backward.gradients(batch, phase)
+        with self.state.sharing():
+            reports = self.backward.gradients(batch, phase)
         logged += [reading for report in reports for reading in report.logged]
         if not phase.has_closure:
             logged += self.backward.merge(reports)

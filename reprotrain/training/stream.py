@@ -8,7 +8,7 @@ of the seed and its own number, as an order is.
 import copy
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -49,8 +49,6 @@ class Stream:
     def __init__(self, trainer: TrainerProtocol, task: int, first: Any) -> None:
         self.trainer, self.task, self.first = trainer, task, first
         self.has_lanes = isinstance(first, Lanes)
-        self.head: list[Any] = []  # its first examples, once they have been read
-        self.confirmed: set[Any] = set()  # the ends of the earlier passes that it has given again
         self._at_the_start: dict[int, Any] = {}  # by id, the states of lanes that are used again
         self._check()
 
@@ -62,6 +60,10 @@ class Stream:
     @property
     def has_digest(self) -> bool:
         return all(callable(getattr(lane, "digest", None)) for lane in _lanes_of(self.first))
+
+    @property
+    def saves_its_place(self) -> bool:
+        return all(map(saves_its_place, _lanes_of(self.first)))
 
     def of(self, trainer: TrainerProtocol) -> "Stream":
         """The same for a twin of the trainer, whose hooks change the twin's attributes."""
@@ -106,7 +108,7 @@ class Stream:
                     "read only once. Make it within train_data()."
                 )
             return lane
-        if not code.is_users_class(type(lane)):  # whose insides no check of ours could put back
+        if not code.is_users_module(type(lane).__module__):  # so reading leaves the trainer alone
             return copy.deepcopy(lane, {id(self.trainer): self.trainer})
         if id(lane) not in self._at_the_start:
             self._at_the_start[id(lane)] = copy.deepcopy(lane.state_dict())
@@ -127,8 +129,7 @@ class Stream:
             raise ReprotrainError(
                 "The Fisher is taken from a stream's first examples. Set trainer.ewc_examples."
             )
-        batches: Callable[..., Any] = self.trainer.batches
-        if code.is_users_function(getattr(batches, "__func__", batches)):  # type: ignore[arg-type]
+        if code.is_users_module(self.trainer.batches.__module__):
             raise ReprotrainError(
                 "batches() chooses examples by index, and a stream has none: its batches are "
                 "consecutive examples. Remove batches(), and shuffle or sort within the stream."

@@ -7,7 +7,7 @@ up to there, from a mark or from the start, and refuses a stream that gives othe
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import ReprotrainError
@@ -22,13 +22,6 @@ from .scope import Counters
 from .state import Part, State
 from .stream import Stream
 from .stream_reader import Mark, Place, Point, Reader
-from .stream_sight import Key, Sight, View
-
-_MOST_VIEWS = 256  # of a pass. One with large tensors counts as several
-UNREAD = (
-    "The stream follows training too closely to be read again alone, so a change to its data would "
-    "go unseen. Give it a digest() method, or check with run.recheck=all."
-)
 
 
 @dataclasses.dataclass
@@ -38,11 +31,7 @@ class Pass:
     first_step: int  # the steps that were finished when it began
     sizes: list[tuple[int, int]]  # batch sizes, each from a batch on. Only a fork adds one
     places: list[Place]  # of each piece
-    opening: View = dataclasses.field(default_factory=dict)  # the trainer, as the pass began
-    # What training has changed of that, each with the batch before which it did, and its weight.
-    views: list[tuple[int, View, int]] = dataclasses.field(default_factory=list)
-    has_all_views: bool = True
-    closing: View = dataclasses.field(default_factory=dict)  # what changed after the last batch
+    has_digests: bool = True  # that this release can compare
 
     @property
     def has_ended(self) -> bool:
@@ -51,14 +40,6 @@ class Pass:
     def size_of(self, batch: int, piece: int) -> int:
         whole = next(size for first, size in reversed(self.sizes) if first <= batch)
         return len(shard_of(range(whole), len(self.places), piece))
-
-    def add_view(self, batch: int, view: View) -> None:
-        """The oldest are merged, or each checkpoint would grow with the run."""
-        size = sum(tensor.nbytes for tensor in Encoded.of(view, "").tensors.values())
-        self.views.append((batch, view, 1 + (size >> 16)))
-        while len(self.views) > 1 and sum(weight for *_, weight in self.views) > _MOST_VIEWS:
-            (_, older, _), (batch, newer, weight) = self.views[:2]
-            self.views[:2], self.has_all_views = [(batch, older | newer, weight)], False
 
     def reader(self, stream: Stream, lanes: list[Any], piece: int, mark: Mark | None) -> Reader:
         return Reader(lanes, functools.partial(self._door, stream, piece), mark)
@@ -84,155 +65,85 @@ class OtherExamples(ReprotrainError):
 class StreamPass(Part):
     name = "stream"
     layout = Layout(fingerprinted=False)  # it shows in the journal's batches
-    sight: Sight  # if the run has a stream
 
     def __init__(self) -> None:
         self.current: Pass | None = None
-        self.earlier: list[Pass] = []  # each task's first, which has seen all of its data
         self.readers: dict[int, Reader] = {}  # by piece, of those that this process reads
-        self.unseen: dict[Key, Any] = {}  # what training has changed since the last batch
 
-    def watch(self, state: State, data: Data | None) -> None:
-        """Call it while the trainer is still as it was built."""
-        if data is not None and data.streams():
-            self.sight = Sight(state.trainer)
-
-    def begin(self, new: Pass, stream: Stream, pieces: range) -> None:
-        self._leave_the_pass()
-        self.sight.note()
-        self.current, self.unseen, new.opening = new, {}, self.sight.view(self.sight.ever)
-        new.has_all_views = not self.sight.lacks(new.opening, self.sight.ever)
-        lanes = stream.open(new.number)
-        self.sight.note()  # every process has done that alike
+    def begin(self, state: State, new: Pass, stream: Stream, pieces: range) -> None:
+        self.current, lanes = new, stream.open(new.number)
+        _note_start(state, stream)
         self.readers = {piece: new.reader(stream, lanes[piece], piece, None) for piece in pieces}
 
-    def go_on(self, current: Pass) -> None:
-        """Before each further batch."""
-        changed, self.unseen = self.unseen | self.sight.note(), {}
-        if view := self.sight.view(changed):
-            current.add_view(current.places[0].point.batches, view)
-        current.has_all_views &= not self.sight.lacks(view, changed)
-
     def read(self, state: State) -> Encoded:
-        if self.current and self.readers:
-            self.unseen |= self.sight.note()
-            self.current.closing = self.sight.view(self.unseen)
-        passes = [*self.earlier, *([self.current] if self.current else [])]
-        return Encoded.of({"passes": [*map(Pass.to_plain, passes)]} if passes else {}, self.name)
+        if self.current is None or self.current.has_ended:  # so it need not be read again
+            state.part(Attributes).at_pass_start = None
+        return Encoded.of({"pass": self.current and self.current.to_plain()}, self.name)
 
-    def load_first(
-        self, state: State, checkpoint: Checkpoint, data: Data | None, drifts: bool
-    ) -> None:
-        """Before the other parts, which overwrite what reading again does to the trainer.
+    def load(self, state: State, checkpoint: Checkpoint) -> None:
+        stored, progress = checkpoint.part(self.name)["pass"], state.progress
+        if stored and (stored["task"], stored["number"]) == (progress.task, progress.data_pass):
+            self.current = Pass.from_plain(stored)
+
+    def find_the_place(self, state: State, data: Data, drifts: bool) -> bool:
+        """Read the stream up to the loaded place. Return False if there is no need to.
 
         With `drifts`, it goes on from the same place in whatever the stream now gives.
         """
-        self.watch(state, data)
-        if not (stored := checkpoint.part(self.name) if checkpoint.has(self.name) else {}):
-            return
-        *self.earlier, self.current = map(Pass.from_plain, stored["passes"])
-        progress = state.progress
-        if (self.current.task, self.current.number) != (progress.task, progress.data_pass):
-            self._leave_the_pass()
-        if drifts:
-            self.earlier = []
-        if data is not None and data.streams():
-            self._find_the_place(state, data, drifts)
-            state.part(Attributes).undo_what_is_saved(checkpoint)
-
-    def _leave_the_pass(self) -> None:
-        left, self.current = self.current, None
-        if left and all(each.task != left.task for each in self.earlier):
-            views = left.views if left.has_all_views else []
-            self.earlier.append(dataclasses.replace(left, views=views, closing={}))
-
-    def _find_the_place(self, state: State, data: Data, drifts: bool) -> None:
-        built = state.part(Attributes).built, self.sight.memory()
-        streams = {stream.task: stream.of(state.trainer) for stream in data.streams()}
-
-        def put_back() -> None:
-            for memory in built:
-                memory.put_back()
-
-        for past in self.earlier if data.own_shards is None else ():
-            stream, end = streams.get(past.task), tuple(place.point for place in past.places)
-            is_wanted = stream and not stream.has_digest and end not in stream.confirmed
-            if stream and is_wanted and past.has_all_views:
-                self._found(past, stream, range(stream.pieces), put_back)
-                stream.confirmed.add(end)
-                put_back()
-        current = self.current
-        if current and (stream := streams.get(current.task)):
-            reads_all = drifts or data.own_shards is None or not stream.has_lanes
-            pieces = range(stream.pieces) if reads_all else data.own_shards or ()
-            if current.has_all_views or not current.has_ended:
-                self.readers = self._found(current, stream, pieces, put_back, drifts)
-                self.sight.write(current.closing)
-                self.unseen = dict.fromkeys(current.closing)
-        self.sight.note()
-
-    def _found(
-        self,
-        past: Pass,
-        stream: Stream,
-        pieces: Sequence[int],
-        put_back: Callable[[], None],
-        drifts: bool = False,
-    ) -> dict[int, Reader]:
-        """Readers at their places."""
-        if len(past.places) != stream.pieces:
+        current, stream = self.current, data.get(state.progress.task, "train")
+        if current is None or current.has_ended or not isinstance(stream, Stream):
+            return False
+        if len(current.places) != stream.pieces:
             raise ReprotrainError("train_data() returned Lanes before, or does so only now.")
-        if any(len(past.places[piece].marks) > 1 for piece in pieces):
+        drifts, current.has_digests = drifts or not current.has_digests, True
+        reads_all = drifts or data.own_shards is None or not stream.has_lanes
+        pieces = range(stream.pieces) if reads_all else data.own_shards or ()
+        stream = stream.of(state.trainer)
+        _note_start(state, stream)
+        if any(len(current.places[piece].marks) > 1 for piece in pieces):
             with contextlib.suppress(Exception):  # the way below shows whether it is the stream's
-                return _read_again(past, stream, self.sight, pieces, from_marks=True)
-            put_back()
-        return _read_again(past, stream, self.sight, pieces, drifts=drifts)
+                self.readers = _read_again(current, stream, pieces, from_marks=True)
+                return True
+        self.readers = _read_again(current, stream, pieces, drifts=drifts)
+        return True
 
 
-def cannot_be_read_again(checkpoint: Checkpoint, data: Data) -> bool:
-    """Whether only a replay can tell if a stream's first pass is what it was."""
-    tasks = {stream.task for stream in data.streams() if not stream.has_digest}
-    stored = checkpoint.part(StreamPass.name) if tasks and checkpoint.has(StreamPass.name) else {}
-    first = {each["task"]: each for each in reversed(stored.get("passes", []))}
-    return any(not first[task]["has_all_views"] for task in tasks & first.keys())
+def _note_start(state: State, stream: Stream) -> None:
+    """Note what a stream may read, as a pass begins.
+
+    Its place is found again by reading under the checkpoint's attributes. If training changes one
+    that it reads, as under a curriculum, only a replay of the pass would give the same examples.
+    """
+    attributes = state.part(Attributes)
+    if attributes.built.functions and not stream.saves_its_place:
+        attributes.at_pass_start = attributes.look(state, hurries=True).digests
 
 
 def _read_again(
     past: Pass,
     stream: Stream,
-    sight: Sight,
     pieces: Sequence[int],
     from_marks: bool = False,
     drifts: bool = False,
 ) -> dict[int, Reader]:
-    """Batch by batch over all pieces, since the trainer must be as it was at each."""
-    places, views = {n: past.places[n] for n in pieces}, past.views[::-1]
-    marks = {n: p.marks[0] if from_marks and len(p.marks) > 1 else None for n, p in places.items()}
-    starts = {n: mark.point.batches if mark else 0 for n, mark in marks.items()}
-    known = {n: {x.batches: x for x in (*p.milestones, p.point)} for n, p in places.items()}
-    readers, agreed = dict[int, Reader](), dict.fromkeys(pieces, Point())
-
-    def see_all_before(batch: int) -> None:
-        while views and views[-1][0] < batch:
-            sight.write(views.pop()[1])
-
-    sight.write(past.opening)
-    lanes, total = stream.open(past.number), sum(p.point.examples for p in places.values())
+    """Return readers at their places, having compared what they read with the record."""
+    lanes, readers = stream.open(past.number), dict[int, Reader]()
+    total = sum(past.places[piece].point.examples for piece in pieces)
     with counting("reading the stream up to its place", total, "examples") as count:
-        for batch in range(min(starts.values()), past.places[0].point.batches):
-            see_all_before(batch)
-            for n in (n for n in pieces if starts[n] == batch):
-                readers[n] = past.reader(stream, lanes[n], n, marks[n])
-            see_all_before(batch + 1)
-            for n, reader in sorted(readers.items()):
-                _, advance = reader.read(past.size_of(batch, n))
+        for piece in pieces:
+            place, agreed = past.places[piece], Point()
+            mark = place.marks[0] if from_marks and len(place.marks) > 1 else None
+            known = {point.batches: point for point in (*place.milestones, place.point)}
+            readers[piece] = reader = past.reader(stream, lanes[piece], piece, mark)
+            for batch in range(reader.point.batches, place.point.batches):
+                _, advance = reader.read(past.size_of(batch, piece))
                 if drifts:
-                    past.places[n] = (past.places[n] if batch else Place()).after(advance)
-                elif (stored := known[n].get(batch + 1)) == reader.point:
-                    agreed[n] = reader.point
+                    past.places[piece] = (past.places[piece] if batch else Place()).after(advance)
+                elif (stored := known.get(batch + 1)) == reader.point:
+                    agreed = reader.point
                 elif stored is not None:
-                    raise _other_examples(past, n, agreed[n], stored)
-            count(sum(reader.point.examples for reader in readers.values()))
+                    raise _other_examples(past, piece, agreed, stored)
+                count(sum(each.point.examples for each in readers.values()))
     return readers
 
 

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ..determinism.contents import content_digest
 from ..errors import ReprotrainError
 from ..program import code
+from ..program.values import content_digest
 from ..state.snapshot import Encoded
 from .stream import saves_its_place
 
@@ -91,7 +91,7 @@ class Reader:
         self.lanes, self.door = lanes, door
         self.point = mark.point if mark else Point()
         self.takes_marks = all(map(saves_its_place, lanes))
-        is_users = any(code.is_users_class(type(lane)) for lane in lanes)
+        is_users = any(code.is_users_module(type(lane).__module__) for lane in lanes)
         self.notes_draws = self.takes_marks and is_users
         spacing = mark.spacing if mark else self._least_spacing
         self.next_mark = self.point.examples + spacing

@@ -5,24 +5,24 @@ when a checkpoint was made.
 """
 
 import contextlib
-import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..determinism.contents import content_digest
 from ..errors import ReprotrainError
 from ..parallel.group import Group
+from ..program.values import content_digest
 from .attributes import Attributes
 from .data import Data
 from .loader import Loader, Taken, shard_of
 from .progress import Position
+from .reach import restored_afterwards
+from .source import WatchLoading
 from .state import State
 from .stream import Stream
 from .stream_pass import Pass, StreamPass
 from .stream_reader import Advance, Place
-from .surroundings import around_trainer, silenced, undone
 
 HEAD = 64  # the first examples, by which a stream is known
 
@@ -44,15 +44,11 @@ class StreamSource:
 
     @contextlib.contextmanager
     def reading(
-        self, count: int | None, group: Group, workers: int
+        self, count: int | None, group: Group, workers: int, watch: WatchLoading | None
     ) -> Iterator[Iterator[Callable[[], Taken]]]:
         steps = itertools.count() if count is None else range(count)
         while_there_are = itertools.takewhile(lambda _: self.epoch_goes_on(), steps)
         yield (functools.partial(self._take, group) for _ in while_there_are)
-
-    def trial(self) -> tuple[Any, list[int]]:
-        """The next batch cannot be had without taking it, so a check gets the stream's first."""
-        return _Copies(head_of(self.stream, self.data)), [*range(self.config.batch_size)]
 
     def _current(self) -> Pass | None:
         """The pass that the progress is in, if it has been opened."""
@@ -71,16 +67,16 @@ class StreamSource:
         if current.sizes[-1][1] != self.config.batch_size:
             current.sizes.append((batch, self.config.batch_size))
         try:
-            read = {n: self.part.readers[n].read(current.size_of(batch, n)) for n in pieces}
+            with self.state.sharing() if self.stream.has_lanes else contextlib.nullcontext():
+                read = {n: self.part.readers[n].read(current.size_of(batch, n)) for n in pieces}
         except Exception as error:
             error.add_note(f"While reading the stream for step {self.progress.step + 1}")
             raise
         advances = [advance for _, advance in read.values()]
-        if group.size == 1:
-            self.part.sight.note()
-        elif self.stream.has_lanes:
-            advances = self._of_all_lanes(advances, group)
-        else:
+        if group.size > 1 and self.stream.has_lanes:
+            self.state.part(Attributes).has_remote_lanes = True
+            advances = [advance for each in group.gather(advances) for advance in each]
+        elif group.size > 1:
             self._check_all_read_alike(advances[0], group)
         numbers = []  # of each piece's examples, within the pass
         for piece, advance in enumerate(advances):
@@ -103,24 +99,11 @@ class StreamSource:
         if current is None or current.has_ended:
             number = progress.data_pass + (current is not None)
             current = _new_pass(self.stream, number, progress.step)
-            part.begin(current, self.stream, pieces)
-        else:
-            part.go_on(current)
+            part.begin(self.state, current, self.stream, pieces)
         part.readers = {piece: part.readers[piece] for piece in pieces}
         return current
 
-    def _of_all_lanes(self, own: list[Advance], group: Group) -> list[Advance]:
-        """Process 0 saves the trainer, so it must learn what the others' lanes did to that."""
-        sight, attributes = self.part.sight, self.state.part(Attributes)
-        advances, changes = zip(*group.gather((own, sight.changes())), strict=True)
-        sight.join([*changes], group.rank)
-        for theirs in (each for rank, each in enumerate(changes) if rank != group.rank):
-            attributes.elsewhere -= sight.paths_of(theirs.view)
-            attributes.elsewhere |= theirs.unsent
-        return [advance for each in advances for advance in each]
-
     def _check_all_read_alike(self, own: Advance, group: Group) -> None:
-        self.part.sight.note()
         points = group.gather(own.point)
         if strays := [rank for rank, point in enumerate(points) if point != points[0]]:
             raise ReprotrainError(
@@ -131,27 +114,25 @@ class StreamSource:
 
 
 def head_of(stream: Stream, data: Data) -> list[Any]:
-    """They are read twice, the lanes in another order, as other processes would."""
-    if not stream.head:
-        count = max(HEAD, stream.pieces)
-        head = first_examples(stream, data, count)
-        if content_digest(head) != content_digest(first_examples(stream, data, count, True)):
-            shared = " Nor may lanes share a generator or an iterator." if stream.has_lanes else ""
-            raise ReprotrainError(
-                "The stream that train_data() returns gives other examples each time that it is "
-                "read. Give its shuffle or its generator a seed, such as self.config.seed, and "
-                f"make any iterator that it takes from within train_data().{shared}"
-            )
-        if not head:
-            raise ReprotrainError("train_data() has no examples.")
-        stream.head = head
-    return stream.head
+    """Read a stream's first examples twice, the lanes in another order, as other processes would."""
+    count = max(HEAD, stream.pieces)
+    head = first_examples(stream, data, count)
+    if content_digest(head) != content_digest(first_examples(stream, data, count, True)):
+        shared = " Nor may lanes share a generator or an iterator." if stream.has_lanes else ""
+        raise ReprotrainError(
+            "The stream that train_data() returns gives other examples each time that it is "
+            "read. Give its shuffle or its generator a seed, such as self.config.seed, and "
+            f"make any iterator that it takes from within train_data().{shared}"
+        )
+    if not head:
+        raise ReprotrainError("train_data() has no examples.")
+    return head
 
 
 def first_examples(stream: Stream, data: Data, count: int, backwards: bool = False) -> list[Any]:
-    """Of the first pass. Reading them leaves no trace."""
+    """Read the first pass's first examples, and put back what that changes in the trainer."""
     current, pieces = _new_pass(stream, 1, 0, count), range(stream.pieces)
-    with undone(around_trainer(stream.trainer, data)), silenced():
+    with restored_afterwards(stream.trainer, data):
         lanes = stream.open(1)
         read = {
             n: current.reader(stream, lanes[n], n, None).read(max(1, current.size_of(0, n)))[0]
@@ -163,13 +144,3 @@ def first_examples(stream: Stream, data: Data, count: int, backwards: bool = Fal
 def _new_pass(stream: Stream, number: int, step: int, size: int | None = None) -> Pass:
     sizes = [(0, size or stream.trainer.config.trainer.batch_size)]
     return Pass(stream.task, number, step, sizes, [Place()] * stream.pieces)
-
-
-class _Copies:
-    """As many examples as are asked for. `collate` may change them in place."""
-
-    def __init__(self, examples: list[Any]) -> None:
-        self._examples = examples
-
-    def __getitem__(self, index: int) -> Any:
-        return copy.deepcopy(self._examples[index % len(self._examples)])

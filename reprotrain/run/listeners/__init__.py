@@ -28,7 +28,7 @@ def chosen_listeners(run: Run) -> Iterator[Listener]:
     config, audience = run.state.config, scope_of(run.state.trainer).audience
     if not config.run.quiet:
         yield Console(run.state)
-    if not audience.is_absent:
+    if not audience.is_absent and run.recheck is None:  # which may yet turn out to be no run
         for name in chosen_loggers(config):
             yield Feed(run, name, DASHBOARDS[name])
         yield UsersListeners(run, audience.functions)

@@ -24,7 +24,7 @@ from ...training.selection import Validation
 from ...training.state import State
 from ...training.step import StepResult
 from ...waiting import LINE_SECONDS, bar
-from ..data_digests import SAMPLED, STREAMED, counts_by_split
+from ..data_summary import STREAMED, counts_by_split
 from ..opening import Run
 from ..result import task_summary
 from .forecast import Forecast
@@ -139,7 +139,7 @@ class Console:
 def introduce(run: Run, procs: int) -> None:
     state, config = run.state, run.state.config.trainer
     start = f"Resuming from step {state.progress.step}" if state.progress.step else "Starting"
-    log.info(f"{start} in {_short(run.folder.path)}")
+    log.info(f"{start} in {_short(run.home.path)}")
     for fork in run.manifest.lineage[-1:]:
         log.info(f"It is a {describe_fork(fork)}.")
     parameters = sum(parameter.numel() for parameter in state.model.parameters())
@@ -154,7 +154,6 @@ def introduce(run: Run, procs: int) -> None:
         f"{parameters:,} parameters; examples: {sizes}; "
         f"shards: {config.shards}; processes: {procs} on {state.device.type}"
     )
-    tell_of_sampling(run)
     _tell_of_streams(run)
     if (room := capacity(state.config, state.device)) > procs and launched_size() == 1:
         if config.shards == procs:
@@ -178,20 +177,10 @@ def _tell_of_streams(run: Run) -> None:
         log.info("run.workers is not used for a stream, which is read just before each step.")
 
 
-def tell_of_sampling(run: Run) -> None:
-    for name, split in run.manifest.data.items():
-        if split.get(SAMPLED) is True:
-            log.info(
-                f"The {name} data was sampled ({split['digested']}), so an edit to the rest would "
-                "go unseen. A digest() method of the data set can cover all of it."
-            )
-
-
 def conclude(run: Run, result: Mapping[str, Any], was_finished: bool) -> None:
     config, rule = run.state.config, run.state.config.validation
     if was_finished:
         log.info(f"{_short(run.folder.path)} is finished, so nothing was trained.")
-        tell_of_sampling(run)
     if result["stopped_early"]:
         log.info(
             f"Stopped early: the {rule.metric} did not improve in {rule.patience} validations."

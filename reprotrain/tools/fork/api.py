@@ -14,16 +14,14 @@ from ...determinism.digests import digest
 from ...determinism.flags import deterministic_mode
 from ...errors import ReprotrainError
 from ...log import log, log_level
-from ...run import provenance
 from ...run.identity import describe_run
 from ...run.importing import stop_if_only_importing
-from ...run.naming import variant_of
 from ...run.rebuild import Factory, reconfigure
 from ...settings import flatten, with_changes, with_keywords
 from ...storage import journal
 from ...storage.changes import listed
 from ...storage.folder import PathLike, RunFolder
-from ...storage.limits import Limits, limits_of
+from ...storage.limits import limits_of
 from ...storage.lookup import newest_checkpoint
 from ...storage.manifest import Fork
 from ...trainer import Trainer
@@ -80,7 +78,6 @@ def fork(
 def grafting(
     trainer: TrainerProtocol,
     parent: RunFolder,
-    plan: Limits | None = None,
     edited: Iterable[str] = (),
 ) -> Iterator[Graft]:
     # The parent's folder has the copy of what `trainer.init_from` named.
@@ -88,22 +85,22 @@ def grafting(
     with deterministic_mode(trainer.config.trainer, trainer.device), log_level(logging.ERROR):
         portable.check_kernels(trainer.config.trainer, trainer.device)
         data = Data(trainer)
-        yield Graft(trainer, data, describe_run(trainer, data), parent, plan, edited)
+        yield Graft(describe_run(trainer, data), parent, edited)
 
 
 def _folder_of_the_fork(
     trainer: TrainerProtocol, program: Parent, step: int, given: PathLike | None
 ) -> Path:
-    parent, theirs, point = program.folder, program.manifest, None
+    parent, theirs = program.folder, program.manifest
     quiet = trainer.config.run.quiet
     past = digest([theirs.initial_fingerprint, journal.digest_up_to(parent.journal, step)])
-    with showing_progress(not quiet), grafting(trainer, parent, None, program.edited) as graft:
+    with showing_progress(not quiet), grafting(trainer, parent, program.edited) as graft:
         description = graft.description
         entry = Fork(run=str(parent.path), step=step, past=past, changes=graft.changed.every)
         # The code counts too, or two edits would ask for one folder.
-        own = vars(description.identity), limits_of(trainer.config.trainer), variant_of(description)
-        code = provenance.class_digests([type(trainer)]), program.edited
-        name = f"{parent.path.name}-fork-{digest([past, *own, code])[:8]}"
+        rows = {path: each.rpartition("~")[2] for path, each in description.inventory.items()}
+        own = vars(description.identity), limits_of(trainer.config.trainer), rows, program.edited
+        name = f"{parent.path.name}-fork-{digest([past, *own])[:8]}"
         folder = RunFolder(Path(given).expanduser() if given else parent.path.with_name(name))
         if (stored := folder.read_manifest()) is None:
             if folder.path.is_file() or any(folder.path.glob("*")):
@@ -116,8 +113,6 @@ def _folder_of_the_fork(
                 f"{folder.path} holds a run that is no fork of {parent.path} at step {step}. "
                 "Nothing was changed. Choose another run.dir."
             )
-    if point is not None and point.warning:
-        log.warning(point.warning)
     return folder.path
 
 

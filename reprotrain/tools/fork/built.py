@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 from ...determinism.digests import digest
 from ...optim.optimization import Optimization
-from ...storage.limits import Limits
+from ...storage.limits import Limits, limits_of
 from ...torch_private import mark_stepped
 from ...training.data import Data
-from ...training.source import own_schedule_ends, planned_steps
+from ...training.source import planned_steps, schedule_reads_length
 from ...training.sources import source_of
 from ...training.state import State
 
@@ -35,7 +35,7 @@ class Built(NamedTuple):
 
 
 def as_built(blank: State) -> Built:
-    """The state is spent afterwards."""
+    """Describe a newly built state. This steps its scheduler, so do not train it afterwards."""
     digests = blank.capture().digests()
     return Built(
         {part: digests[part] for part in _SET_AT_THE_START},
@@ -43,14 +43,14 @@ def as_built(blank: State) -> Built:
     )
 
 
-def planned_length(blank: State, data: Data, plan: Limits) -> int:
+def planned_length(blank: State, data: Data) -> int:
     """The steps that this task has had, and those that it has yet to have."""
-    progress, trainer = blank.progress, blank.trainer
+    progress, trainer, plan = blank.progress, blank.trainer, limits_of(blank.config.trainer)
     first, steps = progress.first_step_of_task(blank.config), progress.step
     if plan["epochs"] is None:
         return (plan["max_steps"] or steps) - first
     if progress.phase == "open" or progress.cut:
-        length = source_of(blank, data, for_a_check=True).epoch_length(progress.data_pass)
+        length = source_of(blank, data, keeps_orders=False).epoch_length(progress.data_pass)
         if length is None:  # a stream, which tells no more now than when the task began
             begun = dataclasses.replace(progress, step=first)
             return planned_steps(trainer, begun, data, plan)
@@ -89,7 +89,7 @@ def _wound_on(blank: State, optimization: Optimization) -> Optimizing:
     optimizer, scheduler, progress = optimization.optimizer, optimization.scheduler, blank.progress
     steps = progress.step - progress.first_step_of_task(blank.config)
     moves = {
-        "step": min(steps, progress.horizon) if own_schedule_ends(blank.trainer) else steps,
+        "step": min(steps, progress.horizon) if schedule_reads_length(blank.trainer) else steps,
         "epoch": progress.task_epochs - (progress.phase == "open" or progress.cut),
     }
     mark_stepped(optimizer)

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ...determinism import editions
 from ...errors import ReprotrainError
 from ...log import log
 from ...optim.optimization import ONLY, by_name, one_or_all
@@ -17,25 +16,23 @@ from ...run.history import History
 from ...run.identity import Description
 from ...run.opening import new_manifest
 from ...run.rebuild import header_of
+from ...run.recheck import copy_past
 from ...run.source_copy import keep_source
 from ...state.snapshot import Encoded
 from ...storage import journal
 from ...storage.checkpoint import Checkpoint
-from ...storage.files import sync_folder, write_synced, writing
+from ...storage.files import sync_folder, writing
 from ...storage.folder import RunFolder
-from ...storage.limits import Limits, limits_of
+from ...storage.limits import Limits
 from ...storage.manifest import Fork, Manifest
-from ...storage.records import RecordsFile, read_records
 from ...storage.saver import copy_checkpoint, write_checkpoint
 from ...training import building
 from ...training.averaging import Average
-from ...training.data import Data
 from ...training.parts import Moments, Schedule
 from ...training.progress import Progress
-from ...training.protocol import TrainerProtocol
+from ...training.protocol import scope_of
 from ...training.state import State
 from ...training.stream_pass import OtherExamples, StreamPass
-from ...training.witness import witness_of
 from .built import Built, as_built, merged_groups, merged_schedule, planned_length
 from .point import Point
 from .rules import Changed
@@ -57,24 +54,13 @@ class _Adapted(Checkpoint):
 
 
 class Graft:
-    """`plan` has the limits for the schedule. By default: new ones, or else the parent's."""
-
-    def __init__(
-        self,
-        trainer: TrainerProtocol,
-        data: Data,
-        description: Description,
-        parent: RunFolder,
-        plan: Limits | None,
-        edited: Iterable[str],
-    ) -> None:
-        self.trainer, self.data, self.description, self.parent = trainer, data, description, parent
+    def __init__(self, description: Description, parent: RunFolder, edited: Iterable[str]) -> None:
+        self.description, self.parent = description, parent
+        self.trainer, self.data = description.trainer, description.data
         self.theirs = theirs = parent.existing_manifest()
-        self.history = History(trainer, data, parent, theirs)
-        limits = limits_of(trainer.config.trainer)
-        self.plan = plan or (theirs.plan if limits == theirs.limits else limits)
-        self.edition = editions.requested(trainer.config) or theirs.edition
-        self.changed = Changed(theirs, description.identity, limits, self.edition, edited)
+        self.history = History(self.trainer, self.data, parent, theirs)
+        self.changed = Changed(theirs, description.identity, self.trainer.config, edited)
+        scope_of(self.trainer).registry.reset()
 
     def write(self, point: Point | None, fork: Fork, path: Path) -> None:
         """Whole or not at all. At step 0 there is no point, and only the lineage is written."""
@@ -83,7 +69,7 @@ class Graft:
             with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
                 folder = RunFolder(Path(scratch, "fork"))
                 folder.checkpoints.mkdir(parents=True)
-                manifest = self._from_the_seed() if point is None else self._from(point, folder)
+                manifest = self._from(point, folder) if point else new_manifest(self.description)
                 manifest.lineage = [*self._keep_ancestors(folder), fork]
                 keep_source(folder, manifest, 0)
                 folder.write_manifest(manifest)
@@ -94,17 +80,10 @@ class Graft:
                         raise
             sync_folder(path.parent)
 
-    def _from_the_seed(self) -> Manifest:
-        state = building.initial_state(self.trainer, self.data, self.plan, self.description.parent)
-        return dataclasses.replace(
-            new_manifest(state, self.description, self.edition), plan=self.plan
-        )
-
     def _from(self, point: Point, folder: RunFolder) -> Manifest:
         base = self._with_counters(point)
         with self.history.rehearsal():
-            blank = building.blank_state(self.trainer, base)
-            manifest, built = new_manifest(blank, self.description, self.edition), as_built(blank)
+            built = as_built(building.blank_state(self.trainer, base))
         self.changed.check_built(point.built, built)
         self._adapt_optimizers(base, point.built, built)
         if self.changed.every and self.data.streams():
@@ -116,8 +95,7 @@ class Graft:
         for path in [] if self.changed.rescores else point.best:
             self._keep_best(Checkpoint(path), point.built, built, folder)
         return dataclasses.replace(
-            manifest,
-            plan=self.plan,
+            new_manifest(self.description),
             initial_fingerprint=self._store(state, folder),
             initial_digests=self.theirs.initial_digests,
             parent=self.theirs.parent,
@@ -141,9 +119,9 @@ class Graft:
         if self.changed.reorders and progress.pass_goes_on(config):
             progress.data_pass, progress.cursor = progress.data_pass + 1, 0
         with self.history.rehearsal():
-            length = planned_length(building.blank_state(self.trainer, base), self.data, self.plan)
+            length = planned_length(building.blank_state(self.trainer, base), self.data)
         if length != point.length:
-            progress.horizon, base.state["last_rates"] = length, _no_rates(point.built)
+            progress.horizon = length
         return base
 
     def _adapt_optimizers(self, base: _Adapted, old: Built, new: Built) -> None:
@@ -160,17 +138,15 @@ class Graft:
         base.replaced = {Moments.name: one_or_all(moments), Schedule.name: one_or_all(schedules)}
 
     def _adapt_stream(self, base: _Adapted) -> None:
-        """Earlier passes are the parent's. The present one goes on if the stream gives it again."""
-        progress, stored = base.counters, base.part(StreamPass.name)
-        which = progress.task, progress.data_pass
-        present = [p for p in stored.get("passes", ()) if (p["task"], p["number"]) == which]
-        goes_on = present and not self.changed.reorders
-        base.replaced[StreamPass.name] = {"passes": present} if goes_on else {}
+        """Let the present pass go on if the stream gives it again, and else begin a new one."""
+        progress = base.counters
+        if self.changed.reorders:
+            base.replaced[StreamPass.name] = {"pass": None}
         try:
             with self.history.rehearsal():
                 building.restored_state(self.trainer, base, self.data)
         except OtherExamples:
-            base.replaced[StreamPass.name] = {}
+            base.replaced[StreamPass.name] = {"pass": None}
             if progress.pass_goes_on(self.trainer.config):
                 progress.data_pass, progress.cursor = progress.data_pass + 1, 0
             log.info("The stream gives other examples in the fork, so it begins a new pass.")
@@ -191,15 +167,9 @@ class Graft:
             raise ReprotrainError(
                 f"{self.parent.journal} is damaged, so the fork would lack its past."
             )
-        lines = journal.read_lines(self.parent.journal)
-        write_synced(folder.journal, (line for r, line in lines if r["step"] <= progress.step))
-        counters = vars(progress)
-        RecordsFile(folder.records, read_records(self.parent, counters), counters).close()
+        copy_past(self.parent, folder, vars(progress))
         snapshot = state.complete(state.capture())
-        snapshot.notes |= header_of(self.trainer) | {
-            "journal_bytes": folder.journal.stat().st_size,
-            "witness": witness_of(state, self.data).witness,
-        }
+        snapshot.notes |= header_of(self.trainer) | {"journal_bytes": folder.journal.stat().st_size}
         write_checkpoint(folder.checkpoint_path(progress.step), snapshot)
         return snapshot.fingerprint()
 
@@ -211,7 +181,7 @@ class Graft:
         for number, each in enumerate([*map(parent.ancestor, range(len(lineage))), parent]):
             own = folder.ancestor(number)
             own.path.mkdir(parents=True)
-            own.write_manifest(each.existing_manifest())
+            shutil.copy(each.manifest, own.manifest)
             if each.source.exists():
                 shutil.copytree(each.source, own.source)
             if each.requirements.exists():
@@ -222,7 +192,3 @@ class Graft:
 def _with_limits(config: Any, stored: dict[str, Any]) -> Any:
     limits = {name: stored[name] for name in Limits.__annotations__}
     return dataclasses.replace(config, trainer=dataclasses.replace(config.trainer, **limits))
-
-
-def _no_rates(built: Built) -> Any:
-    return one_or_all(dict.fromkeys(built.optimizing))

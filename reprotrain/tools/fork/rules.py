@@ -1,12 +1,15 @@
 """The changes that a stored state cannot take. Each would fail later, or would do nothing."""
 
+import dataclasses
 from collections.abc import Iterable
 
 from ...config import Config
 from ...errors import ReprotrainError
+from ...run.changes import changed_settings
 from ...storage.changes import Change, changes_between, listed
-from ...storage.limits import Limits
+from ...storage.limits import Limits, limits_of
 from ...storage.manifest import Identity, Manifest
+from ...storage.migrations import FIRST_WITH_INVENTORY
 from ...training.progress import Progress
 from ...training.stream import Stream
 from .built import Built
@@ -14,7 +17,7 @@ from .built import Built
 _ORDER = ("seed", "trainer.batch_size", "trainer.steps_per_epoch", "examples.{}/train")
 _OF_A_STREAM = ("seed", "examples.{}/train")  # it goes on under another batch size
 _SCORES = ("validation.metric", "validation.mode", "trainer.ema_decay", "examples.{}/valid")
-_AT_THE_START = ("trainer.init_optimizer", "parent", "trainer.edition")
+_AT_THE_START = ("trainer.init_optimizer", "parent")
 _PARTS = {
     "model": "weights",
     "buffers": "buffers or frozen layers",
@@ -29,12 +32,23 @@ class Changed:
         self,
         parent: Manifest,
         identity: Identity,
-        limits: Limits,
-        edition: int,
+        config: Config,
         edited: Iterable[str],
     ) -> None:
-        before = _facts(parent.identity, parent.limits, parent.edition)
-        self.settings = changes_between(before, _facts(identity, limits, edition))
+        if (
+            parent.arithmetic["reprotrain"] < FIRST_WITH_INVENTORY
+        ):  # whose digests are of another kind
+            theirs = parent.identity
+            data = {
+                k: theirs.data[k] if _count(theirs.data.get(k)) == _count(v) else v
+                for k, v in identity.data.items()
+            }
+            identity = dataclasses.replace(identity, data=data, attributes=theirs.attributes)
+        before, now = (
+            _facts(parent.identity, parent.limits),
+            _facts(identity, limits_of(config.trainer)),
+        )
+        self.settings = changed_settings(parent, config) + changes_between(before, now)
         self.every = [*map(str, self.settings), *(f"an edit to {name}" for name in edited)]
         self.task = ""  # that is under way at the fork
         self.stream: Stream | None = None  # if that task has one
@@ -113,10 +127,14 @@ def refuse(changes: list[Change] | list[str], reason: str) -> None:
         )
 
 
-def _facts(identity: Identity, limits: Limits, edition: int) -> dict[str, object]:
+def _count(split: str | None) -> str:
+    return str(split).partition(",")[0]
+
+
+def _facts(identity: Identity, limits: Limits) -> dict[str, object]:
     first = identity.settings["trainer.tasks"][0]
-    return identity.settings | {
-        "trainer": {**limits, "edition": edition},
+    return {
+        "trainer": limits,
         "self": identity.attributes,
         "examples": {k if "/" in k else f"{first}/{k}": v for k, v in identity.data.items()},
         "assets": identity.assets,

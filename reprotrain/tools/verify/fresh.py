@@ -92,7 +92,6 @@ def _serve(descriptor: int, parent: int, forks: bool) -> None:
     for slow_module in ("filelock", COMPILER_MODULE):
         importlib.import_module(slow_module)
     provenance.packages()
-    provenance.other_code()
     gc.freeze()  # else each job's first collection copies every page
     connection, server = Connection(descriptor), os.getpid()
     with contextlib.suppress(EOFError):

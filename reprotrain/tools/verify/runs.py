@@ -1,25 +1,24 @@
 """Proving a stored run: its files, and its steps computed again."""
 
 import contextlib
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from ...determinism.flags import deterministic_mode
-from ...run.changes import Present
+from ...run.changes import AnotherRun, platform_changes, program_changes
+from ...run.comparison import Diverged
 from ...run.history import History
-from ...run.identity import AnotherRun, Description
+from ...run.identity import Description
 from ...run.rebuild import Factory
+from ...run.resume import whole_before
 from ...storage import journal
-from ...storage.changes import Change, changes_between
 from ...storage.checkpoint import Checkpoint, Damaged, step_of
 from ...storage.folder import RunFolder
-from ...storage.manifest import Environment, digest_of_scores
-from ...training.events import EpochClosed, Stepped
+from ...storage.journal import Divergence
+from ...storage.manifest import digest_of_scores
 from ...training.state import State
 from ...waiting import showing_progress
-from ..diff import Divergence, divergence_of
 from ..inspect import Overview
 from ..replay import reopened
 from .tracing import Operation, trace_step
@@ -41,7 +40,7 @@ class Span(NamedTuple):
 
 class Recomputed(NamedTuple):
     divergences: dict[Span, Divergence | None]
-    changes: list[Change]  # in the code and the platform, since the run was trained
+    changes: list[str]  # in the code and the platform, since the run was trained
     refusal: str | None = None  # if the settings or the data are not the run's
 
 
@@ -99,51 +98,30 @@ def recompute(factory: Factory, folder: RunFolder, spans: list[Span]) -> Recompu
         with _reopened(factory, folder) as (history, description):
             for span in spans:
                 with history.rehearsal():
-                    state = history.own_state(history.checkpoint_before(span.start))
+                    state = history.own_state(whole_before(history, span.start + 1))
                     divergences[span] = _compare(history, state, span, run)
-            present = Present(state, description)
+            changes = program_changes(folder, run.manifest, description)
     except AnotherRun as refusal:
         return Recomputed({}, [], refusal.finding)
-    before = _comparable(run.manifest.environment, run.manifest.classes)
-    now = _comparable(description.environment, present.classes)
-    return Recomputed(divergences, changes_between(before, now, shared_only=True))
+    return Recomputed(divergences, changes + platform_changes(run.manifest, description))
 
 
 def trace(factory: Factory, folder: RunFolder, step: int) -> list[Operation]:
     with _reopened(factory, folder) as (history, _):
-        state = history.own_state(history.checkpoint_before(step - 1))
-        return trace_step(history.replay(state, step), state, step)
+        state = history.own_state(whole_before(history, step))
+        return trace_step(history.steps(state, step), state, step)
 
 
 def _compare(history: History, state: State, span: Span, run: Overview) -> Divergence | None:
     """Replay until the first step, or fingerprint, that is not the recorded one."""
     if not span.start and state.capture().fingerprint() != run.manifest.initial_fingerprint:
         return Divergence(0, "the initial state")
-    first = state.progress.step
-    recorded = (record for record in journal.read(run.folder.journal) if record["step"] > first)
-    fingerprints = {epoch["step"]: epoch["fingerprint"] for epoch in run.epochs}
-    for event in history.replay(state, span.stop):
-        step = state.progress.step
-        if isinstance(event, Stepped):
-            record = next(recorded, None)
-            if record is None or record["step"] != step:  # a gap is for `check_files` to report
-                continue
-            if found := divergence_of(record, json.loads(event.line)):
-                return found
-        elif isinstance(event, EpochClosed):
-            fingerprint = event.record["fingerprint"]
-            if fingerprints.get(step, fingerprint) != fingerprint:
-                return Divergence(step, "the fingerprint")
+    try:
+        for _ in history.replay(state, span.stop):
+            pass
+    except Diverged as error:
+        return error.divergence
     return None
-
-
-def _comparable(environment: Environment, classes: dict[str, dict[str, str]]) -> dict[str, object]:
-    return {
-        "code": environment.code,
-        "packages": environment.packages,
-        "hardware": environment.hardware,
-        "source": classes,
-    }
 
 
 @contextlib.contextmanager

@@ -12,8 +12,10 @@ from ...log import log
 from ...parallel.local import capacity
 from ...run.rebuild import Factory
 from ...storage.changes import changes_between, listed
+from ...storage.journal import Divergence
 from ...training.protocol import TrainerProtocol, overrides
-from ..diff import Divergence, first_divergence
+from ...training.shared_work import CURE
+from ..diff import first_divergence
 from ..inspect import Overview
 from . import tracing, trials
 from .fresh import Interpreter, JobFailed
@@ -131,23 +133,16 @@ class SetupTest:
         found = probe(watch=not verdict.ok)
         if verdict.ok and found.data_fault:
             found = probe(watch=True)
-        harmful = [
-            name for name, was in found.state.items() if was.feeds_back or held[_RESUMED] is False
-        ]
+        harmful = [name for name, fault in found.state.items() if fault]
         verdict.checks.append(Check("loading a batch twice", not found.data_fault))
         verdict.checks.append(Check("all state is declared", not harmful, ", ".join(harmful)))
         if found.data_fault:
             verdict.culprits.append(found.data_fault)
-        for name, was in found.state.items():
-            line = (
-                f"{name} ({was.kind}) changes in training but is not declared, "
-                "so a resume loses it."
-            )
-            cure = "Pass it to self.register (a number goes in a dict), or make it a buffer."
-            if name in harmful:
-                verdict.culprits.append(f"{line}\n  {cure}")
+        for name, fault in found.state.items():
+            if fault:
+                verdict.culprits.append(f"{name} {fault}\n  {CURE}")
             else:
-                verdict.notes.append(f"Note: {line} That is harmless if training never reads it.")
+                verdict.notes.append(f"Note: {name} changes in training. Each checkpoint saves it.")
         by_hash = held[_REHASHED] is False and held[_REPEATED]
         for line, what in (found.calls | (found.sets if by_hash else {})).items():
             verdict.culprits.append(f"{line}\n  This line {what}.")

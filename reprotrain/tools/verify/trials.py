@@ -10,16 +10,19 @@ from typing import Any
 
 from ...config import RunConfig
 from ...determinism.digests import digest
+from ...program.inventory import Row
 from ...run.driver import Driver
 from ...run.rebuild import Factory, reconfigure
 from ...run.session import driving
-from ...settings import is_inherited, with_changes
+from ...settings import with_changes
+from ...state.encoding import GENERATORS
+from ...training.attributes import Attributes
 from ...training.events import StepBegins
 from ...training.loader import Loader
 from ...training.protocol import scope_of
 from ...training.scope import Counters
-from ...training.sources import source_of
-from . import undeclared
+from ...training.stream import Stream
+from ...training.stream_source import head_of
 from .suspects import Suspects
 from .tracing import Operation, trace_step
 
@@ -43,9 +46,6 @@ class ShortRun:
         rule = trainer.config.trainer
         # One process, no workers and no logger, whatever settings for those there may be.
         plain = {name: value for name, value in vars(RunConfig()).items() if name not in _KEPT}
-        for name in ("recheck", "loggers"):
-            if not is_inherited(trainer.config.run, RunConfig, name):
-                del plain[name]
         scope_of(trainer).audience.is_absent = True
         shortened = {
             "run": plain | {"dir": self.folder, "quiet": True},
@@ -82,7 +82,7 @@ def train_and_die(run: ShortRun, step: int) -> None:
 @dataclass
 class Findings:
     data_fault: str | None = None
-    state: dict[str, undeclared.Attribute] = field(default_factory=dict)
+    state: dict[str, str] = field(default_factory=dict)  # undeclared rows, each with its fault
     calls: dict[str, str] = field(default_factory=dict)
     sets: dict[str, str] = field(default_factory=dict)
 
@@ -92,33 +92,37 @@ def probe(run: ShortRun, watch: bool) -> Findings:
     suspects = Suspects()
     with suspects.watching() if watch else contextlib.nullcontext(), run.opened() as driver:
         state = driver.state
-        data, indices = source_of(state, driver.run.data, for_a_check=True).trial()
+        data, attributes = driver.run.data.get(0, "train"), state.part(Attributes)
+        if isinstance(data, Stream):
+            data = head_of(data, driver.run.data)
+        indices = range(min(len(data), state.config.trainer.batch_size))
         loader = Loader(state.trainer, Counters(), data, range(state.config.trainer.shards))
 
         def load_the_batch() -> str:
             return digest([shard.digest for shard in loader.load(0, indices)])
 
-        def data_attributes() -> dict[str, undeclared.Attribute]:
-            return undeclared.attributes_of(data, "the data set", set())
-
-        data_before, state_before = data_attributes(), undeclared.attributes(state)
         first, second = load_the_batch(), load_the_batch()
+        state.sharing = driver.shared_work.working
         driver.train_epoch()
-        fault = None
-        if len({first, second, load_the_batch()}) > 1:
-            moved = undeclared.changed(data_before, data_attributes())
-            fault = _data_fault(data, moved, by_training=first == second)
-        changed = undeclared.changed(state_before, undeclared.attributes(state))
+        is_same = len({first, second, load_the_batch()}) == 1
+        lost = attributes.read(state).tree["lost"]
+        rows = [row for row in attributes.changed_rows() if not row.covered_by]
+        moved = [row for row in rows if row.root == "data"]
+        fault = None if is_same else _data_fault(data, moved, by_training=first == second)
+        changed = {row.path: "" for row in rows if row.root != "data" and row.parent not in lost}
+        changed |= dict.fromkeys(lost, "changes in training, and no checkpoint can hold it.")
+        for row in driver.shared_work.feedback():
+            changed[row.path] = "is changed and read within a step, so processes cannot share it."
     return Findings(fault, changed, suspects.calls, suspects.sets())
 
 
-def _data_fault(data: Any, moved: dict[str, undeclared.Attribute], by_training: bool) -> str:
+def _data_fault(data: Any, moved: list[Row], by_training: bool) -> str:
     start = (
         f"The data set ({type(data).__name__}) gives another batch when one is loaded again under "
         "the same key."
     )
-    names = ", ".join(name.removeprefix("the data set.") for name in moved)
-    if any("Generator" in a.kind or "Random" in a.kind for a in moved.values()):
+    names = ", ".join(str(row.key) for row in moved if row.key)
+    if any(isinstance(row.value, GENERATORS) for row in moved):
         cure = (
             f"It keeps a generator of its own ({names}), such as an np.random.default_rng(). "
             "Draw from np.random.<function>, random or torch, which are keyed."

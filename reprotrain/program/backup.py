@@ -1,0 +1,125 @@
+"""Writing to the rows of an inventory, and keeping their values to go back to.
+
+A trainer that has trained holds counters at their last values. To open its run again, or to start
+from an earlier checkpoint, it must be as it was built. The next inventory shows whether it is.
+"""
+
+import array
+import collections
+import contextlib
+from collections.abc import Collection
+from types import CellType
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..errors import ReprotrainError
+from ..state.encoding import GENERATORS
+from ..state.registry import Entry
+from ..state.snapshot import Encoded
+from .inventory import ABSENT, Inventory, Row
+from .values import SCALARS
+
+_SMALL = 1 << 20  # bytes up to which a value is copied without being asked for
+
+
+class Backup:
+    """Keeps each row's object, and a copy of its content if that is small or among `large`."""
+
+    def __init__(self, inventory: Inventory | None = None, large: Collection[str] = ()) -> None:
+        rows = inventory.rows if inventory else {}
+        self.rows = {path: row for path, row in rows.items() if not _is_the_models(row)}
+        self.digests = inventory.digests if inventory else {}
+        self.objects = {id(row.value) for row in self.rows.values()}
+        self.copies: dict[str, Encoded] = {}
+        self.copy([*large, *(path for path, row in self.rows.items() if row.size <= _SMALL)])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Backup, ()  # a copy of the trainer has other objects
+
+    def copy(self, paths: Collection[str]) -> None:
+        """Copy the content of further rows, which must still be as they were."""
+        for row in (self.rows[path] for path in paths if path in self.rows):
+            if not (type(row.value) in SCALARS or row.has_rows or row.covered_by or row.alias_of):
+                with contextlib.suppress(ReprotrainError, RecursionError):
+                    self.copies[row.path] = Encoded.of(Encoded.of(row.value, "").decoded_copy(), "")
+
+    def restore(self, now: Inventory, spared: Collection[str] = ()) -> None:
+        for path, row in now.rows.items():
+            is_new = path not in self.rows and path not in spared and not _is_the_models(row)
+            if is_new and id(row.owner) in self.objects and row.parent is not None:
+                assign(row.owner, row.key, ABSENT)
+        for path, row in self.rows.items():
+            if path in spared or not (path in now.rows or row.parent in self.rows):
+                continue
+            if path in self.copies and now.digests.get(path) != self.digests.get(path):
+                overwritten(row.value, self.copies[path].decoded_copy())
+            is_same = path in now.rows and now.rows[path].value is row.value
+            if row.owner is not None and not is_same and not _is_method(row):
+                assign(row.owner, row.key, row.value)
+
+
+def assign(owner: Any, key: Any, value: Any) -> None:
+    """Set an attribute, a variable or an item; or with `ABSENT`, delete it."""
+    if Row("", ABSENT, "", owner, key).current() is value or isinstance(owner, tuple):
+        return
+    if isinstance(owner, CellType):
+        key = "cell_contents"
+    if isinstance(owner, dict | list):
+        if value is not ABSENT:
+            owner[key] = value
+        elif isinstance(owner, dict):
+            del owner[key]
+        else:
+            del owner[key:]
+    elif key in getattr(owner, "__dict__", ()) and not isinstance(owner, type):
+        assign(vars(owner), key, value)  # past a frozen dataclass, or any `__setattr__`
+    elif value is ABSENT:
+        delattr(owner, key)
+    else:
+        setattr(owner, key, value)
+
+
+def overwritten(live: Any, value: Any) -> Any:
+    """Give `live` the value at every depth, and return it. What cannot take it is replaced."""
+    if isinstance(live, Tensor) and isinstance(value, Tensor) and _kind(live) == _kind(value):
+        if live.grad_fn is not None or live.is_sparse or 0 in live.stride():
+            return value
+        live.detach().copy_(value)
+    elif type(live) is not type(value):
+        return value
+    elif isinstance(live, np.ndarray) and live.flags.writeable and _kind(live) == _kind(value):
+        live[...] = value
+    elif isinstance(live, GENERATORS):
+        Entry(live).write(Entry(value).read())
+    elif isinstance(live, dict):
+        Entry(live).write({key: _item(live.get(key), item) for key, item in value.items()})
+    elif isinstance(live, list | collections.deque):
+        Entry(live).write([*map(_item, live, value), *list(value)[len(live) :]])
+    elif isinstance(live, set):
+        Entry(live).write(value)
+    elif isinstance(live, bytearray | array.array):
+        live[:] = value
+    else:
+        return value
+    return live
+
+
+def _item(live: Any, value: Any) -> Any:
+    """Overwrite an item, unless it is a tensor, which a container may hold more than once."""
+    is_shared = isinstance(live, Tensor | np.ndarray) and not getattr(live, "requires_grad", False)
+    return value if is_shared else overwritten(live, value)
+
+
+def _kind(numbers: Any) -> tuple[Any, ...]:
+    return numbers.shape, numbers.dtype, getattr(numbers, "device", None)
+
+
+def _is_method(row: Row) -> bool:
+    return isinstance(row.owner, type) and (callable(row.value) or type(row.value) is tuple)
+
+
+def _is_the_models(row: Row) -> bool:
+    """The model is built anew, and one that is kept would fill its device."""
+    return row.root == "model" or (row.alias_of or "").startswith(("model", "optimizer"))

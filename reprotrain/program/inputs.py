@@ -1,0 +1,152 @@
+"""A run's inputs: the files and environment variables that the user's code reads as it trains.
+
+What is read while the program is built ends up in its objects, where the inventory sees it. What a
+step or a hook reads does not, so it is noted here as it is read. A file is hashed once, and from
+then on known by its size and times, as git knows it.
+"""
+
+import contextlib
+import os
+import stat
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
+from typing import Any, ClassVar
+
+from ..determinism.digests import digest
+from ..storage.files import checksum
+from ..storage.inputs import ABSENT, WRITTEN, Input
+from .code import is_users, is_users_module
+
+_NOT_FOR_THE_USER = ("importlib", "_frozen_importlib", "linecache", "torch._dynamo", "torch._induc")
+
+
+class Recorder:
+    """Notes each input once. `is_training` tells whether a call into the user's code is under way."""
+
+    active: ClassVar["Recorder | None"] = None  # Python's audit hooks can be added, but not removed
+    _is_hooked: ClassVar[bool] = False
+
+    def __init__(self, is_training: Callable[[], bool] = bool) -> None:
+        self.is_training = is_training
+        self.known: dict[str, Input] = {}
+        self.unsaved: list[Input] = []  # process 0 takes them from here
+        self._unsent: list[Input] = []
+        self.own_folders: tuple[str, ...] = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recorder, ()  # a copy of the trainer has read nothing
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        if not Recorder._is_hooked:
+            sys.addaudithook(_on_audit_event)
+            Recorder._is_hooked = True
+        outer, kind = Recorder.active, type(os.environ)
+        Recorder.active, os.environ.__class__ = self, _RecordedEnvironment
+        try:
+            yield
+        finally:
+            Recorder.active, os.environ.__class__ = outer, kind
+
+    def add(self, inputs: Iterable[Input]) -> None:
+        """Take in what this or another process has noted. The first reading is the one to keep."""
+        for each in inputs:
+            known = self.known.get(each.name)
+            if known is None or (each.digest == WRITTEN != known.digest):
+                self.known[each.name] = each
+                self.unsaved.append(each)
+
+    def pass_on(self, inputs: list[Input]) -> None:
+        self.add(inputs)
+        self._unsent += inputs
+
+    def unsent(self) -> list[Input]:
+        """Return what has been noted since the last call, for the other processes."""
+        unsent, self._unsent = self._unsent, []
+        return unsent
+
+    def hold(self, paths: Iterable[str]) -> None:
+        """Note the files whose paths the program holds, since C code may read them unseen."""
+        for path in paths:
+            if path not in self.known and os.path.isfile(path) and self._is_users_file(path):
+                self.add([file_now(path)._replace(is_held=True)])
+
+    def release_outputs(self) -> None:
+        """Drop the held files that have changed while the run trained: it writes them."""
+        held = [each for each in self.known.values() if each.is_held]
+        self.add(Input(each.name, WRITTEN) for each in held if _stamp(each.name) != each.stamp)
+
+    def note_file(self, path: str, writes: bool) -> None:
+        is_new = path not in self.known or (writes and self.known[path].digest != WRITTEN)
+        if is_new and self._is_for_the_user(directly=False) and self._is_users_file(path):
+            self._note(lambda: Input(path, WRITTEN) if writes else file_now(path))
+
+    def note_variable(self, name: str) -> None:
+        if f"${name}" not in self.known and self._is_for_the_user(directly=True):
+            self._note(lambda: _variable_now(name))
+
+    def _note(self, read: Callable[[], Input]) -> None:
+        Recorder.active = None  # or our own reading would be noted
+        try:
+            self.pass_on([read()])
+        finally:
+            Recorder.active = self
+
+    def _is_users_file(self, path: str) -> bool:
+        whole = os.path.abspath(path)
+        is_elsewhere = not whole.startswith(("/dev/", "/proc/", "/sys/", *self.own_folders))
+        return is_elsewhere and is_users.__wrapped__(whole)
+
+    def _is_for_the_user(self, directly: bool) -> bool:
+        """Tell whether the user's code has made this call or, unless `directly`, has led to it."""
+        frame: FrameType | None = sys._getframe(3) if self.is_training() else None
+        while frame is not None:
+            module = str(frame.f_globals.get("__name__"))
+            if is_users_module(module):
+                return True
+            is_plumbing = module in ("os", "collections.abc", "_collections_abc")
+            if module.startswith((*_NOT_FOR_THE_USER, "reprotrain.")) or (directly > is_plumbing):
+                return False
+            frame = frame.f_back
+        return False
+
+
+def now(stored: Input, path: str | None = None) -> Input:
+    """Read an input again. A file may have moved to `path`."""
+    if stored.name.startswith("$"):
+        return _variable_now(stored.name[1:])
+    path = path or stored.name
+    return stored if stored.stamp and _stamp(path) == stored.stamp else file_now(path)
+
+
+def file_now(path: str) -> Input:
+    with contextlib.suppress(OSError):
+        if stamp := _stamp(path):
+            return Input(path, checksum(path), stamp)
+    return Input(path, ABSENT)
+
+
+def _variable_now(name: str) -> Input:
+    return Input(f"${name}", digest(os.environ[name]) if name in os.environ else ABSENT)
+
+
+def _stamp(path: str) -> str | None:
+    """Return what changes with a file's content; None for anything but a regular file."""
+    with contextlib.suppress(OSError, ValueError):
+        if stat.S_ISREG((found := os.stat(path)).st_mode):
+            return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+    return None
+
+
+def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open" and Recorder.active and not isinstance(arguments[0], int):
+        path, _, flags = arguments
+        Recorder.active.note_file(os.fsdecode(path), bool(flags & (os.O_TRUNC | os.O_CREAT)))
+
+
+class _RecordedEnvironment(type(os.environ)):  # type: ignore[misc]
+    def __getitem__(self, name: str) -> Any:
+        if Recorder.active:
+            Recorder.active.note_variable(name)
+        return super().__getitem__(name)

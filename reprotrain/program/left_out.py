@@ -1,0 +1,118 @@
+"""All that the inventory leaves out. docs/promise.md has the same list.
+
+If adding a `print` made another program, nobody could touch a script while it trains. But each
+entry here is a way to miss a real change, so the list is closed: what is not on it counts.
+Besides these, the inventory has no comments, docstrings, annotations or names of locals, no methods
+that training never names, and nothing that was passed to `self.ignore`.
+"""
+
+import ast
+import datetime
+import functools
+import io
+import json
+import time
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
+
+# Packages, modules and classes whose objects are only written to.
+_SINKS = (
+    *"logging. loguru. tqdm. rich. matplotlib. wandb. mlflow. tensorboardX.".split(),
+    *"torch.utils.tensorboard. _csv.writer. csv.DictWriter. _thread.lock. _thread.RLock.".split(),
+)
+# What a `print` or a log call may apply to what it shows.
+_READING_FUNCTIONS = set("abs float format int len max min repr round str sum type".split())
+_READING_METHODS = set(
+    "abs cpu detach float format get item max mean min norm numel size std sum tolist".split()
+)
+_CLOCKS = (time.time, time.monotonic, time.perf_counter)
+_BEGAN = [clock() - 60 for clock in _CLOCKS]  # a script may read one before it imports us
+
+
+def is_sink(value: Any) -> bool:
+    """Tell whether a value is a logger, a progress bar, a dashboard or a file open for writing."""
+    if isinstance(value, io.IOBase):
+        return value.closed or not value.readable()
+    if isinstance(value, ModuleType):
+        return f"{value.__name__}.".startswith(_SINKS)
+    return any(name.startswith(_SINKS) for name in _class_names(type(value)))
+
+
+def is_clock_reading(value: Any) -> bool:
+    """Tell whether a clock has shown this value since the program began."""
+    if type(value) is datetime.datetime:
+        return value.year > 1970 and _BEGAN[0] <= value.timestamp() <= time.time()
+    if type(value) is int:
+        return any(_BEGAN[0] <= value / unit <= time.time() for unit in (1, 10**9))
+    return (
+        type(value) is float
+        and value != round(value, 3)  # which a person has typed
+        and any(began <= value <= clock() for began, clock in zip(_BEGAN, _CLOCKS, strict=True))
+    )
+
+
+def only_reports(statement: ast.stmt, variables: Mapping[str, Any]) -> bool:
+    """Tell whether a statement prints or logs plain reads, or calls `self.ignore`."""
+    match statement:
+        case ast.Expr(ast.Call(function, arguments, keywords)):
+            name = ast.unparse(function)
+            owner = variables.get(name.partition(".")[0])
+            is_sinks = is_sink(owner) or name == "tqdm.write"
+            is_report = name in ("print", "self.log", "self.ignore") or is_sinks
+            return is_report and all(map(_is_plain_read, [*arguments, *keywords]))
+        case ast.If(test, body, otherwise):
+            return _is_plain_read(test) and all(
+                only_reports(each, variables) for each in body + otherwise
+            )
+    return False
+
+
+def stand_in(value: Any) -> Callable[[Any], Any] | None:
+    """Find what takes the place of a library's object whose pickle has too much, or too little."""
+    return next((_STAND_INS[n] for n in _class_names(type(value)) if n in _STAND_INS), None)
+
+
+def _is_plain_read(expression: ast.AST) -> bool:
+    for node in ast.walk(expression):
+        match node:
+            case ast.Call(ast.Name(name)) if name in _READING_FUNCTIONS:
+                continue
+            case ast.Call(ast.Attribute(_, name)) if name in _READING_METHODS:
+                continue
+            case ast.Call() | ast.NamedExpr() | ast.Yield() | ast.Starred() | ast.comprehension():
+                return False
+    return True
+
+
+@functools.cache
+def _class_names(cls: type) -> list[str]:
+    """Name a class and its bases, so that no library need be imported to recognise its objects."""
+    return [f"{base.__module__}.{base.__qualname__}." for base in cls.__mro__]
+
+
+def _tokenizer(tokenizer: Any) -> Any:
+    """Leave out the padding and truncation of the last call, which each call sets anew."""
+    attributes = _without(tokenizer, "_tokenizer", "deprecation_warnings", "init_kwargs")
+    if backend := getattr(tokenizer, "backend_tokenizer", None):
+        attributes["rules"] = json.loads(backend.to_str()) | {"padding": 0, "truncation": 0}
+    return attributes
+
+
+def _table_stream(stream: Any) -> Any:
+    """Leave out the place of the last reader, which a checkpoint holds as the stream's."""
+    caches = "_state_dict", "_original_state_dict", "_interleaved", "_IterableDataset__hffs_cache"
+    return _without(stream, *caches, "_token_per_repo_id")
+
+
+def _without(value: Any, *names: str) -> dict[str, Any]:
+    return {name: each for name, each in vars(value).items() if name not in names}
+
+
+_STAND_INS: dict[str, Callable[[Any], Any]] = {
+    "transformers.tokenization_utils_base.PreTrainedTokenizerBase.": _tokenizer,
+    "datasets.iterable_dataset.IterableDataset.": _table_stream,
+    "datasets.iterable_dataset._BaseExamplesIterable.": _table_stream,
+    "datasets.builder.DatasetBuilder.": lambda builder: builder.config_id,
+    "gymnasium.utils.ezpickle.EzPickle.": vars,  # its pickle has only its constructor's arguments
+}

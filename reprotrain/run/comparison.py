@@ -1,0 +1,94 @@
+"""Comparing steps that are computed again with what a run has recorded of them.
+
+A resume, `run.recheck=all`, `replay`, `verify`, `fork` and `reproduce` all ask whether a program
+still computes a run. If each compared in its own way, they could give different answers.
+"""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from ..errors import ReprotrainError
+from ..storage import journal
+from ..storage.checkpoint import Checkpoint
+from ..storage.folder import RunFolder
+from ..storage.journal import Divergence
+from ..storage.records import lasting_records
+from ..training.events import EpochClosed, Event, Stepped, Validated
+
+
+class Diverged(ReprotrainError):
+    """A program has computed something else than a run has recorded."""
+
+    def __init__(self, divergence: Divergence, advice: str = "") -> None:
+        super().__init__(f"Computed again, the run parts from its record at {divergence}.{advice}")
+        self.divergence = divergence
+
+
+class Comparison:
+    """Holds a run's record, to be compared with events in their order.
+
+    What a step logs may be a time, and is not compared. Nor are a validation's scores, other than
+    those in `metrics`; None stands for all.
+    """
+
+    def __init__(
+        self,
+        steps: Iterable[journal.Record],
+        validations: Iterable[Mapping[str, Any]] = (),
+        epochs: Iterable[Mapping[str, Any]] = (),
+        metrics: Iterable[str] | None = None,
+    ) -> None:
+        self.steps, self.next = iter(steps), {"step": 0}
+        self.scores = {each["step"]: each["metrics"] for each in validations}
+        self.fingerprints = {each["step"]: each["fingerprint"] for each in epochs}
+        self.metrics = metrics
+
+    @classmethod
+    def of(cls, folder: RunFolder, newest: Checkpoint, every_score: bool = False) -> "Comparison":
+        records = lasting_records(folder, newest.progress())
+        deciding = {"loss", newest.state["config"]["validation"]["metric"]}
+        steps = journal.read(folder.journal)
+        return cls(steps, records.validations, records.epochs, None if every_score else deciding)
+
+    def difference(self, event: Event) -> Divergence | None:
+        match event:
+            case Stepped():
+                step = event.result.record["step"]
+                while self.next["step"] < step:
+                    self.next = next(self.steps, {"step": math.inf})
+                if self.next["step"] == step:
+                    now = json.loads(event.line)
+                    return journal.divergence_of(
+                        self.next, now | {"metrics": self.next.get("metrics")}
+                    )
+            case Validated(validation=now):
+                stored = self.scores.get(now["step"], {})
+                return differing_score(
+                    now["step"], "validation", stored, now["metrics"], self.metrics
+                )
+            case EpochClosed(record=now):
+                if self.fingerprints.get(now["step"], now["fingerprint"]) != now["fingerprint"]:
+                    return Divergence(now["step"], "the fingerprint")
+        return None
+
+    def checked(self, events: Iterable[Event]) -> Iterator[Event]:
+        """Pass events on, and raise `Diverged` at the first that is not as recorded."""
+        for event in events:
+            if divergence := self.difference(event):
+                raise Diverged(divergence)
+            yield event
+
+
+def differing_score(
+    step: int,
+    kind: str,
+    stored: Mapping[str, Any],
+    now: Mapping[str, Any],
+    names: Iterable[str] | None,
+) -> Divergence | None:
+    for name in stored if names is None else (name for name in stored if name in {*names}):
+        if repr(stored[name]) != repr(now.get(name)):  # by which NaN is NaN
+            return Divergence(step, f"{kind}'s {name}", f"{stored[name]} against {now.get(name)}")
+    return None

@@ -1,0 +1,130 @@
+"""Bringing back a stored run's state, for a program that is known to be the run's own.
+
+The same program, inputs and state give the same future. So the newest checkpoint is loaded, and the
+inventory is compared with the one that it was saved with. If they are equal, nothing is computed.
+If the checkpoint has lost something, the steps since the nearest point that gives it back are
+replayed, however many they are.
+"""
+
+from typing import Any
+
+from ..errors import ReprotrainError
+from ..log import log
+from ..storage.checkpoint import Checkpoint, Damaged
+from ..storage.journal import Divergence
+from ..storage.records import read_records
+from ..training import building
+from ..training.attributes import Attributes
+from ..training.progress import Progress
+from ..training.protocol import scope_of
+from ..training.state import State
+from .comparison import Diverged
+from .history import History
+from .identity import Description
+
+_SAMPLE = 3  # steps that must repeat after a change of platform
+
+
+def resume(history: History, newest: Checkpoint, description: Description) -> State:
+    """Return the state that a checkpoint was saved from, or raise `Diverged`."""
+    if newest.state["step"] <= history.drifted_at:  # another program's, so nothing to compare with
+        return as_stored(newest, description, drifts=True)
+    scope_of(description.trainer).backup.copy([each["path"] for each in _tree(newest)["changed"]])
+    lacking = lost_in(newest)
+    if not lacking:
+        try:
+            state = as_stored(newest, description)
+            if not (lacking := state.part(Attributes).differences(state, newest)):
+                return state
+        except Damaged:
+            raise
+        except ReprotrainError as error:
+            lacking = [f"all that the program needs ({error})"]
+    *nearer, last = _starts(history, newest)
+    for start in nearer:
+        try:
+            return _replayed(history, start, newest, description, lacking)
+        except Exception:  # a step may fail for want of what this start has lost too
+            continue
+    return _replayed(history, last, newest, description, lacking)
+
+
+def as_stored(checkpoint: Checkpoint, description: Description, drifts: bool = False) -> State:
+    """Load a checkpoint, and compare nothing."""
+    untrained = description.untrained_state(will_train=False)
+    return building.reloaded_state(untrained, checkpoint, description.data, drifts)
+
+
+def lost_in(checkpoint: Checkpoint) -> list[str]:
+    """List the rows that a checkpoint is known not to give back."""
+    return [*_tree(checkpoint)["lost"], *_tree(checkpoint)["unread"]]
+
+
+def check_last_steps(history: History, newest: Checkpoint, description: Description) -> None:
+    """Compute a few steps from the checkpoint before the newest. Raise `Diverged` if they differ."""
+    step = newest.state["step"]
+    if step > history.first_step:
+        start = whole_before(history, step)
+        state = as_stored(start, description) if start else description.untrained_state()
+        for _ in history.replay(state, min(step, state.progress.step + _SAMPLE)):
+            pass
+
+
+def _starts(history: History, newest: Checkpoint) -> list[Checkpoint | None]:
+    """List the points to replay from, the nearest first. None is the seed."""
+    whole, progress = whole_before(history, newest.state["step"]), newest.progress()
+    epochs = read_records(history.folder, progress).epochs
+    began = max((each["step"] for each in epochs if each["index"] < progress["epoch"]), default=0)
+    starts = [whole, history.checkpoint_before(history.first_step) if history.first_step else None]
+    # An epoch's hooks may make anew what no checkpoint can hold, such as a copy of the model.
+    if _tree(newest)["is_remade"] and began > (whole.state["step"] if whole else 0):
+        starts.insert(0, history.checkpoint_before(began))
+    return [*{start and start.path: start for start in starts}.values()]
+
+
+def whole_before(history: History, step: int) -> Checkpoint | None:
+    """Find the newest checkpoint before a step that has lost nothing. None stands for the seed."""
+    while checkpoint := history.checkpoint_before(step - 1):
+        step = checkpoint.state["step"]
+        if not lost_in(checkpoint) or step <= history.first_step:
+            break
+    return checkpoint
+
+
+def _replayed(
+    history: History,
+    start: Checkpoint | None,
+    newest: Checkpoint,
+    description: Description,
+    lacking: list[str],
+) -> State:
+    state = as_stored(start, description) if start else description.untrained_state()
+    description.check_unspent()
+    goal, first = Progress.from_plain(newest.progress()), state.progress.step
+    is_extended = goal.reopen(state.config)
+    log.info(
+        f"{newest.path.name} lacks {', '.join(lacking)}. "
+        f"Steps {first + 1} to {goal.step} are replayed to bring that back."
+    )
+    for _ in history.replay(state, goal.step):
+        if _place(state.progress) == _place(goal):
+            break
+    # An extended run has taken back what its extensions made at its former end.
+    taken_back = {part.name for part in state.extensions if is_extended}
+    digests = state.capture().digests().items()
+    other = [k for k, each in digests if k not in taken_back and each != newest.state["digests"][k]]
+    if start is not None and start.state["step"] > history.first_step and lost_in(start):
+        other += state.part(Attributes).differences(state, newest, only_lost=True)
+    if other:
+        raise Diverged(Divergence(goal.step, f"the state ({', '.join(other)})"))
+    vars(state.progress).update(vars(goal))  # with its metrics as they were first measured
+    return state
+
+
+def _tree(checkpoint: Checkpoint) -> dict[str, Any]:
+    return dict(checkpoint.tree(Attributes.name))
+
+
+def _place(progress: Progress) -> tuple[Any, ...]:
+    validated = progress.validations[-1]["step"] if progress.validations else None
+    return progress.step, progress.epoch, progress.phase, validated == progress.step

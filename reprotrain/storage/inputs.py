@@ -1,0 +1,52 @@
+"""`inputs.jsonl`: what the user's code has read while it trained, and what their loop has changed.
+
+A data set may be a million files, so this list is appended to, and is in no checkpoint.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from .files import Appender
+
+ABSENT, WRITTEN = "absent", "written by the run"  # in the place of a digest
+LoopChanges = dict[int, dict[str, str | None]]  # by epoch, the rows that the body has changed
+
+
+class Input(NamedTuple):
+    name: str  # a file's path as the program gave it, or "$" and a variable's name
+    digest: str
+    stamp: str | None = None  # of a file: its size and times
+    is_held: bool = False  # the program holds the file's path, and may or may not read it
+
+
+def read_inputs(path: Path) -> tuple[dict[str, Input], LoopChanges]:
+    """A later line overrules an earlier one, and one that a kill has cut short is passed over."""
+    inputs: dict[str, Input] = {}
+    changes: LoopChanges = {}
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            entry = json.loads(line)
+            if "epoch" in entry:
+                changes[entry["epoch"]] = entry["rows"]
+            else:
+                inputs[entry["name"]] = Input(**entry)
+        except (ValueError, TypeError, KeyError):
+            continue
+    return inputs, changes
+
+
+class InputsFile(Appender):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, path.stat().st_size if path.exists() else 0)
+
+    def add(self, inputs: Iterable[Input]) -> None:
+        self._add(each._asdict() for each in inputs)
+
+    def add_loop_changes(self, epoch: int, rows: Mapping[str, str | None]) -> None:
+        self._add([{"epoch": epoch, "rows": rows}])
+
+    def _add(self, entries: Iterable[Mapping[str, object]]) -> None:
+        """Each line begins with its line break, which ends any that a kill has cut short."""
+        self.append("".join(f"\n{json.dumps(entry)}" for entry in entries).encode())

@@ -1,0 +1,161 @@
+"""Watching that the work which processes and workers share changes nothing that training reads.
+
+Each of them has its own copy of what is not registered. If `loss` counts its calls in an attribute
+and training reads that, the bits follow the number of processes. Nothing is computed twice to find
+out: the inventory shows which rows have changed, and the names in the code who may have done it.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import ReprotrainError
+from ..log import log
+from ..program import code
+from ..program.inventory import ABSENT, Inventory, Row
+from ..program.values import Digester, Opaque
+from ..storage.rows import is_ignored, is_opaque
+from ..torch_private import writes_to
+from .attributes import STREAMING, Attributes
+from .state import State
+
+_LOADING = "collate counts __getitem__ __getitems__ __getattr__ __len__ __call__ forward".split()
+_COMPUTING = "loss eval_step distribution".split()
+_STEP_HOOKS = "update step on_step_end phases".split()
+_ON_ALL_ALIKE = [
+    *"on_epoch_start on_epoch_end batches eval_batches score derived_metrics".split(),
+    *_STEP_HOOKS,
+]
+CURE = (
+    "Register that with a merge, or draw from torch's global generator. "
+    "If it changes no result, as a cache does not, pass its name to self.ignore."
+)
+
+
+class SharedWork:
+    """Watches one run's state. `procs` and `workers` are those that share the work by now."""
+
+    def __init__(self, state: State, has_lanes: bool) -> None:
+        self.state, self.attributes = state, state.part(Attributes)
+        self.procs, self.workers = 1, 0
+        functions = self.attributes.built.functions
+        self.loading = functions.names(_LOADING)
+        self.shared = functions.names([*_LOADING, *_COMPUTING, *(STREAMING if has_lanes else ())])
+        self.alike = functions.names([*_ON_ALL_ALIKE, *(() if has_lanes else STREAMING)])
+        self.reads = functions.names([*_LOADING, *_COMPUTING, *_ON_ALL_ALIKE], only_reads=True)
+        self._caught: dict[str, Row] = {}
+        self._watched: tuple[Inventory | None, list[Row]] = None, []
+        self._has_told_of_workers = False
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Tell apart the shared work's changes from a hook's, in the rows that both name."""
+        if self._watched[0] is not self.attributes.latest:
+            self._watched = self.attributes.latest, self._outermost(self._is_named_by_both)
+        before = [_glance(row) for row in self._watched[1]]
+        yield
+        for row, glance in zip(self._watched[1], before, strict=True):
+            if _glance(row) != glance:
+                self._caught[row.path] = row
+
+    def feedback(self) -> list[Row]:
+        """List what the shared work had changed by the last look, and training reads."""
+        latest = self.attributes.latest
+        opaque = [latest.rows[path] for path, each in latest.digests.items() if is_opaque(each)]
+        rows = [row for row in self.attributes.changed_rows() if not self._is_named_by_both(row)]
+        rows += [row for row in opaque if isinstance(row.value, Iterator)]
+        rows += self._caught.values()
+        return [row for row in {row.path: row for row in rows}.values() if self._feeds_back(row)]
+
+    def is_in_loading(self, rows: list[Row]) -> bool:
+        return any(row.root != "model" and row.names & self.loading for row in rows)
+
+    def check(self) -> None:
+        """Refuse to go on, and to save, if the work has been shared although it may not be."""
+        if not (rows := self.feedback()):
+            return
+        paths = ", ".join(row.path for row in rows)
+        if self.state.calls_loss_twice:
+            raise NotShareable(
+                f"loss() leaves {paths} for a later call in the same step, which may be for "
+                "another shard. Draw such a value in collate(), so that it is in the batch; give it "
+                "to the WholeBatch as a tensor; or set trainer.shards=1."
+            )
+        if self.procs > 1 or (self.workers and self.is_in_loading(rows)):
+            raise NotShareable(
+                f"Within a step, the program changes and reads {paths}. Each process or worker has "
+                f"had its own, so the steps since the last checkpoint are not kept. {CURE} "
+                "Or go on with run.procs=1 run.workers=0."
+            )
+
+    def watch_loading(self) -> Callable[[], bool]:
+        """Return a function that tells if a step has changed anything that loading may read."""
+        changing = self.attributes.built.functions.names([*_STEP_HOOKS, "loss"])
+
+        def may_change(row: Row) -> bool:
+            is_declared = row.covered_by == "registered" or row.alias_of == "model"
+            is_loaded = row.root != "model" and row.names & self.loading
+            return bool(is_loaded and (is_declared or row.names & changing))
+
+        rows = self._outermost(may_change)
+        before = [_glance(row) for row in rows]
+
+        def has_changed() -> bool:
+            changed = [
+                row.path for row, old in zip(rows, before, strict=True) if _glance(row) != old
+            ]
+            if changed and not self._has_told_of_workers:
+                self._has_told_of_workers = True
+                log.info(
+                    f"Loading a batch may read {changed[0]}, which changes within an epoch. "
+                    "Workers cannot follow that, so they rest from then to each epoch's end."
+                )
+            return bool(changed)
+
+        return has_changed
+
+    def _is_named_by_both(self, row: Row) -> bool:
+        return self._feeds_back(row) and bool(row.names & self.alike)
+
+    def _feeds_back(self, row: Row) -> bool:
+        is_layers = isinstance(row.owner, nn.Module) and row.root == "model"
+        is_librarys = is_layers and not code.is_users_module(type(row.owner).__module__)
+        is_covered = is_librarys or row.covered_by in ("registered", "cache")
+        return not is_covered and bool(row.names & self.shared and row.names & self.reads)
+
+    def _outermost(self, is_wanted: Callable[[Row], bool]) -> list[Row]:
+        """Choose rows, among them attributes of the trainer that do not exist yet."""
+        latest, trainer = self.attributes.latest, self.state.trainer
+        names = (name for name in sorted(self.shared) if not hasattr(type(trainer), name))
+        future = [Row(f"self.{n}", ABSENT, "self", trainer, n, None, frozenset([n])) for n in names]
+        future += [
+            Row(f"self.{row.key}", ABSENT, "self", trainer, row.key, None, row.names)
+            for row in latest.rows.values()
+            if isinstance(row.owner, type) and not callable(row.value)
+        ]
+        rows = {row.path: row for row in future} | latest.rows
+        chosen = {path: row for path, row in rows.items() if is_wanted(row)}
+        outermost = (row for row in chosen.values() if row.parent not in chosen)
+        return [row for row in outermost if not is_ignored(row.path, latest.scope.ignored)]
+
+
+class NotShareable(ReprotrainError):
+    """Steps have been computed apart that had to be computed together."""
+
+
+class _Glance(Digester):
+    """Knows a tensor by the count of writes to it, which is quick and waits for no GPU."""
+
+    def known(self, value: Any) -> str | None:
+        if isinstance(value, Tensor):
+            return f"{value.data_ptr() if not value.is_sparse else 0} {writes_to(value)}"
+        return "the trainer" if "_reprotrain_scope" in getattr(value, "__dict__", ()) else None
+
+
+def _glance(row: Row) -> str | None:
+    try:
+        return None if (value := row.current()) is ABSENT else _Glance().digest(value)
+    except Opaque:
+        return None
