@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from reprotrain import Trainer
 from reprotrain.cli.compose import compose
 from reprotrain.run.session import driving
-from reprotrain.training.events import Stepped
+from reprotrain.training.loop_events import Stepped
 
 from . import work
 

@@ -20,11 +20,11 @@ import reprotrain
 from reprotrain import Trainer, kernels
 from reprotrain.cli.compose import compose
 from reprotrain.cli.fitting import keep_freed_memory
+from reprotrain.run import checkpointer as saving
 from reprotrain.run import opening
-from reprotrain.run.listeners import checkpointer as saving
 from reprotrain.run.session import driving
 from reprotrain.storage.journal import line_of
-from reprotrain.training.events import Stepped
+from reprotrain.training.loop_events import Stepped
 
 from . import work
 

@@ -7,22 +7,22 @@ from .errors import Interrupted, ReprotrainError
 from .installation import VERSION
 
 if TYPE_CHECKING:
+    from .commands.diff import diff
+    from .commands.export import export
+    from .commands.fork.api import fork
+    from .commands.listing import list_runs
+    from .commands.load import load
+    from .commands.replay import replay
+    from .commands.report import report
+    from .commands.reproduce import reproduce
+    from .commands.verify.api import assert_reproducible, verify
     from .config import Config
+    from .data.stream import Lanes
+    from .data.to_device import to_device
+    from .gpu.transfers import on_host
+    from .losses.whole_batch import WholeBatch
     from .run.epoch import Epoch
-    from .tools.diff import diff
-    from .tools.export import export
-    from .tools.fork.api import fork
-    from .tools.listing import list_runs
-    from .tools.load import load
-    from .tools.replay import replay
-    from .tools.report import report
-    from .tools.reproduce import reproduce
-    from .tools.verify.api import assert_reproducible, verify
     from .trainer import Trainer
-    from .training.moving import to_device
-    from .training.stream import Lanes
-    from .training.whole_batch import WholeBatch
-    from .transfers import on_host
 
 __version__ = VERSION
 __all__ = [
@@ -51,21 +51,21 @@ __all__ = [
 _HOMES = {
     "Config": "config",
     "Epoch": "run.epoch",
-    "Lanes": "training.stream",
+    "Lanes": "data.stream",
     "Trainer": "trainer",
-    "WholeBatch": "training.whole_batch",
-    "assert_reproducible": "tools.verify.api",
-    "diff": "tools.diff",
-    "export": "tools.export",
-    "fork": "tools.fork.api",
-    "list_runs": "tools.listing",
-    "load": "tools.load",
-    "replay": "tools.replay",
-    "report": "tools.report",
-    "reproduce": "tools.reproduce",
-    "on_host": "transfers",
-    "to_device": "training.moving",
-    "verify": "tools.verify.api",
+    "WholeBatch": "losses.whole_batch",
+    "assert_reproducible": "commands.verify.api",
+    "diff": "commands.diff",
+    "export": "commands.export",
+    "fork": "commands.fork.api",
+    "list_runs": "commands.listing",
+    "load": "commands.load",
+    "replay": "commands.replay",
+    "report": "commands.report",
+    "reproduce": "commands.reproduce",
+    "on_host": "gpu.transfers",
+    "to_device": "data.to_device",
+    "verify": "commands.verify.api",
 }
 
 

@@ -15,24 +15,25 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from . import order
 from .config import Config
+from .data import loader
 from .determinism import portable
 from .determinism.flags import likely_device
 from .errors import ReprotrainError
 from .events import Event
 from .lines import read_lines
+from .losses.whole_batch import WholeBatch
 from .optim import optimizers, schedules
 from .optim.optimization import Interval
-from .parallel.launcher import local_rank
+from .processes.launcher import local_rank
+from .program.registered import Merge
+from .program.user_calls import Scope, holds_the_defaults
+from .rebuild.origin import Origin
 from .run.epoch import Epoch
-from .run.origin import Origin
 from .run.session import Session
 from .run.users_loop import UsersLoop, epochs_of
 from .settings import with_changes, with_keywords
-from .state.registry import Merge
-from .training import evaluation, loader, selection
-from .training.protocol import holds_the_defaults
-from .training.scope import Scope
-from .training.whole_batch import WholeBatch
+from .state.best import maximizes
+from .training import evaluation
 
 _READ_ONLY = ("config", "step", "epoch", "task", "device", "assets")
 
@@ -78,7 +79,7 @@ class Trainer:
 
     def listen(self, function: Callable[[Event], object]) -> None:
         """Have a function called with each of `reprotrain.events`, on the main process."""
-        self._reprotrain_scope.audience.functions.append(function)
+        self._reprotrain_scope.listeners.functions.append(function)
 
     # Required
 
@@ -127,7 +128,7 @@ class Trainer:
         self, optimizer: Optimizer, steps: int
     ) -> LRScheduler | tuple[LRScheduler, Interval] | None:
         """Return a schedule for a task of `steps` steps, and optionally when it moves."""
-        maximize = selection.maximizes(self.config)
+        maximize = maximizes(self.config)
         return schedules.build_scheduler(self.config.schedule, optimizer, steps, maximize)
 
     def phases(self) -> Sequence[str]:

@@ -23,7 +23,7 @@ from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from reprotrain.parallel import local
+from reprotrain.processes import local
 
 # The host needs these results, or their sizes.
 _WAITING = {

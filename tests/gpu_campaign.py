@@ -21,10 +21,10 @@ from toys import outcome, result_of
 from reprotrain import to_device
 from reprotrain.cli.compose import compose
 from reprotrain.determinism.flags import autocast
+from reprotrain.losses.terms import terms_of
 from reprotrain.run.session import driving
 from reprotrain.tables import format_table
-from reprotrain.training.events import StepBegins, Stepped
-from reprotrain.training.losses import terms_of
+from reprotrain.training.loop_events import StepBegins, Stepped
 
 RECIPES = {
     "nmt_brnn": "+recipe=nmt_brnn data=multi30k",

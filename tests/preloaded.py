@@ -5,7 +5,7 @@ import importlib
 
 from reprotrain.recipes.text import cache
 
-from reprotrain.run import provenance
+from reprotrain.rebuild import provenance
 
 for (
     name

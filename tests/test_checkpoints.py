@@ -237,6 +237,6 @@ def test_a_checkpoint_holds_no_pickle_and_a_newer_format_is_refused():
 def test_a_state_that_is_too_large_to_copy_is_saved_from_where_it_lies(monkeypatch):
     Toy("reference").fit()
     monkeypatch.setattr("reprotrain.storage.saver._MOST_COPIED", 100)
-    monkeypatch.delattr("reprotrain.state.snapshot.Snapshot.detach")
+    monkeypatch.delattr("reprotrain.storage.snapshot.Snapshot.detach")
     Toy(checkpoint_every=1).fit()
     assert outcome("run") == outcome("reference")

@@ -24,7 +24,8 @@ from test_processes import _launched, free_port, launched
 from toys import Toy, fit_until, outcome, result_of
 
 from reprotrain import ReprotrainError
-from reprotrain.parallel import heartbeat, launcher, local, slurm, tree_sum
+from reprotrain.determinism import tree_sum
+from reprotrain.processes import heartbeat, launcher, local, slurm
 from reprotrain.storage import files, lock, saver
 
 

@@ -1,7 +1,6 @@
 import textwrap
 
 import pytest
-
 from reprotrain.program.edits import Edit, judge
 
 BEFORE = """

@@ -8,7 +8,7 @@ import torch
 from processes import Child
 from toys import Toy
 
-from reprotrain.determinism import cublas
+from reprotrain.gpu import cublas
 
 backends = torch.backends
 

@@ -17,7 +17,7 @@ from torch import nn
 from toys import Toy, contents, fit_until, journal_of, outcome, result_of
 
 from reprotrain import Config, ReprotrainError, diff, fork, load, replay, report, reproduce, verify
-from reprotrain.tools.inspect import Overview
+from reprotrain.commands.inspect import Overview
 
 COSINE = {"schedule": {"name": "cosine", "warmup_steps": 2}}
 SETUPS = {

@@ -16,7 +16,7 @@ from test_text_files import CLEAN, records, train
 
 from reprotrain import ReprotrainError, lines
 from reprotrain.cli.compose import compose
-from reprotrain.tools.data import describe
+from reprotrain.commands.data import describe
 
 TEXTS, LABELS = zip(*(row.split(",") for row in CLEAN.splitlines()[1:]), strict=True)
 EXPECTED = [(text, {label: 1.0}) for text, label in zip(TEXTS, LABELS, strict=True)]

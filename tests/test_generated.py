@@ -17,10 +17,10 @@ from pathlib import Path
 import pytest
 from generated import draw_menu, draw_settings, trainer_of
 from processes import Child
+from reprotrain.run.resuming import NotThisRun
 from toys import fit_until, outcome
 
 from reprotrain.run.identity import AnotherRun
-from reprotrain.run.resuming import NotThisRun
 
 CASES = int(os.environ.get("GENERATED_CASES", 30))
 BLOCK = max(15, CASES // 40)  # the cases in one test

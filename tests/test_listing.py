@@ -8,7 +8,7 @@ from pathlib import Path
 from processes import cli
 from toys import Toy, result_of
 
-from reprotrain import Config, list_runs, report, waiting
+from reprotrain import Config, list_runs, report
 
 
 def test_runs_come_best_first_with_the_settings_that_differ():
@@ -50,7 +50,7 @@ def test_settings_stay_text_in_the_table_and_label_the_reports_curves():
 
 
 def test_long_work_besides_training_shows_progress(monkeypatch, capsys):
-    monkeypatch.setattr(waiting, "LINE_SECONDS", 0)
+    monkeypatch.setattr(progress_bars, "LINE_SECONDS", 0)
     Toy(quiet=True).fit()
     assert "of" not in capsys.readouterr().err
     Toy(recheck="all").fit()

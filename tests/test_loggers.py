@@ -16,8 +16,8 @@ from processes import Child
 from toys import Toy, contents, fit_until, journal_of, outcome
 
 from reprotrain import ReprotrainError, events, verify
-from reprotrain.run.listeners import forecast
-from reprotrain.run.listeners.loggers import DASHBOARDS, feed
+from reprotrain.reporting import forecast
+from reprotrain.reporting.dashboards import DASHBOARDS, feed
 
 LOGGERS = list(DASHBOARDS)
 

@@ -12,7 +12,7 @@ from toys import Toy, outcome
 
 from reprotrain import Config
 from reprotrain.config import ValidationConfig
-from reprotrain.training import selection
+from reprotrain.state import best
 
 RECORDS = Path("run/epoch-records.jsonl")
 
@@ -36,10 +36,10 @@ def test_the_decisive_validations_decide_as_all_would(scores, patience, min_delt
     for step, score in enumerate(scores):
         validation = {"step": step, "metrics": {"loss": score}, "warmup": step < warmup}
         every.append(validation | {"extra": step == len(scores) - 1})
-        kept = selection.decisive(config, [*kept, every[-1]])
-        for decide in selection.best, selection.out_of_patience:
+        kept = best.decisive(config, [*kept, every[-1]])
+        for decide in best.best, best.out_of_patience:
             assert decide(config, kept) == decide(config, every)
-    assert selection.best(config, kept[:-1]) == selection.best(config, every[:-1])
+    assert best.best(config, kept[:-1]) == best.best(config, every[:-1])
 
 
 @pytest.mark.parametrize(("first", "every_epochs"), [({"max_steps": 6}, 0), ({"epochs": 2}, 1)])

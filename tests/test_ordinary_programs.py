@@ -18,7 +18,7 @@ import reprotrain
 from reprotrain import ReprotrainError
 from reprotrain.cli.compose import compose
 from reprotrain.config import TrainerConfig
-from reprotrain.training.selection import usual_mode
+from reprotrain.state.best import usual_mode
 
 
 def toy_with(**methods):

@@ -8,9 +8,9 @@ import pytest
 from processes import Child
 from toys import Toy, outcome
 
-from reprotrain.run import provenance
+from reprotrain.commands.verify.fresh import Interpreter
+from reprotrain.rebuild import provenance
 from reprotrain.storage import files
-from reprotrain.tools.verify.fresh import Interpreter
 
 AS_ON_WINDOWS = """
 import enum, signal, sys

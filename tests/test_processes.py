@@ -16,10 +16,10 @@ from toys import Toy, fit_until, outcome, result_of
 
 from reprotrain import ReprotrainError
 from reprotrain.determinism import portable_math
-from reprotrain.parallel import shared_memory
-from reprotrain.parallel.group import Group
-from reprotrain.parallel.shared_memory import SharedMemory
-from reprotrain.parallel.tree_sum import Gradients, TreeSum
+from reprotrain.determinism.tree_sum import Gradients, TreeSum
+from reprotrain.processes import shared_memory
+from reprotrain.processes.group import Group
+from reprotrain.processes.shared_memory import SharedMemory
 
 
 class Patchy(nn.Module):

@@ -15,11 +15,11 @@ from reprotrain.recipes.text.fields import Field
 from reprotrain.recipes.text.tables import read_table
 
 from reprotrain import order
+from reprotrain.data.loader import shard_of
 from reprotrain.determinism.keys import seeds
 from reprotrain.lines import read_lines
-from reprotrain.state.encoding import decode, encode
-from reprotrain.state.forward_state import same
-from reprotrain.training.loader import shard_of
+from reprotrain.state.shard_merge import same
+from reprotrain.storage.encoding import decode, encode
 
 KEYS = (
     st.none()

@@ -17,13 +17,13 @@ import numpy as np
 import pytest
 import torch
 from processes import Child
+from reprotrain.determinism.contents import Contents, content_digest
 from torch import nn
 from torch.optim import lr_scheduler
 from toys import Toy, contents, fit_until, journal_of, outcome, result_of
 
 from reprotrain import Config, ReprotrainError
 from reprotrain.config import RunConfig
-from reprotrain.determinism.contents import Contents, content_digest
 from reprotrain.determinism.sums import added
 from reprotrain.run import data_digests, recheck, resuming
 
@@ -312,7 +312,7 @@ def test_a_library_is_recorded_however_late_it_is_imported_and_its_class_is_no_s
 
     def install_and_train(version, line, epochs):
         def train():
-            from reprotrain.run import provenance
+            from reprotrain.rebuild import provenance
 
             class Uses(Toy):
                 def build_model(self):

@@ -59,7 +59,7 @@ def shift_the_keys():
 
 
 def add_shards_from_the_left():
-    from reprotrain.parallel import tree_sum
+    from reprotrain.determinism import tree_sum
 
     def fold(span, node, add):
         leaves = [leaf for n in range(*span) if (leaf := node((n, n + 1))) is not None]

@@ -14,12 +14,12 @@ from torch import nn
 from toys import Noisy, Toy, fit_until, journal_of, outcome, result_of
 
 import reprotrain
+from reprotrain.data.loader import Loader
 from reprotrain.run import driver as driver_module
 from reprotrain.run.session import driving
-from reprotrain.state.snapshot import Encoded
-from reprotrain.training import events, parts
-from reprotrain.training.loader import Loader
-from reprotrain.training.state import Extension
+from reprotrain.state.state import Extension
+from reprotrain.storage.snapshot import Encoded
+from reprotrain.training import loop_events, parts
 from reprotrain.training.step import Step
 
 
@@ -33,7 +33,7 @@ def test_gradients_may_be_called_again_and_the_step_is_then_the_usual_one(shards
     usual = Normed("usual", shards=shards, max_steps=1).fit()
     with driving(Normed(shards=shards)) as driver:
         state = driver.state
-        indices = next(e for e in driver.events() if isinstance(e, events.StepBegins)).indices
+        indices = next(e for e in driver.events() if isinstance(e, loop_events.StepBegins)).indices
         data = driver.run.data.get(0, "train")
         loaded = Loader(state.trainer, state.progress.counters(), data, range(shards)).load(
             0, indices

@@ -25,7 +25,7 @@ import reprotrain
 from reprotrain import ReprotrainError
 from reprotrain.cli.compose import compose
 from reprotrain.run.session import driving
-from reprotrain.training.events import StepBegins, Stepped
+from reprotrain.training.loop_events import StepBegins, Stepped
 
 CORE = str(Path(reprotrain.__file__).parent)
 

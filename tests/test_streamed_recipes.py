@@ -16,7 +16,7 @@ from toys import fit_until, outcome
 
 from reprotrain import ReprotrainError
 from reprotrain.cli.compose import compose
-from reprotrain.training.data import Data
+from reprotrain.data.datasets import Data
 
 SMALL = "data=stream run.procs=1 run.device=cpu data.pool=3000 data.sample=6000 model.width=8"
 LM = f"+recipe=transformer_lm {SMALL} model.heads=2 model.layers=1 model.max_len=8"

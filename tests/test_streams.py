@@ -20,8 +20,8 @@ from toys import Toy, fit_until, journal_of, outcome, result_of
 
 import reprotrain
 from reprotrain import Lanes, ReprotrainError, order
+from reprotrain.data import stream_place
 from reprotrain.run import resuming
-from reprotrain.training import stream_pass
 
 
 def example(number):
@@ -228,7 +228,7 @@ class Curriculum(Toy):
 
 def test_a_stream_that_follows_training_too_closely_is_replayed_or_refused(monkeypatch):
     def with_room_for_one_change():
-        stream_pass._MOST_VIEWS = 1
+        stream_place._MOST_VIEWS = 1
         return Curriculum(checkpoint_every=1)
 
     Curriculum("reference").fit()
@@ -614,7 +614,7 @@ def test_the_streams_of_datasets_and_torchdata(kind, monkeypatch):
             print("from marks" if options.get("from_marks") else "", file=sys.__stderr__)
             return readers
 
-        read_again, stream_pass._read_again = stream_pass._read_again, noting
+        read_again, stream_place._read_again = stream_place._read_again, noting
         import datasets
 
         datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0

@@ -14,9 +14,9 @@ from tiny_recipes import tiny
 import reprotrain
 from reprotrain import ReprotrainError
 from reprotrain.cli.compose import compose
-from reprotrain.parallel.group import Group
+from reprotrain.data.datasets import Data
+from reprotrain.processes.group import Group
 from reprotrain.storage.checkpoint import Checkpoint
-from reprotrain.training.data import Data
 from reprotrain.training.evaluation import evaluate
 
 

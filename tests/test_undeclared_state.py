@@ -16,8 +16,7 @@ from torch.nn.utils import prune
 from toys import Noisy, Toy, fit_until, journal_of, outcome, result_of
 
 import reprotrain
-from reprotrain.run import recheck, resuming
-from reprotrain.run.listeners import checkpointer
+from reprotrain.run import checkpointer, recheck, resuming
 from reprotrain.training import surroundings
 
 

@@ -10,14 +10,14 @@ import mpmath
 import numpy as np
 import pytest
 import torch
+from reprotrain.universal.mode import universal_arithmetic
+from reprotrain.universal.operations import KERNELS
 from torch import nn
 from torch.nn import functional as F
 from universal_cases import CASES, computed, random_draws
 
 from reprotrain import ReprotrainError
 from reprotrain.universal import mode, products, scalars
-from reprotrain.universal.mode import universal_arithmetic
-from reprotrain.universal.operations import KERNELS
 
 U = 2.0**-24  # the most that one rounding to float32 changes a number by, as a share
 INF, NAN = math.inf, math.nan

@@ -9,6 +9,7 @@ import textwrap
 import pytest
 import torch
 from processes import Child
+from reprotrain.universal.operations import COMPOSITES, EXACT_OPERATIONS, KERNELS
 from tiny_models import pretrained, save_model
 from tiny_recipes import tiny
 from toys import Toy, fit_until, journal_of, outcome
@@ -18,7 +19,6 @@ import reprotrain
 from reprotrain import Config, ReprotrainError
 from reprotrain.cli.compose import compose
 from reprotrain.config import TrainerConfig
-from reprotrain.universal.operations import COMPOSITES, EXACT_OPERATIONS, KERNELS
 
 BITS = json.loads(STORED.read_text())
 PAGE = HERE.parent / "docs/universal.md"

@@ -20,7 +20,7 @@ from toys import Toy, contents
 import reprotrain
 from reprotrain.cli.compose import compose
 from reprotrain.cli.main import _dispatch
-from reprotrain.tools.verify import api
+from reprotrain.commands.verify import api
 
 
 @pytest.fixture(scope="module", autouse=True)

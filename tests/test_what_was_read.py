@@ -10,7 +10,7 @@ from tiny_recipes import RECIPES, tiny
 from toys import Toy
 
 from reprotrain.cli.compose import compose
-from reprotrain.tools.data import describe
+from reprotrain.commands.data import describe
 
 
 def shown(recipe, text, *settings, name="a.tsv"):

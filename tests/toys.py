@@ -12,7 +12,7 @@ from torch import nn
 
 from reprotrain import Trainer
 from reprotrain.run.session import driving
-from reprotrain.training.events import Stepped
+from reprotrain.training.loop_events import Stepped
 
 
 class Noisy:

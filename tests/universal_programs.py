@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+from reprotrain.universal.mode import universal_arithmetic
 from tiny_recipes import tiny
 from torch import nn
 from torch.nn import functional as F
@@ -21,7 +22,6 @@ from universal_cases import CASES, computed, random_draws
 from reprotrain import Trainer
 from reprotrain.cli.compose import compose
 from reprotrain.determinism.digests import digest
-from reprotrain.universal.mode import universal_arithmetic
 
 HERE = Path(__file__).absolute().parent
 STORED = HERE / "universal_bits.json"

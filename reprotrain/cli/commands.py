@@ -70,7 +70,7 @@ def _declare_predict(parser: ArgumentParser) -> None:
 
 def predict(options: Namespace) -> int:
     """Write one line on stdout for each input."""
-    from ..tools.load import answers, load
+    from ..commands.load import answers, load
 
     keep_freed_memory()
     trained = load(options.run, task=options.task, **_settings(options.settings))
@@ -92,7 +92,7 @@ def _declare_data(parser: ArgumentParser) -> None:
 def data(options: Namespace) -> int:
     """Show what a run would read, without training."""
     job = _job(options.overrides, options)
-    from ..tools.data import describe
+    from ..commands.data import describe
 
     print(printable(describe(job.trainer())))
     return 0
@@ -107,7 +107,7 @@ def _declare_evaluate(parser: ArgumentParser) -> None:
 
 def evaluate(options: Namespace) -> int:
     """Score a model on its test data, or on a file. Prints JSON."""
-    from ..tools.load import load
+    from ..commands.load import load
 
     files = [word for word in options.settings if "=" not in word or Path(word).exists()]
     if len(files) > 1:
@@ -129,7 +129,7 @@ def _declare_inspect(parser: ArgumentParser) -> None:
 
 def inspect(options: Namespace) -> int:
     """Describe a run: its state, epochs, checkpoints and origin."""
-    from ..tools.inspect import Overview
+    from ..commands.inspect import Overview
 
     run = Overview(options.run)
     if options.json:
@@ -156,7 +156,7 @@ def _declare_export(parser: ArgumentParser) -> None:
 
 def export(options: Namespace) -> int:
     """Write the best weights, config and vocabulary as a small folder."""
-    from ..tools.export import export
+    from ..commands.export import export
 
     print(export(options.run, options.out or options.folder, format=options.format))
     return 0
@@ -171,7 +171,7 @@ def _declare_verify(parser: ArgumentParser) -> None:
 
 def verify(options: Namespace) -> int:
     """Check a run's files and bits, or test a setup before a long run."""
-    from ..tools.verify import api
+    from ..commands.verify import api
 
     steps: Any = "all" if options.all else options.steps
     if options.what and ("=" not in options.what[0] or Path(options.what[0]).exists()):
@@ -188,7 +188,7 @@ def _declare_diff(parser: ArgumentParser) -> None:
 
 def diff(options: Namespace) -> int:
     """List how two runs differ, and the first step at which they part."""
-    from ..tools.diff import diff
+    from ..commands.diff import diff
 
     difference = diff(*options.runs)
     print(printable(str(difference)))
@@ -207,8 +207,8 @@ def _declare_replay(parser: ArgumentParser) -> None:
 
 def replay(options: Namespace) -> int:
     """Rebuild the exact state at any step."""
+    from ..commands.replay import replay
     from ..tables import format_metrics
-    from ..tools.replay import replay
 
     replayed = replay(options.run, options.step, **_settings(options.settings))
     print(f"step {replayed.step}  fingerprint {replayed.fingerprint}")
@@ -231,7 +231,7 @@ def _declare_report(parser: ArgumentParser) -> None:
 
 def report(options: Namespace) -> int:
     """Write one HTML page on one or more runs."""
-    from ..tools.report import report
+    from ..commands.report import report
 
     print(report(*options.runs, out=options.out))
     return 0
@@ -245,7 +245,7 @@ def _declare_fork(parser: ArgumentParser) -> None:
 
 def fork(options: Namespace) -> int:
     """Train a new run on from any step of another, with other settings or edited code."""
-    from ..tools.fork.api import fork
+    from ..commands.fork.api import fork
 
     keep_freed_memory()
     print(printable(str(fork(options.run, options.step, **_settings(options.settings))["run_dir"])))
@@ -259,7 +259,7 @@ def _declare_reproduce(parser: ArgumentParser) -> None:
 
 def reproduce(options: Namespace) -> int:
     """Train a run again, by running the source that its folder holds, and compare."""
-    from ..tools.reproduce import reproduce
+    from ..commands.reproduce import reproduce
 
     outcome = reproduce(options.run, **_settings(options.settings))
     print(printable(str(outcome)))
@@ -273,7 +273,7 @@ def _declare_list(parser: ArgumentParser) -> None:
 
 def list_runs(options: Namespace) -> int:
     """Show the runs in a folder, best first, with the settings that differ."""
-    from ..tools.listing import format_runs, list_runs
+    from ..commands.listing import format_runs, list_runs
 
     rows = list_runs(options.folder)
     if options.json:

@@ -14,9 +14,9 @@ from pathlib import Path
 from hydra.core.override_parser.types import Override
 from omegaconf import OmegaConf
 
+from ..commands.listing import Listed, format_runs, rows_for
 from ..errors import ReprotrainError
 from ..log import log
-from ..tools.listing import Listed, format_runs, rows_for
 from . import hydra_runner
 from .compose import Job, hydras_errors
 from .hydra_runner import Command
@@ -118,7 +118,7 @@ class Sweep:
         """
         sweeper, typed = self.sweeper, {each.key_or_group for each in self.typed}
         if "direction" in sweeper and "hydra.sweeper.direction" not in typed:
-            from ..training.selection import maximizes
+            from ..state.best import maximizes
 
             if maximizes(job.config):
                 sweeper.direction = "maximize"

@@ -20,12 +20,12 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from .. import events
+from ..commands.listing import rows_for
 from ..errors import ReprotrainError
 from ..log import log
-from ..parallel.signals import die_with, handled_by
+from ..processes.signals import die_with, handled_by
 from ..storage.files import replace_json
 from ..storage.folder import InUse
-from ..tools.listing import rows_for
 from .compose import Job
 from .fitting import fit
 from .hydra_runner import Command

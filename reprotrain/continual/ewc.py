@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..determinism.sums import added
 from ..errors import ReprotrainError
-from ..state.weights import fits_in, grown
-from ..transfers import Later, ask_for, on_host
+from ..gpu.transfers import Later, ask_for, on_host
+from ..model.weights import fits_in, grown
 
 
 class Anchor(NamedTuple):

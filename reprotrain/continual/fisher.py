@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Distribution
 
-from ..parallel.tree_sum import Gradients
+from ..determinism.tree_sum import Gradients
 from ..torch_private import is_out_of_memory, parameter_table, tree_flatten, tree_unflatten
 
 Scores = Callable[[nn.Module, Any], list[Tensor]]  # the scalars whose gradients are squared

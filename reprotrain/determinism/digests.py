@@ -15,7 +15,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..transfers import fetched
+from ..gpu.transfers import fetched
 
 _WHOLE = 1 << 16  # elements up to which `WeightsDigest` reads all of a tensor
 _SCALARS = (str, bytes, int, float, complex)

@@ -15,13 +15,13 @@ import torch
 
 from ..config import TrainerConfig, is_universal
 from ..errors import ReprotrainError
+from ..gpu import cublas
 from ..torch_private import (
     attention_order,
     lacks_deterministic_kernel,
     misses_cublas_workspace,
     set_attention_order,
 )
-from . import cublas
 from .keys import generators_restored
 
 Setting = tuple[Callable[[], Any], Callable[[Any], Any], Any]  # read, write, the value we need

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from ..errors import ReprotrainError
 from ..torch_private import mark_stepped
-from .gradients import LossScale
+from .clipping import LossScale
 
 ONLY = ""  # the name of the optimizer in a run that has one
 Interval = Literal["step", "epoch", "validation"]

@@ -15,10 +15,10 @@ import numpy as np
 from torch import Tensor
 
 from ..errors import ReprotrainError
-from ..state.encoding import GENERATORS
-from ..state.registry import Entry
-from ..state.snapshot import Encoded
+from ..storage.encoding import GENERATORS
+from ..storage.snapshot import Encoded
 from .inventory import ABSENT, Inventory, Row
+from .registered import Entry
 from .values import SCALARS
 
 _SMALL = 1 << 20  # bytes up to which a value is copied without being asked for

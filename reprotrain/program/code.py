@@ -22,10 +22,10 @@ from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 from ..determinism.digests import digest
-from ..installation import PACKAGE, RECIPES
+from ..installation import PACKAGE, RECIPES, UNIVERSAL
 from .left_out import only_reports
 
-_LIBRARIES = (sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib"), PACKAGE, RECIPES)
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "platstdlib")), PACKAGE, RECIPES, UNIVERSAL)
 _ADDING = ("append", "extend", "add")  # as a statement, such a call tells its caller nothing
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "globals", "eval"}
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda

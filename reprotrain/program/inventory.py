@@ -22,8 +22,8 @@ from torch.optim import Optimizer
 
 from ..config import CheckpointConfig, Config, RunConfig
 from ..determinism.digests import digest
-from ..state import pruning
-from ..state.encoding import is_storable_kind
+from ..model import pruning
+from ..storage.encoding import is_storable_kind
 from ..storage.rows import OPAQUE, UNREAD, is_ignored
 from ..torch_private import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES
 from . import code, left_out

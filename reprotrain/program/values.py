@@ -26,9 +26,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..determinism.digests import digest
-from ..state.encoding import GENERATORS
-from ..state.registry import Entry
+from ..storage.encoding import GENERATORS
 from . import left_out
+from .registered import Entry
 
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)

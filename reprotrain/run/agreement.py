@@ -11,12 +11,12 @@ from typing import Any
 from ..config import Config
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
-from ..parallel.group import Group
-from ..state.snapshot import Snapshot
-from ..storage.changes import changes_between, listed
-from ..training.protocol import TrainerProtocol
+from ..processes.group import Group
+from ..program.user_calls import TrainerProtocol
+from ..rebuild.trainers import header_of
+from ..storage.differences import changes_between, listed
+from ..storage.snapshot import Snapshot
 from .identity import Description
-from .rebuild import header_of
 
 
 def purpose_of(trainer: TrainerProtocol) -> str:

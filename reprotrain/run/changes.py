@@ -7,17 +7,16 @@ from typing import Any
 from ..config import Config
 from ..errors import ReprotrainError
 from ..program import inputs
-from ..storage.changes import Change, changes_between, listed
+from ..program.user_calls import PROVENANCE, TrainerProtocol, scope_of
+from ..rebuild import provenance
+from ..storage.differences import Change, changes_between, listed
 from ..storage.folder import RunFolder
 from ..storage.inputs import WRITTEN, Input, read_inputs
 from ..storage.limits import limits_of, lowered
 from ..storage.manifest import Manifest
 from ..storage.rows import differing, is_ignored, is_opaque
-from ..training.data import PROVENANCE
-from ..training.protocol import TrainerProtocol, scope_of
-from . import provenance
 from .identity import Description, arithmetic_of, settings_of
-from .parent import late_parts_that_differ
+from .init_from import late_parts_that_differ
 
 _GONE = object()
 

@@ -15,7 +15,7 @@ from ..storage.checkpoint import Checkpoint
 from ..storage.folder import RunFolder
 from ..storage.journal import Divergence
 from ..storage.records import lasting_records
-from ..training.events import EpochClosed, Event, Stepped, Validated
+from ..training.loop_events import EpochClosed, Event, Stepped, Validated
 
 
 class Diverged(ReprotrainError):

@@ -14,24 +14,24 @@ import torch
 
 from ..errors import Interrupted, ReprotrainError
 from ..log import log
-from ..parallel.group import Group
+from ..processes.group import Group
+from ..program.user_calls import overrides, scope_of
+from ..reporting.console import conclude
+from ..reporting.listeners import Listener, chosen_listeners
+from ..state.attributes import Attributes
+from ..state.progress import EpochRecord
+from ..state.state import State
 from ..storage.checkpoint import Checkpoint
 from ..storage.files import wait_until_seen
 from ..storage.journal import Divergence
-from ..training.attributes import Attributes
-from ..training.evaluation import eval_mode_then_restore, evaluate
-from ..training.events import BetweenSteps, EpochClosed, Event, Finished, Stepped, TaskEnding
+from ..training.evaluation import evaluate
 from ..training.loop import run_epoch
-from ..training.progress import EpochRecord
-from ..training.protocol import overrides, scope_of
+from ..training.loop_events import BetweenSteps, EpochClosed, Event, Finished, Stepped, TaskEnding
 from ..training.shared_work import SharedWork
 from ..training.stages import Stages
-from ..training.state import State
 from .agreement import check_same_state
+from .checkpointer import Checkpointer
 from .identity import Description
-from .listeners import Listener, chosen_listeners
-from .listeners.checkpointer import Checkpointer
-from .listeners.console import conclude
 from .opening import Run, conclude_recheck
 
 
@@ -54,7 +54,9 @@ class Driver:
         self.listeners = []
         if self.group.is_main:
             self.checkpointer = Checkpointer(self.run, self.shared_work.check)
-            for listener in itertools.chain([self.checkpointer], chosen_listeners(self.run)):
+            for listener in itertools.chain(
+                [self.checkpointer], chosen_listeners(self.run, self.run.recheck is not None)
+            ):
                 self.listeners.append(listener)
                 self._listening.callback(listener.close)
 
@@ -149,7 +151,7 @@ class Driver:
         )
         was_finished = result is not None
         tests = not was_finished and self.run.data.get(self.state.progress.task, "test") is not None
-        is_real = not scope_of(self.state.trainer).audience.is_absent
+        is_real = not scope_of(self.state.trainer).listeners.is_absent
         calls_hook = group.is_main and is_real and overrides(self.state.trainer, "on_finish")
 
         def on(best: State) -> dict[str, Any]:
@@ -171,7 +173,7 @@ class Driver:
     def _call_on_finish(self, best: State, result: dict[str, Any]) -> None:
         with (
             best.evaluating(),
-            eval_mode_then_restore(best),
+            best.in_eval_mode(),
             torch.no_grad(),
             best.calling("on_finish"),
         ):

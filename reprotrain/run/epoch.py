@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from ..rebuild.trainers import header_of
+from ..state.progress import EpochRecord
 from ..storage.saver import write_checkpoint
-from ..training.progress import EpochRecord
 from .history import History
 from .opening import Run
-from .rebuild import header_of
 
 
 class Metrics(dict[str, float]):

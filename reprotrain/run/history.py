@@ -12,29 +12,29 @@ from typing import Any
 
 from torch import nn
 
+from ..data.datasets import Data
 from ..determinism.flags import deterministic_mode
 from ..errors import ReprotrainError
 from ..log import log, log_level
 from ..optim.optimization import one_or_all
 from ..optim.optimizers import regroup
-from ..parallel.group import Group
+from ..processes.group import Group
+from ..program.user_calls import TrainerProtocol, scope_of
+from ..progress_bars import counting
+from ..rebuild.trainers import twin_of
+from ..state.attributes import Attributes
+from ..state.core_parts import group_names, trainable
+from ..state.roots import inventory_of, restored_afterwards
+from ..state.state import State
 from ..storage import journal
 from ..storage.checkpoint import Checkpoint, Damaged, list_checkpoints, step_of
 from ..storage.folder import RunFolder
 from ..storage.manifest import Manifest
 from ..training import building
-from ..training.attributes import Attributes
-from ..training.data import Data
-from ..training.events import BetweenSteps, EpochClosed, Event, StepBegins
 from ..training.loop import run_epoch
-from ..training.parts import group_names, trainable
-from ..training.protocol import TrainerProtocol, scope_of
-from ..training.reach import inventory_of, restored_afterwards
+from ..training.loop_events import BetweenSteps, EpochClosed, Event, StepBegins
 from ..training.stages import Stages
-from ..training.state import State
-from ..waiting import counting
 from .comparison import Comparison
-from .rebuild import twin_of
 
 
 class History:

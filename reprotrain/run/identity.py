@@ -13,29 +13,29 @@ from pathlib import PurePath
 from typing import Any
 
 from ..config import Config, is_universal
+from ..data.batches import schedule_reads_length
+from ..data.datasets import Data
+from ..data.summary import Described, describe_data
 from ..determinism.arithmetic import ARITHMETIC
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
 from ..program import code
 from ..program.backup import Backup
 from ..program.inventory import Inventory, Row
+from ..program.user_calls import PROVENANCE, TrainerProtocol, overrides, scope_of
 from ..program.values import content_digest
+from ..rebuild import provenance
+from ..rebuild.origin import note_attributes, origin_of
 from ..settings import flatten, paths_in, to_plain
+from ..state.attributes import Attributes
+from ..state.roots import inventory_of
+from ..state.state import State
 from ..storage.checkpoint import Checkpoint
 from ..storage.limits import limits_of
 from ..storage.manifest import Environment, Identity
 from ..storage.rows import is_ignored, is_opaque
 from ..training import building
-from ..training.attributes import Attributes
-from ..training.data import PROVENANCE, Data
-from ..training.protocol import TrainerProtocol, overrides, scope_of
-from ..training.reach import inventory_of
-from ..training.source import schedule_reads_length
-from ..training.state import State
-from . import provenance
-from .data_summary import Described, describe_data
-from .origin import note_attributes, origin_of
-from .parent import find_parent
+from .init_from import find_parent
 
 _LONGEST_SHOWN = 80
 _INITIAL_PARTS = ("model", "buffers", "optimizer", "schedule")

@@ -14,13 +14,13 @@ from pathlib import Path
 
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
+from ..program.user_calls import TrainerProtocol
+from ..rebuild.trainers import reconfigure
 from ..settings import flatten, with_changes
 from ..storage.folder import RunFolder
 from ..storage.manifest import Manifest
-from ..training.protocol import TrainerProtocol
 from .changes import changed_rows, changed_settings, other_arithmetic, other_run, program_changes
 from .identity import Description, settings_of
-from .rebuild import reconfigure
 
 
 def choose_folder(description: Description) -> RunFolder:

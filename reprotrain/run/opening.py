@@ -15,33 +15,34 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..data.datasets import Data
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
 from ..log import log
+from ..program.user_calls import scope_of
+from ..rebuild import provenance
+from ..rebuild.source_copy import keep_source
+from ..rebuild.trainers import blueprint_of
 from ..settings import to_plain
-from ..storage.changes import changes_between, listed
+from ..state.attributes import Attributes
+from ..state.best import maximizes
+from ..state.progress import Progress
+from ..state.state import State
 from ..storage.checkpoint import FORMAT, Checkpoint
+from ..storage.differences import changes_between, listed
 from ..storage.folder import InUse, RunFolder
 from ..storage.limits import limits_of
 from ..storage.manifest import Drift, Manifest, Parent, Start, time_stamp
 from ..storage.records import Records, read_records
 from ..storage.rows import is_opaque
-from ..training.attributes import Attributes
-from ..training.data import Data
-from ..training.progress import Progress
-from ..training.protocol import scope_of
-from ..training.selection import maximizes
-from ..training.state import State
-from . import changes, provenance
+from . import changes
 from .comparison import Diverged
 from .history import History
 from .identity import Description, arithmetic_of
+from .init_from import keep_parent
 from .naming import choose_folder, new_folder
-from .parent import keep_parent
-from .rebuild import blueprint_of
 from .recheck import Recheck
 from .resume import as_stored, check_last_steps, lost_in, resume
-from .source_copy import keep_source
 
 QUICK = 60.0  # seconds. A run that has taken less is rechecked without being asked
 RECHECK = "run.recheck=all trains all steps again, and goes on if they agree"

@@ -16,7 +16,7 @@ from ..storage.journal import Divergence
 from ..storage.manifest import Manifest
 from ..storage.records import RecordsFile, read_records
 from ..storage.saver import copy_checkpoint
-from ..training.events import Event
+from ..training.loop_events import Event
 from .comparison import Comparison
 
 

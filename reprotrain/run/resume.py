@@ -10,14 +10,14 @@ from typing import Any
 
 from ..errors import ReprotrainError
 from ..log import log
+from ..program.user_calls import scope_of
+from ..state.attributes import Attributes
+from ..state.progress import Progress
+from ..state.state import State
 from ..storage.checkpoint import Checkpoint, Damaged
 from ..storage.journal import Divergence
 from ..storage.records import read_records
 from ..training import building
-from ..training.attributes import Attributes
-from ..training.progress import Progress
-from ..training.protocol import scope_of
-from ..training.state import State
 from .comparison import Diverged
 from .history import History
 from .identity import Description

@@ -17,37 +17,37 @@ import torch
 
 from .. import order
 from ..config import Config
+from ..data.datasets import Data
+from ..data.summary import tell_what_was_read
 from ..determinism import portable
 from ..determinism.flags import choose_device, deterministic_mode
 from ..errors import ProcessLost, ReprotrainError
 from ..installation import SYSTEMS
 from ..log import log, log_level
-from ..parallel.group import Group
-from ..parallel.launcher import join_launched, launched_size, place_among_neighbours
-from ..parallel.local import LocalProcesses, can_fork, process_count
+from ..processes.group import Group
+from ..processes.launcher import join_launched, launched_size, place_among_neighbours
+from ..processes.local import LocalProcesses, can_fork, process_count
+from ..program import user_calls
 from ..program.inputs import Recorder
+from ..program.user_calls import TrainerProtocol, scope_of
+from ..progress_bars import showing_progress
+from ..rebuild.importing import stop_if_only_importing
+from ..rebuild.origin import note_end_of_training, origin_of
+from ..rebuild.trainers import Factory, factory_of
+from ..reporting.console import introduce
+from ..state.attributes import Attributes
 from ..storage.checkpoint import Checkpoint
 from ..storage.inputs import read_inputs
 from ..storage.rows import differing
-from ..training import door
-from ..training.attributes import Attributes
-from ..training.data import Data
-from ..training.protocol import TrainerProtocol, scope_of
 from ..training.shared_work import CURE
 from ..training.stages import Stages
-from ..waiting import showing_progress
-from .advice import advice
 from .agreement import check_same_run, check_same_state, purpose_of
-from .data_summary import tell_what_was_read
 from .driver import Driver
 from .identity import Description, describe_run
-from .importing import stop_if_only_importing
-from .listeners.console import introduce
 from .naming import take_implied_settings
 from .opening import Run, Stored, follow_run, note_start, open_run
-from .origin import note_end_of_training, origin_of
-from .rebuild import Factory, factory_of
 from .resume import lost_in
+from .warnings import advice
 
 _NOT_TRAINING = ("", "on_finish", "snapshot", "digest")  # purposes of calls
 
@@ -142,7 +142,7 @@ class Session:
                 raise
             finally:
                 if self.driver is not None:
-                    door.show(self.trainer, self.driver.state.progress.counters())
+                    user_calls.show(self.trainer, self.driver.state.progress.counters())
 
     @contextlib.contextmanager
     def own_flags(self) -> Iterator[None]:

@@ -13,12 +13,12 @@ from typing import Any
 
 from ..errors import ReprotrainError
 from ..log import log
+from ..program import user_calls
+from ..program.user_calls import TrainerProtocol, scope_of
+from ..state.attributes import Attributes
 from ..storage.inputs import read_inputs
 from ..storage.records import lacks_epochs
 from ..storage.rows import differing
-from ..training import door
-from ..training.attributes import Attributes
-from ..training.protocol import TrainerProtocol, scope_of
 from .comparison import Comparison
 from .epoch import Epoch, epoch_of, epoch_zero
 from .opening import RECHECK, ProgramDiffers, Run, note_drift
@@ -49,7 +49,7 @@ def _finished_then_new(session: Session, initial: bool) -> Iterator[Epoch]:
         with session.working():
             finished.insert(0, epoch_zero(run, is_main, writes=is_main and not session.read_only))
         session.all_go_on()  # the others may now read its checkpoint
-    door.show(session.trainer, progress.counters())
+    user_calls.show(session.trainer, progress.counters())
     body = _Body(session, run)
     for epoch in finished:
         yield from body.run(epoch)

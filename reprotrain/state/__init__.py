@@ -1,1 +1,1 @@
-"""Reading, writing and merging declared state, whatever object holds it."""
+"""All that training changes is one `State`, whose parts know how to save and load themselves."""

@@ -112,7 +112,7 @@ class Checkpoint:
         return tensors
 
     def part(self, part: str) -> Any:
-        from ..state.encoding import decode
+        from .encoding import decode
 
         return decode(self.tree(part), self.tensors(part))
 

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from torch import Tensor
 
-from ..state.snapshot import Snapshot
 from .files import checksum, checksum_of, sync_folder, write_synced, writing
 from .saver import safetensors
+from .snapshot import Snapshot
 
 
 class FrozenFiles:

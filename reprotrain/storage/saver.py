@@ -16,10 +16,10 @@ from torch import Tensor
 
 from ..determinism.digests import raw_bytes
 from ..errors import ReprotrainError
-from ..state.encoding import DTYPES
-from ..state.snapshot import Snapshot
 from .checkpoint import FORMAT, SHARED_FILE, Checkpoint, own_file_of
+from .encoding import DTYPES
 from .files import chunks_of, sync_folder, write_synced, writing
+from .snapshot import Snapshot
 
 _MOST_COPIED = 1 << 30  # bytes
 MOST_IN_A_HEADER = 100_000_000  # bytes that the safetensors reader accepts

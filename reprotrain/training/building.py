@@ -13,27 +13,27 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..data.batches import planned_steps, schedule_reads_length
+from ..data.datasets import Data
+from ..data.stream_place import StreamPass
 from ..errors import ReprotrainError
 from ..log import log
-from ..optim.moments import kind_of, take_moments
+from ..model import weights
+from ..model.modes import back_to_train_mode
+from ..optim.carry_over import kind_of, take_moments
 from ..optim.optimization import ONLY, Optimization
 from ..optim.optimizers import parameters_of
 from ..program.inventory import Inventory
-from ..state import weights
-from ..state.snapshot import Encoded
+from ..program.user_calls import TrainerProtocol, calling, scope_of
+from ..state.attributes import Attributes
+from ..state.core_parts import Registered, model_state
+from ..state.offload import free_unused
+from ..state.progress import Progress
+from ..state.state import Part, State
 from ..storage.checkpoint import Checkpoint
+from ..storage.snapshot import Encoded
 from ..torch_private import tree_map_only
-from .attributes import Attributes
-from .data import Data
-from .door import calling
-from .modes import back_to_train_mode
-from .parking import free_unused
-from .parts import PARTS, Registered, model_state
-from .progress import Progress
-from .protocol import TrainerProtocol, scope_of
-from .source import planned_steps, schedule_reads_length
-from .state import Part, State
-from .stream_pass import StreamPass
+from .parts import PARTS
 
 # Parameters that some state trains. Loading another state into one would overwrite it. A global,
 # since two trainers can share a model as well as two states of one trainer.

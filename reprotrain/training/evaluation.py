@@ -5,30 +5,27 @@ distributed sampler pads the data, so some examples count twice. Here each batch
 own and sees the state as the evaluation began, and every output is scored once, in data order.
 """
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
+from ..data.datasets import Data
+from ..data.loader import collate
+from ..data.to_device import to_device
 from ..determinism.digests import WeightsDigest
 from ..determinism.flags import autocast
+from ..determinism.sums import Meter, Reading
 from ..errors import ReprotrainError
 from ..log import log
-from ..parallel.group import Group
-from ..state import weights
-from ..state.forward_state import ForwardState
+from ..losses.terms import has_nothing, terms_of, with_total
+from ..losses.whole_batch import resolved
+from ..model import weights
+from ..processes.group import Group
+from ..program.user_calls import Counts, TrainerProtocol, as_number, overrides, scope_of
+from ..progress_bars import counting
+from ..state.state import State
 from ..torch_private import tree_map_only
-from ..waiting import counting
-from . import losses
-from .data import Data
-from .loader import collate
-from .meter import Meter, Reading
-from .moving import to_device
-from .protocol import TrainerProtocol, overrides, scope_of
-from .scope import Counts, as_number
-from .state import State
-from .whole_batch import resolved
 
 _ROUND = 4  # batches that a process evaluates between two looks for a signal
 
@@ -48,21 +45,6 @@ class _Evaluated(NamedTuple):
     logged: list[Reading]
 
 
-@contextlib.contextmanager
-def eval_mode_then_restore(state: State) -> Iterator[ForwardState]:
-    """Put the model in eval mode, and afterwards all declared state back as it was."""
-    forward_state = state.forward_state()
-    forward_state.include_renormed_tables(state.model)
-    forward_state.begin()
-    training = state.model.training
-    state.model.eval()
-    try:
-        yield forward_state
-    finally:
-        forward_state.rewind()
-        state.model.train(training)
-
-
 def evaluate(
     state: State, data: Data, split: str, group: Group, task: int | None = None
 ) -> dict[str, float]:
@@ -70,7 +52,7 @@ def evaluate(
     examples = data.get(state.progress.task if task is None else task, split)
     done: list[_Evaluated] = []
     before, inputs = _weights_digests(state), scope_of(state.trainer).inputs
-    with state.evaluating(), eval_mode_then_restore(state) as forward_state, torch.no_grad():
+    with state.evaluating(), state.in_eval_mode() as forward_state, torch.no_grad():
         with state.calling("eval/batches", task=task) as logged:
             batches = list(state.trainer.eval_batches(examples))[: data.most_eval_batches]
         with counting(f"scoring the {split} data", len(batches), "batches") as count:
@@ -109,7 +91,7 @@ def _evaluate_batch(
     try:
         with state.calling("eval", number, task=task, examples=len(indices)) as logged:
             batch, counts = collate(trainer, examples, indices)
-            if losses.has_nothing(counts) and not overrides(trainer, "eval_step"):
+            if has_nothing(counts) and not overrides(trainer, "eval_step"):
                 return None  # its loss would be a mean over nothing
             with autocast(state.config.trainer, state.device)():
                 output = resolved(trainer.eval_step(state.model, to_device(batch, state.device)))
@@ -159,7 +141,7 @@ def losses_of(trainer: TrainerProtocol, model: Any, batch: Any) -> Any:
         return NamedLosses(loss) if type(loss) is dict else loss
     weights, totals = trainer.config.trainer.loss_weights, {}
     for name in names:
-        terms = losses.terms_of(resolved(trainer.loss(model, batch, name)))
+        terms = terms_of(resolved(trainer.loss(model, batch, name)))
         totals[name] = sum(weights.get(key, 1.0) * term for key, term in terms.items())
     return {"loss": sum(totals.values())} | totals
 
@@ -178,12 +160,12 @@ def mean_of(trainer: TrainerProtocol, outputs: list[Any]) -> dict[str, float]:
     if scope_of(trainer).optimizer_names:
         return means
     if not overrides(trainer, "eval_step"):
-        return losses.with_total(means, trainer.config.trainer)
+        return with_total(means, trainer.config.trainer)
     # An `eval_step` of the user's may return anything. What came from the default is the losses.
     names = {name for output in outputs if isinstance(output, NamedLosses) for name in output.names}
     if names and names <= means.keys() and "loss" not in means:
         terms = {name: mean for name, mean in means.items() if name in names}
-        return losses.with_total(terms, trainer.config.trainer) | means
+        return with_total(terms, trainer.config.trainer) | means
     return means
 
 

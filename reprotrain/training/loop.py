@@ -8,7 +8,7 @@ each event to its listeners. A replay stops iterating when it has come far enoug
 from collections.abc import Generator, Iterator
 
 from ..storage import journal
-from .events import BetweenSteps, EpochBegan, Event, StepBegins, Stepped
+from .loop_events import BetweenSteps, EpochBegan, Event, StepBegins, Stepped
 from .stages import Stages
 from .step import Step
 

@@ -16,8 +16,8 @@ from torch import Tensor
 from ..errors import ReprotrainError, suggestion
 from ..optim.optimization import ONLY, Optimization
 from ..optim.optimizers import needs_closure, parameters_of
-from .protocol import overrides
-from .state import State
+from ..program.user_calls import overrides
+from ..state.state import State
 
 
 @dataclass(slots=True)

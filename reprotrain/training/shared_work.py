@@ -16,10 +16,10 @@ from ..log import log
 from ..program import code
 from ..program.inventory import ABSENT, Inventory, Row
 from ..program.values import Digester, Opaque
+from ..state.attributes import STREAMING, Attributes
+from ..state.state import State
 from ..storage.rows import is_ignored, is_opaque
 from ..torch_private import writes_to
-from .attributes import STREAMING, Attributes
-from .state import State
 
 _LOADING = "collate counts __getitem__ __getitems__ __getattr__ __len__ __call__ forward".split()
 _COMPUTING = "loss eval_step distribution".split()

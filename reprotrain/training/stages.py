@@ -8,22 +8,24 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from ..data.batches import BatchSource, Source, WatchLoading
+from ..data.datasets import Data
+from ..data.saved_orders import SavedOrders
+from ..data.stream import Stream
+from ..data.stream_batches import StreamSource
 from ..errors import ReprotrainError, suggestion
 from ..log import log
+from ..model.modes import back_to_train_mode
 from ..optim.optimization import Optimization
-from ..parallel.group import Group
+from ..processes.group import Group
+from ..program.user_calls import overrides
+from ..state.best import Validation
+from ..state.offload import offloaded
+from ..state.progress import EpochRecord, Scores
+from ..state.state import State
 from .building import PreviousTask, begin_next_task
-from .data import Data
 from .evaluation import evaluate, with_derived
-from .events import EpochClosed, Event, TaskEnding, Validated
-from .modes import back_to_train_mode
-from .parking import parked
-from .progress import EpochRecord, Scores
-from .protocol import overrides
-from .selection import Validation
-from .source import Source, WatchLoading
-from .sources import source_of
-from .state import State
+from .loop_events import EpochClosed, Event, TaskEnding, Validated
 from .step import StepResult
 
 T = TypeVar("T")
@@ -69,7 +71,7 @@ class Stages:
         step = self.progress.best_step(self.config)
         if step == self.progress.step:
             return work(self.state)
-        with parked(self.state):
+        with offloaded(self.state):
             return work(self.state_at(step))
 
     def begin_epoch(self) -> None:
@@ -209,3 +211,13 @@ class Stages:
                 warns = name != "on_step_end" or self.progress.epoch_steps == 1  # once an epoch
                 back_to_train_mode(state.model, name, warns)
             self.progress.meter.add(logged)
+
+
+def source_of(state: State, data: Data, keeps_orders: bool = True) -> Source:
+    """A caller that only looks ahead keeps no orders: training may ask under another state."""
+    if isinstance(stream := data.get(state.progress.task, "train"), Stream):
+        return StreamSource(state, data, stream)
+    orders = state.part(SavedOrders).orders
+    return BatchSource(
+        state.trainer, state.progress, data, orders if keeps_orders else dict(orders)
+    )

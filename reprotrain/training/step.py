@@ -12,21 +12,20 @@ import torch
 import xxhash
 from torch import Tensor
 
+from ..data.loader import Shard
 from ..determinism.digests import WeightsDigest
-from ..determinism.sums import added
+from ..determinism.sums import Meter, Reading, added
 from ..errors import ReprotrainError
-from ..optim.gradients import clip, gradient_values
+from ..losses.terms import as_readings, check_weights, has_nothing, with_total, work_in
+from ..optim.clipping import clip, gradient_values
 from ..optim.optimization import ONLY
 from ..optim.optimizers import giving_closure, is_plain
-from ..parallel.group import Group
+from ..processes.group import Group
+from ..program.user_calls import overrides, scope_of
+from ..state.state import State
 from ..storage.journal import Record
-from . import losses
-from .backward import Backward, ShardReport, SharedBatch, some_of
-from .loader import Shard
-from .meter import Meter, Reading
+from .gradients import Backward, ShardReport, SharedBatch, some_of
 from .phases import Phase, Phases
-from .protocol import overrides, scope_of
-from .state import State
 
 
 @dataclass(slots=True)
@@ -76,8 +75,8 @@ class Step:
         weights, meter = self.weights_digest(), Meter()  # the wait for one brings the other
         meter.add(logged)
         record = self._record(batch, whole, meter, weights, rate)
-        meter.add(losses.as_readings(whole.values, whole.terms))
-        return StepResult(record, meter, losses.work_in(batch.counts, self.trainer.unit))
+        meter.add(as_readings(whole.values, whole.terms))
+        return StepResult(record, meter, work_in(batch.counts, self.trainer.unit))
 
     def is_outdated(self) -> bool:
         """Whether a hook has added or replaced a parameter."""
@@ -95,7 +94,7 @@ class Step:
         for _, theirs, _ in messages:
             for number, counts, digest in theirs:
                 every.append(counts)
-                last = last if losses.has_nothing(counts) else number
+                last = last if has_nothing(counts) else number
                 digests += digest
         return SharedBatch(shards, every, last, xxhash.xxh3_64_hexdigest(digests.encode()))
 
@@ -159,7 +158,7 @@ class Step:
             terms.add(report.terms)
             for check in report.checks:
                 check()
-        values = losses.with_total(terms.means(), self.config)
+        values = with_total(terms.means(), self.config)
         for name, penalty in penalties.items():
             values[name] = float(penalty)
             values["loss"] += values[name]
@@ -182,13 +181,13 @@ class Step:
     def _check_weights(self, passed: list[_Passed]) -> None:
         """A name may belong to a phase that the first step does not have."""
         if {each.name for each in passed} == self.state.optimizations.keys():
-            losses.check_weights(self.config, {name for each in passed for name in each.names})
+            check_weights(self.config, {name for each in passed for name in each.names})
 
     def _check_loss(self, passed: _Passed, reports: list[ShardReport]) -> None:
         """Without the penalties, which only the gradient's norm judges."""
         loss = passed.values["loss"]
         if self.penalties:
-            loss = losses.with_total(passed.terms.means(), self.config)["loss"]
+            loss = with_total(passed.terms.means(), self.config)["loss"]
         if not math.isfinite(loss):
             finite = [all(math.isfinite(v) for _, v, n in r.terms if n) for r in reports]
             bad = [report for report, is_so in zip(reports, finite, strict=True) if not is_so]

@@ -1,0 +1,187 @@
+"""The source of batches: which examples each step trains on.
+
+A resumed loader either starts its epoch again, or reads its way back to where it was. This source
+has a position that two numbers give, so it goes straight there. Each batch carries the position
+after it, and that is saved once the batch has been trained on, however far workers have read ahead.
+
+The loop knows a source only as a `Source`, and never looks inside a position. `stream_source.py`
+has the other one.
+"""
+
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
+
+from ..errors import ReprotrainError
+from ..processes.group import Group
+from ..program import code
+from ..program.user_calls import Counters, TrainerProtocol, calling, overrides
+from ..state.progress import Position, Progress
+from ..storage.limits import Limits, limits_of
+from .datasets import Data
+from .loader import Batch, Loader, Taken
+from .stream import Stream
+
+Order = Sequence[Sequence[int]]  # the batches of one pass over the data
+Orders = dict[tuple[int, int], Order]  # by task and pass
+WatchLoading = Callable[[], Callable[[], bool]]  # see `Loader.reading`
+_PASSES_ASKED_AHEAD = 100
+_DECAYING = ("cosine", "linear")
+
+
+class Source(Protocol):
+    def epoch_length(self, data_pass: int) -> int | None:
+        """The steps of an epoch that begins with this pass, if they are known."""
+
+    def epoch_goes_on(self) -> bool:
+        """Whether the open epoch has another batch."""
+
+    def reading(
+        self, count: int | None, group: Group, workers: int, watch: WatchLoading | None
+    ) -> AbstractContextManager[Iterator[Callable[[], Taken]]]:
+        """For each of the epoch's next `count` batches, a function that takes it."""
+
+
+class BatchSource:
+    """The training batches of the task that `progress` is in."""
+
+    def __init__(
+        self, trainer: TrainerProtocol, progress: Progress, data: Data, orders: Orders | None = None
+    ) -> None:
+        self.trainer, self.progress, self.data = trainer, progress, data
+        self.orders = {} if orders is None else orders  # those that have been asked for
+
+    def epoch_length(self, data_pass: int) -> int:
+        return self.trainer.config.trainer.steps_per_epoch or len(self._order(data_pass))
+
+    def epoch_goes_on(self) -> bool:
+        return self.progress.epoch_steps < self.epoch_length(self.progress.data_pass)
+
+    @contextlib.contextmanager
+    def reading(
+        self, count: int | None, group: Group, workers: int, watch: WatchLoading | None
+    ) -> Iterator[Iterator[Callable[[], Taken]]]:
+        assert count is not None
+        trainer, progress = self.trainer, self.progress
+        shards = group.share(trainer.config.trainer.shards)
+        loader = Loader(trainer, progress.counters(), self.data.get(progress.task, "train"), shards)
+        batches = self.batches(progress.position, count)
+        self._ask_past_the_limit(count)
+        is_stale = watch() if workers and watch else None
+        with loader.reading(batches, workers, is_stale) as upcoming:
+            yield (functools.partial(Taken, *taken) for taken in upcoming)
+
+    def batches(self, start: Position, count: int) -> Iterator[Batch]:
+        """The next batches, over as many passes as they take. Those before are never touched."""
+        data_pass, cursor = start
+        for used_up in [which for which in self.orders if which < (self.progress.task, data_pass)]:
+            del self.orders[used_up]
+        passes = []
+        while count > 0:  # the orders are all asked for now, so that reading ahead cannot matter
+            order = self._order(data_pass)
+            places = range(cursor, min(len(order), cursor + count))
+            passes.append((data_pass, order, places))
+            data_pass, cursor, count = data_pass + 1, 0, count - len(places)
+        return (
+            Batch(as_list(order[place]), Position(data_pass, place + 1))
+            for data_pass, order, places in passes
+            for place in places
+        )
+
+    def _ask_past_the_limit(self, count: int) -> None:
+        """For the epoch's passes that `max_steps` cuts off. An extended run would ask too late."""
+        trainer, (first, cursor) = self.trainer, self.progress.position
+        steps = (trainer.config.trainer.steps_per_epoch or 0) - self.progress.epoch_steps
+        if 0 < count < steps and overrides(trainer, "batches"):
+            left = cursor + steps
+            for data_pass in range(first, first + _PASSES_ASKED_AHEAD):
+                if (left := left - len(self._order(data_pass))) <= 0:
+                    break
+
+    def _order(self, data_pass: int) -> Order:
+        progress = self.progress
+        if (progress.task, data_pass) not in self.orders:
+            # As at the epoch's start, where an undisturbed run asks.
+            step = (
+                progress.step - progress.epoch_steps if progress.phase == "open" else progress.step
+            )
+            counters = Counters(step, progress.epoch, progress.task)
+            data = self.data.get(progress.task, "train")
+            with calling(self.trainer, counters, "batches", data_pass):
+                batches = self.trainer.batches(data, data_pass)
+                order = _as_order(batches)
+            if not order:
+                raise ReprotrainError(
+                    f"batches() gave no batch for pass {data_pass} over the data."
+                )
+            self.orders[progress.task, data_pass] = order
+        return self.orders[progress.task, data_pass]
+
+
+def planned_steps(
+    trainer: TrainerProtocol, progress: Progress, data: Data, plan: Limits | None = None
+) -> int:
+    """Count the steps in the task that is about to start, if it is not stopped early."""
+    plan = plan or limits_of(trainer.config.trainer)
+    left = (plan["max_steps"] or math.inf) - progress.step
+    if plan["epochs"] is None:
+        return int(left)
+    if isinstance(stream := data.get(progress.task, "train"), Stream):
+        return _planned_for_a_stream(stream, plan["epochs"], left)
+    source, first = BatchSource(trainer, progress, data), progress.data_pass + 1
+    # Passes may differ in length. Each one's is worth finding only if the schedule reads the sum.
+    if not schedule_reads_length(trainer):
+        return int(min(left, source.epoch_length(first) * plan["epochs"]))
+    steps = 0
+    for data_pass in range(first, first + plan["epochs"]):
+        steps += source.epoch_length(data_pass)
+        source.orders.clear()
+        if steps >= left:
+            break
+    return int(min(left, steps))
+
+
+def _planned_for_a_stream(stream: Stream, epochs: int, left: float) -> int:
+    """0 if that is not known, and nothing asks for it."""
+    trainer, config = stream.trainer, stream.trainer.config.trainer
+    length = config.steps_per_epoch or stream.stated_batches()
+    steps = min(left, length * epochs if length else math.inf) if epochs else 0
+    if steps < math.inf:
+        return int(steps)
+    if schedule_reads_length(trainer):
+        raise ReprotrainError(
+            "The schedule needs the number of steps, which a stream does not tell. "
+            "Set trainer.max_steps or trainer.steps_per_epoch."
+        )
+    return 0
+
+
+def schedule_reads_length(trainer: TrainerProtocol) -> bool:
+    """Tell whether the schedule depends on the number of steps that the task is to have."""
+    if trainer.config.schedule.name in _DECAYING:
+        return True
+    if not overrides(trainer, "build_scheduler"):
+        return False
+    function = inspect.unwrap(getattr(trainer.build_scheduler, "__func__", trainer.build_scheduler))
+    if not inspect.isfunction(function) or function.__code__.co_argcount < 3:
+        return True
+    return function.__code__.co_varnames[2] in code.variables_in(function.__code__)
+
+
+def _as_order(batches: Iterable[Any]) -> Order:
+    """An iterator, of batches or of a batch's indices, could be read only once."""
+    if isinstance(batches, Sequence):
+        is_lazy = not isinstance(batches, list | tuple)  # so it makes each batch anew
+        if is_lazy or all(isinstance(batch, Sized) for batch in batches):
+            return batches
+    return [batch if isinstance(batch, Sequence) else as_list(batch) for batch in batches]
+
+
+def as_list(indices: Any) -> list[int]:
+    if type(indices) is list:
+        return indices
+    return list(indices.tolist() if hasattr(indices, "tolist") else indices)

@@ -1,0 +1,94 @@
+"""A trainer's data sets, each built once, under a key of its own.
+
+A data set that draws its split or its noise as it is built would differ from one start to the next.
+Keyed, it is the same in every process and after every resume.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..determinism.digests import digest
+from ..determinism.keys import generator_states
+from ..errors import ReprotrainError
+from ..program.user_calls import Counters, TrainerProtocol, calling, scope_of
+from .stream import Stream, is_indexed
+
+SPLITS = ("train", "valid", "test")
+_CPU = torch.device("cpu")
+
+
+class Data:
+    def __init__(self, trainer: TrainerProtocol, most_eval_batches: int | None = None) -> None:
+        self.trainer = trainer
+        self.most_eval_batches = most_eval_batches  # `verify` cuts its trials' validations short
+        self._sets: dict[tuple[int, str], Any] = {}
+        self.own_shards: range | None = None  # while a process follows process 0 into a run
+        self._drawn: set[tuple[int, str]] = set()
+
+    def prepare(self, inherited: Mapping[str, Any]) -> None:
+        """Make the assets. Meanwhile the trainer has its parent's."""
+        scope = scope_of(self.trainer)
+        scope.assets = inherited
+        with calling(self.trainer, Counters(), "prepare"):
+            assets = self.trainer.prepare()
+        if not isinstance(assets, Mapping | None):
+            raise ReprotrainError(
+                f"prepare() must return a dict or None, not a {type(assets).__name__}."
+            )
+        scope.assets = dict(inherited if assets is None else assets)
+
+    def get(self, task: int, split: str) -> Any:
+        """Return a split of a task, or None if there is none. It is built as before step 1."""
+        if (task, split) not in self._sets:
+            trainer = self.trainer
+            with calling(trainer, Counters(task=task), f"data/{split}", task):
+                before = digest(generator_states(_CPU))
+                data = trainer.train_data() if split == "train" else trainer.eval_data(split)
+                if digest(generator_states(_CPU)) != before:
+                    self._drawn.add((task, split))
+            is_stream = split == "train" and not is_indexed(data)
+            self._sets[task, split] = (
+                Stream(trainer, task, data) if is_stream else _checked(data, split)
+            )
+        return self._sets[task, split]
+
+    def by_name(self) -> dict[str, Any]:
+        """Return the indexed data sets that have been built, each under the call that made it."""
+        return {
+            name_of(task, split): examples
+            for (task, split), examples in sorted(self._sets.items())
+            if examples is not None and not isinstance(examples, Stream)
+        }
+
+    def streams(self) -> list[Stream]:
+        return [each for each in self._sets.values() if isinstance(each, Stream)]
+
+    def was_drawn(self, task: int, split: str) -> bool:
+        """Whether building a split took random numbers."""
+        return self.get(task, split) is not None and (task, split) in self._drawn
+
+
+def name_of(task: int, split: str) -> str:
+    """Name a data set's row in the inventory."""
+    return method_of(split) + (f" of task {task + 1}" if task else "")
+
+
+def method_of(split: str) -> str:
+    return "train_data()" if split == "train" else f"eval_data('{split}')"
+
+
+def _checked(data: Any, split: str) -> Any:
+    if data is None and split != "train":
+        return None
+    method = method_of(split)
+    if not is_indexed(data):
+        raise ReprotrainError(
+            f"{method} returned a {type(data).__name__}. Only training data may be a stream: "
+            "return an object with __len__ and __getitem__, such as list(islice(stream, 1000))."
+        )
+    if not len(data):
+        way_out = "" if split == "train" else " Return None instead."
+        raise ReprotrainError(f"{method} has no examples.{way_out}")
+    return data

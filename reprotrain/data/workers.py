@@ -1,0 +1,75 @@
+"""The loader calls one function in forked workers.
+
+Torch's `DataLoader` cannot stand in for them. In its workers `get_worker_info()` answers, so a data
+set that seeds itself by it, as many do, would give other bits with workers than without. And it
+reports a dead worker from a signal handler, which may strike in the middle of an update.
+"""
+
+import multiprocessing
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from types import TracebackType
+from typing import Any, Generic, NoReturn, Self, TypeVar
+
+import cloudpickle
+import torch
+
+from ..errors import ProcessLost
+from ..processes import signals
+from ..processes.open_files import reopen_files
+
+T = TypeVar("T")
+_function: Callable[..., Any]  # in a worker. It comes with the fork, so it need not be picklable
+
+
+class Workers(Generic[T]):
+    def __init__(self, count: int, function: Callable[..., T]) -> None:
+        fork = multiprocessing.get_context("fork")
+        self._pool = ProcessPoolExecutor(count, fork, _start, (function, os.getpid()))
+        others = set(multiprocessing.active_children())
+        with signals.blocked():  # the first job forks the workers, which leave signals to us
+            self._pool.submit(int)
+        self._processes = set(multiprocessing.active_children()) - others
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def submit(self, *arguments: Any) -> Callable[[], T]:
+        """Start a call. Return a function that waits for its result."""
+        try:
+            future = self._pool.submit(_call, *arguments)
+        except BrokenProcessPool:
+            self._give_up()
+        return lambda: self._result(future)
+
+    def _result(self, future: Future[bytes]) -> T:
+        try:
+            result: T = cloudpickle.loads(future.result())
+        except BrokenProcessPool:
+            self._give_up()
+        return result
+
+    def _give_up(self) -> NoReturn:
+        for process in self._processes:  # which are deaf to the pool's own SIGTERM
+            process.kill()
+        raise ProcessLost(
+            "A loader worker died, perhaps for lack of memory. "
+            "The same command goes on from the newest checkpoint."
+        ) from None
+
+
+def _start(function: Callable[..., Any], parent: int) -> None:
+    global _function
+    _function = function
+    reopen_files()
+    signals.die_with(parent)
+    torch.set_num_threads(1)
+
+
+def _call(*arguments: Any) -> bytes:
+    return bytes(cloudpickle.dumps(_function(*arguments)))

@@ -1,0 +1,1 @@
+"""Listeners show and record what a run does. None of them changes the state."""

@@ -1,0 +1,188 @@
+"""A feed sends the journal to a dashboard.
+
+A resume makes again the steps since its checkpoint, and a logger that is called in the loop would
+send them again. But they have the same bits as before. So it is enough to keep a *mark* of how far
+the dashboard has come, and to send what lies beyond it: after a kill, after a failure, or when a
+logger is added to a finished run.
+"""
+
+import json
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self
+
+from ...log import log
+from ...settings import flatten
+from ...storage import journal
+from ...storage.files import replace_json
+from ...training.loop_events import BetweenSteps, EpochClosed, Event, Finished, Stepped, Validated
+from ..open_run import OpenRun
+
+SEND_SECONDS, RETRY_SECONDS = 5.0, 300.0
+_MOST_STEPS = 1000  # in one call
+
+Row = tuple[int, dict[str, float]]  # a step, and values by names such as "train/loss"
+Groups = dict[tuple[str, int], dict[str, float]]  # by "train", "valid" or "test", and the step
+
+
+class RunInfo(NamedTuple):
+    """Describes the run to a dashboard."""
+
+    name: str
+    project: str
+    settings: dict[str, Any]
+
+
+@dataclass
+class Mark:
+    folder: Path
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # of the run in the dashboard
+    steps: dict[str, int] = field(default_factory=dict)  # the last of "train", "valid" and "test"
+    offset: int = 0  # in the journal, after that step
+    weights: str | None = None  # their digest in that step's record
+    note: dict[str, Any] = field(default_factory=dict)  # the dashboard's own
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            plain = json.loads((folder / "mark.json").read_bytes())
+            mark, home = cls(**plain | {"folder": folder}), Path(plain["folder"])
+        except (FileNotFoundError, ValueError, TypeError, KeyError):
+            return cls(folder)
+        is_a_copy = (home / "mark.json").exists() and not home.samefile(folder)
+        return cls(folder) if is_a_copy else mark
+
+    def write(self) -> None:
+        self.folder.mkdir(exist_ok=True)
+        replace_json(self.folder / "mark.json", vars(self) | {"folder": str(self.folder)})
+
+    def rewind(self) -> None:
+        self.steps, self.offset, self.weights, self.note = {}, 0, None, {}
+
+
+class Dashboard(Protocol):
+    """Receives rows. Once opened, it must hold what the mark says, or rewind the mark."""
+
+    is_safe_at_once: bool  # else what was sent is safe from a kill only after `close`
+
+    def send(self, rows: list[Row]) -> None: ...
+
+    def close(self, finished: bool) -> None: ...
+
+
+class Feed:
+    def __init__(
+        self, run: OpenRun, name: str, connect: Callable[[RunInfo, Mark], Dashboard]
+    ) -> None:
+        self.run, self.name, self.connect, self.progress = run, name, connect, run.state.progress
+        self.scores: Groups = {
+            ("valid", v["step"]): v["metrics"] for v in run.records().validations
+        }
+        self.whole_step = 0  # the last for which no validation is due
+        self.dashboard: Dashboard | None = None
+        self.due, self.finished = 0.0, False
+        self.mark = Mark(run.folder.path / name)
+        self._guarded(self._open)
+
+    def hear(self, event: Event) -> None:
+        match event:
+            case Stepped() if self.progress.step == self.mark.steps.get("train"):
+                self._guarded(lambda: self._reach_the_mark(event.result.record))
+            case Validated():
+                self.scores["valid", event.validation["step"]] = event.validation["metrics"]
+            case BetweenSteps() | EpochClosed():
+                self.whole_step = self.progress.step
+                if time.monotonic() >= self.due:
+                    self._guarded(self._send)
+            case Finished():
+                self.scores["test", self.progress.step] = event.result["metrics"]["test"]
+                self.finished, self.whole_step = True, self.progress.step
+                if self.progress.step < self.mark.steps.get("train", 0):
+                    self._guarded(self._begin_anew)
+                self._guarded(self._send)
+
+    def close(self) -> None:
+        if self.dashboard is not None:
+            self._guarded(self._close)
+
+    def _guarded(self, work: Callable[[], object]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self.dashboard, self.due = None, time.monotonic() + RETRY_SECONDS
+            log.warning(
+                f"The logger {self.name} has failed: {type(error).__name__}: {error}\n"
+                "Training goes on. It is tried again later, and then gets what it has missed."
+            )
+
+    def _open(self) -> Dashboard:
+        manifest, trainer = self.run.manifest, self.run.state.trainer
+        settings = {
+            k: v for k, v in flatten(manifest.config).items() if k in manifest.identity.settings
+        }
+        info = RunInfo(self.run.folder.path.name, trainer.name or type(trainer).__name__, settings)
+        self.mark = Mark.read(self.mark.folder)
+        self.mark.write()  # its id, before anything bears it
+        self.dashboard = self.connect(info, self.mark)
+        return self.dashboard
+
+    def _close(self) -> None:
+        self._send()
+        assert self.dashboard is not None
+        self.dashboard.close(self.finished)
+        self.mark.write()
+
+    def _send(self) -> None:
+        dashboard = self.dashboard or self._open()
+        while True:
+            groups, offset, weights = self._unsent()
+            if not groups:
+                break
+            rows: dict[int, dict[str, float]] = {}
+            for (group, step), values in groups.items():
+                named = {f"{group}/{k}": v for k, v in values.items() if v is not None}
+                rows.setdefault(step, {}).update(named)
+            dashboard.send(sorted(rows.items()))
+            self.mark.steps |= dict(sorted(groups))
+            self.mark.offset, self.mark.weights = offset, weights
+            if dashboard.is_safe_at_once:
+                self.mark.write()
+        self.due = time.monotonic() + SEND_SECONDS
+
+    def _unsent(self) -> tuple[Groups, int, str | None]:
+        """Return the next values beyond the mark, and its offset and weights after them."""
+        mark, groups, last = self.mark, Groups(), self.whole_step
+        offset, weights = mark.offset, mark.weights
+        # Until the steps up to the mark have been made again, the journal is shorter than that.
+        if last > mark.steps.get("train", 0):
+            for record, line in journal.read_lines(self.run.folder.journal, offset):
+                if record["step"] > last or len(groups) == _MOST_STEPS:
+                    last = min(last, record["step"] - 1)
+                    break
+                groups["train", record["step"]] = journal.scalars_of(record)
+                offset, weights = offset + len(line), record["weights"]
+        groups |= {key: values for key, values in self.scores.items() if key[1] <= last}
+        new = {key: values for key, values in groups.items() if key[1] > mark.steps.get(key[0], 0)}
+        return new, offset, weights
+
+    def _reach_the_mark(self, record: journal.Record) -> None:
+        size = self.run.folder.journal.stat().st_size
+        if record["weights"] != self.mark.weights:
+            self._begin_anew()
+        elif size != self.mark.offset:  # what is logged may be a time
+            self.mark.offset = size
+            self.mark.write()
+
+    def _begin_anew(self) -> None:
+        """Start a new run in the dashboard, as steps that it has were recomputed differently."""
+        log.warning(
+            f"An earlier start sent {self.name} steps up to {self.mark.steps['train']} that are no "
+            "longer this run's. It gets the whole run anew."
+        )
+        dashboard, self.dashboard, self.mark = self.dashboard, None, Mark(self.mark.folder)
+        self.mark.write()
+        if dashboard is not None:
+            dashboard.close(False)

@@ -1,0 +1,225 @@
+"""The listener that makes a run resumable: it keeps the journal, and saves checkpoints.
+
+A checkpoint that is ahead of the journal, or a result that is ahead of the checkpoint, would tell
+of steps that a resume then lacks. So each save goes in one order: the journal is synced, the
+checkpoint is committed, the result is written, and only then are older checkpoints deleted.
+"""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..errors import ReprotrainError
+from ..log import log
+from ..program.code import is_users
+from ..program.inputs import file_now
+from ..program.user_calls import scope_of
+from ..rebuild import provenance
+from ..rebuild.source_copy import keep_source
+from ..rebuild.trainers import header_of
+from ..reporting.result import ResultFile
+from ..state.attributes import Attributes
+from ..storage.checkpoint import step_of
+from ..storage.frozen import FrozenFiles
+from ..storage.inputs import InputsFile
+from ..storage.journal import Journal
+from ..storage.records import RecordsFile
+from ..storage.retention import Retention
+from ..storage.saver import Saver, write_checkpoint
+from ..storage.snapshot import Snapshot
+from ..training.loop_events import (
+    BetweenSteps,
+    EpochBegan,
+    EpochClosed,
+    Event,
+    Stepped,
+    TaskEnding,
+    Validated,
+)
+from ..training.shared_work import NotShareable
+from .comparison import Comparison
+from .opening import RECHECK, UNSEEN, ProgramDiffers, Run
+
+
+class Checkpointer:
+    """`check` is called before each save, and may refuse it."""
+
+    def __init__(self, run: Run, check: Callable[[], None]) -> None:
+        self.check, self.is_rechecking = check, run.recheck is not None
+        self.state, self.folder, self.config = run.state, run.folder, run.state.config
+        self.manifest, self.inputs = run.manifest, scope_of(run.state.trainer).inputs
+        self.modules, self.modules_at_the_start = set[str](), set(sys.modules)
+        self.header = header_of(run.state.trainer)
+        size = run.newest.state["journal_bytes"] if run.newest else 0
+        self.journal = Journal(run.folder.journal, run.state.progress.step, size)
+        self.saved_size = self.journal.size
+        # These steps are computed again anyway, and show what an object's pickle has left out.
+        self.tail = Comparison(record for record, _ in self.journal.tail if run.is_unchanged)
+        self.inputs_file = InputsFile(run.folder.inputs)
+        records = run.records()
+        self.records = RecordsFile(run.folder.records, records, vars(run.state.progress))
+        epoch_ends = [record["step"] for record in records.epochs]
+        self.retention = Retention(run.folder.checkpoints, self.config.checkpoint.keep, epoch_ends)
+        self.results = ResultFile(run)
+        self.saver, self.frozen_files = Saver(), FrozenFiles(run.folder.checkpoints)
+        self.shares_frozen = self.config.checkpoint.frozen == "once"
+        self.newest: Path | None = run.newest.path if run.newest else None
+        self.saved_at = time.monotonic()
+        self.began = self.saved_at - ((run.newest and run.newest.state["seconds"]) or 0)
+        self.whole_at = step_of(self.newest) if self.newest else 0  # the last that lacks nothing
+        self.told_of: set[str] = set()
+        self.step_is_done = False  # else a save is "pending": a validation or a task's end is due
+        self.step_is_best = False
+        self.has_reserved = False
+        if not run.finished:
+            self.results.write("interrupted")  # true if this process is killed
+
+    def hear(self, event: Event) -> None:
+        progress = self.state.progress
+        match event:
+            case BetweenSteps():
+                self.step_is_done = True
+                self._save_if_due()
+            case Stepped():
+                self.step_is_done = self.step_is_best = False
+                if divergence := self.tail.difference(event):
+                    self.journal.cut_back(self.saved_size, with_tail=True)
+                    raise ProgramDiffers(self.folder, UNSEEN.format(divergence), [], RECHECK)
+                self._write_inputs()
+                self.journal.append(event.line)
+            case EpochBegan():
+                self.step_is_done = False
+                is_best = progress.best_step(self.config) == progress.step
+                self.step_is_best = is_best and bool(progress.validations)
+            case Validated():
+                self.step_is_best = progress.best(self.config) is event.validation
+                self.records.add("validations", event.validation, vars(progress))
+            case TaskEnding():
+                if event.work:  # which can be long
+                    self._save_this_step(background=False)
+                self.saver.wait()
+            case EpochClosed():
+                self.records.add("epochs", event.record, vars(progress))
+                path = self.folder.checkpoint_path(progress.step)
+                self._save(path, event.snapshot, False, hurries=not progress.finished(self.config))
+                self.step_is_done = True
+
+    def save_and_wait(self) -> int:
+        """Save now. Return the step that the run will go on from."""
+        self._save_this_step(background=False)
+        self.saver.wait()
+        return self.results.step
+
+    def note_failure(self, error: BaseException) -> None:
+        try:
+            self.saver.wait()
+        finally:
+            if isinstance(error, NotShareable):  # so no later start compares its steps with these
+                self.journal.cut_back(self.saved_size, with_tail=False)
+            if isinstance(error, Exception):
+                self.results.write_failed(error)
+
+    def close(self) -> None:
+        self.saver.close()
+        with contextlib.suppress(ReprotrainError):
+            self.inputs.release_outputs()
+            self._write_inputs()
+        self.inputs_file.close()
+        self.journal.close()
+        self.records.close()
+
+    def _save_if_due(self) -> None:
+        self.saver.poll()
+        rule = self.config.checkpoint
+        by_steps = rule.every_steps and self.state.progress.step % rule.every_steps == 0
+        by_clock = rule.every_minutes and time.monotonic() - self.saved_at > 60 * rule.every_minutes
+        if by_steps or by_clock or self.step_is_best:
+            self._save_this_step(background=True)
+        elif rule.every_steps and not self.has_reserved and self.state.optimization.optimizer.state:
+            self.has_reserved = True  # now that the moments exist, the state has its full size
+            snapshot = self.state.capture()
+            if self.shares_frozen:
+                snapshot.remove_frozen()
+            self.saver.reserve(snapshot)
+
+    def _save_this_step(self, background: bool) -> None:
+        """Save within an epoch, unless this step has its checkpoint."""
+        step = self.state.progress.step
+        path = self.folder.checkpoint_path(step, pending=not self.step_is_done)
+        if step and self.newest not in (path, self.folder.checkpoint_path(step)):
+            self._save(path, self.state.capture(), background, hurries=background)
+
+    def _write_inputs(self) -> None:
+        if self.inputs.unsaved:
+            self.inputs_file.add(self.inputs.unsaved)
+            self.inputs.unsaved = []
+
+    def _note_late_imports(self) -> None:
+        """Record what was first imported in training, which decides the bits as anything does."""
+        if len(self.modules) == len(sys.modules):
+            return
+        new, self.modules = sys.modules.keys() - self.modules, set(sys.modules)
+        manifest = self.manifest
+        packages = provenance.packages().items() - manifest.environment.packages.items()
+        late = [name for name in new - self.modules_at_the_start if name in sys.modules]
+        files = {name: getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in late}
+        own = {name: file for name, file in files.items() if is_users(file)}
+        unknown = (
+            file for name, file in own.items() if f"the module {name}" not in manifest.inventory
+        )
+        self.inputs.add(map(file_now, unknown))
+        if packages or own:
+            manifest.environment.packages |= packages
+            if not self.is_rechecking:
+                keep_source(self.folder, manifest, self.state.progress.step, only_new=True)
+            self.folder.write_manifest(manifest)
+
+    def _note_what_is_lost(self, tree: dict[str, Any]) -> None:
+        if not (tree["lost"] or tree["unread"]):
+            self.whole_at = self.state.progress.step
+        if new := sorted({*tree["worth_telling"], *tree["by_both"]} - self.told_of):
+            self.told_of.update(new)
+            name = new[0].removeprefix("self.")
+            log.warning(
+                f"No checkpoint can give back {', '.join(new)}, so a resume will have to replay "
+                f'steps. To spare that, make it once and declare it: self.register("{name}", ...). '
+                f'Or if it changes no result: self.ignore("{name}").'
+            )
+
+    def _save(self, path: Path, snapshot: Snapshot, background: bool, hurries: bool) -> None:
+        # All that the commit needs of the live state is read now, since training may go on.
+        progress, attributes = self.state.progress, self.state.part(Attributes)
+        attributes.may_hurry = hurries
+        self.state.complete(snapshot)
+        attributes.may_hurry = False
+        self.check()
+        self._note_what_is_lost(snapshot.parts[Attributes.name].tree)
+        self._note_late_imports()
+        self.inputs.release_outputs()
+        self._write_inputs()
+        seconds, self.saved_size = round(time.monotonic() - self.began, 1), self.journal.size
+        snapshot.notes |= self.header | {"journal_bytes": self.journal.size, "seconds": seconds}
+        ends_epoch = progress.phase == "closed"
+        kept, summary = progress.steps_to_keep(self.config), self.results.summarize()
+        kept += [self.manifest.forked_at, self.whole_at]
+
+        def commit() -> None:
+            self.journal.sync()
+            self.records.sync()
+            self.inputs_file.sync()
+            write_checkpoint(path, snapshot)
+            self.results.advance(summary, path, snapshot.fingerprint())
+            self.retention.prune(path, ends_epoch, kept)
+            self.frozen_files.delete_unused(path)
+
+        self.saver.wait()
+        if self.shares_frozen:  # now, so that they need no copy
+            self.frozen_files.take_from(snapshot)
+        if background:
+            self.saver.start(snapshot, commit)
+        else:
+            commit()
+        self.newest, self.saved_at = path, time.monotonic()

@@ -1,0 +1,250 @@
+"""The parts that every run has: weights, buffers, the optimizer, the counters, the assets.
+
+`training/parts.py` lists them beside the optional ones.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..determinism.keys import generator_states
+from ..errors import ReprotrainError
+from ..model import pruning, weights
+from ..optim.carry_over import take_moments
+from ..optim.clipping import LossScale
+from ..optim.optimization import ONLY, Optimization, by_name, one_or_all
+from ..optim.optimizers import parameters_of, regroup
+from ..program.registered import Entry, tensors_of
+from ..program.user_calls import scope_of
+from ..storage.checkpoint import Checkpoint
+from ..storage.encoding import decode
+from ..storage.snapshot import Encoded, Layout
+from .averaging import final_weights
+from .state import Part, State
+
+
+class Generators(Part):
+    """For readers of the format. Nothing loads them: each call is keyed anew."""
+
+    name = "generators"
+    layout = Layout(fingerprinted=False)
+
+    def read(self, state: State) -> Encoded:
+        return Encoded.of(generator_states(state.device), self.name)
+
+
+class Registered(Part):
+    """What the user has declared with `self.register`."""
+
+    name = "registered"
+    for_prediction = True
+
+    def read(self, state: State) -> Encoded:
+        encoded = Encoded.of(state.registry.read(), self.name)
+        # A generator's state is a tensor of bytes, which stays on the CPU wherever the run moves.
+        encoded.notes["on_device"] = [
+            name
+            for name, tensor in encoded.tensors.items()
+            if tensor.device == state.device and not (tensor.is_cpu and tensor.dtype == torch.uint8)
+        ]
+        return encoded
+
+    def load(self, state: State, checkpoint: Checkpoint) -> None:
+        for name, value in self._stored(state, checkpoint).items():
+            if name in state.registry:  # to predict, `build_optimizer` has not registered its own
+                state.registry[name].write(value)
+
+    def inherit(self, state: State, parent: Checkpoint) -> None:
+        state.registry.inherit(self._stored(state, parent))
+
+    def _stored(self, state: State, checkpoint: Checkpoint) -> dict[str, Any]:
+        tensors = checkpoint.tensors(self.name)
+        # A CPU's checkpoint cannot tell which bytes belong on a GPU, but the new objects can.
+        built = Encoded.of(state.registry.read(), self.name).tensors if tensors else {}
+        bytes_on_gpu = {k for k, t in built.items() if t.is_cuda and t.dtype == torch.uint8}
+        for name in {*checkpoint.state["on_device"], *(bytes_on_gpu & tensors.keys())}:
+            tensors[name] = tensors[name].to(state.device)
+        return dict(decode(checkpoint.tree(self.name), tensors))
+
+
+class Weights(Part):
+    """The dense tensors of the model's `state_dict`, under their own names."""
+
+    name = "model"
+    layout = Layout(own_file=True)
+    for_prediction = True
+
+    def read(self, state: State) -> Encoded:
+        encoded = Encoded.named(weights.read(state.model)[0])
+        encoded.notes["masked"] = pruning.masked(state.model)
+        named = state.model.named_parameters(remove_duplicate=False)
+        encoded.frozen = {weights.plain(name) for name, p in named if not p.requires_grad}
+        return encoded
+
+    def load(self, state: State, checkpoint: Checkpoint) -> None:
+        pruning.add_masks(state.model, checkpoint.state["masked"])
+        is_final = not state.optimizations  # such a state only predicts
+        weights.write(state.model, model_state(checkpoint, is_final), state.device)
+
+
+class Buffers(Part):
+    """The rest of the model's state, and which parameters are frozen."""
+
+    name = "buffers"
+    for_prediction = True
+
+    def read(self, state: State) -> Encoded:
+        frozen = [
+            name for name, p in weights.parameters(state.model).items() if not p.requires_grad
+        ]
+        encoded = Encoded.of({"values": weights.read(state.model)[1], "frozen": frozen}, self.name)
+        encoded.frozen = set(encoded.tensors)  # masks and tables of positions, as a rule
+        return encoded
+
+    def load(self, state: State, checkpoint: Checkpoint) -> None:
+        frozen = checkpoint.tree(self.name)["frozen"]  # the values came with the weights
+        for name, parameter in weights.parameters(state.model).items():
+            parameter.requires_grad_(name not in frozen)
+
+
+def model_state(checkpoint: Checkpoint, is_final: bool = False) -> dict[str, Any]:
+    """Both parts of the model as one, since a strict load needs all its names at once."""
+    values: dict[str, Any] = checkpoint.part(Buffers.name)["values"]
+    return (final_weights(checkpoint) if is_final else checkpoint.tensors(Weights.name)) | values
+
+
+class OptimizerState(Part):
+    """The optimizer's `state_dict`, or each one's under its name."""
+
+    name = "optimizer"
+    layout = Layout(own_file=True)
+
+    def read(self, state: State) -> Encoded:
+        def moments(optimizer: Optimizer) -> dict[str, Any]:
+            return {"kind": type(optimizer).__name__, **optimizer.state_dict()}
+
+        encoded = Encoded.of(_of_each(state, lambda each: moments(each.optimizer)), self.name)
+        # A `state_dict` only numbers the parameters, and training may have added some.
+        groups = _of_each(state, lambda each: group_names(state, each.optimizer))
+        encoded.notes = {"parameter_groups": groups, "optimizers": optimizer_names(state)}
+        return encoded
+
+    def load(self, state: State, checkpoint: Checkpoint) -> None:
+        if (stored := checkpoint.state["optimizers"]) != optimizer_names(state):
+            raise ReprotrainError(
+                f"{checkpoint.path} holds {stored or 'one optimizer'}, but build_optimizer() "
+                f"returns {optimizer_names(state) or 'one optimizer'}."
+            )
+        for each, groups in _paired(state, checkpoint.state["parameter_groups"]):
+            if groups:
+                regroup(each.optimizer, groups, trainable(state, state.model))
+        for each, moments in _paired(state, checkpoint.part(self.name)):
+            Entry(each.optimizer).write(moments)
+
+    def inherit(self, state: State, parent: Checkpoint) -> None:
+        """Take over the moments. The rate and other settings stay this run's."""
+        if not state.config.trainer.init_optimizer:
+            return
+        is_one = not parent.state["optimizers"]
+        theirs = by_name(parent.part(self.name), is_one) if parent.has(self.name) else {}
+        for name, each in state.optimizations.items():
+            stored = theirs.get(name, {"kind": "no optimizer", "param_groups": []})
+            old = stored["kind"], sum(len(group["params"]) for group in stored["param_groups"])
+            new = type(each.optimizer).__name__, len(parameters_of(each.optimizer))
+            if old != new:
+                raise ReprotrainError(
+                    f"trainer.init_optimizer: {name and name + ': '}the parent has {old[0]} over "
+                    f"{old[1]} tensors, and this run {new[0]} over {new[1]}. Set it to false."
+                )
+            take_moments(each.optimizer, stored["state"])
+
+
+def optimizer_names(state: State) -> list[str]:
+    """Empty if there is one."""
+    return [name for name in state.optimizations if name != ONLY]
+
+
+def _of_each(state: State, read: Callable[[Optimization], Any]) -> Any:
+    return one_or_all({name: read(each) for name, each in state.optimizations.items()})
+
+
+def _paired(state: State, stored: Any) -> list[tuple[Optimization, Any]]:
+    """Each optimization with its share of what `_of_each` gave."""
+    shares = by_name(stored, ONLY in state.optimizations)
+    return [(each, shares[name]) for name, each in state.optimizations.items()]
+
+
+def group_names(state: State, optimizer: Optimizer) -> list[list[str | None]]:
+    """The parameters of each of an optimizer's groups, by name."""
+    names = {parameter: name for name, parameter in trainable(state, state.model).items()}
+    return [[names.get(p) for p in group["params"]] for group in optimizer.param_groups]
+
+
+def trainable(state: State, model: nn.Module) -> dict[str, Tensor]:
+    """The tensors that an optimizer may hold, each under a name that a later start knows too."""
+    registered = {
+        f"registered/{name}/{place}": tensor
+        for name, entry in state.registry.items()
+        for place, tensor in enumerate(tensors_of(entry.target))
+    }
+    return {**registered, **weights.parameters(model)}
+
+
+class Schedule(Part):
+    name = "schedule"
+
+    def read(self, state: State) -> Encoded:
+        states = _of_each(state, lambda each: each.scheduler and each.scheduler.state_dict())
+        return Encoded.of(states, self.name)
+
+    def load(self, state: State, checkpoint: Checkpoint) -> None:
+        for each, stored in _paired(state, checkpoint.part(self.name)):
+            if each.scheduler is not None:
+                each.scheduler.load_state_dict(stored)
+
+
+class Scaler(Part):
+    name = "scaler"
+
+    def read(self, state: State) -> Encoded:
+        scales = _of_each(state, lambda each: each.loss_scale and vars(each.loss_scale))
+        return Encoded.of(scales, self.name)
+
+    def load(self, state: State, checkpoint: Checkpoint) -> None:
+        for each, stored in _paired(state, checkpoint.part(self.name)):
+            if each.loss_scale is not None:
+                each.loss_scale = LossScale(**stored)
+
+
+class SavedProgress(Part):
+    """It is read before the state is built, since the task decides the model."""
+
+    name = "progress"
+    layout = Layout(fingerprinted=False)
+    for_prediction = True
+
+    def read(self, state: State) -> Encoded:
+        progress = state.progress
+        encoded = Encoded.of(progress.to_plain(), self.name)
+        encoded.notes = {"step": progress.step, "best_step": progress.best_step(state.config)}
+        return encoded
+
+
+class Assets(Part):
+    """What `prepare` returned. Training prepares them again; `load` and a later run read these."""
+
+    name = "assets"
+    layout = Layout(fingerprinted=False)  # they are in the identity
+    for_prediction = True
+
+    def __init__(self) -> None:
+        self._encoded: Encoded | None = None  # once: a large vocabulary would hold up each save
+
+    def read(self, state: State) -> Encoded:
+        if self._encoded is None:
+            self._encoded = Encoded.of(scope_of(state.trainer).assets, self.name)
+            self._encoded.frozen = set(self._encoded.tensors)
+        return self._encoded

@@ -1,0 +1,49 @@
+"""Keeping one state at a time on a GPU.
+
+A model that fills the GPU would train for days, and die when its best checkpoint is loaded beside
+it for the final test. So the live state waits in the host's memory meanwhile.
+"""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..program.registered import tensors_of
+from ..torch_private import tree_leaves
+from .state import State
+
+
+def free_unused(device: torch.device) -> None:
+    """A model and its optimizer refer to themselves, so they outlive their last use."""
+    if device.type == "cuda":
+        gc.collect()
+
+
+@contextlib.contextmanager
+def offloaded(state: State) -> Iterator[None]:
+    """The tensors keep their values, but no address or gradient. So no step may follow."""
+    for parameter in state.parameters():
+        parameter.grad = None
+    places = {tensor: tensor.device for tensor in _tensors(state) if tensor.is_cuda}
+    for tensor in places:
+        tensor.data = tensor.data.cpu()
+    try:
+        yield
+    finally:
+        free_unused(state.device)
+        for tensor, device in places.items():
+            tensor.data = tensor.data.to(device)
+        if places:
+            state.model.to(state.device)  # cuDNN's RNNs then put their weights side by side again
+
+
+def _tensors(state: State) -> list[Tensor]:
+    moments = [[*each.optimizer.state.values()] for each in state.optimizations.values()]
+    # What was registered before the model stays, since a twin of the trainer copies it from here.
+    built = [tensors_of(entry.target) for entry in state.registry.values() if entry.with_model]
+    own = [*state.model.parameters(), *state.model.buffers(), built]
+    held = tree_leaves([own, moments, [part.tensors() for part in state.extensions]])
+    return [tensor for tensor in held if isinstance(tensor, Tensor) and tensor.is_leaf]

@@ -1,0 +1,67 @@
+"""Where the inventory of a run begins: its data sets, its model and its trainer."""
+
+import contextlib
+import dataclasses
+from collections.abc import Collection, Iterator
+from typing import Any, Protocol
+
+from torch.optim import Optimizer
+
+from ..model import weights
+from ..program.backup import Backup
+from ..program.inventory import Inventory, Row, Scope
+from ..program.user_calls import PROVENANCE, TrainerProtocol, scope_of
+from ..settings import paths_in
+from .state import State
+
+
+class DataSets(Protocol):
+    def by_name(self) -> dict[str, Any]: ...
+
+
+def inventory_of(
+    trainer: TrainerProtocol,
+    data: DataSets | None,
+    state: State | None = None,
+    unread: Collection[str] = (),
+) -> Inventory:
+    """Take the inventory. The settings, the weights and the optimizer are compared as such."""
+    config, scope = trainer.config, scope_of(trainer)
+    roots = [Row(name, each, "data") for name, each in (data.by_name() if data else {}).items()]
+    for name, asset in scope.assets.items() if data else ():
+        if name != PROVENANCE:
+            roots.append(Row(f"assets[{name!r}]", asset, "data", names=frozenset(["assets"])))
+    declared = {id(config): "the settings", id(config.trainer): "the trainer's settings"}
+    if state is not None:
+        roots += _of_the_model(state, declared)
+    sections = [type(each) for each in (config, *vars(config).values())]
+    classes = [cls for cls in sections if dataclasses.is_dataclass(cls)]
+    roots += [Row("self", trainer, "self"), Row("the settings' classes", classes, "code")]
+    places = {path: key for key, path in paths_in(config).items() if isinstance(path, str)}
+    registered, metric = scope.registry.target_ids(), config.validation.metric
+    return Inventory(Scope(roots, declared, registered, scope.ignored, places, metric, unread))
+
+
+@contextlib.contextmanager
+def restored_afterwards(
+    trainer: TrainerProtocol, data: DataSets, large: Collection[str] = ()
+) -> Iterator[None]:
+    """Put back what a block changes in the trainer and the data, as far as a `Backup` can."""
+    backup = Backup(inventory_of(trainer, data), large)
+    try:
+        yield
+    finally:
+        backup.restore(inventory_of(trainer, data))
+
+
+def _of_the_model(state: State, declared: dict[int, str]) -> Iterator[Row]:
+    model: Any = state.model
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        declared[id(tensor)] = f"the model's {weights.plain(name)}"
+    yield Row("model", model, "model")
+    for number, each in enumerate(state.optimizations.values()):
+        optimizer: Optimizer = each.optimizer
+        declared[id(optimizer)] = f"optimizer.{number}"
+        if each.scheduler is not None:
+            declared[id(each.scheduler)] = f"schedule {number}"
+        yield Row(f"optimizer.{number}", optimizer, "model")

@@ -1,0 +1,217 @@
+"""All that training changes, as one value: the counters, and a table of parts.
+
+A resume drifts when something that training changes is not saved, or is saved and not loaded. That
+happens wherever the things to save are listed by hand, once for each use. Here each is a `Part`,
+which says how it is read and loaded. Saving, loading, the fingerprint and `export` all walk the one
+table of them, in `parts.py`.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, ClassVar, SupportsFloat, TypeVar
+
+from torch import Tensor, nn
+
+from ..config import Config
+from ..determinism.sums import Reading
+from ..errors import ReprotrainError
+from ..optim.optimization import Optimization, one_or_all
+from ..optim.optimizers import parameters_of
+from ..processes.group import Group
+from ..program import user_calls
+from ..program.user_calls import TrainerProtocol, scope_of
+from ..storage.checkpoint import Checkpoint
+from ..storage.snapshot import Encoded, Layout, Snapshot
+from .gpu_shard_merge import GpuForwardState
+from .progress import Progress
+from .shard_merge import ForwardState
+
+P = TypeVar("P", bound="Part")
+
+
+class Part:
+    """One named part of the state. Each state has an instance of its own."""
+
+    name: ClassVar[str]
+    layout: ClassVar[Layout] = Layout()
+    for_prediction: ClassVar[bool] = False  # `load` loads it, and `export` keeps it
+
+    @classmethod
+    def is_used(cls, trainer: TrainerProtocol) -> bool:
+        """Tell whether a run with this trainer's settings has the part."""
+        return True
+
+    def read(self, state: "State") -> Encoded:
+        raise NotImplementedError
+
+    def load(self, state: "State", checkpoint: Checkpoint) -> None:
+        """Take the stored value, in a state that has just been built."""
+
+    def inherit(self, state: "State", parent: Checkpoint) -> None:
+        """Take what a new run should have of the checkpoint that `trainer.init_from` names."""
+
+
+class Extension(Part):
+    """A part that also has a say in training. The step and the loop call each one that there is."""
+
+    title: ClassVar[str]  # for messages
+    # A part that is made from a task's best checkpoint is newer than that checkpoint. So a later
+    # run, which begins from its parent's best, takes this part from the parent's newest. It
+    # needs a `Layout` with a file of its own.
+    made_from_the_best: ClassVar[bool] = False
+
+    def begin_task(self, state: "State") -> None:
+        """The state has the weights that a task starts from. Not called when it is only loaded."""
+
+    def check(self, state: "State") -> None:
+        """Refuse, before the first step, what would fail later."""
+
+    def penalty(self, state: "State") -> Callable[[], SupportsFloat] | None:
+        """Return, for the coming epoch, a function that adds a term's gradient to the summed one.
+
+        That function returns the term's value, which joins the loss under the part's name.
+        """
+        return None
+
+    def tensors(self) -> list[Tensor]:
+        """Those that it keeps on the device, so that they can make room."""
+        return []
+
+    def after_update(self, state: "State") -> None:
+        """The weights have just changed. Change the part, alike on every process."""
+
+    def evaluating(self, state: "State") -> AbstractContextManager[None]:
+        """Put other weights into the model while it is scored, and then the trained ones back."""
+        return contextlib.nullcontext()
+
+    def work_at_task_end(self, config: Config) -> str | None:
+        """What `end_task` is about to do, for the log; None if it need not be called."""
+        return None
+
+    def end_task(self, best: "State", data: Any, group: Group) -> None:
+        """Act on the state at the task's best step, and leave it as it is. `data` is a `Data`."""
+
+    def reopen_task(self, state: "State") -> None:
+        """Undo `end_task`: the run has been extended, and the task goes on."""
+
+
+class State:
+    """`building.py` makes one. A trainer has one at a time, as it holds registered objects."""
+
+    def __init__(
+        self,
+        trainer: TrainerProtocol,
+        progress: Progress,
+        model: nn.Module,
+        parts: Iterable[Part],
+    ) -> None:
+        self.trainer, self.config, self.device = trainer, trainer.config, trainer.device
+        self.progress = progress
+        self.model = model
+        self.optimizations: dict[str, Optimization] = {}  # they are built for the model, so later
+        self.registry = scope_of(trainer).registry
+        self.parts = list(parts)
+        self.extensions = [part for part in self.parts if isinstance(part, Extension)]
+        # Surrounds the work that processes share, where `shared_work.py` may watch it.
+        self.sharing: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+        self.calls_loss_twice = False  # for one shard of a step
+        scope_of(trainer).reserved_metrics = (
+            "loss",
+            *(part.name for part in self.extensions if type(part).penalty is not Extension.penalty),
+        )
+
+    @property
+    def optimization(self) -> Optimization:
+        """The only one, or the first."""
+        assert self.optimizations, "this state was loaded only to predict"
+        return next(iter(self.optimizations.values()))
+
+    def optimizers(self) -> Any:
+        """As `build_optimizer` returned them: one, or a dict."""
+        return one_or_all({name: each.optimizer for name, each in self.optimizations.items()})
+
+    def optimized(self) -> list[Tensor]:
+        optimizers = (each.optimizer for each in self.optimizations.values())
+        return [*dict.fromkeys(p for optimizer in optimizers for p in parameters_of(optimizer))]
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """With the weights that are to be scored, which an extension may choose."""
+        with contextlib.ExitStack() as stack:
+            for extension in self.extensions:
+                stack.enter_context(extension.evaluating(self))
+            yield
+
+    @contextlib.contextmanager
+    def in_eval_mode(self) -> Iterator[ForwardState]:
+        """Put the model in eval mode, and afterwards all declared state back as it was."""
+        forward_state = self.forward_state()
+        forward_state.include_renormed_tables(self.model)
+        forward_state.begin()
+        training = self.model.training
+        self.model.eval()
+        try:
+            yield forward_state
+        finally:
+            forward_state.rewind()
+            self.model.train(training)
+
+    @property
+    def task_name(self) -> str:
+        return self.config.trainer.tasks[self.progress.task]
+
+    def part(self, kind: type[P]) -> P:
+        return next(part for part in self.parts if isinstance(part, kind))
+
+    def calling(
+        self, purpose: str, counter: int = 0, *, task: int | None = None, **options: Any
+    ) -> AbstractContextManager[list[Reading]]:
+        """The door, at this state's counters. `task` names an earlier one, to be evaluated."""
+        return user_calls.calling(
+            self.trainer, self.progress.counters(task), purpose, counter, **options
+        )
+
+    def forward_state(self) -> ForwardState:
+        kind = GpuForwardState if self.device.type == "cuda" else ForwardState
+        return kind(self.model, self.registry, self.device)
+
+    def parameters(self) -> list[Tensor]:
+        """The model's parameters, then any others that the optimizer has."""
+        own = dict.fromkeys(self.model.parameters())
+        others = [p for p in self.optimized() if p not in own]
+        registered = self.registry.tensors() if others else set()
+        if lost := [list(p.shape) for p in others if p not in registered]:
+            raise ReprotrainError(
+                f"The optimizer trains tensors of shapes {lost} that are not in the model, so no "
+                "checkpoint would hold them. Put them in the model, or self.register them."
+            )
+        return [*own, *others]
+
+    def reopen(self) -> None:
+        """If the run has been extended, forget what was done only because it ended here."""
+        if self.progress.step and self.progress.reopen(self.config):
+            for extension in self.extensions:
+                extension.reopen_task(self)
+
+    def capture(self) -> Snapshot:
+        """Return the parts that make up the fingerprint."""
+        return self.complete(Snapshot(), only_fingerprinted=True)
+
+    def complete(self, snapshot: Snapshot, only_fingerprinted: bool = False) -> Snapshot:
+        """Add the parts that a snapshot lacks, which makes it a checkpoint.
+
+        The two stages are needed because the progress records each epoch's fingerprint.
+        """
+        with self.calling("snapshot", self.progress.step):
+            for part in self.parts:
+                wanted = part.layout.fingerprinted or not only_fingerprinted
+                if wanted and part.name not in snapshot.parts:
+                    snapshot.add(part.name, part.layout, part.read(self))
+        return snapshot
+
+    def load(self, checkpoint: Checkpoint, only_for_prediction: bool = False) -> None:
+        with self.calling("restore", self.progress.step):
+            for part in self.parts:
+                if part.for_prediction or not only_for_prediction:
+                    part.load(self, checkpoint)

@@ -1,0 +1,282 @@
+"""A batch's gradient, the same on any number of processes.
+
+Data-parallel training gives other bits on each number of processes: each has its own dropout
+masks, takes its own mean, and the gradients are added in another order. Here a batch is always cut
+into the same shards. Each has its own key and its share of the whole batch's count, and their
+gradients are added in one fixed tree. A process is only a place where some of them are computed.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..data.loader import Shard
+from ..data.to_device import Upload, copied
+from ..determinism.flags import autocast
+from ..determinism.keys import generator_states, set_generator_states
+from ..determinism.sums import Reading, added
+from ..determinism.tree_sum import Gradients, TreeSum
+from ..errors import ReprotrainError
+from ..gpu.transfers import Later, ask_for, number_in
+from ..losses import whole_batch
+from ..losses.terms import count_of, has_nothing, terms_of, total_counts
+from ..losses.whole_batch import Function, Rows, WholeBatch
+from ..model import compiling
+from ..processes.group import Group
+from ..program.user_calls import Counts
+from ..state.shard_merge import Changes
+from ..state.state import State
+from .phases import Phase
+
+_NO_CHANGES = Later[Changes](dict)
+_LONE_EXAMPLE = (
+    "trainer.shards has left this shard with one example, on which a layer such as BatchNorm "
+    "cannot train. If that is the cause, use fewer shards, or drop the last batch in batches()."
+)
+
+
+@dataclass(slots=True)
+class SharedBatch:
+    """This process's shards of a batch, and what all processes know of the whole."""
+
+    shards: list[Shard]
+    counts: list[Counts]  # of every shard that has examples, in order
+    last: int | None  # the number of the last shard that has anything to compute
+    digest: str
+
+
+@dataclass(slots=True)
+class ShardReport:
+    """What the other processes learn of a shard, its gradient aside."""
+
+    number: int
+    indices: Sequence[int]
+    terms: list[Reading]
+    logged: list[Reading]
+    changes: Later[Changes]
+    generators: dict[str, Any] | None  # as the last shard left them
+    rows: Rows | None = None  # if the loss is a `WholeBatch`
+    checks: Sequence[Later[None]] = ()  # each may refuse the step, so call them before an update
+
+
+class Backward:
+    """With `repeatable`, `gradients` never changes the state, so it may be called again.
+
+    Otherwise a step's only shard changes buffers in place, which spares a copy of them.
+    """
+
+    def __init__(self, state: State, group: Group, repeatable: bool) -> None:
+        self.state, self.group = state, group
+        self.trainer = state.trainer
+        self.config = config = state.config.trainer
+        self.parameters = state.parameters()
+        self.autocast = autocast(config, state.device)
+        self.compiled: Callable[[], contextlib.AbstractContextManager[None]] = (
+            compiling.Compiled(state.model).training if config.compile else contextlib.nullcontext
+        )
+        self.on_gpu = state.device.type != "cpu"
+        self.forward_state = state.forward_state()
+        # Whether the shards' changes to the state need a rule, and whether they are put aside.
+        self.merges = config.shards > 1 or self.forward_state.has_merges
+        self.rewinds = bool(self.forward_state.entries) and (self.merges or repeatable)
+
+    def gradients(self, batch: SharedBatch, phase: Phase) -> list[ShardReport]:
+        """Leave the whole batch's gradient on the parameters. Return every shard's report."""
+        mine = {s.number: s for s in batch.shards if not has_nothing(s.counts)}
+        functions: list[Function] = []  # of this process's `WholeBatch`es
+        self._clear_gradients()
+        if self.rewinds:
+            self.forward_state.begin()
+        with phase.others_frozen() if phase.others else contextlib.nullcontext():
+            if self.config.shards == 1:  # nothing to add, so the gradient may stay where it is
+                return [self._shard(shard, batch, phase, functions) for shard in mine.values()]
+            reports = self._summed(mine, lambda shard: self._shard(shard, batch, phase, functions))
+            if any(report.rows is not None for report in reports):
+                self.state.calls_loss_twice = True
+                self._through_the_function(functions, mine, reports, batch, phase)
+            self._hand_over(reports)
+            return reports
+
+    def _hand_over(self, reports: list[ShardReport]) -> None:
+        """Go on from the last shard's draws, as an optimizer's hook would in a plain loop."""
+        if reports and reports[-1].generators is not None:
+            set_generator_states(reports[-1].generators, self.state.device)
+
+    def merge(self, reports: list[ShardReport]) -> list[Reading]:
+        """Take over the changes that the shards made to the state."""
+        if not reports or not self.rewinds:
+            return []
+        last = reports[-1]
+        with self.state.calling("merge", examples=len(last.indices), keys="none") as logged:
+            if self.merges:
+                self.forward_state.merge([(len(r.indices), r.changes()) for r in reports])
+            else:
+                self.forward_state.apply(last.changes())
+        return logged
+
+    def _summed(
+        self, mine: dict[int, Shard], compute: Callable[[Shard], ShardReport]
+    ) -> list[ShardReport]:
+        reports: list[ShardReport] = []
+
+        def leaf(number: int) -> Gradients | None:
+            if number not in mine:
+                return None
+            reports.append(compute(mine[number]))
+            gradients = Gradients.of([parameter.grad for parameter in self.parameters])
+            self._clear_gradients()
+            return gradients
+
+        tree = TreeSum(self.group, self.config.shards, self.parameters)
+        by_process = tree.compute(leaf, reports)
+        total = tree.finish()
+        for index, parameter in enumerate(self.parameters):
+            parameter.grad = total.get(index)
+        return [report for each in by_process for report in each]
+
+    def _shard(
+        self, shard: Shard, batch: SharedBatch, phase: Phase, functions: list[Function]
+    ) -> ShardReport:
+        rows, values = None, []
+        with self._computing(shard, phase) as (loss, logged):
+            if not isinstance(loss, WholeBatch):
+                values = self._backward(loss, shard.counts, batch, phase)
+            elif self.config.shards == 1:
+                values = self._apply(loss.function, loss.tensors, batch, phase, logged)
+            else:
+                rows = whole_batch.rows_of(loss, len(shard.indices))
+                functions.append(loss.function)
+        return self._report(shard, batch, values, logged, rows)
+
+    def _through_the_function(
+        self,
+        functions: list[Function],
+        mine: dict[int, Shard],
+        reports: list[ShardReport],
+        batch: SharedBatch,
+        phase: Phase,
+    ) -> None:
+        """The process that has the first shard applies it. Its parameters count to that shard."""
+        rows = {report.number: report.rows for report in reports if report.rows is not None}
+        if len(rows) < len(reports):
+            raise ReprotrainError(
+                "loss() must return a WholeBatch for all of a step's shards, or none."
+            )
+        found: Any = None
+        if reports[0].number in mine:
+            logged: list[Reading] = []
+            leaves = {number: whole_batch.as_leaves(each) for number, each in rows.items()}
+            arguments = whole_batch.joined([*rows.values()], [*leaves.values()], self.state.device)
+            values = self._apply(functions[0], arguments, batch, phase, logged)
+            checks = self._check(whole_batch.check_function, self._put_aside())
+            gradients = {n: [leaf.grad for leaf in each] for n, each in leaves.items()}
+            if self.group.size > 1:
+                ask_for(g for each in gradients.values() for g in each if g is not None)
+            found = values, logged, checks, gradients
+        [(reports[0].terms, logged, checks, wanted)] = filter(None, self.group.gather(found))
+        reports[0].logged += logged
+
+        def again(shard: Shard) -> ShardReport:
+            with self._computing(shard, phase) as (loss, _):
+                second = whole_batch.rows_of(loss, len(shard.indices))
+                check = self._check(whole_batch.check_passes, rows[shard.number], second)
+                whole_batch.pass_back(loss, wanted[shard.number])
+            return replace(self._report(shard, batch, [], [], None), checks=check)
+
+        second = self._summed(mine, again)
+        reports[0].checks = [*checks, *(check for report in second for check in report.checks)]
+        reports[-1].generators = second[-1].generators
+
+    def _check(self, check: Callable[..., None], *arguments: Any) -> list[Later[None]]:
+        return [Later(functools.partial(check, *arguments), at_once=not self.on_gpu)]
+
+    def _apply(
+        self,
+        function: Function,
+        arguments: Sequence[Tensor],
+        batch: SharedBatch,
+        phase: Phase,
+        logged: list[Reading],
+    ) -> list[Reading]:
+        """A `WholeBatch`'s function, forward and backward."""
+        key, variant = self.state.progress.step * self.config.shards, f"{phase.key}/whole"
+        examples = max(len(argument) if argument.dim() else 1 for argument in arguments)
+        with self.state.calling("compute", key, examples=examples, variant=variant) as own:
+            with self.autocast():
+                loss = function(*arguments)
+            values = self._backward(loss, total_counts(batch.counts), batch, phase)
+        logged += own
+        return values
+
+    @contextlib.contextmanager
+    def _computing(self, shard: Shard, phase: Phase) -> Iterator[tuple[Any, list[Reading]]]:
+        """Call `loss`. The backward pass belongs inside, under the same key."""
+        state, examples = self.state, len(shard.indices)
+        key = state.progress.step * self.config.shards + shard.number
+        try:
+            if self.on_gpu:
+                ahead = shard.upload and not shard.upload.is_used and shard.upload
+                inputs = (ahead or Upload(shard.batch, state.device)).arrived()
+            else:  # `loss` may change its batch in place
+                inputs = copied(shard.batch) if phase.shares_its_batch else shard.batch
+            with (
+                state.calling("compute", key, examples=examples, variant=phase.key) as logged,
+                self.compiled(),
+            ):
+                with self.autocast():
+                    loss = self.trainer.loss(state.model, inputs, *phase.arguments)
+                yield loss, logged
+        except Exception as error:
+            where = f"step {state.progress.step + 1}, {phase.name and phase.name + ', '}"
+            error.add_note(f"In {where}shard {shard.number}: examples {some_of(shard.indices)}")
+            if examples == 1 and self.config.shards > 1:
+                error.add_note(_LONE_EXAMPLE)
+            raise
+
+    def _backward(self, loss: Any, own: Counts, batch: SharedBatch, phase: Phase) -> list[Reading]:
+        """Differentiate a part of the batch's loss: each mean, by its share of the count."""
+        terms, scale = terms_of(loss), phase.optimization.loss_scale
+        objective: Tensor | None = None
+        for name, term in terms.items():
+            count = count_of(own, name)
+            if not count:  # a mean over nothing is NaN
+                continue
+            share = count / added([count_of(counts, name) for counts in batch.counts])
+            factor = share * self.config.loss_weights.get(name, 1.0)
+            factor *= scale.scale if scale else 1.0
+            if factor != 1:
+                term = term.to(torch.promote_types(term.dtype, torch.float32)) * factor
+            objective = term if objective is None else objective + term
+        if objective is not None and objective.requires_grad:
+            objective.backward()
+        return [(name, number_in(t), count_of(own, name)) for name, t in terms.items()]
+
+    def _report(
+        self,
+        shard: Shard,
+        batch: SharedBatch,
+        values: list[Reading],
+        logged: list[Reading],
+        rows: Rows | None,
+    ) -> ShardReport:
+        changes = self._put_aside()
+        hands_over = self.group.size > 1 and shard.number == batch.last
+        generators = generator_states(self.state.device) if hands_over else None
+        return ShardReport(shard.number, shard.indices, values, logged, changes, generators, rows)
+
+    def _put_aside(self) -> Later[Changes]:
+        return self.forward_state.put_aside(self.config.shards) if self.rewinds else _NO_CHANGES
+
+    def _clear_gradients(self) -> None:
+        for parameter in self.parameters:
+            parameter.grad = None
+
+
+def some_of(indices: Sequence[int], most: int = 64) -> str:
+    shown = ", ".join(map(str, indices[:most]))
+    return f"{shown}, ..." if len(indices) > most else shown
