@@ -1,7 +1,10 @@
 """Each step reaches each logger once. These are the real libraries, with stores on the disk."""
 
+import functools
+import importlib
 import itertools
 import json
+import multiprocessing
 import os
 import re
 import shutil
@@ -11,6 +14,7 @@ import sys
 import types
 from pathlib import Path
 
+import processes
 import pytest
 from processes import Child
 from toys import Toy, contents, fit_until, journal_of, outcome
@@ -25,6 +29,29 @@ LOGGERS = list(DASHBOARDS)
 @pytest.fixture(autouse=True)
 def local_store(monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{Path.cwd()}/mlflow.db")
+
+
+def importing_once(*modules):
+    """Run a test in a child that has imported the modules, and fork its children from that."""
+
+    def in_the_child(name):
+        for module in modules:
+            importlib.import_module(module)
+        processes._context = multiprocessing.get_context("fork")
+        getattr(importlib.import_module(__name__), name).__wrapped__()
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run():
+            Child(in_the_child, test.__name__).ok()
+
+        return run
+
+    return decorate
+
+
+MLFLOW = "mlflow", "mlflow.store.tracking.sqlalchemy_store"
+TENSORBOARD = "tensorboard.backend.event_processing.event_accumulator"
 
 
 def in_tensorboard():
@@ -101,6 +128,7 @@ def start(step=None, number=signal.SIGKILL, dies_in=None, **settings):
     fit_until(trainer, step, number) if step else trainer.fit()
 
 
+@importing_once(*MLFLOW, TENSORBOARD, "wandb")
 def test_each_step_arrives_once_however_the_run_is_killed():
     Child(start, 3).wait()
     Child(start, 5, signal.SIGTERM).wait()
@@ -116,8 +144,9 @@ def test_each_step_arrives_once_however_the_run_is_killed():
     assert outcome("run") == outcome("alone")
 
 
-def test_a_logger_that_fails_warns_and_catches_up_later(monkeypatch):
-    with monkeypatch.context() as patch:
+@importing_once(*MLFLOW)
+def test_a_logger_that_fails_warns_and_catches_up_later():
+    with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MLFLOW_TRACKING_URI", "nonsense://store")
         assert "The logger mlflow has failed" in Child(lambda: start(loggers=["mlflow"])).ok().err
     Child(lambda: start(loggers=["mlflow"])).ok()
@@ -136,6 +165,7 @@ class Timed(Toy):
         return super().loss(model, batch)
 
 
+@importing_once(*MLFLOW, TENSORBOARD)
 def test_a_logged_value_may_differ_between_starts_and_have_any_name():
     def timed(step):
         feed.SEND_SECONDS = 0
@@ -163,7 +193,7 @@ def test_steps_that_come_out_otherwise_are_sent_anew(monkeypatch):
     check_each_step_once("tensorboard")
 
 
-def test_events_of_the_first_release_or_lost_ones_are_written_again():
+def test_events_that_are_lost_or_have_no_mark_are_written_again():
     for damage in ("mark.json", "events*"):
         Toy(tensorboard=True).fit()
         for path in Path("run/tensorboard").glob(damage):

@@ -41,6 +41,10 @@ def saved_steps(run):
     return sorted(read(path)["step"] for path in Path(run).glob("checkpoints/step-*/state.json"))
 
 
+def has_average(folder):
+    return any(folder.rglob("average.safetensors"))
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
@@ -89,7 +93,7 @@ def is_shown(stored):
     assert main(["inspect", "old"]) == 0
     (row,) = [row for row in reprotrain.list_runs(".") if Path(row.folder).name == "old"]
     assert (row.status == "finished") == (stored.name == "finished")
-    assert row.step in saved_steps(stored)
+    assert row.step in (*saved_steps(stored), read(stored / "result.json")["step"])
     assert "<svg" in reprotrain.report("old").read_text("utf-8")
     assert reprotrain.diff("old", shutil.copytree("old", "copy")).same
 
@@ -97,7 +101,7 @@ def is_shown(stored):
 def forks(name, stored):
     """Before its end, and at a checkpoint: other steps would need the release's arithmetic."""
     step = saved_steps(stored)[0 if stored.name == "finished" else -1]
-    settings = answers.moved_data(name) | {"optimizer.lr": 0.005, "run.dir": "fork"}
+    settings = answers.moved_data(name) | {"optimizer.lr": 0.0123, "run.dir": "fork"}
     result = reprotrain.fork("old", step, factory=answers.factory(name), **settings)
     assert result["status"] == "finished" and result["step"] > step
     assert journal_in("fork")[:step] == journal_in(stored)[:step]
@@ -116,6 +120,7 @@ def goes_on(name, stored):
     assert journal[:step] == journal_in(stored)[:step]
     assert (len(journal) > step) == (stored.name == "killed")
     assert all(math.isfinite(line["loss"]) for line in journal)
+    assert has_average(Path("old", result["checkpoint"])) == has_average(stored)
     if name not in (*programs.RECIPES, *CORRECTED, "toy"):  # so all of its state has come back
         undisturbed = [line["loss"] for line in journal_in(stored.parent)]
         assert roughly(undisturbed) == [line["loss"] for line in journal]
@@ -148,7 +153,12 @@ def test_a_run_that_maximised_an_error_rate_still_does():
 
 @pytest.mark.parametrize(
     ("program", "answer"),
-    [("long_lines", "scores"), ("uneven_share", "scores"), ("chinese_ranker", "predictions")],
+    [
+        ("quick_nmt", "scores"),
+        ("long_lines", "scores"),
+        ("uneven_share", "scores"),
+        ("chinese_ranker", "predictions"),
+    ],
 )
 def test_the_stored_answers_tell_two_readings_of_a_setting_apart(program, answer):
     first, second = (

@@ -1,8 +1,15 @@
-"""Sweeps under Hydra's real launchers and sweepers. Each job starts Python, so they are few."""
+"""Sweeps under Hydra's real launchers and sweepers.
 
+Under joblib and submitit each job starts Python, as it does for a user. Elsewhere it is a fork,
+which has imported torch already.
+"""
+
+import logging
+import multiprocessing
 import os
 import signal
 import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -11,6 +18,8 @@ from processes import Child, cli, wait_for
 from toys import outcome, result_of
 
 from reprotrain import list_runs
+from reprotrain.cli import sweep_job
+from reprotrain.cli.main import main
 from reprotrain.cli.overrides import grid, parse
 from reprotrain.cli.sweep import Sweep
 from reprotrain.cli.sweep_folders import Folders
@@ -58,19 +67,56 @@ def a_users_trainer():
     Path("conf/recipe/mine.yaml").write_text(recipe)
 
 
+class ForkedJob(multiprocessing.get_context("fork").Process):
+    """Stands in for the `Popen` of `python -m reprotrain`."""
+
+    def __init__(self, command, env):
+        super().__init__()
+        self.arguments, self.environment = command[3:], env
+        self.start()
+
+    def run(self):
+        os.environ.update(self.environment)
+        logging.root.handlers.clear()  # which Hydra has set up for the sweep
+        sys.exit(main(self.arguments))
+
+    def wait(self):
+        self.join()
+        return self.exitcode
+
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
+
+def start_with_forked_jobs(*arguments):
+    def sweep():
+        sweep_job.subprocess = types.SimpleNamespace(Popen=ForkedJob)
+        return main(arguments)
+
+    return Child(sweep)
+
+
+def start_in_a_new_python(*arguments):
+    """Start the command as a user would. Joblib stops its workers only as Python exits."""
+    return Child(os.execv, sys.executable, [sys.executable, "-m", "reprotrain", *arguments])
+
+
 @pytest.mark.parametrize(
-    ("launcher", "number"),
+    ("start", "launcher", "number"),
     [
-        ([], signal.SIGTERM),
-        (["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"], signal.SIGKILL),
+        (start_with_forked_jobs, [], signal.SIGTERM),
+        (
+            start_in_a_new_python,
+            ["hydra/launcher=joblib", "hydra.launcher.n_jobs=2"],
+            signal.SIGKILL,
+        ),
     ],
     ids=["basic", "joblib"],
 )
-def test_a_stopped_sweep_goes_on_and_a_failed_job_ends_no_other(launcher, number):
-    # A Python of its own, since joblib stops its workers only as that exits.
-    command = [sys.executable, "-m", "reprotrain", *MINE, "-m", "seed=2,13,1", *launcher]
+def test_a_stopped_sweep_goes_on_and_a_failed_job_ends_no_other(start, launcher, number):
+    command = [*MINE, "-m", "seed=2,13,1", *launcher]
     Path("hold").touch()
-    sweep = Child(os.execv, sys.executable, command)
+    sweep = start(*command)
     wait_for(Path("holding").exists)
     os.kill(sweep.pid, number)
     if number == signal.SIGTERM:
@@ -81,7 +127,7 @@ def test_a_stopped_sweep_goes_on_and_a_failed_job_ends_no_other(launcher, number
         jobs = lambda: [p for p in sweep.group() if b"+recipe" in command_of(p)]  # noqa: E731
         wait_for(lambda: not jobs())
         Path("hold").unlink()
-    done = Child(os.execv, sys.executable, command).wait()
+    done = start(*command).wait()
     assert done.code == 1 and "Resuming from step" in done.err, done.err
     rows = {row.settings["seed"]: row for row in list_runs()}
     assert rows[13].status == "failed" and "an unlucky seed" in done.out
@@ -109,9 +155,9 @@ def test_submitit_runs_the_jobs_and_they_know_their_numbers():
 def test_optuna_gets_the_metric_and_tries_the_same_jobs_again():
     search = "optimizer.lr=interval(-0.1,0.2)", "validation.metric=accuracy", "run.dir=search"
     command = [*MINE, "-m", *search, "hydra/sweeper=optuna", "hydra.sweep.dir=study"]
-    cli(*command, "hydra.sweeper.n_trials=1").ok()
+    start_with_forked_jobs(*command, "hydra.sweeper.n_trials=1").ok()
     (first,) = os.listdir("search")
-    cli(*command, "hydra.sweeper.n_trials=2").ok()
+    start_with_forked_jobs(*command, "hydra.sweeper.n_trials=2").ok()
     assert first in os.listdir("search") and len(os.listdir("search")) == 2
     scores = [result_of(run)["metrics"]["valid"]["accuracy"] for run in Path("search").iterdir()]
     best = yaml.safe_load(Path("study/optimization_results.yaml").read_text())["best_value"]

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import programs
+import torch
 
 import reprotrain
 
@@ -43,7 +44,12 @@ def moved_data(name):
 
 def predictions(name, run):
     """These need none of the data."""
-    return json.loads(json.dumps(reprotrain.load(run, factory=factory(name)).predict(inputs(name))))
+    trained = reprotrain.load(run, factory=factory(name))
+    if name in programs.RECIPES:
+        return json.loads(json.dumps(trained.predict(inputs(name))))
+    rows = torch.tensor(inputs(name))
+    rows = {"toy": rows[:, :2], "miscounted": (rows * 50).long() % 200}.get(name, rows)
+    return trained.model(rows).tolist()
 
 
 def scores(name, run):

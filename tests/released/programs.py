@@ -55,9 +55,6 @@ class Classifier(Trainer):
     def loss(self, model, batch):
         return nn.functional.cross_entropy(model(batch[0]), batch[1])
 
-    def predict(self, model, inputs):
-        return model(torch.tensor(inputs)).tolist()
-
 
 def add_counts(start, states):
     return {"rows": start["rows"] + sum(state["rows"] - start["rows"] for state in states)}
@@ -185,7 +182,7 @@ class Unusual(Classifier):
 
 
 class Miscounted(Classifier):
-    """The first release maximised its "wer", and let validation shorten its rows."""
+    """Edition 1 gets it wrong in three ways, and its runs must still go on as they began."""
 
     def build_model(self):
         return nn.EmbeddingBag(200, 3, max_norm=0.5)
@@ -199,9 +196,6 @@ class Miscounted(Classifier):
 
     def eval_step(self, model, batch):
         return super().eval_step(model, batch)
-
-    def predict(self, model, inputs):
-        return model((torch.tensor(inputs) * 50).long() % 200).tolist()
 
 
 class Streamed(Classifier):
@@ -232,9 +226,6 @@ class Toy(Trainer):
 
     def on_step_end(self, model, metrics):
         self.seen[2] += 1
-
-    def predict(self, model, inputs):
-        return model(torch.tensor(inputs)[:, :2]).tolist()
 
 
 _USUAL = {"seed": 3, "epochs": 3, "batch_size": 12, "shards": 3, "lr": 0.02, "device": "cpu"}
@@ -275,6 +266,7 @@ SUBCLASSES = {
 
 _SIZES = "trainer.epochs=2 trainer.steps_per_epoch=3 trainer.batch_size=7 trainer.shards=4"
 _NMT = "+recipe=nmt_brnn data.train=data/pairs.tsv model.width=8 search.beam=2"
+_QUICK = "schedule.warmup_steps=0 optimizer.lr=0.05"  # so that an average is far from the weights
 _LM = (
     "+recipe=transformer_lm data.train=data/tales.txt generation.tokens=8 "
     "model.width=8 model.heads=2 model.layers=1 model.max_len=24"
@@ -296,8 +288,9 @@ RECIPES = {
     "model=pretrained model.name=data/gpt2 model.lora_rank=2 optimizer.lr=0.05",
     "streamed_lm": f"{_LM} data=stream data.pool=1000 data.sample=1500 trainer.max_steps=6 "
     "data.valid=data/tales.txt",
-    "own_translator": f"{_NMT} _target_=own_recipe.OwnTranslator",
+    "own_translator": f"{_NMT} {_QUICK} _target_=own_recipe.OwnTranslator",
     # Releases have read the same stored settings in two ways. These show which is taken.
+    "quick_nmt": f"{_NMT} {_QUICK}",  # with averaged weights, or without
     "long_lines": _LM,  # cut, or read in windows
     "uneven_share": f"{_TEXTCAT} {_BAGS} data.valid_share=0.4",  # one row in two, or two in five
     "chinese_ranker": f"{_RANKER} data.documents=data/documents-zh.tsv "
