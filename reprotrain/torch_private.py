@@ -155,11 +155,6 @@ def out_arguments(operation: Any) -> list[str]:
 # Modules and optimizers
 
 
-def writes_to(tensor: Tensor) -> int:
-    """Count the writes in place that autograd knows of."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     """A module's own buffers, to read or set. `named_buffers` lacks those that are None."""
     return module._buffers

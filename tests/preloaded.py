@@ -17,6 +17,5 @@ for name in "bert.modeling_bert gpt2.modeling_gpt2 auto.tokenization_auto".split
     importlib.import_module(f"transformers.models.{name}")
 importlib.import_module("peft")
 provenance.packages()
-provenance.other_code()
 cache._code_digest()
 gc.freeze()  # a collection in a child would copy every page that it shares

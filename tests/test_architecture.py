@@ -67,12 +67,12 @@ def foreign_private_names(node):
         names = [node.attr]
     else:
         return []
-    harmless = ("_make", "_asdict", "_replace", "_reprotrain_scope", "_reprotrain_averages")
+    harmless = ("_make", "_asdict", "_replace", "_reprotrain_scope")
     return [name for name in names if is_private(name) and name not in harmless]
 
 
 def test_torchs_private_names_are_in_one_module():
-    nodes = nodes_in("reprotrain", "recipes", "examples")
+    nodes = nodes_in("reprotrain", "universal", "recipes", "examples")
     found = [(path.name, node) for path, node in nodes if foreign_private_names(node)]
     # Hydra's plugins can only be started through two classes that it does not export.
     others = [(name, node.module) for name, node in found if name != "torch_private.py"]
@@ -97,7 +97,7 @@ def test_each_of_those_names_still_does_its_job():
     norm = nn.BatchNorm1d(2, track_running_stats=False)
     assert torch_private.buffer_table(norm)["running_mean"] is None
     assert torch_private.parameter_table(norm)["weight"] is norm.weight
-    assert vars(norm).keys() >= {*torch_private.MODULE_STRUCTURE}
+    assert vars(norm).keys() >= {*torch_private.MODULE_TABLES}
     assert getattr(torch.compile(norm), torch_private.COMPILED_CHILD) is norm
     assert importlib.import_module(torch_private.COMPILER_MODULE)
 

@@ -17,10 +17,10 @@ from pathlib import Path
 import pytest
 from generated import draw_menu, draw_settings, trainer_of
 from processes import Child
-from reprotrain.run.resuming import NotThisRun
 from toys import fit_until, outcome
 
-from reprotrain.run.identity import AnotherRun
+from reprotrain.run.changes import AnotherRun
+from reprotrain.run.opening import ProgramDiffers
 
 CASES = int(os.environ.get("GENERATED_CASES", 30))
 BLOCK = max(15, CASES // 40)  # the cases in one test
@@ -64,7 +64,7 @@ def start(menu, own, how, edit, step, place):
         else:
             last = list(trainer)[-1]
             Path("folder").write_text(str(last.checkpoint.parents[1]))
-    except (AnotherRun, NotThisRun) as refusal:
+    except (AnotherRun, ProgramDiffers) as refusal:
         print(refusal, file=sys.stderr)
         return REFUSED
 

@@ -1,4 +1,4 @@
-"""Each tuned path against its plain formula: values and gradients."""
+"""Each layer against its plain formula: values and gradients."""
 
 import itertools
 

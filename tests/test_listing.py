@@ -8,7 +8,7 @@ from pathlib import Path
 from processes import cli
 from toys import Toy, result_of
 
-from reprotrain import Config, list_runs, report
+from reprotrain import Config, list_runs, progress_bars, report
 
 
 def test_runs_come_best_first_with_the_settings_that_differ():

@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from processes import Child, cli
-from reprotrain.recipes.pretrained.kernels import dropout, logits_of
+from reprotrain.recipes.layers.products import QuickProducts
 from safetensors.torch import load_file
 from tiny_models import FAMILIES, LIMIT, pretrained, save_model
 from toys import Toy, fit_until, outcome, result_of
@@ -110,23 +110,14 @@ def test_a_language_models_loss_is_that_of_transformers(trainer):
 
 def test_the_quick_products_give_torchs_values_and_gradients(models, monkeypatch):
     monkeypatch.setattr(kernels, "_SMALL", 0)
-    monkeypatch.setitem(logits_of.__globals__, "_HAS_AVX512", True)
     for family in "bert", "gpt2":
         model = transformers.AutoModelForTokenClassification.from_pretrained(models[family])
         inputs, found = {"input_ids": torch.randint(5, 50, (3, 7))}, []
-        for logits in model(**inputs).logits, logits_of(model, inputs, is_compiled=False):
+        with QuickProducts():
+            quick = model(**inputs).logits
+        for logits in model(**inputs).logits, quick:
             found.append([logits, torch.autograd.grad(logits.square().sum(), model.parameters())])
         torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("share", [0.0, 0.1, 0.5, 0.9, 1.0])
-def test_the_quick_dropout_drops_its_share_and_keeps_the_mean(share):
-    torch.manual_seed(0)
-    x = torch.ones(100_001, 4, requires_grad=True)
-    y = dropout(x, share)
-    assert (y == 0).float().mean(0).tolist() == pytest.approx([share] * 4, abs=0.005)
-    assert y.max().item() == pytest.approx(1 / (1 - share) if share < 1 else 0, rel=1e-3)
-    assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
 
 def test_the_weights_are_the_identity_and_their_place_is_not(trainer, models, capsys):

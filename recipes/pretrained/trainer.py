@@ -1,5 +1,6 @@
 """What a recipe's trainer needs in order to fine-tune: the base model, rates and a schedule."""
 
+import contextlib
 import dataclasses
 import math
 from typing import Any
@@ -11,11 +12,11 @@ from reprotrain import Config, ReprotrainError, Trainer
 from reprotrain.config import OptimizerConfig, ScheduleConfig
 from reprotrain.log import log
 
+from ..layers.products import QuickProducts, prefers_onednn
 from ..text.derived import from_assets
 from .base import Base, head_parameters
 from .config import FineTuningConfig
 from .hub import Found, as_recorded, find, library
-from .kernels import logits_of
 from .tokens import Inputs
 
 _RATE_TIMES_WIDTH = 0.04  # which gives BERT its usual 5e-5, and a narrower model more
@@ -63,7 +64,10 @@ class FineTuning(Trainer):
         return model
 
     def _forward(self, model: nn.Module, inputs: Inputs) -> Tensor:
-        return logits_of(model, inputs, self.config.trainer.compile)
+        is_quick = not self.config.trainer.compile and prefers_onednn(inputs["input_ids"])
+        with QuickProducts() if is_quick else contextlib.nullcontext():
+            logits: Tensor = model(**inputs).logits
+        return logits.float()
 
     def build_optimizer(self, model: Any) -> Optimizer:
         rate = self.config.optimizer.lr

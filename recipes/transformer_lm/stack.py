@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from reprotrain import ReprotrainError, to_device
 
+from ..layers.products import Linear
 from .config import TransformerConfig
 
 Cache = dict[nn.Module, tuple[Tensor, Tensor]]  # each block's keys and values so far
@@ -25,11 +26,11 @@ class Block(nn.Module):
         width, inner = config.width, config.feedforward or 4 * config.width
         self.heads, self.classic = config.heads, classic
         self.attention_norm = nn.LayerNorm(width, bias=classic)
-        self.attention_in = nn.Linear(width, 3 * width, bias=classic)
-        self.attention_out = nn.Linear(width, width, bias=classic)
+        self.attention_in = Linear(width, 3 * width, bias=classic)
+        self.attention_out = Linear(width, width, bias=classic)
         self.feedforward_norm = nn.LayerNorm(width, bias=classic)
-        self.feedforward_in = nn.Linear(width, inner, bias=classic)
-        self.feedforward_out = nn.Linear(inner, width, bias=classic)
+        self.feedforward_in = Linear(width, inner, bias=classic)
+        self.feedforward_out = Linear(inner, width, bias=classic)
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, x: Tensor, turns: Tensor | None, cache: Cache | None) -> Tensor:

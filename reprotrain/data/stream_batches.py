@@ -114,7 +114,7 @@ class StreamSource:
 
 
 def head_of(stream: Stream, data: Data) -> list[Any]:
-    """Read a stream's first examples twice, the lanes in another order, as other processes would."""
+    """Read a stream's first examples twice, the lanes in another process's order."""
     count = max(HEAD, stream.pieces)
     head = first_examples(stream, data, count)
     if content_digest(head) != content_digest(first_examples(stream, data, count, True)):

@@ -25,7 +25,8 @@ from ..determinism.digests import digest
 from ..installation import PACKAGE, RECIPES, UNIVERSAL
 from .left_out import only_reports
 
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "platstdlib")), PACKAGE, RECIPES, UNIVERSAL)
+_LIBRARIES = [Path(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib")]
+_LIBRARIES += [PACKAGE, RECIPES, UNIVERSAL]
 _ADDING = ("append", "extend", "add")  # as a statement, such a call tells its caller nothing
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "globals", "eval"}
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda

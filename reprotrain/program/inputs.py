@@ -22,7 +22,7 @@ _NOT_FOR_THE_USER = ("importlib", "_frozen_importlib", "linecache", "torch._dyna
 
 
 class Recorder:
-    """Notes each input once. `is_training` tells whether a call into the user's code is under way."""
+    """Notes each input once. `is_training` tells whether we are calling the user's code."""
 
     active: ClassVar["Recorder | None"] = None  # Python's audit hooks can be added, but not removed
     _is_hooked: ClassVar[bool] = False

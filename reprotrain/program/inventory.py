@@ -100,6 +100,7 @@ class Inventory:
         self._unnamed = collections.defaultdict[str, list[Row]](list)  # until code mentions them
         self._unread = collections.defaultdict[str, list[Row]](list)  # until code reads them
         self._code: dict[int, tuple[str, Any]] = {}
+        self._globals: set[tuple[int, str]] = set()  # that have rows, by their modules' ids
         self._walk()
 
     def _walk(self) -> None:
@@ -275,10 +276,10 @@ class Inventory:
         module, prefix = function.__globals__, self._prefix(function.__globals__.get("__name__"))
         for key in code.globals_in(function.__code__):
             is_builtin = key not in module and key in function.__builtins__
-            if not is_builtin and (id(module), key) not in self._code:
+            if not is_builtin and (id(module), key) not in self._globals:
                 variables.append(_variable(prefix + key, module.get(key, ABSENT), module, key))
         for row in (row for row in variables if row.key in summary.names):
-            self._code[id(module), row.key] = "", None
+            self._globals.add((id(module), row.key))
             self._once_named(row, self._unread, self.reads)
 
     def _note_function(self, function: FunctionType, name: Any) -> code.Summary:
@@ -416,7 +417,7 @@ def _unwrapped(member: Any) -> Any:
 def _attributes_by_pickle(value: Any) -> dict[str, Any] | None:
     """Return an object's attributes, if pickle would need nothing else of it."""
     try:
-        make, arguments, state, *items = (*reduced(value), None)
+        make, arguments, state, *items = [*reduced(value), None]
     except Exception:
         return None
     is_bare = (make, arguments) in ((copyreg.__newobj__, (type(value),)), (type(value), ()))  # type: ignore[attr-defined]

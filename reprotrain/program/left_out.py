@@ -8,7 +8,6 @@ that training never names, and nothing that was passed to `self.ignore`.
 
 import ast
 import datetime
-import functools
 import io
 import json
 import time
@@ -27,6 +26,7 @@ _READING_METHODS = set(
     "abs cpu detach float format get item max mean min norm numel size std sum tolist".split()
 )
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
+_names: dict[type, list[str]] = {}
 _BEGAN = [clock() - 60 for clock in _CLOCKS]  # a script may read one before it imports us
 
 
@@ -36,7 +36,7 @@ def is_sink(value: Any) -> bool:
         return value.closed or not value.readable()
     if isinstance(value, ModuleType):
         return f"{value.__name__}.".startswith(_SINKS)
-    return any(name.startswith(_SINKS) for name in _class_names(type(value)))
+    return any(name.startswith(_SINKS) for name in _class_names(value))
 
 
 def is_clock_reading(value: Any) -> bool:
@@ -70,7 +70,7 @@ def only_reports(statement: ast.stmt, variables: Mapping[str, Any]) -> bool:
 
 def stand_in(value: Any) -> Callable[[Any], Any] | None:
     """Find what takes the place of a library's object whose pickle has too much, or too little."""
-    return next((_STAND_INS[n] for n in _class_names(type(value)) if n in _STAND_INS), None)
+    return next((_STAND_INS[n] for n in _class_names(value) if n in _STAND_INS), None)
 
 
 def _is_plain_read(expression: ast.AST) -> bool:
@@ -85,10 +85,11 @@ def _is_plain_read(expression: ast.AST) -> bool:
     return True
 
 
-@functools.cache
-def _class_names(cls: type) -> list[str]:
-    """Name a class and its bases, so that no library need be imported to recognise its objects."""
-    return [f"{base.__module__}.{base.__qualname__}." for base in cls.__mro__]
+def _class_names(value: object) -> list[str]:
+    """Name a value's class and its bases, so that no library need be imported to recognise it."""
+    if (cls := type(value)) not in _names:
+        _names[cls] = [f"{base.__module__}.{base.__qualname__}." for base in cls.__mro__]
+    return _names[cls]
 
 
 def _tokenizer(tokenizer: Any) -> Any:

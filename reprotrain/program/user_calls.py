@@ -158,7 +158,7 @@ def overrides(trainer: TrainerProtocol, method: str) -> bool:
 
 
 class calling:
-    """Surround a call under the key (seed, purpose, counter). `with` gives the list that `log` fills.
+    """Keys a call by (seed, purpose, counter). `with` gives the list that `log` fills.
 
     `keys="host"` leaves a GPU's generator alone, which a loader worker must not touch.
     `keys="none"` is for a call that goes on from the draws of the keyed call just before it.

@@ -148,7 +148,7 @@ class Digester:
         return [*recipe[:3], *(list(items or ()) for items in recipe[3:5])]
 
     def _of_bulk(self, container: Any) -> str | None:
-        """Digest many rows of numbers and text, 20 times as fast. None if they hold anything else."""
+        """Digest many rows of numbers and text, 20 times as fast. Return None for other rows."""
         items = iter(container.items() if type(container) is dict else container)
         sample = Digester()
         sample.digest(first := next(items))

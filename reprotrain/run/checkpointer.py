@@ -166,7 +166,7 @@ class Checkpointer:
         packages = provenance.packages().items() - manifest.environment.packages.items()
         late = [name for name in new - self.modules_at_the_start if name in sys.modules]
         files = {name: getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in late}
-        own = {name: file for name, file in files.items() if is_users(file)}
+        own = {name: str(file) for name, file in files.items() if is_users(file)}
         unknown = (
             file for name, file in own.items() if f"the module {name}" not in manifest.inventory
         )

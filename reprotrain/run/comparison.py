@@ -40,7 +40,8 @@ class Comparison:
         epochs: Iterable[Mapping[str, Any]] = (),
         metrics: Iterable[str] | None = None,
     ) -> None:
-        self.steps, self.next = iter(steps), {"step": 0}
+        self.steps = iter(steps)
+        self.next: journal.Record = {"step": 0}
         self.scores = {each["step"]: each["metrics"] for each in validations}
         self.fingerprints = {each["step"]: each["fingerprint"] for each in epochs}
         self.metrics = metrics

@@ -50,7 +50,7 @@ class Driver:
         self._has_stepped = False
 
     def listen(self) -> None:
-        """Open the listeners. The checkpointer is first: it cuts back the journal, which they read."""
+        """Open the listeners, the checkpointer first: it cuts back the journal that they read."""
         self.listeners = []
         if self.group.is_main:
             self.checkpointer = Checkpointer(self.run, self.shared_work.check)
@@ -129,7 +129,7 @@ class Driver:
             newest, self.checkpointer = self.checkpointer.newest, None
             self.close()
             conclude_recheck(run, self.description)
-            run.newest = newest and Checkpoint(run.folder.checkpoints / newest.name)
+            run.newest = Checkpoint(run.folder.checkpoints / newest.name) if newest else None
         run.folder, run.agreed_until = self.group.from_main((run.folder, run.agreed_until))
         run.recheck = None
         self.listen()

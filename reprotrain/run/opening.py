@@ -13,7 +13,7 @@ import contextlib
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..data.datasets import Data
 from ..determinism.digests import digest
@@ -364,7 +364,6 @@ def new_manifest(description: Description) -> Manifest:
     trainer, config, parent = description.trainer, description.trainer.config, description.parent
     source = getattr(sys.modules.get(type(trainer).__module__), "__file__", None)
     commit, is_dirty = provenance.git_state(source)
-    origin: Any = config.trainer.init_from
     return Manifest(
         format=FORMAT,
         arithmetic=arithmetic_of(trainer),
@@ -373,8 +372,7 @@ def new_manifest(description: Description) -> Manifest:
         identity=description.identity,
         limits=limits_of(config.trainer),
         data=description.splits,
-        parent=parent
-        and Parent(run=str(origin), step=parent.state["step"], fingerprint=parent.fingerprint),
+        parent=None if parent is None else _record_of(parent, config.trainer.init_from),
         initial_fingerprint=digest(description.initial_digests),
         initial_digests=description.initial_digests,
         inventory=description.inventory,
@@ -384,6 +382,10 @@ def new_manifest(description: Description) -> Manifest:
         git_dirty=is_dirty,
         maximizes=maximizes(config),
     )
+
+
+def _record_of(parent: Checkpoint, run: Path | None) -> Parent:
+    return Parent(run=str(run), step=parent.state["step"], fingerprint=parent.fingerprint)
 
 
 def _entry(step: int, rows: list[str]) -> Drift:

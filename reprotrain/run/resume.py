@@ -61,7 +61,7 @@ def lost_in(checkpoint: Checkpoint) -> list[str]:
 
 
 def check_last_steps(history: History, newest: Checkpoint, description: Description) -> None:
-    """Compute a few steps from the checkpoint before the newest. Raise `Diverged` if they differ."""
+    """Repeat a few steps from the checkpoint before the newest. Raise `Diverged` if they differ."""
     step = newest.state["step"]
     if step > history.first_step:
         start = whole_before(history, step)

@@ -256,9 +256,10 @@ class Session:
         if rows := watch.feedback():
             has_loading = bool(workers) and watch.is_in_loading(rows)
             if procs > 1 or has_loading:
+                paths, how = ", ".join(row.path for row in rows), ", without workers" * has_loading
                 log.warning(
-                    f"Within a step, the program changes and reads {', '.join(r.path for r in rows)}. "
-                    f"To keep the bits, it trains on one process{', without workers' * has_loading}. {CURE}"
+                    f"Within a step, the program changes and reads {paths}. "
+                    f"To keep the bits, it trains on one process{how}. {CURE}"
                 )
             procs, workers = 1, 0 if has_loading else workers
         if procs > 1 and any(read_inputs(run.home.inputs)[1].values()):
@@ -273,7 +274,8 @@ class Session:
                 driver.checkpointer.saver.wait()
             else:  # a process that starts afresh takes the state from a checkpoint
                 driver.checkpointer.save_and_wait()
-                run.newest = driver.checkpointer.newest and Checkpoint(driver.checkpointer.newest)
+                newest = driver.checkpointer.newest
+                run.newest = Checkpoint(newest) if newest else None
             self._start_local_processes(run, driver.description, procs)
             self._meet(run, driver.description)
             watch.procs = procs

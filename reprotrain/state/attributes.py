@@ -107,7 +107,7 @@ class Attributes(Part):
         return [row for path in paths if (row := self._row(path)) and path not in self.by_loop]
 
     def note_loop(self, before: Inventory, after: Inventory) -> dict[str, str | None]:
-        """Note what the body of the user's loop has changed. Return the rows that training reads."""
+        """Note what the user's loop body has changed, and return the rows that training reads."""
         paths, by_training = _changes(before, after), self._changed(before)
         for path in paths:
             row = self._row(path, before)

@@ -184,7 +184,8 @@ def _named_tuple(name: str, fields: list[str], items: list[Any]) -> Any:
     direct = tuple.__subclasses__()
     classes: list[Any] = [*direct, *(each for cls in direct for each in cls.__subclasses__())]
     fitting = [c for c in classes if c.__name__ == name and [*getattr(c, "_fields", ())] == fields]
-    return (fitting[-1] if fitting else collections.namedtuple(name, fields))._make(items)
+    chosen: Any = fitting[-1] if fitting else collections.namedtuple(name, fields)
+    return chosen._make(items)
 
 
 _FROM_PARTS: dict[str, Callable[..., Any]] = {

@@ -123,7 +123,8 @@ class Manifest:
         """Raises KeyError or TypeError if that is no manifest."""
         known = {field.name: plain[field.name] for field in fields(cls) if field.name in plain}
         identity, environment = Identity(**plain["identity"]), Environment(**plain["environment"])
-        return cls(**known | {"identity": identity, "environment": environment})
+        known |= {"identity": identity, "environment": environment}
+        return cls(**known)
 
     def to_plain(self) -> dict[str, Any]:
         return vars(self) | {"identity": vars(self.identity), "environment": vars(self.environment)}

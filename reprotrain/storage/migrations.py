@@ -96,10 +96,10 @@ def lifted_state(state: Plain) -> Plain:
     passes = parts["stream"].get("passes", [])
     kept = ("task", "number", "first_step", "sizes", "places")
     present = {key: passes[-1][key] for key in kept} | {"has_digests": False} if passes else None
-    absent = {"frozen_files": {}, "masked": [], "optimizers": [], "parameter_groups": None}
+    absent: Plain = {"journal_bytes": 0}
+    absent |= {"frozen_files": {}, "masked": [], "optimizers": [], "parameter_groups": None}
     return (
         absent
-        | {"journal_bytes": 0}
         | state
         | {
             "format": FORMAT,

@@ -88,7 +88,7 @@ class Phases:
                     f"phases() names '{name}', which build_optimizer() did not return. "
                     + suggestion(str(name), state.optimizations)
                 )
-        return names
+        return list(names)
 
 
 def _gets_closure(state: State, optimizer: torch.optim.Optimizer) -> bool:

@@ -19,7 +19,7 @@ from ..program.values import Digester, Opaque
 from ..state.attributes import STREAMING, Attributes
 from ..state.state import State
 from ..storage.rows import is_ignored, is_opaque
-from ..torch_private import writes_to
+from ..torch_private import times_written
 
 _LOADING = "collate counts __getitem__ __getitems__ __getattr__ __len__ __call__ forward".split()
 _COMPUTING = "loss eval_step distribution".split()
@@ -80,8 +80,8 @@ class SharedWork:
         if self.state.calls_loss_twice:
             raise NotShareable(
                 f"loss() leaves {paths} for a later call in the same step, which may be for "
-                "another shard. Draw such a value in collate(), so that it is in the batch; give it "
-                "to the WholeBatch as a tensor; or set trainer.shards=1."
+                "another shard. Draw such a value in collate(), so that it is in the batch; "
+                "give it to the WholeBatch as a tensor; or set trainer.shards=1."
             )
         if self.procs > 1 or (self.workers and self.is_in_loading(rows)):
             raise NotShareable(
@@ -150,7 +150,7 @@ class _Glance(Digester):
 
     def known(self, value: Any) -> str | None:
         if isinstance(value, Tensor):
-            return f"{value.data_ptr() if not value.is_sparse else 0} {writes_to(value)}"
+            return f"{value.data_ptr() if not value.is_sparse else 0} {times_written(value)}"
         return "the trainer" if "_reprotrain_scope" in getattr(value, "__dict__", ()) else None
 
 

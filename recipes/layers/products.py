@@ -1,42 +1,46 @@
-"""A model's forward pass, with quicker linear layers and dropout on a CPU.
+"""Linear layers that use oneDNN's matrix product where that is the quicker.
 
-Linear layers are four fifths of a fine-tune's time. With AVX-512, `kernels.product` halves that on
-AMD cores; without, torch's own product is the quicker. The calls are replaced and not the layers,
-so the model stays as `transformers` made it.
+Torch sends float32 products to MKL. On AMD's cores with AVX-512, oneDNN is twice as fast, which
+saves a quarter of a transformer's step. On other CPUs it gains nothing, so torch's own is used.
 """
 
-import contextlib
+import functools
+import platform
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from reprotrain.kernels import product
 
-from ..layers.dropout import dropout
-from .tokens import Inputs
 
-_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-
-
-def logits_of(model: nn.Module, inputs: Inputs, is_compiled: bool) -> Tensor:
-    is_plain = is_compiled or not inputs["input_ids"].is_cpu or torch.is_autocast_enabled("cpu")
-    with contextlib.nullcontext() if is_plain else _QuickKernels():
-        logits: Tensor = model(**inputs).logits
-    return logits.float()
+def prefers_onednn(x: Tensor) -> bool:
+    """Tell whether oneDNN is the quicker here. A compiler and autocast choose for themselves."""
+    if torch.compiler.is_compiling() or not x.is_cpu or torch.is_autocast_enabled("cpu"):
+        return False
+    return _is_wide_amd() and bool(torch.backends.mkldnn.enabled)  # trainer.portable disables it
 
 
-class _QuickKernels(TorchFunctionMode):
+class Linear(nn.Linear):
+    """In eval mode it is a plain `nn.Linear`, so that all of torch works on a loaded model."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.training and prefers_onednn(input):
+            return _Linear.apply(input, self.weight, self.bias)  # type: ignore[no-untyped-call, no-any-return]
+        return super().forward(input)
+
+
+class QuickProducts(TorchFunctionMode):
+    """Replaces the calls and not the layers, so a model stays as `transformers` made it."""
+
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if function is F.dropout and kwargs["training"] and not kwargs["inplace"]:
-            return dropout(args[0], kwargs["p"])
-        if not _HAS_AVX512:
-            return function(*args, **kwargs or {})
         if function is F.linear and len(args) == 3:
             return _Linear.apply(*args)  # type: ignore[no-untyped-call]
         if function is torch.addmm and not kwargs and args[0].dim() == 1:  # GPT-2's layers
@@ -53,6 +57,7 @@ class _Linear(torch.autograd.Function):
         return (y if bias is None else y.add_(bias)).view(*x.shape[:-1], -1).detach()
 
     @staticmethod
+    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
         rows = gradient.reshape(-1, gradient.shape[-1])
@@ -61,3 +66,11 @@ class _Linear(torch.autograd.Function):
             product(rows.T, x.reshape(len(rows), -1)) if wanted[1] else None,
             rows.sum(0) if wanted[2] else None,
         )
+
+
+@functools.cache
+def _is_wide_amd() -> bool:
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return False
+    cpus = Path("/proc/cpuinfo")
+    return "AuthenticAMD" in (cpus.read_text() if cpus.exists() else platform.processor())
