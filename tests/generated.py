@@ -1,18 +1,22 @@
 """A trainer that is put together from a menu of what users' programs do."""
 
 import argparse
+import array
+import collections
 import copy
 import importlib.util
 import itertools
 import os
 import random
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 import torch
 from omegaconf import OmegaConf
 from torch import nn
+from torch.distributions import Normal
 from torch.nn.utils import prune
 from torch.optim import lr_scheduler
 from toys import Noisy
@@ -24,7 +28,6 @@ DRAWING = (
 )
 
 
-UNSAMPLED = max({*range(40)} - {*(order.draws(32, "sample") % 40).tolist()})
 SCALE = 1.0
 CALLS = {"loss": 0}
 
@@ -41,6 +44,19 @@ def in_a_global(scale):
     SCALE = scale
 
 
+def in_a_file(scale):
+    Path("scale.txt").write_text(str(scale))
+    return "scale.txt"
+
+
+def in_a_variable(scale):
+    os.environ["SCALE"] = str(scale)
+
+
+def in_a_long_list(scale):
+    return [{"scale": scale if row == 2718 else 1.0} for row in range(3000)]
+
+
 # Where the program keeps the one setting that may be edited, and how it reads it.
 HOMES = {
     "attribute": (lambda scale: scale, lambda kept: kept),
@@ -52,10 +68,16 @@ HOMES = {
     "tensor": (torch.tensor, float),
     "closure": (lambda scale: lambda: scale, lambda kept: kept()),
     "global": (in_a_global, lambda kept: SCALE),
+    "file": (in_a_file, lambda kept: float(Path(kept).read_text())),
+    "file read by a library": (in_a_file, lambda kept: float(np.loadtxt(kept))),
+    "variable": (in_a_variable, lambda kept: float(os.environ["SCALE"])),
+    "long list": (in_a_long_list, lambda kept: kept[2718]["scale"]),
+    "distribution": (lambda scale: Normal(0.0, scale), lambda kept: float(kept.stddev)),
 }
 ACTS = "loss", "late", "collate", "on_epoch_end", "validation"  # where that setting is read
 DECLARED = "level", "buffer", "thaw", "count", "loaded_level"
 UNDECLARED = "dropout temperature history calls generator mode prune group data_noise".split()
+UNDECLARED += ["replay_buffer", "array", "sobol", "timer"]
 UNSAVABLE = "teacher", "iterator", "global"
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.02, momentum=0.9),
@@ -137,7 +159,7 @@ def add_counts(start, states):
 
 
 class Examples(Noisy):
-    """More than the identity samples. One of them may be edited."""
+    """One of them may be edited."""
 
     def __init__(self, edited):
         super().__init__(40)
@@ -157,6 +179,9 @@ class Generated(Trainer):
         self.seen = self.register("seen", {"rows": 0}, merge=add_counts)
         self.temperature, self.history, self.calls = 1.0, [], 0
         self.generator = np.random.default_rng(0)
+        self.buffer, self.losses = collections.deque(maxlen=1500), array.array("d")
+        self.sobol = torch.quasirandom.SobolEngine(1) if self.has("sobol") else None
+        self.began = time.time() if self.has("timer") else None
         self.tickets = itertools.count() if self.has("iterator") else None
 
     def has(self, feature):
@@ -254,6 +279,13 @@ class Generated(Trainer):
             model.dropout.p = min(0.5, model.dropout.p + 0.05)
         if self.has("history"):
             self.history.append(metrics["loss"])
+        if self.has("replay_buffer"):
+            self.buffer.extend((self.step, random.random()) for _ in range(400))
+            self.level += 0.01 * random.choice(self.buffer)[1]
+        if self.has("array"):
+            self.losses.append(metrics["loss"])
+        if self.has("sobol"):
+            self.level += 0.01 * self.sobol.draw().item()
         if self.has("data_noise"):
             self.examples.shift += 0.01
         if self.has("prune") and self.step in (2, 5):
@@ -268,6 +300,10 @@ class Generated(Trainer):
             model.offset += 0.1 * metrics["loss"]
         if self.has("temperature"):
             self.temperature *= 1.1
+        if self.has("timer"):
+            print(time.time() - self.began)
+        if self.losses:
+            self.level *= 1 + max(self.losses) / 1000
         if self.history:
             self.level *= 1 + min(self.history) / 100
             self.history.clear()
@@ -293,7 +329,7 @@ def trainer_of(menu, edit=None, **settings):
     """The program, from a file as a user's would be, with at most one thing edited."""
     base = "WithSchedule" if menu["scheduler"] else "Generated"
     Path("program.py").write_text(SOURCE.format(base=base, line=LINES.get(edit, "")))
-    os.environ["EDITED_EXAMPLE"] = str(UNSAMPLED if edit == "example" else 0)
+    os.environ["EDITED_EXAMPLE"] = str(37 if edit == "example" else 0)
     spec = importlib.util.spec_from_file_location("program", Path("program.py").absolute())
     sys.modules["program"] = module = importlib.util.module_from_spec(spec)
     exec(compile(Path("program.py").read_text(), spec.origin, "exec"), vars(module))

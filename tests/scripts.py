@@ -53,12 +53,12 @@ def edit(path, old, new):
     Path(path).write_text(text.replace(old, new, 1))
 
 
-def _as_main(settings):
+def run_as_main(script, *arguments):
     sys.dont_write_bytecode = True
-    sys.argv[:] = "mine.py", settings
+    sys.argv[:] = script, *arguments
     sys.path.insert(0, str(Path.cwd()))
-    runpy.run_path(str(Path("mine.py").absolute()), run_name="__main__")
+    runpy.run_path(str(Path(script).absolute()), run_name="__main__")
 
 
 def run_script(settings="{}"):
-    return Child(_as_main, settings).wait()
+    return Child(run_as_main, "mine.py", settings).wait()

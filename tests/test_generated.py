@@ -1,6 +1,7 @@
 """Generated programs, disturbed. Whatever came before, each must end with a fresh run's bits.
 
-Only one whose folder holds the run of an edited program may be refused.
+Only one whose folder holds the run of an edited program may be refused. Half of the runs say that
+they have taken an hour, so that they are not trained again unasked.
 
 `make generated` runs 2,000 of them.
 """
@@ -17,10 +18,9 @@ from pathlib import Path
 import pytest
 from generated import draw_menu, draw_settings, trainer_of
 from processes import Child
-from toys import fit_until, outcome
+from toys import as_if_long, fit_until, outcome
 
-from reprotrain.run.changes import AnotherRun
-from reprotrain.run.opening import ProgramDiffers
+from reprotrain.run.refusals import AnotherRun, ProgramDiffers
 
 CASES = int(os.environ.get("GENERATED_CASES", 30))
 BLOCK = max(15, CASES // 40)  # the cases in one test
@@ -49,7 +49,7 @@ def draw_case(number):
         )
         for _ in range(rng.randint(1, 2))
     ]
-    return draw_menu(rng), draw_settings(rng), starts, draw_place(rng)
+    return draw_menu(rng), draw_settings(rng), starts, draw_place(rng), rng.random() < 0.5
 
 
 def start(menu, own, how, edit, step, place):
@@ -69,11 +69,13 @@ def start(menu, own, how, edit, step, place):
         return REFUSED
 
 
-def ends_as_a_fresh_run(menu, own, starts, last_place):
+def ends_as_a_fresh_run(menu, own, starts, last_place, is_long):
     """True, or False if it was refused."""
     for each in [*starts, ("finish", None, None, last_place)]:
         child = Child(start, menu, own, *each).wait()
         assert child.code in (0, REFUSED, -signal.SIGKILL, 128 + signal.SIGTERM), child.err
+        if is_long:
+            as_if_long()
     if child.code == REFUSED:
         assert {edit for _, edit, _, _ in starts} - {None, "print"}, child.err
         return False

@@ -1,11 +1,12 @@
-"""State that nobody registered: it is saved, replayed or refused, and a witness leaves it alone."""
+"""State that nobody registered: it is saved if it can be, and else a resume replays steps."""
 
+import array
+import collections
 import copy
 import datetime
 import itertools
-import json
+import random
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,11 +14,9 @@ import torch
 from processes import Child
 from torch import nn
 from torch.nn.utils import prune
-from toys import Noisy, Toy, fit_until, journal_of, outcome, result_of
+from toys import Noisy, Toy, as_if_long, fit_until, journal_of, outcome
 
 import reprotrain
-from reprotrain.run import checkpointer, recheck, resuming
-from reprotrain.training import surroundings
 
 
 class Annealed(Toy):
@@ -43,7 +42,7 @@ class OwnGenerator(Toy):
 
 
 class ByHistory(Toy):
-    """No witness sees this list, which only the epoch's end reads."""
+    """Only the epoch's end reads this list."""
 
     def prepare(self):
         self._losses = []
@@ -62,7 +61,7 @@ class Pruned(Toy):
 
 
 class Queue(Toy):
-    """A tensor too large to be copied unasked."""
+    """A large tensor."""
 
     def build_model(self):
         self.queue = torch.zeros(1 << 21)
@@ -123,7 +122,7 @@ class GlobalCounter(Toy):
 
 
 class LateBank(Queue):
-    """The witness of the first epoch's checkpoint is the first to write it."""
+    """The second epoch is the first to write it."""
 
     def loss(self, model, batch):
         return (Queue if self.step >= 4 and model.training else Toy).loss(self, model, batch)
@@ -209,98 +208,129 @@ class OnlyTelling(Toy):
         SEEN.append(datetime.datetime.now() - self.began)
 
 
+Transition = collections.namedtuple("Transition", "state value")
+
+
+class ReplayBuffer(Toy):
+    def prepare(self):
+        self.memory = collections.deque(maxlen=2000)
+
+    def on_epoch_start(self, model):
+        self.memory.extend(Transition(state, 1.0) for state in torch.randn(700, 4))
+
+    def on_step_end(self, model, metrics):
+        model[0].bias.data[:4] += random.choice(self.memory).state
+
+
+class InAnArray(ByHistory):
+    def prepare(self):
+        self._losses = array.array("d")
+
+
+class Sobol(Toy):
+    def prepare(self):
+        self.engine = torch.quasirandom.SobolEngine(8)
+
+    def on_step_end(self, model, metrics):
+        model[0].bias.data += self.engine.draw()[0]
+
+
+class InAClosure(Toy):
+    def prepare(self):
+        count = 0
+
+        def next_count():
+            nonlocal count
+            return (count := count + 1)
+
+        self.next_count = next_count
+
+    def on_step_end(self, model, metrics):
+        model[2].p = 0.5 / self.next_count()
+
+
+class PythonGenerator(Toy):
+    def build_model(self):
+        self.rates = (0.5 / n for n in itertools.count(1))
+        return super().build_model()
+
+    def on_step_end(self, model, metrics):
+        model[2].p = next(self.rates)
+
+
 SAVED = [
     *(Annealed, Counting, OwnGenerator, ByHistory, Pruned, Queue, SecondOptimizer, Clamping),
-    *(LateBank, LargeArray, OwnOptimizer, OnTheParameter, ManyTensors),
+    *(LateBank, LargeArray, OwnOptimizer, OnTheParameter, ManyTensors, GlobalCounter, Relabelled),
+    *(GlobalInUpdate, ReplayBuffer, InAnArray, Sobol, InAClosure, OnlyTelling),
 ]
-REPLAYED = [Teacher, Cycling, GlobalCounter, Relabelled, LibrarysObject, GlobalInUpdate]
+REPLAYED = [Teacher, Cycling, LibrarysObject, PythonGenerator]
 
 
-def fit(cls, run_dir="run", patience=resuming.QUICK, **settings):
-    def train():
-        resuming.QUICK = patience
-        if not patience:
-            recheck._WARM_UP = 0
-        cls(run_dir, **settings).fit()
-
-    return Child(train).wait()
+def fit(cls, run_dir="run", **settings):
+    return Child(lambda: cls(run_dir, **settings).fit()).wait()
 
 
 def killed(cls, step=7, **settings):
+    """Leave a run that says it is long, and return what it printed."""
     child = Child(lambda: fit_until(cls(checkpoint_every=1, **settings), step)).wait()
     assert child.code == -signal.SIGKILL, child.err
+    as_if_long()
+    return child.err
 
 
-def never_witnessed(cls, **settings):
-    def train():
-        checkpointer.witness_of = lambda state, data: ({}, False)
-        cls("reference", **settings).fit()
-
-    Child(train).ok()
+def undisturbed(cls, **settings):
+    fit(cls, "reference", **settings).ok()
     return outcome("reference")
 
 
 @pytest.mark.parametrize("cls", SAVED + REPLAYED)
-def test_it_resumes_to_the_bits_of_a_run_that_was_never_saved_or_witnessed(cls):
-    killed(cls)
+def test_a_long_run_resumes_to_the_undisturbed_bits(cls):
+    warned = killed(cls)
     said = fit(cls).ok().err
-    assert outcome("run") == never_witnessed(cls)
-    assert ("were replayed" in said) == (cls in REPLAYED) and "warning" not in said
-
-
-def test_what_only_tells_is_no_alarm_and_is_there_again_within_its_epoch():
-    killed(OnlyTelling)
-    said = fit(OnlyTelling, patience=0).ok().err
-    assert "self.began. Steps 5 to 6 were replayed" in said and "warning" not in said
-    assert "replayed" not in fit(OnlyTelling).ok().err
-
-
-def test_a_tensor_too_large_to_be_guarded_is_refused_before_the_witness_spoils_it(monkeypatch):
-    monkeypatch.setattr(surroundings, "_MOST_COPIED", 0)
-    with pytest.raises(reprotrain.ReprotrainError, match=r"about to change self\.queue"):
-        LateBank().fit()
+    assert outcome("run") == undisturbed(cls)
+    assert ("replayed" in said or "again" in said) == (cls in REPLAYED), said
+    assert ("self.register(" in warned) == (cls in REPLAYED), warned
 
 
 def test_an_attribute_outlives_its_task():
     settings = {"tasks": ["a", "b"], "epochs": 1}
     killed(Counting, **settings)
     assert "replayed" not in fit(Counting, **settings).ok().err
-    assert outcome("run") == never_witnessed(Counting, **settings)
+    assert outcome("run") == undisturbed(Counting, **settings)
 
 
-def test_a_long_run_replays_only_its_epoch_for_what_a_hook_makes():
+def test_only_the_epoch_is_replayed_for_what_its_first_hook_makes():
     killed(Teacher)
-    assert "self.teacher. Steps 5 to 6 were replayed" in fit(Teacher, patience=0).ok().err
-    assert outcome("run") == never_witnessed(Teacher)
+    assert "Steps 5 to 6 are replayed" in fit(Teacher).ok().err
 
 
-@pytest.mark.parametrize(("cls", "name"), [(GlobalCounter, ".CALLS"), (Cycling, "self.weights")])
-def test_a_long_run_that_has_lost_state_is_refused_by_name_until_all_is_rechecked(cls, name):
-    killed(cls)
-    refused = fit(cls, patience=0)
-    assert refused.code and f"{name}, which no checkpoint holds" in refused.err
-    assert "run.recheck=all" in refused.err
-    fit(cls, patience=0, recheck="all").ok()
-    assert outcome("run") == never_witnessed(cls)
+def test_state_that_a_pickle_hides_is_caught_by_the_steps_after_the_checkpoint():
+    class Secretive:
+        count = 0
 
+        def __getstate__(self):
+            return None
 
-def test_a_long_list_that_the_next_step_does_not_read_is_named():
-    class Collecting(Toy):
+    class Hiding(Toy):
         def prepare(self):
-            self._seen = []
+            self.counter = Secretive()
 
-        def on_step_end(self, model, metrics):
-            self._seen += [0] * 500
+        def loss(self, model, batch):
+            self.counter.count += model.training
+            return super().loss(model, batch) * self.counter.count
 
-    killed(Collecting)
-    assert "warning: No checkpoint can hold self._seen" in fit(Collecting, patience=0).ok().err
+    Child(lambda: fit_until(Hiding(), 7)).wait()
+    as_if_long()
+    assert "parts from the record at step 5" in fit(Hiding).err
+    fit(Hiding, recheck="all").ok()
+    assert outcome("run") == undisturbed(Hiding)
 
 
 def test_processes_that_start_afresh_replay_too():
     settings = {"shards": 2, "threads": 2}
     killed(Teacher, **settings)
     assert "processes: 2" in fit(Teacher, procs=2, **settings).ok().err
-    assert outcome("run") == never_witnessed(Teacher, **settings)
+    assert outcome("run") == undisturbed(Teacher, **settings)
 
 
 def test_a_stored_model_has_its_own_attributes_and_masks():
@@ -318,10 +348,10 @@ def test_a_pruned_epoch_is_replayed_beside_training_without_touching_it():
         assert epochs[0].model(replay=True)[2].p == pytest.approx(
             0.5 / (1 + sum(record["loss"] for record in journal_of("run")[:4]))
         )
-    assert outcome("run") == never_witnessed(ByHistory, validation={"every_epochs": 0})
+    assert outcome("run") == undisturbed(ByHistory, validation={"every_epochs": 0})
 
 
-def test_a_new_run_never_begins_with_an_iterator_that_a_recheck_has_used():
+def test_a_recheck_that_has_used_an_iterator_goes_on_as_a_fresh_run():
     class Ticketed(Toy):
         def __init__(self, run_dir, delta):
             super().__init__(run_dir, epochs=1)
@@ -330,21 +360,8 @@ def test_a_new_run_never_begins_with_an_iterator_that_a_recheck_has_used():
         def loss(self, model, batch):
             return self.criterion(model(batch[0]), batch[1]) * (1 + next(self.tickets))
 
-    class Remade(Ticketed):
-        def __init__(self, run_dir, delta):
-            super().__init__(run_dir, delta)
-            del self.tickets
-
-        def build_model(self):
-            self.tickets = itertools.count()
-            return super().build_model()
-
-    for kind in (Ticketed, Remade):
-        kind(None, 0.1).fit()
-    with pytest.raises(reprotrain.ReprotrainError, match=r"self\.tickets was used"):
-        Ticketed(None, 0.2).fit()
-    fresh = Ticketed("fresh", 0.2).fit()["fingerprint"]
-    assert Remade(None, 0.2).fit()["fingerprint"] == fresh
+    Ticketed(None, 0.1).fit()
+    assert Ticketed(None, 0.2).fit() == Ticketed("fresh", 0.2).fit()
 
 
 def test_one_object_can_leave_its_run_and_open_it_again():
@@ -352,7 +369,7 @@ def test_one_object_can_leave_its_run_and_open_it_again():
     next(iter(trainer))
     trainer.fit()
     trainer.fit()
-    assert trainer.calls == 12 and outcome("run") == never_witnessed(Counting)
+    assert trainer.calls == 12 and outcome("run") == undisturbed(Counting)
 
 
 def test_what_the_users_loop_changes_is_changed_once():
@@ -376,40 +393,13 @@ def test_what_the_users_loop_changes_is_changed_once():
     assert outcome("run") == outcome("reference")
 
 
-def test_a_witness_leaves_examples_and_gradients_and_prints_nothing(capsys):
-    class Meddling(Toy):
-        def train_data(self):
-            return [(torch.full((4,), n / 22), torch.ones(1)) for n in range(22)]
-
+def test_saving_calls_none_of_the_users_methods():
+    class Loud(Toy):
         def collate(self, examples):
-            examples[0][0].mul_(0.5)
             print("collated")
             return super().collate(examples)
 
-        def on_epoch_start(self, model):
-            if model[0].bias.grad is not None:
-                model[0].bias.data -= model[0].bias.grad
-
-    Meddling(checkpoint_every=1).fit()
-    assert capsys.readouterr().out.count("collated") == 12 + 3 + 1
-    assert outcome("run") == never_witnessed(Meddling)
-
-
-def test_a_score_that_writes_a_file_is_left_out_of_the_witness():
-    class Writing(Toy):
-        def score(self, outputs):
-            Path("batches").write_text(str(len(outputs)))
-            return super().score(outputs)
-
-    for _ in Writing(eval_batch_size=2):
-        assert Path("batches").read_text() == "3"
-    witness = json.loads(Path("run", result_of("run")["checkpoint"], "state.json").read_text())
-    assert list(witness["witness"]) == [
-        "next batch",
-        "next loss",
-        "next gradient",
-        "validation's outputs",
-    ]
+    assert fit(Loud, checkpoint_every=1).ok().out.count("collated") == 12 + 3 + 1
 
 
 class Drawing(Noisy):
@@ -449,7 +439,7 @@ class LoadedLevel(Toy):
 )
 def test_it_is_not_spread_over_copies(cls, spread, said):
     assert said in fit(cls, shards=2, **spread).ok().err
-    assert outcome("run") == never_witnessed(cls, shards=2)
+    assert outcome("run") == undisturbed(cls, shards=2)
 
 
 def test_state_that_loading_does_not_read_leaves_the_workers_at_work():
@@ -471,4 +461,4 @@ def test_state_that_begins_to_feed_back_later_is_refused_before_it_is_saved():
     refused = fit(Late, shards=2, procs=2)
     assert refused.code and "changes and reads self.calls" in refused.err
     fit(Late, shards=2).ok()
-    assert outcome("run") == never_witnessed(Late, shards=2)
+    assert outcome("run") == undisturbed(Late, shards=2)

@@ -16,10 +16,11 @@ from ..log import log_level
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..progress_bars import showing_progress
 from ..rebuild.trainers import Factory, header_of
-from ..run.changes import AnotherRun, changed_rows, check_settings, other_arithmetic
+from ..run.changes import changed_rows, check_settings, other_arithmetic
 from ..run.comparison import Diverged
 from ..run.history import History
 from ..run.identity import Description, describe_run
+from ..run.refusals import AnotherRun
 from ..run.resume import whole_before
 from ..storage import journal
 from ..storage.differences import listed

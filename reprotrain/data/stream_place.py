@@ -114,7 +114,7 @@ def _note_start(state: State, stream: Stream) -> None:
     that it reads, as under a curriculum, only a replay of the pass would give the same examples.
     """
     attributes = state.part(Attributes)
-    if attributes.built.functions and not stream.saves_its_place:
+    if attributes.built.code.functions and not stream.saves_its_place:
         attributes.at_pass_start = attributes.look(state, hurries=True).digests
 
 

@@ -1,1 +1,1 @@
-"""The user's program as something to compare: its code, its values and its inputs."""
+"""These modules call the user's program, and take its inventory: code, values and inputs."""

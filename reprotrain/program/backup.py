@@ -1,4 +1,4 @@
-"""Writing to the rows of an inventory, and keeping their values to go back to.
+"""A backup keeps the values of an inventory's rows, so that they can be put back.
 
 A trainer that has trained holds counters at their last values. To open its run again, or to start
 from an earlier checkpoint, it must be as it was built. The next inventory shows whether it is.
@@ -8,7 +8,6 @@ import array
 import collections
 import contextlib
 from collections.abc import Collection
-from types import CellType
 from typing import Any
 
 import numpy as np
@@ -17,8 +16,9 @@ from torch import Tensor
 from ..errors import ReprotrainError
 from ..storage.encoding import GENERATORS
 from ..storage.snapshot import Encoded
-from .inventory import ABSENT, Inventory, Row
+from .inventory import Inventory
 from .registered import Entry
+from .rows import ABSENT, Row, assign
 from .values import SCALARS
 
 _SMALL = 1 << 20  # bytes up to which a value is copied without being asked for
@@ -46,6 +46,7 @@ class Backup:
                     self.copies[row.path] = Encoded.of(Encoded.of(row.value, "").decoded_copy(), "")
 
     def restore(self, now: Inventory, spared: Collection[str] = ()) -> None:
+        """Delete the rows that are new, and put back those that have changed."""
         for path, row in now.rows.items():
             is_new = path not in self.rows and path not in spared and not _is_the_models(row)
             if is_new and id(row.owner) in self.objects and row.parent is not None:
@@ -58,27 +59,6 @@ class Backup:
             is_same = path in now.rows and now.rows[path].value is row.value
             if row.owner is not None and not is_same and not _is_method(row):
                 assign(row.owner, row.key, row.value)
-
-
-def assign(owner: Any, key: Any, value: Any) -> None:
-    """Set an attribute, a variable or an item; or with `ABSENT`, delete it."""
-    if Row("", ABSENT, "", owner, key).current() is value or isinstance(owner, tuple):
-        return
-    if isinstance(owner, CellType):
-        key = "cell_contents"
-    if isinstance(owner, dict | list):
-        if value is not ABSENT:
-            owner[key] = value
-        elif isinstance(owner, dict):
-            del owner[key]
-        else:
-            del owner[key:]
-    elif key in getattr(owner, "__dict__", ()) and not isinstance(owner, type):
-        assign(vars(owner), key, value)  # past a frozen dataclass, or any `__setattr__`
-    elif value is ABSENT:
-        delattr(owner, key)
-    else:
-        setattr(owner, key, value)
 
 
 def overwritten(live: Any, value: Any) -> Any:
@@ -121,5 +101,5 @@ def _is_method(row: Row) -> bool:
 
 
 def _is_the_models(row: Row) -> bool:
-    """The model is built anew, and one that is kept would fill its device."""
+    """Tell whether a row is the model's, which is built anew: a copy would fill its device."""
     return row.root == "model" or (row.alias_of or "").startswith(("model", "optimizer"))

@@ -1,4 +1,4 @@
-"""Which code is the user's, and what one of their functions is and names.
+"""This module tells the user's code from a library's, and summarizes one of their functions.
 
 A digest of a file changes with each comment, and a digest of bytecode with each version of Python.
 So a function is known by its syntax tree, less what `left_out.py` lists.
@@ -48,6 +48,10 @@ class Functions(dict[str, list[Summary]]):
 
     Python cannot tell what a function will call or read. But to do either, code has to name it.
     """
+
+    def reads(self) -> set[str]:
+        """Find all that any of them reads, strings included."""
+        return {name for each in self.values() for summary in each for name in summary.reads}
 
     def names(self, roots: Iterable[str], *, only_reads: bool = False) -> set[str]:
         """Find all that the functions called `roots` name, and those that they name, and so on."""

@@ -1,4 +1,4 @@
-"""A run's inputs: the files and environment variables that the user's code reads as it trains.
+"""A run's inputs are the files and environment variables that the user's code reads as it trains.
 
 What is read while the program is built ends up in its objects, where the inventory sees it. What a
 step or a hook reads does not, so it is noted here as it is read. A file is hashed once, and from

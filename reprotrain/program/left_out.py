@@ -1,4 +1,4 @@
-"""All that the inventory leaves out. docs/promise.md has the same list.
+"""This is the closed list of what the inventory leaves out. docs/methods.md has the same.
 
 If adding a `print` made another program, nobody could touch a script while it trains. But each
 entry here is a way to miss a real change, so the list is closed: what is not on it counts.
@@ -25,6 +25,8 @@ _READING_FUNCTIONS = set("abs float format int len max min repr round str sum ty
 _READING_METHODS = set(
     "abs cpu detach float format get item max mean min norm numel size std sum tolist".split()
 )
+# Methods that training does not call, unless the user's own code names them.
+NEVER_CALLED = {"predict", "read_inputs", "on_finish", "__repr__", "__str__", "extra_repr"}
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
 _names: dict[type, list[str]] = {}
 _BEGAN = [clock() - 60 for clock in _CLOCKS]  # a script may read one before it imports us

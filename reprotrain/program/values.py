@@ -1,4 +1,4 @@
-"""Digesting any value by its content, without changing it.
+"""Any value can be digested by its content, and is not changed by that.
 
 `hash` and the bytes of a pickle differ from one process to the next, and `repr` hides what it
 likes. So a value is taken apart as pickle would take it apart, down to numbers, text and tensors.
@@ -57,7 +57,7 @@ class Digester:
         return None
 
     def digest(self, value: Any) -> str:
-        """Raises `Opaque`. It keeps a stack of its own, so that no depth is too great."""
+        """Digest a value, or raise `Opaque`. A stack of our own allows any depth."""
         stack: list[tuple[Any, Iterator[Any], Any]] = [(None, iter([value]), xxhash.xxh3_64())]
         while True:
             whole, parts, hasher = stack[-1]

@@ -1,1 +1,1 @@
-"""A run in its folder: which run it is, opening it, training it, and reading its past."""
+"""These modules find a run's folder, open it, train it, and replay its past."""

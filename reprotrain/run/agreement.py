@@ -1,4 +1,4 @@
-"""Checking that all processes of a run hold the same.
+"""All processes of a run must hold the same program and state.
 
 Only process 0 writes, so a peer with other data or other weights would spoil the gradients and
 leave no trace. They compare digests when they start and after each epoch, and journals before each
@@ -20,7 +20,7 @@ from .identity import Description
 
 
 def purpose_of(trainer: TrainerProtocol) -> str:
-    """What a process is about to train, as far as can be told without reading its data."""
+    """Digest what a process is about to train, as far as can be told without reading its data."""
     header = header_of(trainer)
     del header["config"]["run"]["device"]
     return digest([header, os.getcwd()])

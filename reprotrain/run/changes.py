@@ -1,13 +1,12 @@
-"""Comparing the program at hand with a stored run: its settings, its inventory, its inputs."""
+"""These functions compare the program at hand with a stored run: settings, inventory, inputs."""
 
 import dataclasses
 import os
 from typing import Any
 
 from ..config import Config
-from ..errors import ReprotrainError
 from ..program import inputs
-from ..program.user_calls import PROVENANCE, TrainerProtocol, scope_of
+from ..program.user_calls import TrainerProtocol, scope_of
 from ..rebuild import provenance
 from ..storage.differences import Change, changes_between, listed
 from ..storage.folder import RunFolder
@@ -15,24 +14,11 @@ from ..storage.inputs import WRITTEN, Input, read_inputs
 from ..storage.limits import limits_of, lowered
 from ..storage.manifest import Manifest
 from ..storage.rows import differing, is_ignored, is_opaque
-from .identity import Description, arithmetic_of, settings_of
+from .identity import Description, arithmetic_of, provenance_of, settings_of
 from .init_from import late_parts_that_differ
+from .refusals import AnotherRun
 
 _GONE = object()
-
-
-class AnotherRun(ReprotrainError):
-    """The folder holds a run with other settings."""
-
-    def __init__(self, finding: str) -> None:
-        super().__init__(finding)
-        self.finding = finding
-
-    def __str__(self) -> str:
-        return (
-            f"{self.finding}\nTo go on, undo the change. For a new run, choose another run.dir. "
-            "`python -m reprotrain fork` goes on from this one with the change, as a new run."
-        )
 
 
 def check_settings(folder: RunFolder, manifest: Manifest, description: Description) -> None:
@@ -57,7 +43,7 @@ def other_run(folder: RunFolder, manifest: Manifest, description: Description) -
 
 
 def changed_settings(manifest: Manifest, config: Config) -> list[Change]:
-    """A setting that has been added since counts as having had its default."""
+    """List the settings that differ. One that was added since counts as having had its default."""
     now, defaults = settings_of(config), settings_of(type(config)())
     stored = defaults | manifest.identity.settings
     # One that has been taken out of the config class is gone, unlike an item of a dict.
@@ -130,11 +116,6 @@ def platform_changes(manifest: Manifest, description: Description) -> list[str]:
     changes = changes_between(before.packages, provenance.versions_of(before.packages))
     changes += changes_between(before.hardware, description.environment.hardware, "hardware.")
     return [*map(str, changes)]
-
-
-def provenance_of(description: Description) -> dict[str, str]:
-    source = scope_of(description.trainer).assets.get(PROVENANCE, {})
-    return {str(key): str(value) for key, value in source.items()}
 
 
 def _is_item(key: str, config: Config) -> bool:

@@ -1,4 +1,4 @@
-"""The listener that makes a run resumable: it keeps the journal, and saves checkpoints.
+"""The checkpointer makes a run resumable: it keeps the journal, and saves checkpoints.
 
 A checkpoint that is ahead of the journal, or a result that is ahead of the checkpoint, would tell
 of steps that a resume then lacks. So each save goes in one order: the journal is synced, the
@@ -41,11 +41,12 @@ from ..training.loop_events import (
 )
 from ..training.shared_work import NotShareable
 from .comparison import Comparison
-from .opening import RECHECK, UNSEEN, ProgramDiffers, Run
+from .open_run import Run
+from .refusals import RECHECK, UNSEEN, ProgramDiffers
 
 
 class Checkpointer:
-    """`check` is called before each save, and may refuse it."""
+    """Listens to the loop on process 0. `check` is called before each save, and may refuse it."""
 
     def __init__(self, run: Run, check: Callable[[], None]) -> None:
         self.check, self.is_rechecking = check, run.recheck is not None

@@ -1,4 +1,4 @@
-"""Comparing steps that are computed again with what a run has recorded of them.
+"""Steps that are computed again are compared here with what a run has recorded of them.
 
 A resume, `run.recheck=all`, `replay`, `verify`, `fork` and `reproduce` all ask whether a program
 still computes a run. If each compared in its own way, they could give different answers.

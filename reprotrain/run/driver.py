@@ -1,4 +1,4 @@
-"""Driving the loop over an open run: each event goes to the listeners, and then to the peers.
+"""The driver runs the loop over an open run, and hands each event to the listeners.
 
 A logger that runs on every process logs each step several times, and one that runs in a replay logs
 it again. Listeners exist on process 0 alone, and only here. What all processes must do alike is no
@@ -32,11 +32,11 @@ from ..training.stages import Stages
 from .agreement import check_same_state
 from .checkpointer import Checkpointer
 from .identity import Description
-from .opening import Run, conclude_recheck
+from .open_run import Run
 
 
 class Driver:
-    """Every process has one."""
+    """Drives the loop on one process."""
 
     def __init__(self, run: Run, description: Description, group: Group) -> None:
         self.run, self.description, self.state, self.group = run, description, run.state, group
@@ -128,7 +128,9 @@ class Driver:
             self.checkpointer.save_and_wait()
             newest, self.checkpointer = self.checkpointer.newest, None
             self.close()
-            conclude_recheck(run, self.description)
+            assert run.recheck is not None
+            run.folder = run.recheck.conclude(run.manifest, self.description, run.lock)
+            run.agreed_until = 0 if run.recheck.divergence else run.agreed_until
             run.newest = Checkpoint(run.folder.checkpoints / newest.name) if newest else None
         run.folder, run.agreed_until = self.group.from_main((run.folder, run.agreed_until))
         run.recheck = None
@@ -195,7 +197,7 @@ class Driver:
                 self.checkpointer.note_failure(error)
 
     def _wait_for_the_best(self) -> None:
-        """The others may read its checkpoint from now on, and would replay for one they miss."""
+        """Wait until this host sees the best checkpoint, or it would replay for want of it."""
         best = self.run.folder.checkpoint_path(self.state.progress.best_step(self.state.config))
         if self.group.size > 1 and self.group.from_main(self.group.is_main and best.exists()):
             wait_until_seen(best)

@@ -1,4 +1,4 @@
-"""What the trainer's iterator yields.
+"""The trainer's iterator yields an `Epoch` for each epoch.
 
 A loop that yields its live model lets the caller's code change the run, and every epoch that the
 caller keeps turns out to hold the last weights. An `Epoch` is a record, and builds its own model.
@@ -14,7 +14,7 @@ from ..rebuild.trainers import header_of
 from ..state.progress import EpochRecord
 from ..storage.saver import write_checkpoint
 from .history import History
-from .opening import Run
+from .open_run import Run
 
 
 class Metrics(dict[str, float]):
@@ -71,7 +71,7 @@ def epoch_of(run: Run, record: EpochRecord, is_main: bool, cached: bool) -> Epoc
 
 
 def epoch_zero(run: Run, is_main: bool, writes: bool) -> Epoch:
-    """The untrained state. It has a checkpoint only once somebody has asked for it."""
+    """Return the untrained state's record. It gets a checkpoint only once it is asked for."""
     path = run.folder.checkpoint_path(0)
     if writes and not path.exists():
         untrained = run.history().stored_state(None)

@@ -1,4 +1,4 @@
-"""The state at any past step: from its checkpoint, or computed again from an earlier one.
+"""A run's history gives the state at any step, from its checkpoint or by a replay.
 
 A run would need a checkpoint of every step, to answer for every step. Since a step is a pure
 function, the nearest earlier one is enough. The steps from there are replayed by the loop that
@@ -38,7 +38,7 @@ from .comparison import Comparison
 
 
 class History:
-    """Reads a run. Beside live training it works on twins of the trainer."""
+    """Reads a run. Beside live training it works on copies of the trainer."""
 
     def __init__(
         self, trainer: TrainerProtocol, data: Data, folder: RunFolder, manifest: Manifest
@@ -49,11 +49,11 @@ class History:
         self.first_step = max(self.forked_at, self.drifted_at)  # of the present program
 
     def origin(self) -> Checkpoint | None:
-        """A fork's first checkpoint, which takes the place of the untrained state."""
+        """Return a fork's first checkpoint, which takes the place of the untrained state."""
         return Checkpoint(self.folder.checkpoint_path(self.forked_at)) if self.forked_at else None
 
     def checkpoint_before(self, latest: int) -> Checkpoint | None:
-        """The newest whole checkpoint at or before a step, the untrained state's aside."""
+        """Return the newest undamaged checkpoint at or before a step, but not that of step 0."""
         for path in reversed(list_checkpoints(self.folder.checkpoints)):
             if max(1, min(self.forked_at, latest)) <= step_of(path) <= latest:
                 try:
@@ -68,11 +68,11 @@ class History:
         return None
 
     def stored_state(self, checkpoint: Checkpoint | None) -> State:
-        """A checkpoint's state or, without one, the untrained state. It belongs to a twin."""
+        """Load a checkpoint, or the untrained state, into a copy of the trainer."""
         return self._state(twin_of(self.trainer), checkpoint, None)
 
     def own_state(self, checkpoint: Checkpoint | None) -> State:
-        """The same for the trainer itself, which must have no other state yet."""
+        """Load it into the trainer itself, which must have no other state yet."""
         return self._state(self.trainer, checkpoint, self.data)
 
     @contextlib.contextmanager
@@ -112,11 +112,11 @@ class History:
                             return
 
     def state_at(self, step: int) -> State:
-        """Return the state after a step, from its checkpoint or else by a replay on a twin."""
+        """Return the state after a step, from its checkpoint or else by a replay on a copy."""
         checkpoint = self.checkpoint_before(step)
         if (checkpoint.state["step"] if checkpoint else 0) == step:
             return self._replayed(self.stored_state(checkpoint), step)
-        # A twin shares the user's undeclared objects, which must be as they were at that time.
+        # A copy shares the user's undeclared objects, which must be as they were at that time.
         if lost := self._rows_of_the_newest("lost"):
             raise ReprotrainError(
                 f"Step {step} has no checkpoint, and cannot be replayed beside this trainer, whose "

@@ -1,4 +1,4 @@
-"""Describing the program at hand: which run it stands for, and all that decides its result.
+"""A description says which run the program at hand stands for, and all that decides its result.
 
 A command with another rate or other data must not go on from an old run's checkpoints, nor be
 served its result. So each opening builds the program, without training it, and writes down its
@@ -9,7 +9,7 @@ import math
 import os
 import sys
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from ..config import Config, is_universal
@@ -21,18 +21,21 @@ from ..determinism.digests import digest
 from ..errors import ReprotrainError
 from ..program import code
 from ..program.backup import Backup
-from ..program.inventory import Inventory, Row
+from ..program.inventory import Inventory
+from ..program.rows import Row
 from ..program.user_calls import PROVENANCE, TrainerProtocol, overrides, scope_of
 from ..program.values import content_digest
 from ..rebuild import provenance
 from ..rebuild.origin import note_attributes, origin_of
+from ..rebuild.trainers import blueprint_of
 from ..settings import flatten, paths_in, to_plain
 from ..state.attributes import Attributes
+from ..state.best import maximizes
 from ..state.roots import inventory_of
 from ..state.state import State
-from ..storage.checkpoint import Checkpoint
+from ..storage.checkpoint import FORMAT, Checkpoint
 from ..storage.limits import limits_of
-from ..storage.manifest import Environment, Identity
+from ..storage.manifest import Environment, Identity, Manifest, Parent
 from ..storage.rows import is_ignored, is_opaque
 from ..training import building
 from .init_from import find_parent
@@ -141,7 +144,7 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
         },
         held_paths=_held_paths(config, built),
         initial_digests=initial,
-        has_code=bool(built.functions),
+        has_code=bool(built.code.functions),
         _untrained=state,
         spent=spent,
     )
@@ -183,8 +186,8 @@ def _limits_that_matter(trainer: TrainerProtocol, built: Inventory) -> dict[str,
     validates_more = rule.every_epochs != 1 and bool(rule.every_epochs or rule.every_steps)
     sees_its_end = validates_more and overrides(trainer, "on_epoch_end")
     limits = limits_of(config)
-    named = {name for each in built.functions.values() for s in each for name in s.reads}
-    if sees_its_end or schedule_reads_length(trainer) or not named.isdisjoint(limits):
+    is_read = not built.code.functions.reads().isdisjoint(limits)
+    if sees_its_end or schedule_reads_length(trainer) or is_read:
         return {f"trainer.{name}": str(value) for name, value in limits.items()}
     return {"trainer.epochs": str(limits["epochs"])} if len(config.tasks) > 1 else {}
 
@@ -204,7 +207,7 @@ def _public_attributes(trainer: TrainerProtocol, built: Inventory) -> dict[str, 
     for name, value in (origin_of(trainer).attributes or {}).items():
         row, found = built.rows.get(f"self.{name}"), built.digests.get(f"self.{name}", "")
         is_place = isinstance(value, PurePath) or (row and any(map(os.path.isabs, row.paths)))
-        is_left_out = "~" in found or is_ignored(f"self.{name}", built.scope.ignored)
+        is_left_out = "~" in found or is_ignored(f"self.{name}", built.walk.ignored)
         if not (name.startswith("_") or is_place or is_left_out or (row and row.covered_by)):
             is_brief = not (row and row.size > _LONGEST_SHOWN) and "{" not in repr(value)
             shown[name] = repr(value) if is_brief else f"digest {found or content_digest(value)}"
@@ -213,8 +216,44 @@ def _public_attributes(trainer: TrainerProtocol, built: Inventory) -> dict[str, 
 
 def _held_paths(config: Config, built: Inventory) -> list[str]:
     """List the text that may name a file: in values, in code, and in settings that code names."""
-    named = {name for each in built.functions.values() for s in each for name in s.reads}
-    settings = [v for key, v in paths_in(config).items() if key.rpartition(".")[2] in named]
-    rows = [row for row in built.rows.values() if not row.covered_by and built.functions]
-    paths = [*(path for row in rows for path in row.paths), *settings]
-    return [path for path in dict.fromkeys(paths) if isinstance(path, str)]
+    if not (functions := built.code.functions):
+        return []
+    reads = functions.reads()
+    settings = [v for key, v in paths_in(config).items() if key.rpartition(".")[2] in reads]
+    values = [path for row in built.rows.values() if not row.covered_by for path in row.paths]
+    return [p for p in dict.fromkeys([*values, *sorted(reads), *settings]) if isinstance(p, str)]
+
+
+def new_manifest(description: Description) -> Manifest:
+    """Write down a run that has not begun."""
+    trainer, config, parent = description.trainer, description.trainer.config, description.parent
+    source = getattr(sys.modules.get(type(trainer).__module__), "__file__", None)
+    commit, is_dirty = provenance.git_state(source)
+    return Manifest(
+        format=FORMAT,
+        arithmetic=arithmetic_of(trainer),
+        config=to_plain(config),
+        trainer=blueprint_of(trainer),
+        identity=description.identity,
+        limits=limits_of(config.trainer),
+        data=description.splits,
+        parent=None if parent is None else _record_of(parent, config.trainer.init_from),
+        initial_fingerprint=digest(description.initial_digests),
+        initial_digests=description.initial_digests,
+        inventory=description.inventory,
+        environment=description.environment,
+        provenance=provenance_of(description),
+        git_commit=commit,
+        git_dirty=is_dirty,
+        maximizes=maximizes(config),
+    )
+
+
+def _record_of(parent: Checkpoint, run: Path | None) -> Parent:
+    return Parent(run=str(run), step=parent.state["step"], fingerprint=parent.fingerprint)
+
+
+def provenance_of(description: Description) -> dict[str, str]:
+    """Return where the assets came from, such as a pretrained model's revision."""
+    source = scope_of(description.trainer).assets.get(PROVENANCE, {})
+    return {str(key): str(value) for key, value in source.items()}

@@ -1,4 +1,4 @@
-"""`trainer.init_from`: the checkpoint that a run starts from.
+"""`trainer.init_from` names the checkpoint that a run starts from: its parent.
 
 A parent may later be trained on, moved or deleted, and a run that only pointed at it could then be
 neither replayed nor told from another. So the run keeps a copy, and knows it by its fingerprint.

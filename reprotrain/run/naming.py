@@ -1,4 +1,4 @@
-"""Finding the folder that a run belongs in.
+"""This module finds the folder that a run belongs in.
 
 With a time stamp for a name, a job that is queued again starts afresh. So a command looks among the
 folders with its trainer's name for the run with its settings, data and plain attributes. If several

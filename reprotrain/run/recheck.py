@@ -1,15 +1,19 @@
-"""A recheck: training a stored run again under a program that differs, to see if it is that run.
+"""A recheck trains a stored run again under a program that differs, to see if it is that run.
 
 No sample of steps can excuse an edit, which may act at any other. So the whole run is trained
 again, as a run like any other, in a hidden folder. If all of it agrees, that takes the stored run's
 place. At the first difference it moves to a folder of its own, or is refused.
 """
 
+import contextlib
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ..log import log
+from ..rebuild.source_copy import keep_source
 from ..storage import journal
 from ..storage.checkpoint import Checkpoint, list_checkpoints, step_of
+from ..storage.differences import listed
 from ..storage.files import write_synced, writing
 from ..storage.folder import RunFolder
 from ..storage.journal import Divergence
@@ -18,6 +22,10 @@ from ..storage.records import RecordsFile, read_records
 from ..storage.saver import copy_checkpoint
 from ..training.loop_events import Event
 from .comparison import Comparison
+from .identity import Description, new_manifest
+from .naming import new_folder
+from .refusals import ProgramDiffers, changes_at, shortened
+from .resume import lost_in
 
 
 @dataclass
@@ -35,21 +43,55 @@ class Recheck:
     def step(self) -> int:
         return int(self.newest.state["step"])
 
-    def begin(self, manifest: Manifest) -> RunFolder:
-        """Make the hidden folder. A fork's gets the past that its parent computed."""
+    def begin(self, description: Description) -> tuple[RunFolder, Manifest, Checkpoint | None]:
+        """Make the hidden folder, with its manifest. A fork's gets its parent's past."""
+        causes = self.changes or [f"{path}, which cannot be saved" for path in lost_in(self.newest)]
+        because = f" That is for:\n{listed(shortened(causes))}" if causes else ""
+        path, stored, manifest = self.folder.path, self.manifest, new_manifest(description)
+        log.info(f"Training the {self.step:,} steps of {path} again, to compare.{because}")
+        self._comparison = Comparison.of(self.folder, self.newest, every_score=bool(self.changes))
         self.discard()
-        hidden, first = self.folder.rechecked, self.manifest.forked_at
+        hidden, first = self.folder.rechecked, stored.forked_at
         with writing(hidden.path):
             hidden.checkpoints.mkdir(parents=True)
-            if first:
-                for path in list_checkpoints(self.folder.checkpoints):
-                    if step_of(path) <= first:
-                        copy_checkpoint(Checkpoint(path), hidden.checkpoints / path.name)
-                copy_past(self.folder, hidden, Checkpoint(hidden.checkpoint_path(first)).progress())
-        self._comparison = Comparison.of(self.folder, self.newest, every_score=bool(self.changes))
-        if manifest.initial_digests["registered"] != self.manifest.initial_digests["registered"]:
-            self._comparison.fingerprints.clear()  # more has been registered, and is in them now
-        return hidden
+            if not first:
+                if manifest.initial_digests["registered"] != stored.initial_digests["registered"]:
+                    self._comparison.fingerprints.clear()  # they cover what is registered
+                return hidden, manifest, None
+            for each in list_checkpoints(self.folder.checkpoints):
+                if step_of(each) <= first:
+                    copy_checkpoint(Checkpoint(each), hidden.checkpoints / each.name)
+            origin = Checkpoint(hidden.checkpoint_path(first))
+            copy_past(self.folder, hidden, origin.progress())
+        inherited = ("lineage", "parent", "initial_fingerprint", "initial_digests")
+        manifest = replace(manifest, **{name: getattr(stored, name) for name in inherited})
+        manifest.drift = [each for each in stored.drift if each["step"] < first]
+        return hidden, manifest, origin
+
+    def conclude(
+        self, manifest: Manifest, description: Description, locks: contextlib.ExitStack
+    ) -> RunFolder:
+        """Give the hidden folder, saved and closed, the stored run's place or one of its own."""
+        folder, stored, hidden = self.folder, self.manifest, self.folder.rechecked
+        if self.divergence is None:
+            log.info("Every step has the same bits, so this is the same run.")
+            manifest.starts, manifest.implied = stored.starts + manifest.starts, stored.implied
+            accepted = [changes_at(self.step, self.changes)] if self.changes else []
+            manifest.accepted = stored.accepted + accepted
+            hidden.write_manifest(manifest)
+            folder.adopt_rechecked()
+        elif description.trainer.config.run.dir is None:
+            folder = new_folder(description)
+            log.info(f"It parts at {self.divergence}. So this is another run, in {folder.path}.")
+            locks.enter_context(folder.locked())
+            folder.take_files_of(hidden)
+        else:
+            self.discard()
+            finding = f"holds another program's run: this one parts from it at {self.divergence}"
+            raise ProgramDiffers(folder, finding, self.changes)
+        keep_source(folder, manifest, 0 if self.divergence else self.step)
+        folder.write_manifest(manifest)
+        return folder
 
     def compare(self, event: Event) -> None:
         if self.divergence is None and self._comparison is not None:

@@ -1,4 +1,4 @@
-"""Bringing back a stored run's state, for a program that is known to be the run's own.
+"""A resume brings back a stored run's state, for a program that is known to be the run's own.
 
 The same program, inputs and state give the same future. So the newest checkpoint is loaded, and the
 inventory is compared with the one that it was saved with. If they are equal, nothing is computed.

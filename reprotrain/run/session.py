@@ -1,4 +1,4 @@
-"""One use of a run: its processes, its lock and its signals, from opening to closing.
+"""A session holds a run's processes, its lock and its signals, from opening to closing.
 
 Every process of a run makes the same calls, and process 0 alone writes. If one of them skipped an
 exchange, the others would wait for it forever. So those outside the loop are all in `open`, in the
@@ -39,15 +39,15 @@ from ..state.attributes import Attributes
 from ..storage.checkpoint import Checkpoint
 from ..storage.inputs import read_inputs
 from ..storage.rows import differing
-from ..training.shared_work import CURE
 from ..training.stages import Stages
 from .agreement import check_same_run, check_same_state, purpose_of
 from .driver import Driver
 from .identity import Description, describe_run
 from .naming import take_implied_settings
-from .opening import Run, Stored, follow_run, note_start, open_run
+from .open_run import Run, Stored
+from .opening import follow_run, open_run
 from .resume import lost_in
-from .warnings import advice
+from .warnings import setup_warnings
 
 _NOT_TRAINING = ("", "on_finish", "snapshot", "digest")  # purposes of calls
 
@@ -146,7 +146,7 @@ class Session:
 
     @contextlib.contextmanager
     def own_flags(self) -> Iterator[None]:
-        """Only the outermost use sets them, so one that `build_model` sets lasts through `fit`."""
+        """Set our flags, unless that is done: one that `build_model` sets lasts through `fit`."""
         if self.has_own_flags:
             yield
             return
@@ -171,7 +171,7 @@ class Session:
             return self.driver.finish()
 
     def all_go_on(self) -> bool:
-        """After the body of the user's loop: whether every process is still in that loop."""
+        """Tell, after the body of the user's loop, whether every process is still in that loop."""
         if not self.in_the_users_loop:
             return True
         self.in_the_users_loop = False  # if the exchange fails, `close` must not try another
@@ -210,14 +210,12 @@ class Session:
             run.recheck.discard()
         attributes, before = run.state.part(Attributes), scope_of(self.trainer).backup.digests
         with contextlib.suppress(Exception):  # after an error the state may be half built
-            now = (
-                attributes.latest
-                if self.is_in_the_body
-                else attributes.look(run.state, hurries=True)
-            )
+            if not self.is_in_the_body:
+                attributes.look(run.state, hurries=True)
+            now = attributes.latest
             origin_of(self.trainer).trained_rows = {
                 path: now.digests.get(path)
-                for path in differing(before, now.digests, now.scope.unread)
+                for path in differing(before, now.digests, now.walk.unread)
             }
 
     def _will_train(self, run: Run) -> bool:
@@ -226,20 +224,17 @@ class Session:
     def _introduce(self, run: Run, procs: int) -> None:
         Stages(run.state, run.data, self.group, run.history().state_at).check()
         scope_of(self.trainer).inputs.own_folders = (f"{run.home.path}{os.sep}",)
-        note_start(run, procs)
+        run.note_start(procs)
         introduce(run, procs)
         if not run.state.progress.step:
             tell_what_was_read(run.data)
-        for warning in advice(run.state, run.data, self.callers_dtype):
+        for warning in setup_warnings(run.state, run.data, self.callers_dtype):
             log.warning(warning)
 
     def _share_the_work(self, driver: Driver, procs: int) -> None:
-        """With code of the user's own, the first step is made alone, to see what it changes."""
-        watch, stages, workers = (
-            driver.shared_work,
-            driver.stages,
-            _usable_workers(self.trainer.config),
-        )
+        """Start the workers. With the user's code, first make a step alone, to see its changes."""
+        watch, stages = driver.shared_work, driver.stages
+        workers = _usable_workers(self.trainer.config)
         if not driver.description.has_code:
             stages.workers = workers
             return
@@ -253,15 +248,7 @@ class Session:
 
     def _spread_out(self, driver: Driver, procs: int, workers: int) -> None:
         run, watch = driver.run, driver.shared_work
-        if rows := watch.feedback():
-            has_loading = bool(workers) and watch.is_in_loading(rows)
-            if procs > 1 or has_loading:
-                paths, how = ", ".join(row.path for row in rows), ", without workers" * has_loading
-                log.warning(
-                    f"Within a step, the program changes and reads {paths}. "
-                    f"To keep the bits, it trains on one process{how}. {CURE}"
-                )
-            procs, workers = 1, 0 if has_loading else workers
+        procs, workers = watch.allowed(procs, workers)
         if procs > 1 and any(read_inputs(run.home.inputs)[1].values()):
             log.warning(
                 "Your loop's body changes what training reads, so it trains on one process."
@@ -294,7 +281,7 @@ class Session:
             check_same_run(group, config, description)  # they have come to stage 2
 
     def _serve_forked(self, run: Run, description: Description) -> None:
-        """A fork has process 0's state already, so it enters at stage 4."""
+        """Train in a forked process. It has process 0's state already, so it enters at stage 4."""
         self.driver = None  # process 0's
         with self.working(defer_signals=True):
             self._join_in(run, description)
@@ -315,9 +302,8 @@ class Session:
         """Bring a process that has no state yet to that of process 0."""
         stored: Stored = self.group.from_main(None if run is None else run.stored)
         if run is None:
-            is_whole = stored.newest is None or not lost_in(
-                stored.newest
-            )  # a replay reads all lanes
+            # A replay reads all lanes.
+            is_whole = stored.newest is None or not lost_in(stored.newest)
             shards = self.group.share(self.trainer.config.trainer.shards)
             self.data.own_shards = shards if is_whole else None
             run = follow_run(description, stored)
@@ -347,7 +333,7 @@ def driving(trainer: TrainerProtocol, most_eval_batches: int | None = None) -> I
 
 
 def _usable_workers(config: Config) -> int:
-    """Workers are forks, and macOS ends a fork that touches its libraries. They change no bit."""
+    """Count the loader workers. They are forks, which macOS ends if they touch its libraries."""
     if config.run.workers and sys.platform != "linux":
         log.info("run.workers needs Linux, so the batches are loaded in the training process.")
         return 0
@@ -357,7 +343,7 @@ def _usable_workers(config: Config) -> int:
 def _serve(
     factory: Factory, most_eval_batches: int | None, group: Group, device: torch.device
 ) -> None:
-    """The whole life of a process that was started afresh."""
+    """Train in a process that was started afresh."""
     trainer = factory()
     scope_of(trainer).device = device
     Session(trainer, group=group, most_eval_batches=most_eval_batches).fit()

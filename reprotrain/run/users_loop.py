@@ -1,4 +1,4 @@
-"""`for epoch in trainer`: a session that stands still while the body of the user's loop runs.
+"""In `for epoch in trainer`, a session stands still while the body of the user's loop runs.
 
 That body may reseed, set flags, or `break`. None of it reaches training, since each epoch is
 trained under our own flags, and leaving the loop closes the session like any other end. What
@@ -21,7 +21,8 @@ from ..storage.records import lacks_epochs
 from ..storage.rows import differing
 from .comparison import Comparison
 from .epoch import Epoch, epoch_of, epoch_zero
-from .opening import RECHECK, ProgramDiffers, Run, note_drift
+from .open_run import Run
+from .refusals import RECHECK, ProgramDiffers, note_drift
 from .session import Session
 
 Epochs = Generator[Epoch, None, None]
@@ -110,7 +111,7 @@ def _marked(rows: Mapping[str, str | None]) -> dict[str, str]:
 
 
 class UsersLoop:
-    """A trainer's loop that is under way. One that was left suspended still holds the lock."""
+    """Knows a trainer's loop that is under way: one that was left suspended holds the lock."""
 
     def __init__(self) -> None:
         self._epochs: weakref.ref[Epochs] | None = None

@@ -1,4 +1,4 @@
-"""Warnings, before the first step, of a setup that repeats exactly but is hardly what was meant.
+"""A run warns, before its first step, of a setup that repeats exactly but is hardly what was meant.
 
 Our own rules can make an ordinary program go wrong in silence: keyed generators turn two calls of
 `random_split` into two different splits. Each function here looks for one such thing.
@@ -21,7 +21,7 @@ from ..state.state import State
 _COMPARED = 20_000  # examples of a split that are looked at, for an overlap
 
 
-def advice(state: State, data: Data, callers_dtype: torch.dtype) -> Iterator[str]:
+def setup_warnings(state: State, data: Data, callers_dtype: torch.dtype) -> Iterator[str]:
     if callers_dtype != torch.float32:
         yield (
             f"Torch's default dtype, {callers_dtype}, is set aside: in a run it is always float32. "
@@ -60,7 +60,7 @@ def _unknown_direction(state: State, data: Data) -> Iterator[str]:
 
 
 def _all_warm_up(state: State) -> Iterator[str]:
-    """Of a new run. One that `max_steps` ends is a trial, and meant to be short."""
+    """Warn of a new run that ends within its warm-up, unless `max_steps` makes it a trial."""
     steps, warm_up = state.progress.horizon, state.config.schedule.warmup_steps
     is_trial = steps == state.config.trainer.max_steps
     is_ours = not overrides(state.trainer, "build_scheduler")
@@ -72,7 +72,7 @@ def _all_warm_up(state: State) -> Iterator[str]:
 
 
 def _leak(data: Data, task: int, split: str) -> Iterator[str]:
-    """Splits that were each drawn at random, under their own keys, and share examples."""
+    """Warn of splits that were each drawn at random, under their own keys, and share examples."""
     if not (data.was_drawn(task, "train") and data.was_drawn(task, split)):
         return
     train, held_out = (_members(data.get(task, name)) for name in ("train", split))
@@ -86,7 +86,7 @@ def _leak(data: Data, task: int, split: str) -> Iterator[str]:
 
 
 def _members(examples: Any) -> set[Any]:
-    """What tells examples apart, where that can be had without running the user's code."""
+    """Return what tells examples apart, where that can be had without running the user's code."""
     if isinstance(examples, Subset):
         whole: Any = examples.dataset
         is_tensors = type(whole) is TensorDataset

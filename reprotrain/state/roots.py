@@ -1,4 +1,4 @@
-"""Where the inventory of a run begins: its data sets, its model and its trainer."""
+"""The inventory of a run begins at its data sets, its model and its trainer."""
 
 import contextlib
 import dataclasses
@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 
 from ..model import weights
 from ..program.backup import Backup
-from ..program.inventory import Inventory, Row, Scope
+from ..program.inventory import Inventory, Walk
+from ..program.rows import Row
 from ..program.user_calls import PROVENANCE, TrainerProtocol, scope_of
 from ..settings import paths_in
 from .state import State
@@ -39,7 +40,7 @@ def inventory_of(
     roots += [Row("self", trainer, "self"), Row("the settings' classes", classes, "code")]
     places = {path: key for key, path in paths_in(config).items() if isinstance(path, str)}
     registered, metric = scope.registry.target_ids(), config.validation.metric
-    return Inventory(Scope(roots, declared, registered, scope.ignored, places, metric, unread))
+    return Inventory(Walk(roots, declared, registered, scope.ignored, places, metric, unread))
 
 
 @contextlib.contextmanager

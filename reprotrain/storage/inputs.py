@@ -1,4 +1,4 @@
-"""`inputs.jsonl`: what the user's code has read while it trained, and what their loop has changed.
+"""`inputs.jsonl` lists what the user's code has read in training, and what their loop has changed.
 
 A data set may be a million files, so this list is appended to, and is in no checkpoint.
 """
@@ -22,7 +22,7 @@ class Input(NamedTuple):
 
 
 def read_inputs(path: Path) -> tuple[dict[str, Input], LoopChanges]:
-    """A later line overrules an earlier one, and one that a kill has cut short is passed over."""
+    """Read the file. A later line overrules an earlier one, and a cut one is passed over."""
     inputs: dict[str, Input] = {}
     changes: LoopChanges = {}
     for line in path.read_bytes().splitlines() if path.exists() else ():
@@ -48,5 +48,5 @@ class InputsFile(Appender):
         self._add([{"epoch": epoch, "rows": rows}])
 
     def _add(self, entries: Iterable[Mapping[str, object]]) -> None:
-        """Each line begins with its line break, which ends any that a kill has cut short."""
+        """Append lines, each after a line break that ends any which a kill has cut short."""
         self.append("".join(f"\n{json.dumps(entry)}" for entry in entries).encode())

@@ -1,4 +1,4 @@
-"""Lifting what earlier releases stored to what this one reads, in memory.
+"""What earlier releases stored is lifted here, in memory, to what this one reads.
 
 Every reader sees the present format: the two places that read JSON call `lifted_manifest` and
 `lifted_state`, and no stored file is rewritten.
@@ -112,7 +112,7 @@ def lifted_state(state: Plain) -> Plain:
 
 
 def _lifted_attributes(tree: Plain) -> Plain:
-    """An entry named what holds a value and its name there, or else the value itself."""
+    """Lift the saved attributes. An entry named an owner and a name there, or else a value."""
     entries = []
     for old in tree.get("changed", []):
         holder, name = old["path"], old.get("name")

@@ -1,4 +1,4 @@
-"""Comparing two stored inventories: tables of digests by path. `program/inventory.py` makes one."""
+"""A stored inventory is a table of digests by path. These functions compare two."""
 
 from collections.abc import Collection, Mapping
 
@@ -14,7 +14,7 @@ def differing(before: Digests, now: Digests, ignored: Collection[str] = ()) -> l
 
 
 def are_equal(a: str | None, b: str | None) -> bool:
-    """A row that holds a clock's reading has two digests, with and without it: "with~without"."""
+    """Compare two digests. That of a row with a clock's reading has two parts: "with~without"."""
     if a is None or b is None or is_opaque(a):
         return False
     (exact, _, timeless), (other, _, also_timeless) = a.partition("~"), b.partition("~")

@@ -1,4 +1,4 @@
-"""Watching that the work which processes and workers share changes nothing that training reads.
+"""The work that processes and workers share must change nothing that training reads.
 
 Each of them has its own copy of what is not registered. If `loss` counts its calls in an attribute
 and training reads that, the bits follow the number of processes. Nothing is computed twice to find
@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from ..errors import ReprotrainError
 from ..log import log
 from ..program import code
-from ..program.inventory import ABSENT, Inventory, Row
+from ..program.inventory import Inventory
+from ..program.rows import ABSENT, Row
 from ..program.values import Digester, Opaque
 from ..state.attributes import STREAMING, Attributes
 from ..state.state import State
@@ -40,7 +41,7 @@ class SharedWork:
     def __init__(self, state: State, has_lanes: bool) -> None:
         self.state, self.attributes = state, state.part(Attributes)
         self.procs, self.workers = 1, 0
-        functions = self.attributes.built.functions
+        functions = self.attributes.built.code.functions
         self.loading = functions.names(_LOADING)
         self.shared = functions.names([*_LOADING, *_COMPUTING, *(STREAMING if has_lanes else ())])
         self.alike = functions.names([*_ON_ALL_ALIKE, *(() if has_lanes else STREAMING)])
@@ -69,7 +70,20 @@ class SharedWork:
         rows += self._caught.values()
         return [row for row in {row.path: row for row in rows}.values() if self._feeds_back(row)]
 
-    def is_in_loading(self, rows: list[Row]) -> bool:
+    def allowed(self, procs: int, workers: int) -> tuple[int, int]:
+        """Return how many of the processes and workers that were asked for may share the work."""
+        if not (rows := self.feedback()):
+            return procs, workers
+        has_loading = bool(workers) and self._is_in_loading(rows)
+        if procs > 1 or has_loading:
+            paths, how = ", ".join(row.path for row in rows), ", without workers" * has_loading
+            log.warning(
+                f"Within a step, the program changes and reads {paths}. "
+                f"To keep the bits, it trains on one process{how}. {CURE}"
+            )
+        return 1, 0 if has_loading else workers
+
+    def _is_in_loading(self, rows: list[Row]) -> bool:
         return any(row.root != "model" and row.names & self.loading for row in rows)
 
     def check(self) -> None:
@@ -83,7 +97,7 @@ class SharedWork:
                 "another shard. Draw such a value in collate(), so that it is in the batch; "
                 "give it to the WholeBatch as a tensor; or set trainer.shards=1."
             )
-        if self.procs > 1 or (self.workers and self.is_in_loading(rows)):
+        if self.procs > 1 or (self.workers and self._is_in_loading(rows)):
             raise NotShareable(
                 f"Within a step, the program changes and reads {paths}. Each process or worker has "
                 f"had its own, so the steps since the last checkpoint are not kept. {CURE} "
@@ -92,7 +106,7 @@ class SharedWork:
 
     def watch_loading(self) -> Callable[[], bool]:
         """Return a function that tells if a step has changed anything that loading may read."""
-        changing = self.attributes.built.functions.names([*_STEP_HOOKS, "loss"])
+        changing = self.attributes.built.code.functions.names([*_STEP_HOOKS, "loss"])
 
         def may_change(row: Row) -> bool:
             is_declared = row.covered_by == "registered" or row.alias_of == "model"
@@ -138,7 +152,7 @@ class SharedWork:
         rows = {row.path: row for row in future} | latest.rows
         chosen = {path: row for path, row in rows.items() if is_wanted(row)}
         outermost = (row for row in chosen.values() if row.parent not in chosen)
-        return [row for row in outermost if not is_ignored(row.path, latest.scope.ignored)]
+        return [row for row in outermost if not is_ignored(row.path, latest.walk.ignored)]
 
 
 class NotShareable(ReprotrainError):

@@ -17,8 +17,7 @@ from ...program.user_calls import scope_of
 from ...rebuild.source_copy import keep_source
 from ...rebuild.trainers import header_of
 from ...run.history import History
-from ...run.identity import Description
-from ...run.opening import new_manifest
+from ...run.identity import Description, new_manifest
 from ...run.recheck import copy_past
 from ...state.averaging import Average
 from ...state.core_parts import OptimizerState, Schedule

@@ -8,10 +8,11 @@ from typing import NamedTuple
 from ...determinism.flags import deterministic_mode
 from ...progress_bars import showing_progress
 from ...rebuild.trainers import Factory
-from ...run.changes import AnotherRun, platform_changes, program_changes
+from ...run.changes import platform_changes, program_changes
 from ...run.comparison import Diverged
 from ...run.history import History
 from ...run.identity import Description
+from ...run.refusals import AnotherRun
 from ...run.resume import whole_before
 from ...state.state import State
 from ...storage import journal

@@ -13,7 +13,7 @@ from ...data.loader import Loader
 from ...data.stream import Stream
 from ...data.stream_batches import head_of
 from ...determinism.digests import digest
-from ...program.inventory import Row
+from ...program.rows import Row
 from ...program.user_calls import Counters, scope_of
 from ...rebuild.trainers import Factory, reconfigure
 from ...run.driver import Driver

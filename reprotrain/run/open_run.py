@@ -1,0 +1,79 @@
+"""A run that has been opened is its folder, its manifest and its state, on one process."""
+
+import contextlib
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ..data.datasets import Data
+from ..rebuild.source_copy import keep_source
+from ..settings import to_plain
+from ..state.state import State
+from ..storage.checkpoint import Checkpoint
+from ..storage.folder import RunFolder
+from ..storage.limits import limits_of
+from ..storage.manifest import Manifest, Start, time_stamp
+from ..storage.records import Records, read_records
+from .history import History
+from .recheck import Recheck
+
+
+class Stored(NamedTuple):
+    """What process 0 has found in the folder, and tells the others."""
+
+    folder: RunFolder
+    manifest: Manifest
+    newest: Checkpoint | None
+    recheck: Recheck | None
+
+
+@dataclass
+class Run:
+    """An open run, on one process."""
+
+    folder: RunFolder  # that it writes to
+    manifest: Manifest
+    newest: Checkpoint | None  # that the state was loaded from
+    state: State
+    data: Data
+    recheck: Recheck | None = None  # while one is under way
+    is_unchanged: bool = False  # so steps that a kill has left in the journal must come again
+    agreed_until: int = 0  # the step up to which a recheck has found the stored run's bits
+    lock: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+
+    @property
+    def stored(self) -> Stored:
+        return Stored(self.folder, self.manifest, self.newest, self.recheck)
+
+    @property
+    def home(self) -> RunFolder:
+        """The folder that the user knows the run by."""
+        return self.recheck.folder if self.recheck else self.folder
+
+    def history(self, folder: RunFolder | None = None) -> History:
+        return History(self.state.trainer, self.data, folder or self.folder, self.manifest)
+
+    def records(self) -> Records:
+        return read_records(self.folder, vars(self.state.progress))
+
+    @property
+    def finished(self) -> bool:
+        return self.state.progress.finished(self.state.config)
+
+    def note_start(self, procs: int) -> None:
+        """Record that the run is about to train, and under which limits."""
+        state, manifest = self.state, self.manifest
+        manifest.limits, manifest.config = limits_of(state.config.trainer), to_plain(state.config)
+        start = Start(
+            time=time_stamp(),
+            step=self.recheck.step if self.recheck else state.progress.step,
+            procs=procs,
+            device=str(state.device),
+            command=sys.orig_argv,
+            directory=str(Path.cwd()),
+        )
+        manifest.starts.append(start)
+        if self.recheck is None:
+            keep_source(self.folder, manifest, state.progress.step)
+        self.folder.write_manifest(manifest)
