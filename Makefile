@@ -3,10 +3,13 @@ BIN := .venv/bin
 ARGS ?= +recipe=nmt_brnn
 FLOOR ?= .venv-floor/bin/python
 
-.PHONY: run test lint bench crash generated fuzz portable universal fingerprints gpu torch-floor
+.PHONY: run quick test lint bench crash generated fuzz portable universal fingerprints gpu torch-floor
 
 run: .venv/installed  ## train; ARGS holds the overrides
 	$(BIN)/python -m reprotrain $(ARGS)
+
+quick: .venv/installed  ## the tests that start few processes
+	$(BIN)/python -m pytest -q -n 2 -m "not slow"
 
 test: .venv/installed
 	$(BIN)/python -m pytest -q -n 2

@@ -60,25 +60,13 @@ def nmt() -> Rows:
 
 
 def bleu() -> Rows:
-    """The default recipe on Multi30k: the time of the steps up to BLEU 37 in validation.
+    """The default recipe on Multi30k: the epochs up to BLEU 37 in validation, and its test score.
 
-    No load on the machine changes how many steps that takes, so each edition is trained once, in
-    runs/, where it is kept. Their speeds are measured in turns.
+    It is trained once, in runs/, where it is kept.
     """
-    jobs = {
-        f"edition {n}": ("+recipe=nmt_brnn", "data=multi30k", f"trainer.edition={n}")
-        for n in (1, 2)
-    }
-    kept = {name: (*job, f"run.dir={ROOT}/runs/bleu-{name[-1]}") for name, job in jobs.items()}
-    needed = {name: measure("ours", "tokens_to_bleu", 37, *job) for name, job in kept.items()}
-    rates = in_turn({name: contender("ours", "recipe", 3, 33, *job) for name, job in jobs.items()})
-    seconds = {
-        f"{name}, {epochs} epochs": [tokens / rate for rate in rates[name]]
-        for name, (epochs, tokens) in needed.items()
-    }
-    yield from compared(seconds, "{:.0f}", "s", next(iter(seconds)))
-    score = measure("ours", "bleu_on_test", *kept["edition 2"])
-    yield "edition 2, to its end", f"test BLEU {score:.1f}", ""
+    job = "+recipe=nmt_brnn", "data=multi30k", f"run.dir={ROOT}/runs/bleu"
+    yield "to BLEU 37", f"{measure('ours', 'epochs_to_bleu', 37, *job)} epochs", ""
+    yield "to its end", f"test BLEU {measure('ours', 'bleu_on_test', *job):.1f}", ""
 
 
 def step() -> Rows:
@@ -111,11 +99,11 @@ def resume() -> Rows:
     yield from compared({"early": early, "late": late}, "{:.3f}", "s", "early")
 
 
-def witness() -> Rows:
-    """What the witnesses add to each default recipe, and the time to load and recheck its run."""
-    for name in ("nmt_brnn", "transformer_lm", "textcat", "ranker", "tagger"):
-        whole, witnesses, opening = measure("ours", "witness", name)
-        yield name, f"{whole:.0f} s, opened in {opening:.2f} s", f"{witnesses / whole:.1%} witness"
+def inventory() -> Rows:
+    """The inventory's share of each default recipe's run, and of one on a million Python rows."""
+    for name in ("nmt_brnn", "transformer_lm", "textcat", "ranker", "tagger", "rows"):
+        whole, spent, count = measure("ours", "inventory", name)
+        yield name, f"{count} walks in {whole:.0f} s", f"{spent / whole:.2%}"
 
 
 def epochs() -> Rows:
@@ -285,7 +273,7 @@ def memory() -> Rows:
 
 def main(names: list[str]) -> None:
     every = (
-        *(nmt, bleu, step, save, resume, witness, epochs, lm, fine_tune, lora),
+        *(nmt, bleu, step, save, resume, inventory, epochs, lm, fine_tune, lora),
         *(search, start, listing, portable, universal, prepare, stream, memory),
     )
     known = {benchmark.__name__: benchmark for benchmark in every}

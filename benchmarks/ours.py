@@ -1,6 +1,5 @@
 """Reprotrain's side of each benchmark."""
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -12,6 +11,7 @@ import timeit
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,7 @@ import reprotrain
 from reprotrain import Trainer, kernels
 from reprotrain.cli.compose import compose
 from reprotrain.cli.fitting import keep_freed_memory
-from reprotrain.run import checkpointer as saving
-from reprotrain.run import opening
+from reprotrain.program.inventory import Inventory
 from reprotrain.run.session import driving
 from reprotrain.storage.journal import line_of
 from reprotrain.training.loop_events import Stepped
@@ -124,29 +123,31 @@ def resume() -> list[list[float]]:
     return list(times.values())
 
 
-def witness(recipe: str) -> list[float]:
-    """Seconds: of a default run, of its witnesses, and of loading and rechecking it afterwards."""
-    spent = collections.defaultdict[str, float](float)
+class ManyRows(Small):
+    def train_data(self) -> Any:
+        return [{"text": f"row {n}", "label": n % 7} for n in range(10**6)]
 
-    def timed(module: Any, name: str) -> None:
-        function = getattr(module, name)
+    def collate(self, examples: list[Any]) -> Any:
+        return super().collate([work.examples()[row["label"]] for row in examples])
 
-        def call(*arguments: Any) -> Any:
-            start = time.perf_counter()
-            result = function(*arguments)
-            spent[name] += time.perf_counter() - start
-            return result
 
-        setattr(module, name, call)
+def inventory(recipe: str) -> list[float]:
+    """Return the seconds of a default run and of its inventories, and the number of those."""
+    spent, walk = [], Inventory.__init__
+
+    def timed(*arguments: Any) -> None:
+        start = time.perf_counter()
+        walk(*arguments)
+        spent.append(time.perf_counter() - start)
 
     keep_freed_memory()
-    for module, name in (saving, "witness_of"), (saving, "check_spread"), (opening, "resume"):
-        timed(module, name)
     start = time.perf_counter()
-    compose([f"+recipe={recipe}"]).trainer().fit()
-    whole = time.perf_counter() - start
-    compose([f"+recipe={recipe}"]).trainer().fit()
-    return [whole, spent["witness_of"] + spent["check_spread"], spent["resume"]]
+    with mock.patch.object(Inventory, "__init__", timed):
+        if recipe == "rows":
+            ManyRows(max_steps=2000, checkpoint_every=20).fit()
+        else:
+            compose([f"+recipe={recipe}"]).trainer().fit()
+    return [time.perf_counter() - start, sum(spent), len(spent)]
 
 
 class Tiny(Trainer):
@@ -257,14 +258,11 @@ def product_rate() -> float:
     return 2 * 2048**3 / min(min(timeit.repeat(way, number=1)) for way in ways)
 
 
-def tokens_to_bleu(wanted: str, *overrides: str) -> list[float]:
-    """The epochs, and the target tokens, that are trained until a validation has that score."""
+def epochs_to_bleu(wanted: str, *overrides: str) -> float:
+    """Return the first epoch whose validation has that score."""
     keep_freed_memory()
-    trainer: Any = compose(overrides).trainer()
-    for epoch in trainer:
-        if epoch.metrics["valid/bleu"] >= float(wanted):
-            return [epoch.index, epoch.index * int((trainer.train_data().lengths[1] + 1).sum())]
-    return [math.inf, math.inf]
+    epochs = compose(overrides).trainer()
+    return next((e.index for e in epochs if e.metrics["valid/bleu"] >= float(wanted)), math.inf)
 
 
 def bleu_on_test(*overrides: str) -> float:

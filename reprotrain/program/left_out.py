@@ -1,4 +1,4 @@
-"""This is the closed list of what the inventory leaves out. docs/methods.md has the same.
+"""This is the closed list of what the inventory leaves out. docs/promise.md has the same.
 
 If adding a `print` made another program, nobody could touch a script while it trains. But each
 entry here is a way to miss a real change, so the list is closed: what is not on it counts.
