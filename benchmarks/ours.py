@@ -128,7 +128,7 @@ class ManyRows(Small):
         return [{"text": f"row {n}", "label": n % 7} for n in range(10**6)]
 
     def collate(self, examples: list[Any]) -> Any:
-        return super().collate([work.examples()[row["label"]] for row in examples])
+        return torch.randn(len(examples), 64), torch.tensor([row["label"] for row in examples])
 
 
 def inventory(recipe: str) -> list[float]:

@@ -62,10 +62,11 @@ def test_opening_an_unchanged_run_calls_none_of_its_steps_or_hooks(capsys):
     assert capsys.readouterr().out == ""
 
 
-def test_times_among_the_metrics_are_no_difference():
+def test_a_logged_time_is_no_difference_and_a_scored_one_can_be_ignored():
     class Timed(Held):
         def prepare(self):
             self.args.began = time.time()
+            self.ignore("valid/clock")
 
         def loss(self, model, batch):
             self.log("clock", time.perf_counter())
@@ -91,7 +92,7 @@ def test_a_model_that_keeps_the_config_is_the_same_on_other_workers(capsys):
 
 
 @pytest.mark.parametrize(
-    ("acts", "step"), [("first", 1), ("late", 5), ("end", 5), ("valid", 4)], ids=str
+    ("acts", "step"), [("first", 1), ("late", 4), ("end", 5), ("valid", 4)], ids=str
 )
 def test_a_named_folder_refuses_at_the_first_step_that_differs(acts, step):
     Held().fit()
@@ -365,7 +366,13 @@ class ByEpochs(Toy):
         return lr_scheduler.CosineAnnealingLR(optimizer, self.config.trainer.epochs), "epoch"
 
 
-@pytest.mark.parametrize("cls", [ByScores, Annealing, Cosine, ByEpochs])
+def test_a_hook_that_saw_a_short_runs_last_scores_does_not_spoil_a_longer_one():
+    for run_dir in None, "run":
+        ByScores(run_dir, epochs=1).fit()
+        assert ByScores(run_dir).fit() == ByScores("reference").fit()
+
+
+@pytest.mark.parametrize("cls", [Annealing, Cosine, ByEpochs])
 def test_a_program_that_sees_its_length_is_not_extended(cls):
     for run_dir in None, "run":
         cls(run_dir, epochs=2).fit()

@@ -434,7 +434,7 @@ class LoadedLevel(Toy):
     [
         (Counting, {"procs": 2}, "reads self.calls. To keep the bits, it trains on one process."),
         (DrawnData, {"workers": 2}, "train_data().generator. To keep the bits"),
-        (LoadedLevel, {"workers": 2}, "may read self.level['scale']"),
+        (LoadedLevel, {"workers": 2}, "may read self.level,"),
     ],
 )
 def test_it_is_not_spread_over_copies(cls, spread, said):

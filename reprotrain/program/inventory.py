@@ -127,6 +127,8 @@ class Inventory:
         if isinstance(value, Tensor):
             learns = value.is_leaf and value.requires_grad and not row.covered_by
             return value, self._attributes(row, {"grad": value.grad}) if learns else None
+        if isinstance(value, Optimizer):  # a further one, which is known by its `state_dict`
+            return value, None
         if has_own_digest(value):
             return value, self._scalars(row)
         if type(value) in (list, tuple, dict) and len(value) <= _MOST_ROWS:

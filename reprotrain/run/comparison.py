@@ -6,7 +6,7 @@ still computes a run. If each compared in its own way, they could give different
 
 import json
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from ..errors import ReprotrainError
@@ -52,6 +52,11 @@ class Comparison:
         deciding = {"loss", newest.state["config"]["validation"]["metric"]}
         steps = journal.read(folder.journal)
         return cls(steps, records.validations, records.epochs, None if every_score else deciding)
+
+    def ignore_scores(self, ignored: Collection[str]) -> None:
+        """Leave out the scores that were passed to `self.ignore`, as "valid/seconds" may be."""
+        for step, scores in self.scores.items():
+            self.scores[step] = {k: v for k, v in scores.items() if f"valid/{k}" not in ignored}
 
     def difference(self, event: Event) -> Divergence | None:
         match event:

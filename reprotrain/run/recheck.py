@@ -10,6 +10,7 @@ import shutil
 from dataclasses import dataclass, replace
 
 from ..log import log
+from ..program.user_calls import scope_of
 from ..rebuild.source_copy import keep_source
 from ..storage import journal
 from ..storage.checkpoint import Checkpoint, list_checkpoints, step_of
@@ -50,6 +51,7 @@ class Recheck:
         path, stored, manifest = self.folder.path, self.manifest, new_manifest(description)
         log.info(f"Training the {self.step:,} steps of {path} again, to compare.{because}")
         self._comparison = Comparison.of(self.folder, self.newest, every_score=bool(self.changes))
+        self._comparison.ignore_scores(scope_of(description.trainer).ignored)
         self.discard()
         hidden, first = self.folder.rechecked, stored.forked_at
         with writing(hidden.path):

@@ -17,6 +17,7 @@ from ..state.state import State
 from ..storage.checkpoint import Checkpoint, Damaged
 from ..storage.journal import Divergence
 from ..storage.records import read_records
+from ..storage.rows import is_ignored
 from ..training import building
 from .comparison import Diverged
 from .history import History
@@ -113,8 +114,11 @@ def _replayed(
     taken_back = {part.name for part in state.extensions if is_extended}
     digests = state.capture().digests().items()
     other = [k for k, each in digests if k not in taken_back and each != newest.state["digests"][k]]
-    if start is not None and start.state["step"] > history.first_step and lost_in(start):
-        other += state.part(Attributes).differences(state, newest, only_lost=True)
+    # A start that was known to lack nothing needs no check. Other rows may hold what was timed.
+    is_trusted = start is None or (lost_in(newest) and not lost_in(start))
+    if not is_trusted and first > history.first_step:
+        rows = state.part(Attributes).differences(state, newest)
+        other += [path for path in rows if is_ignored(path, lacking)]
     if other:
         raise Diverged(Divergence(goal.step, f"the state ({', '.join(other)})"))
     vars(state.progress).update(vars(goal))  # with its metrics as they were first measured

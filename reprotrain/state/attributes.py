@@ -9,10 +9,12 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Parameter
+from torch.optim import Optimizer
 
 from ..errors import ReprotrainError
 from ..program.backup import overwritten
 from ..program.inventory import SINK, Inventory
+from ..program.registered import Entry
 from ..program.rows import ABSENT, Row, assign, value_at
 from ..program.user_calls import scope_of
 from ..program.values import SCALARS
@@ -86,9 +88,12 @@ class Attributes(ChangedRows, Part):
         scope, rows = scope_of(state.trainer), self.built.rows
         # A copy beside live training must not write to what the two share, such as a backbone.
         shared = scope.original.backup.objects if scope.original and self.data is None else None
+        # The model's parameters have no rows, but may have been given attributes.
+        owners: dict[str, Any] = {f"model.{k}": p for k, p in state.model.named_parameters()}
+        owners |= {path: row.value for path, row in rows.items()}
         for entry in tree["changed"]:
-            path, row, parent = entry["path"], rows.get(entry["path"]), rows.get(entry["parent"])
-            owner = row.owner if row and entry["key"] is not None else parent and parent.value
+            path, row = entry["path"], rows.get(entry["path"])
+            owner = row.owner if row and entry["key"] is not None else owners.get(entry["parent"])
             if self.data is None and row and row.root == "code":  # other models use those too
                 continue
             if shared and (not path.startswith("model") or id(owner) in shared):
@@ -96,19 +101,13 @@ class Attributes(ChangedRows, Part):
             if not (scope.is_looping and path in tree["by_loop"]):
                 self._write(entry, row, owner, tensors)
 
-    def differences(
-        self, state: State, checkpoint: Checkpoint, only_lost: bool = False
-    ) -> list[str]:
-        """List the rows in which a state is not the one that a checkpoint was saved from.
-
-        After a replay only the lost ones count, since the others may hold what it has timed.
-        """
+    def differences(self, state: State, checkpoint: Checkpoint) -> list[str]:
+        """List the rows in which a state is not the one that a checkpoint was saved from."""
         tree, now = checkpoint.tree(self.name), self.look(state)
         self._note_epoch_end()
         expected = {k: v for k, v in (self.built.digests | tree["rows"]).items() if v is not None}
         ignored = [*now.walk.ignored, *tree["passed_over"], *tree["by_loop"]]
-        found = filter(self.matters, differing(expected, now.digests, ignored))
-        return [path for path in found if not only_lost or is_ignored(path, tree["lost"])]
+        return [*filter(self.matters, differing(expected, now.digests, ignored))]
 
     def _entry(self, row: Row, tensors: dict[str, Tensor]) -> dict[str, Any] | None:
         """Encode a row for a checkpoint. Return None if that cannot hold it."""
@@ -119,9 +118,11 @@ class Attributes(ChangedRows, Part):
             return entry
         if row.alias_of:
             return entry | {"alias_of": row.alias_of}
-        own = dict[str, Tensor]()
+        own, value, built = dict[str, Tensor](), row.value, self.built.rows.get(row.path)
+        if isinstance(value, Optimizer) and built and built.value is value:
+            value, entry["is_state"] = value.state_dict(), True
         try:
-            entry["value"] = encode(row.value, f"{self.name}/{row.path}", own)
+            entry["value"] = encode(value, f"{self.name}/{row.path}", own)
         except (ReprotrainError, RecursionError):
             return None
         tensors.update(own)
@@ -132,6 +133,8 @@ class Attributes(ChangedRows, Part):
     ) -> None:
         """Write in place what training has changed in place, since others may hold that object."""
         value = decode(entry["value"], tensors) if "value" in entry else ABSENT
+        if row and entry.get("is_state"):
+            return Entry(row.current()).write(value)
         if home := self.built.rows.get(entry.get("alias_of", "")):
             value = home.current()
         elif "value" in entry and (row or owner is not None):

@@ -198,6 +198,8 @@ _FROM_PARTS: dict[str, Callable[..., Any]] = {
 
 
 def _encode_pairs(value: Mapping[Any, Any], name: str, tensors: dict[str, Tensor]) -> list[Any]:
+    if any(isinstance(key, Tensor) for key in value):  # a copy of one is another key
+        raise ReprotrainError(f"'{name}' has tensors for keys. Key it by their names.")
     return [[encode(k, name, tensors), encode(v, f"{name}/{k}", tensors)] for k, v in value.items()]
 
 

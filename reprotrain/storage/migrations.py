@@ -112,11 +112,11 @@ def lifted_state(state: Plain) -> Plain:
 
 
 def _lifted_attributes(tree: Plain) -> Plain:
-    """Lift the saved attributes. An entry named an owner and a name there, or else a value."""
+    """Lift the saved attributes. An entry named an owner and a name, or an object's state."""
     entries = []
     for old in tree.get("changed", []):
         holder, name = old["path"], old.get("name")
-        entry = {"path": holder, "parent": None, "key": None, "is_rebound": False}
+        entry = {"path": holder, "parent": None, "key": None, "is_state": True}
         if "name" in old:
             entry = {"path": f"{holder}.{name}", "parent": holder, "key": name, "is_rebound": True}
         entries.append(entry | {key: old[key] for key in old.keys() & {"value"}})
