@@ -188,12 +188,13 @@ class Costly:
         return Costly, ()
 
 
-def test_a_large_value_that_never_changes_is_not_read_at_every_save():
+def test_a_large_value_that_never_changes_is_not_read_at_every_save(capsys):
     class Holding(Toy):
         def __init__(self):
             super().__init__(epochs=10, checkpoint_every=1)
             self.ignore("Costly.readings")
-            self.rows = [Costly(), *range(2000)]
+            self.rows = [Costly(), nested, *range(2000)]
 
     Holding().fit()
+    assert "warning" not in capsys.readouterr().err  # nor is the code within it missed
     assert 0 < Costly.readings < 10  # of 40 saves

@@ -25,8 +25,8 @@ from ..determinism.digests import digest
 from ..installation import PACKAGE, RECIPES, UNIVERSAL
 from .left_out import only_reports
 
-_LIBRARIES = [Path(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib")]
-_LIBRARIES += [PACKAGE, RECIPES, UNIVERSAL]
+_PYTHONS = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]
+_LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_PYTHONS, PACKAGE, RECIPES, UNIVERSAL))
 _ADDING = ("append", "extend", "add")  # as a statement, such a call tells its caller nothing
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "globals", "eval"}
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -75,9 +75,9 @@ def is_users(file: str | None) -> bool:
     """Tell whether a file is neither ours, nor Python's, nor one that pip has installed."""
     if file is None or file.startswith("<"):
         return False
-    path = Path(os.path.abspath(file))
-    if any(path.is_relative_to(folder) for folder in _LIBRARIES):
+    if os.path.abspath(file).startswith(_LIBRARIES):
         return False
+    path = Path(os.path.abspath(file))
     return not any(
         folder.name in ("site-packages", "dist-packages")
         or path.relative_to(folder).as_posix() in _installed_in(folder)

@@ -43,7 +43,7 @@ class Walk:
     ignored: Collection[str] = ()
     places: Mapping[str, str] = field(default_factory=dict)  # see `Digester`
     metric: str = ""  # that picks the best epoch
-    unread: Collection[str] = ()  # rows that there is no time for
+    unread: Mapping[str, Row] = field(default_factory=dict)  # for lack of time, as last read
 
 
 class Inventory:
@@ -53,7 +53,6 @@ class Inventory:
         self.walk = walk
         self.rows: dict[str, Row] = {}
         self.digests: dict[str, str] = {}
-        self.seconds: dict[str, float] = {}  # that each row's digest has taken
         self.homes = {id(row.value): row for row in reversed(walk.roots)}  # each object's first row
         self._trainer = next(row.value for row in walk.roots if row.path == "self")
         self._waiting = collections.deque[Row]()
@@ -75,13 +74,15 @@ class Inventory:
         if row.path in self.walk.unread:
             self.homes.setdefault(id(row.value), row)
             self.digests[row.path] = UNREAD
+            for each in self.walk.unread[row.path].code:
+                self.code.visit(each)
         elif row.value is not ABSENT:
             began = time.thread_time()
             try:
                 self.digests[row.path] = self._digest_of_row(row)
             except Opaque as error:
                 self.digests[row.path] = f"{OPAQUE} {error}"
-            self.seconds[row.path] = time.thread_time() - began
+            row.seconds = time.thread_time() - began
 
     def _digest_of_row(self, row: Row) -> str:
         value = row.value
@@ -107,7 +108,7 @@ class Inventory:
         """Digest a value. One that holds a clock's reading gets a second digest, without that."""
         digester = _RowDigester(self, row)
         found = digester.digest(value)
-        row.size, row.paths = digester.size, digester.paths
+        row.size, row.paths, row.code = digester.size, digester.paths, [*digester.code.values()]
         if digester.has_clock:
             return f"{found}~{_RowDigester(self, row, blanks_clocks=True).digest(value)}"
         return found
@@ -187,12 +188,16 @@ class _RowDigester(Digester):
     def __init__(self, inventory: Inventory, row: Row, blanks_clocks: bool = False) -> None:
         super().__init__(inventory.walk.places, blanks_clocks=blanks_clocks)
         self.inventory, self.row = inventory, row
+        self.code: dict[int, Any] = {}
 
     def known(self, value: Any) -> str | None:
         inventory = self.inventory
         if isinstance(value, CODE):
             is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | type | None)
-            return None if is_bound else inventory.code.visit(value)
+            if is_bound:
+                return None
+            self.code[id(value)] = value
+            return inventory.code.visit(value)
         if isinstance(value, RunConfig | CheckpointConfig):
             return "how it runs"
         home = inventory.homes.get(id(value))

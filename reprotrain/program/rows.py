@@ -25,6 +25,8 @@ class Row:
     has_rows: bool = False  # its parts have rows of their own
     alias_of: str | None = None
     size: int = 0
+    seconds: float = 0.0  # that its digest has taken
+    code: Collection[Any] = ()  # the functions, classes and modules within it
     paths: Collection[str] = ()  # the text within it that may name files
 
     def current(self) -> Any:

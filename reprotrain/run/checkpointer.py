@@ -42,7 +42,7 @@ from ..training.loop_events import (
 from ..training.shared_work import NotShareable
 from .comparison import Comparison
 from .open_run import Run
-from .refusals import RECHECK, UNSEEN, ProgramDiffers
+from .refusals import RECHECK, UNSEEN, ProgramDiffers, shortened
 
 
 class Checkpointer:
@@ -185,9 +185,9 @@ class Checkpointer:
             self.told_of.update(new)
             name = new[0].removeprefix("self.")
             log.warning(
-                f"No checkpoint can give back {', '.join(new)}, so a resume will have to replay "
-                f'steps. To spare that, make it once and declare it: self.register("{name}", ...). '
-                f'Or if it changes no result: self.ignore("{name}").'
+                f"No checkpoint can give back {', '.join(shortened(new))}, so a resume will have "
+                f"to replay steps. To spare that, make it once and declare it: "
+                f'self.register("{name}", ...). Or if it changes no result: self.ignore("{name}").'
             )
 
     def _save(self, path: Path, snapshot: Snapshot, background: bool, hurries: bool) -> None:

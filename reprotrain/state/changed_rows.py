@@ -30,14 +30,14 @@ class ChangedRows:
         self.by_loop: dict[str, str | None] = {}  # as the body of the user's loop has left them
         self.by_both: set[str] = set()  # rows that training changes as well as that body
         self._before_the_build: dict[str, tuple[str | None, int]] = {}
-        self._slow: dict[str, float] = {}
+        self._slow: dict[str, Row] = {}
         self._read_all_at = 0.0
 
     def watch(self, state: State, data: DataSets | None, built: Inventory | None = None) -> None:
         """Take the inventory of a state that has just been built, unless it is given."""
         self.data, before = data, self._before_the_build
         self.built = self.latest = built = built or inventory_of(state.trainer, data, state)
-        self._slow = {path: seconds for path, seconds in built.seconds.items() if seconds > _SLOW}
+        self._slow = _slow_rows(built)
         for path in {**before, **built.digests} if before else ():
             (digest, identity), row = before.get(path, (None, 0)), built.rows.get(path)
             if is_changed := digest != built.digests.get(path):
@@ -59,15 +59,16 @@ class ChangedRows:
 
     def look(self, state: State, *, hurries: bool = False) -> Inventory:
         """Take the inventory as it is now. In a hurry, pass over large rows that never changed."""
-        self.latest = inventory_of(state.trainer, self.data, state, self._slow if hurries else ())
+        self.latest = inventory_of(state.trainer, self.data, state, self._slow if hurries else {})
         if not hurries:
-            changed = self.changed(self.latest)
-            self._slow = {path: each for path, each in self._slow.items() if path not in changed}
+            unchanged = self._slow.keys() - self.changed(self.latest)
+            self._slow = {p: row for p, row in _slow_rows(self.latest).items() if p in unchanged}
             self._read_all_at = time.monotonic()
         return self.latest
 
     def has_read_all_lately(self) -> bool:
-        return time.monotonic() - self._read_all_at < _PATIENCE * sum(self._slow.values())
+        seconds = sum(row.seconds for row in self._slow.values())
+        return time.monotonic() - self._read_all_at < _PATIENCE * seconds
 
     def program(self) -> dict[str, str]:
         """Return the digests that describe the program as it was built."""
@@ -127,6 +128,11 @@ class ChangedRows:
         """Tell whether training may read a row, and nothing else answers for it."""
         row = self.row(path)
         return not (row and row.covered_by) and self.is_read(path)
+
+
+def _slow_rows(inventory: Inventory) -> dict[str, Row]:
+    rows = inventory.rows.values()
+    return {row.path: row for row in rows if row.seconds > _SLOW and not row.has_rows}
 
 
 def _changes(before: Inventory, now: Inventory) -> list[str]:

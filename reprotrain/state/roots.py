@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Protocol
 
 from torch.optim import Optimizer
@@ -24,7 +24,7 @@ def inventory_of(
     trainer: TrainerProtocol,
     data: DataSets | None,
     state: State | None = None,
-    unread: Collection[str] = (),
+    unread: Mapping[str, Row] = {},
 ) -> Inventory:
     """Take the inventory. The settings, the weights and the optimizer are compared as such."""
     config, scope = trainer.config, scope_of(trainer)
