@@ -39,7 +39,7 @@ def test_the_decisive_validations_decide_as_all_would(scores, patience, min_delt
         kept = best.decisive(config, [*kept, every[-1]])
         for decide in best.best, best.out_of_patience:
             assert decide(config, kept) == decide(config, every)
-    assert best.best(config, kept[:-1]) == best.best(config, every[:-1])
+    assert best.best_of(config, kept[:-1]) == best.best_of(config, every[:-1])
 
 
 @pytest.mark.parametrize(("first", "every_epochs"), [({"max_steps": 6}, 0), ({"epochs": 2}, 1)])

@@ -10,13 +10,13 @@ from reprotrain.cli.compose import compose
 from reprotrain.settings import flatten, to_plain, with_changes
 from reprotrain.storage.migrations import write_out_edition
 
-FIRST_RELEASE = Path(__file__).parent / "released/edition-1"
+FIRST_RELEASE = Path(__file__).parent / "released/stored/format-1-04548ec"
 RECIPES = ["nmt_brnn", "transformer_lm", "textcat", "ranker", "tagger"]
 SUBCLASS = {"class": {"module": "__main__", "name": "Mine", "file": "/project/mine.py"}}
 
 
 def stored(program):
-    (path,) = (FIRST_RELEASE / program).glob("runs/*/manifest.json")
+    (path,) = (FIRST_RELEASE / program).glob("killed/manifest.json")
     manifest = json.loads(path.read_text())
     return manifest["config"], manifest["trainer"]
 

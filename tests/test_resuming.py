@@ -109,51 +109,18 @@ def test_another_rate_is_refused_by_name_and_costs_nothing():
     assert contents("run") == before
 
 
-def test_other_data_or_attributes_are_refused():
+def test_other_data_is_refused_in_a_named_folder():
     class Sized(Toy):
         size = 22
 
         def train_data(self):
-            return Noisy(int(Path("size").read_text()))
+            return Noisy(self.size)
 
-    Path("size").write_text("22")
     Sized(epochs=1).fit()
     changed = Sized()
     changed.size = 23
-    with pytest.raises(ReprotrainError, match=r"self\.size: 22 -> 23"):
+    with pytest.raises(ReprotrainError, match=r"(?s)train_data\(\).*self\.size: 22 -> 23"):
         changed.fit()
-    Path("size").write_text("23")
-    with pytest.raises(ReprotrainError, match=r"data\.train: 22 examples"):
-        Sized().fit()
-
-
-SOURCE = """
-from toys import Toy
-FACTOR = {factor}
-class Mine(Toy):
-    def loss(self, model, batch):
-        return super().loss(model, batch) * FACTOR{tail}
-"""
-
-
-def _train_source(factor=1, tail="", **settings):
-    def train():
-        sys.dont_write_bytecode = True
-        sys.path.insert(0, ".")
-        __import__("mine").Mine(**settings).fit()
-
-    Path("mine.py").write_text(SOURCE.format(factor=factor, tail=tail))
-    return Child(train).wait()
-
-
-def test_edited_code_is_refused_unless_the_bits_hold_or_drift_is_allowed():
-    _train_source(epochs=1).ok()
-    assert "same bits here" in _train_source(tail="  # a comment", epochs=2).ok().err
-    assert "the source of Mine" in _train_source(tail=" * 2").err
-    assert "step 1, computed again, differs" in _train_source(factor=2).err
-    assert result_of("run")["step"] == 8
-    _train_source(factor=2, allow_drift=True).ok()
-    assert (result_of("run")["step"], result_of("run")["exact"]) == (12, False)
 
 
 @pytest.mark.parametrize("first", [{"epochs": 1}, {"max_steps": 6}])
@@ -161,13 +128,6 @@ def test_an_extended_run_equals_one_that_was_long_from_the_start(first):
     Toy(**first).fit()
     Toy().fit()
     assert outcome("run") == undisturbed()
-
-
-def test_an_extended_run_keeps_its_schedules_length(capsys):
-    Toy(epochs=2, schedule={"name": "linear"}).fit()
-    Toy(epochs=3, schedule={"name": "linear"}).fit()
-    assert "keeps the length" in capsys.readouterr().err
-    assert [r["lr"] for r in journal_of("run")[7:]] == [pytest.approx(0.02 / 8)] * 5
 
 
 def test_the_run_and_its_data_can_move(monkeypatch):

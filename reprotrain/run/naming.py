@@ -77,7 +77,8 @@ def take_implied_settings(trainer: TrainerProtocol) -> None:
             continue
         if not changed_settings(manifest, config):
             return
-        unset = [key for key in manifest.implied if key in own and own[key] == defaults[key]]
+        typed = manifest.implied.items()
+        unset = [key for key, old in typed if key in own and own[key] in (defaults[key], old)]
         implied = with_changes(config, {key: flatten(manifest.config)[key] for key in unset})
         goes_on = manifest.drift or folder.read_result().get("status") != "finished"
         is_meant = config.run.dir or (goes_on and config.run.recheck != "all")

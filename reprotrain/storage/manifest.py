@@ -101,7 +101,7 @@ class Manifest:
     drift: list[Drift] = field(default_factory=list)  # let through by `run.allow_drift`
     accepted: list[Drift] = field(default_factory=list)  # that a recheck found harmless
     provenance: dict[str, str] = field(default_factory=dict)  # of the assets, as first opened
-    implied: list[str] = field(default_factory=list)  # settings that a migration has written out
+    implied: dict[str, Any] = field(default_factory=dict)  # what a migration replaced, by setting
     test_digest: str | None = None  # of the test scores, which no checkpoint holds
     lineage: list[Fork] = field(default_factory=list)  # the oldest first
     sources: dict[str, str] = field(default_factory=dict)  # by module, the files that it has copied

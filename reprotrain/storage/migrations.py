@@ -75,14 +75,16 @@ def lifted_manifest(manifest: Plain) -> Plain:
         or key.removeprefix("trainer.") in _ADDED_SETTINGS["trainer"]
     }
     classes = {name: each for kind in manifest["classes"].values() for name, each in kind.items()}
-    implied = [key for key in _IMPLIED if key in settings] if _recipe_of(config) else []
+    given = flatten(manifest["config"])
+    implied = [key for key in _IMPLIED if key in settings]
+    if not _recipe_of(config):
+        implied = [key for key in implied if settings[key] != given.get(key)]
     return manifest | {
         "format": FORMAT,
         "arithmetic": {"reprotrain": manifest.get("edition", 1)},
         "config": config,
         "identity": identity | {"settings": settings},
-        "implied": implied
-        or ["validation.mode"] * (config["validation"] != manifest["config"]["validation"]),
+        "implied": {key: given.get(key) for key in implied},
         "inventory": {f"the code of {name}": each for name, each in classes.items()},
         "environment": {key: around[key] for key in ("paths", "packages", "hardware")},
     }
