@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import reprotrain
 from reprotrain import Trainer, kernels
 from reprotrain.cli.compose import compose
-from reprotrain.cli.fitting import keep_freed_memory
+from reprotrain.cli.main import keep_freed_memory
 from reprotrain.run import checkpointer as saving
 from reprotrain.run import opening
 from reprotrain.run.session import driving

@@ -96,7 +96,6 @@ def test_the_batch_size_changes_between_epochs():
         (6, {"seed": 1}, "began after step 4"),
         (6, {"precision": "fp16"}, "trainer.precision"),
         (6, {"max_steps": 5}, "would have ended"),
-        (6, {"edition": 1}, "trainer.edition"),
         (12, {"lr": 0.5}, "no step would have"),
         (13, {}, "steps 0 to 12"),
         (6, {"run_dir": "run"}, "no fork of"),

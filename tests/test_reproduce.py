@@ -59,7 +59,7 @@ def test_an_extended_run_is_reproduced_and_other_packages_are_named():
     for epochs in (1, 3):
         Toy("a b", epochs=epochs, schedule={"name": "cosine", "min_ratio": 0.1}).fit()
     manifest = json.loads(Path("a b/manifest.json").read_text())
-    manifest["surroundings"]["packages"]["numpy"] = "1.0"
+    manifest["environment"]["packages"]["numpy"] = "1.0"
     Path("a b/manifest.json").write_text(json.dumps(manifest))
     outcome = reproduce("a b")
     assert outcome.ok and outcome.step == 12 and "numpy" in outcome.packages[0]

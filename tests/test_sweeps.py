@@ -22,7 +22,7 @@ from reprotrain.cli import sweep_job
 from reprotrain.cli.main import main
 from reprotrain.cli.overrides import grid, parse
 from reprotrain.cli.sweep import Sweep
-from reprotrain.cli.sweep_folders import Folders
+from reprotrain.cli.sweep_job import Folders
 
 TRAINER = """
 import os

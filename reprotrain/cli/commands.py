@@ -10,26 +10,43 @@ from typing import TYPE_CHECKING, Any
 from ..errors import ReprotrainError
 from ..log import log, printable
 from ..storage.files import finite
-from .fitting import keep_freed_memory
 
 if TYPE_CHECKING:
     from .compose import Job
 
-_RUN = "a run folder"
-_MOVED = "for data that has moved"
-_TASK = "in a run of several tasks; by default the last"
-_MODEL = "a run folder (its best checkpoint), a checkpoint, or an export"
+Declare = Callable[[ArgumentParser], object]
+Run = Callable[[Namespace], int]
+COMMANDS: dict[str, tuple[Declare, Run]] = {}
+
+
+def _argument(*names: str, **details: Any) -> Declare:
+    return lambda parser: parser.add_argument(*names, **details)
+
+
+def _command(name: str, *arguments: Declare) -> Callable[[Run], Run]:
+    """Register a function as a command. Its docstring is its help, and it returns the exit code."""
+
+    def register(run: Run) -> Run:
+        COMMANDS[name] = (lambda parser: [declare(parser) for declare in arguments]), run
+        return run
+
+    return register
 
 
 def declare_config_options(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--config-dir", "-cd", "--config-path", "-cp", action="append", default=[], metavar="DIR"
-    )
+    names = "--config-dir", "-cd", "--config-path", "-cp"
+    parser.add_argument(*names, action="append", default=[], metavar="DIR")
     parser.add_argument("--config-name", "-cn", metavar="NAME")
 
 
-def _declare_settings(parser: ArgumentParser, text: str, metavar: str = "key=value") -> None:
-    parser.add_argument("settings", nargs="*", default=[], metavar=metavar, help=text)
+def _overrides(text: str | None, metavar: str = "key=value") -> Declare:
+    return _argument("settings", nargs="*", default=[], metavar=metavar, help=text)
+
+
+_RUN = _argument("run", help="a run folder")
+_MODEL = _argument("run", help="a run folder (its best checkpoint), a checkpoint, or an export")
+_MOVED = _overrides("for data that has moved")
+_TASK = _argument("--task", help="in a run of several tasks; by default the last")
 
 
 def _job(overrides: Sequence[str], options: Namespace) -> "Job":
@@ -60,19 +77,32 @@ def _jsonable(value: Any) -> Any:
     return finite(value.tolist()) if hasattr(value, "tolist") else str(value)
 
 
-def _declare_predict(parser: ArgumentParser) -> None:
-    parser.add_argument("run", help=_MODEL)
-    parser.add_argument("file", help='the inputs, or "-" for stdin')
-    _declare_settings(parser, "such as search.beam=1")
-    parser.add_argument("--task", help=_TASK)
-    parser.add_argument("--whole", action="store_true", help="read a pipe to its end first")
+@_command(
+    "data",
+    _argument("overrides", nargs="*", metavar="+recipe=NAME key=value"),
+    declare_config_options,
+)
+def data(options: Namespace) -> int:
+    """Show what a run would read, without training."""
+    job = _job(options.overrides, options)
+    from ..commands.data import describe
+
+    print(printable(describe(job.trainer())))
+    return 0
 
 
+@_command(
+    "predict",
+    _MODEL,
+    _argument("file", help='the inputs, or "-" for stdin'),
+    _overrides("such as search.beam=1"),
+    _TASK,
+    _argument("--whole", action="store_true", help="read a pipe to its end first"),
+)
 def predict(options: Namespace) -> int:
     """Write one line on stdout for each input."""
     from ..commands.load import answers, load
 
-    keep_freed_memory()
     trained = load(options.run, task=options.task, **_settings(options.settings))
     for output in answers(trained, Path(options.file), options.whole):
         if isinstance(output, str):  # one line each, whatever it holds
@@ -84,27 +114,13 @@ def predict(options: Namespace) -> int:
     return 0
 
 
-def _declare_data(parser: ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="+recipe=NAME key=value")
-    declare_config_options(parser)
-
-
-def data(options: Namespace) -> int:
-    """Show what a run would read, without training."""
-    job = _job(options.overrides, options)
-    from ..commands.data import describe
-
-    print(printable(describe(job.trainer())))
-    return 0
-
-
-def _declare_evaluate(parser: ArgumentParser) -> None:
-    parser.add_argument("run", help=_MODEL)
-    _declare_settings(parser, "FILE is short for data.test=FILE", "FILE | key=value")
-    parser.add_argument("--split", choices=["valid", "test"], help="by default test, or else valid")
-    parser.add_argument("--task", help=_TASK)
-
-
+@_command(
+    "evaluate",
+    _MODEL,
+    _overrides("FILE is short for data.test=FILE", "FILE | key=value"),
+    _argument("--split", choices=["valid", "test"], help="by default test, or else valid"),
+    _TASK,
+)
 def evaluate(options: Namespace) -> int:
     """Score a model on its test data, or on a file. Prints JSON."""
     from ..commands.load import load
@@ -122,38 +138,36 @@ def evaluate(options: Namespace) -> int:
     return 0
 
 
-def _declare_inspect(parser: ArgumentParser) -> None:
-    parser.add_argument("run", help=_RUN)
-    parser.add_argument("--json", action="store_true", help="print the manifest and the result")
-
-
+@_command(
+    "inspect",
+    _RUN,
+    _argument("--json", action="store_true", help="print the manifest and the result"),
+)
 def inspect(options: Namespace) -> int:
     """Describe a run: its state, epochs, checkpoints and origin."""
     from ..commands.inspect import Overview
 
     run = Overview(options.run)
     if options.json:
-        _print_json(
-            {"result": run.result, "epochs": run.epochs, "manifest": run.manifest.to_plain()},
-            indent=2,
-        )
+        manifest = run.manifest.to_plain()
+        _print_json({"result": run.result, "epochs": run.epochs, "manifest": manifest}, indent=2)
     else:
         print(printable(run.describe()))
     return 0
 
 
-def _declare_export(parser: ArgumentParser) -> None:
-    parser.add_argument("run", help=_MODEL)
-    parser.add_argument("folder", nargs="?", help="a new folder; by default <run's name>-export")
-    parser.add_argument("--out", "-o", help="the same as FOLDER")
-    parser.add_argument(
+@_command(
+    "export",
+    _MODEL,
+    _argument("folder", nargs="?", help="a new folder; by default <run's name>-export"),
+    _argument("--out", "-o", help="the same as FOLDER"),
+    _argument(
         "--format",
         choices=["reprotrain", "huggingface"],
         default="reprotrain",
         help="huggingface is for from_pretrained and pipeline",
-    )
-
-
+    ),
+)
 def export(options: Namespace) -> int:
     """Write the best weights, config and vocabulary as a small folder."""
     from ..commands.export import export
@@ -162,13 +176,13 @@ def export(options: Namespace) -> int:
     return 0
 
 
-def _declare_verify(parser: ArgumentParser) -> None:
-    parser.add_argument("what", nargs="*", metavar="RUN | +recipe=NAME key=value")
-    parser.add_argument("--all", action="store_true", help="compute every step of RUN again")
-    parser.add_argument("--steps", type=int, help="steps in each trial or sample")
-    declare_config_options(parser)
-
-
+@_command(
+    "verify",
+    _argument("what", nargs="*", metavar="RUN | +recipe=NAME key=value"),
+    _argument("--all", action="store_true", help="compute every step of RUN again"),
+    _argument("--steps", type=int, help="steps in each trial or sample"),
+    declare_config_options,
+)
 def verify(options: Namespace) -> int:
     """Check a run's files and bits, or test a setup before a long run."""
     from ..commands.verify import api
@@ -182,10 +196,7 @@ def verify(options: Namespace) -> int:
     return int(not verdict.ok)
 
 
-def _declare_diff(parser: ArgumentParser) -> None:
-    parser.add_argument("runs", nargs=2, metavar="RUN", help=_RUN)
-
-
+@_command("diff", _argument("runs", nargs=2, metavar="RUN", help="a run folder"))
 def diff(options: Namespace) -> int:
     """List how two runs differ, and the first step at which they part."""
     from ..commands.diff import diff
@@ -195,16 +206,14 @@ def diff(options: Namespace) -> int:
     return int(not difference.same)
 
 
-def _declare_replay(parser: ArgumentParser) -> None:
-    parser.add_argument("run", help=_RUN)
-    _declare_settings(parser, _MOVED)
-    parser.add_argument("--step", type=int, required=True)
-    parser.add_argument("--examples", action="store_true", help="show the step's examples")
-    parser.add_argument(
-        "--out", "-o", metavar="FOLDER", help="write the state there as a checkpoint"
-    )
-
-
+@_command(
+    "replay",
+    _RUN,
+    _MOVED,
+    _argument("--step", type=int, required=True),
+    _argument("--examples", action="store_true", help="show the step's examples"),
+    _argument("--out", "-o", metavar="FOLDER", help="write the state there as a checkpoint"),
+)
 def replay(options: Namespace) -> int:
     """Rebuild the exact state at any step."""
     from ..commands.replay import replay
@@ -212,9 +221,7 @@ def replay(options: Namespace) -> int:
 
     replayed = replay(options.run, options.step, **_settings(options.settings))
     print(f"step {replayed.step}  fingerprint {replayed.fingerprint}")
-    record = {
-        key: value for key, value in replayed.record.items() if key not in ("step", "metrics")
-    }
+    record = {k: v for k, v in replayed.record.items() if k not in ("step", "metrics")}
     print(replayed.fault or format_metrics(record | replayed.record.get("metrics", {})))
     if options.examples:
         for index, example in zip(replayed.indices, replayed.texts(), strict=True):
@@ -224,11 +231,11 @@ def replay(options: Namespace) -> int:
     return 0
 
 
-def _declare_report(parser: ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", metavar="RUN", help=_RUN)
-    parser.add_argument("--out", "-o", default="report.html", help="by default report.html")
-
-
+@_command(
+    "report",
+    _argument("runs", nargs="+", metavar="RUN", help="a run folder"),
+    _argument("--out", "-o", default="report.html", help="by default report.html"),
+)
 def report(options: Namespace) -> int:
     """Write one HTML page on one or more runs."""
     from ..commands.report import report
@@ -237,40 +244,11 @@ def report(options: Namespace) -> int:
     return 0
 
 
-def _declare_fork(parser: ArgumentParser) -> None:
-    parser.add_argument("run", help=_RUN)
-    _declare_settings(parser, "to change")
-    parser.add_argument("--step", type=int, help="by default the newest checkpoint's")
-
-
-def fork(options: Namespace) -> int:
-    """Train a new run on from any step of another, with other settings or edited code."""
-    from ..commands.fork.api import fork
-
-    keep_freed_memory()
-    print(printable(str(fork(options.run, options.step, **_settings(options.settings))["run_dir"])))
-    return 0
-
-
-def _declare_reproduce(parser: ArgumentParser) -> None:
-    parser.add_argument("run", help=_RUN)
-    _declare_settings(parser, _MOVED)
-
-
-def reproduce(options: Namespace) -> int:
-    """Train a run again, by running the source that its folder holds, and compare."""
-    from ..commands.reproduce import reproduce
-
-    outcome = reproduce(options.run, **_settings(options.settings))
-    print(printable(str(outcome)))
-    return int(not outcome.ok)
-
-
-def _declare_list(parser: ArgumentParser) -> None:
-    parser.add_argument("folder", nargs="?", default="runs", help="by default runs")
-    parser.add_argument("--json", action="store_true")
-
-
+@_command(
+    "list",
+    _argument("folder", nargs="?", default="runs", help="by default runs"),
+    _argument("--json", action="store_true"),
+)
 def list_runs(options: Namespace) -> int:
     """Show the runs in a folder, best first, with the settings that differ."""
     from ..commands.listing import format_runs, list_runs
@@ -283,17 +261,26 @@ def list_runs(options: Namespace) -> int:
     return 0
 
 
-COMMANDS: dict[str, tuple[Callable[[ArgumentParser], None], Callable[[Namespace], int]]] = {
-    "data": (_declare_data, data),
-    "predict": (_declare_predict, predict),
-    "evaluate": (_declare_evaluate, evaluate),
-    "inspect": (_declare_inspect, inspect),
-    "export": (_declare_export, export),
-    "verify": (_declare_verify, verify),
-    "diff": (_declare_diff, diff),
-    "replay": (_declare_replay, replay),
-    "report": (_declare_report, report),
-    "list": (_declare_list, list_runs),
-    "fork": (_declare_fork, fork),
-    "reproduce": (_declare_reproduce, reproduce),
-}
+@_command(
+    "fork",
+    _RUN,
+    _overrides("to change"),
+    _argument("--step", type=int, help="by default the newest checkpoint's"),
+)
+def fork(options: Namespace) -> int:
+    """Train a new run on from any step of another, with other settings or edited code."""
+    from ..commands.fork.api import fork
+
+    result = fork(options.run, options.step, **_settings(options.settings))
+    print(printable(str(result["run_dir"])))
+    return 0
+
+
+@_command("reproduce", _RUN, _MOVED)
+def reproduce(options: Namespace) -> int:
+    """Train a run again, by running the source that its folder holds, and compare."""
+    from ..commands.reproduce import reproduce
+
+    outcome = reproduce(options.run, **_settings(options.settings))
+    print(printable(str(outcome)))
+    return int(not outcome.ok)

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,18 +19,23 @@ from omegaconf.errors import OmegaConfBaseException
 
 from ..config import Config
 from ..errors import ReprotrainError, nearest, suggestion
+from ..events import Event
 from ..installation import CONFIGS
 from ..settings import flatten, to_plain, unknown_key, with_changes
 from .interpolation import resolved_settings, unresolved
 from .overrides import OWN_GROUPS, parse, quoted
 from .overrides import options as options
-from .primary import store_primary
+from .primary import PRIMARY, store_primary
 
 if TYPE_CHECKING:
     from ..trainer import Trainer
 
 _RECIPES = "reprotrain.recipes."
 _ABOUT_THE_DATA = ("data", "validation")
+_NO_MEMORY = (
+    "There is not enough memory. Check the model's sizes, or raise trainer.shards, which makes "
+    "each forward pass smaller."
+)
 _KINDS = {  # by group, a recipe's table of them, and the recipes that have one
     "model": ("_for_models_", "textcat, tagger, ranker and transformer_lm"),
     "data": ("_for_data_", "nmt_brnn and transformer_lm"),
@@ -44,6 +49,22 @@ class Job:
 
     def trainer(self) -> "Trainer":
         return _trainer_class(self.target)(self.config)
+
+    def fit(self, listener: Callable[[Event], None] | None = None) -> None:
+        """Train in this process."""
+        from ..torch_private import is_out_of_memory
+        from ..trainer import Trainer
+
+        try:
+            trainer = self.trainer()
+            if listener is not None:
+                Trainer.listen(trainer, listener)  # a subclass may use the name for something else
+            trainer.fit()
+        except (RuntimeError, MemoryError) as error:
+            if not (isinstance(error, MemoryError) or is_out_of_memory(error)):
+                raise
+            lines = [_NO_MEMORY, f"Torch says: {error}", *getattr(error, "__notes__", [])]
+            raise ReprotrainError("\n".join(lines)) from None
 
 
 @dataclass(frozen=True)
@@ -67,16 +88,16 @@ def compose(arguments: Sequence[str], folders: Sequence[Path] = (), name: str | 
 def composed(arguments: Sequence[str], folders: Sequence[Path], name: str | None) -> Composed:
     """Compose twice: to learn which trainer is meant, then on top of that trainer's defaults."""
     overrides = [parse(argument) for argument in arguments]
-    hydras = [_hydras_line(override) for override in overrides if override.is_hydra_override()]
+    if any(override.key_or_group == "hydra.searchpath" for override in overrides):
+        raise ReprotrainError("Name a folder of configs with --config-dir.")
+    hydras = [str(override.input_line) for override in overrides if override.is_hydra_override()]
     choices, values = _sorted_out([o for o in overrides if not o.is_hydra_override()], folders)
     with with_hydra(folders):
-        primary = store_primary(name, folders)
-        choices += primary.last
-        outline = _outline(_compose(primary.name, {}, choices, folders))
-        target = next(
-            (str(o.value()) for o in values if o.key_or_group == "_target_"),
-            outline.get("_target_"),
-        )
+        choices += store_primary(name, folders)
+        draft = _compose({}, choices, folders)
+        outline = unresolved(draft)
+        targets = (str(o.value()) for o in values if o.key_or_group == "_target_")
+        target = next(targets, outline.get("_target_"))
         if target is None:
             for override in values:
                 _refuse_a_mistyped_group(override.key_or_group)
@@ -93,18 +114,12 @@ def composed(arguments: Sequence[str], folders: Sequence[Path], name: str | None
         if own_files and "_recipe_of_data_" in outline and "name" not in data:
             choices.append("data=files")  # the synthetic corpus's small model would not suit them
         elif "_kind_of_model_" in outline:
-            choices += _data_alone(outline["_data_"], folders)
+            choices += _data_alone(draft.hydra.runtime.choices.get("data"), folders)
         defaults = _find(schema_name)() if schema_name else _default_config(target)
         schema = to_plain(defaults)
         lines = [_checked_line(o, schema) for o in values if o.key_or_group != "_target_"]
-        tree = _compose(primary.name, schema, [*choices, *hydras, *lines], folders)
+        tree = _compose(schema, [*choices, *hydras, *lines], folders)
     return Composed(target, defaults, tree)
-
-
-def _hydras_line(override: Override) -> str:
-    if override.key_or_group == "hydra.searchpath":
-        raise ReprotrainError("Name a folder of configs with --config-dir.")
-    return str(override.input_line)
 
 
 def _sorted_out(
@@ -198,24 +213,17 @@ def hydras_errors() -> Iterator[None]:
         yield
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         text = str(error).partition("\nConfig search path")[0].strip() or repr(error.__cause__)
-        if isinstance(error, MissingConfigException) and str(error.missing_cfg_file).startswith(
-            "hydra/"
-        ):
+        missing = error.missing_cfg_file if isinstance(error, MissingConfigException) else None
+        if str(missing).startswith("hydra/"):
             text += "\nLaunchers and sweepers are plugins, as in: pip install hydra-joblib-launcher"
         raise ReprotrainError(text) from None
 
 
-def _compose(
-    primary: str, schema: dict[str, Any], lines: list[str], folders: Sequence[Path]
-) -> DictConfig:
+def _compose(schema: dict[str, Any], lines: list[str], folders: Sequence[Path]) -> DictConfig:
     """Compose a config. The user's folders are searched first, so a file there replaces ours."""
     ConfigStore.instance().store("schema", schema)
     paths = ",".join(quoted(f"file://{folder}") for folder in (*folders, CONFIGS))
-    return hydra.compose(primary, [*lines, f"hydra.searchpath=[{paths}]"], return_hydra_config=True)
-
-
-def _outline(tree: DictConfig) -> dict[str, Any]:
-    return unresolved(tree) | {"_data_": tree.hydra.runtime.choices.get("data")}
+    return hydra.compose(PRIMARY, [*lines, f"hydra.searchpath=[{paths}]"], return_hydra_config=True)
 
 
 def _find(dotted: str) -> Any:

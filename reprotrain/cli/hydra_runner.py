@@ -46,10 +46,6 @@ class Command:
         return replace(self, lines=(*first, *map(own.get, known, self.lines)))
 
     @property
-    def settings(self) -> list[str]:
-        return [line for line in self.lines if not parse(line).is_hydra_override()]
-
-    @property
     def flags(self) -> list[str]:
         flags = [f"--config-dir={folder}" for folder in self.folders]
         return flags + ([f"--config-name={self.name}"] if self.name else [])
@@ -60,8 +56,8 @@ def _composed(command: Command) -> Composed:
     found = composed(command.lines, command.folders, command.name)
     # As the user typed them, and not as they were composed.
     node, rule = found.tree.hydra, found.tree.hydra.job.config.override_dirname
-    node.overrides.task = command.settings
-    typed = [parse(line) for line in command.settings]
+    typed = [each for each in map(parse, command.lines) if not each.is_hydra_override()]
+    node.overrides.task = [line for line in command.lines if not parse(line).is_hydra_override()]
     node.job.override_dirname = get_overrides_dirname(
         typed, rule.exclude_keys, rule.item_sep, rule.kv_sep
     )

@@ -1,18 +1,20 @@
 """`python -m reprotrain` starts here, and turns its arguments into an exit code."""
 
 import argparse
+import ctypes
 import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ..errors import STOP_SIGNALS, Interrupted, ReprotrainError, suggestion
 from ..installation import CONFIGS, SYSTEMS, VERSION
 from ..log import printable
-from . import commands
+from .commands import COMMANDS, declare_config_options
 
+_PROGRAM = "python -m reprotrain"
 _HELP = """\
 Training that gives the same bits, every time. The same command resumes a run.
 
@@ -49,27 +51,16 @@ exit codes: 0 done; 1 verify, diff or reproduce found a difference; 2 an error i
 class Parser(argparse.ArgumentParser):
     """Raises our own error, and suggests the option that a mistyped one stands for."""
 
-    def __init__(self, program: str, description: str | None = None) -> None:
-        self.options: list[str] = []
-        super().__init__(program, description=description, allow_abbrev=False)
-
-    def add_argument(self, *names: Any, **details: Any) -> argparse.Action:
-        action = super().add_argument(*names, **details)
-        self.options += action.option_strings
-        return action
-
     def parse(self, arguments: Sequence[str]) -> argparse.Namespace:
         parsed, unknown = self.parse_known_intermixed_args(arguments)
         if unknown:
-            hint = f" {suggestion(unknown[0], self.options)}" if unknown[0].startswith("-") else ""
-            self._refuse(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
+            options = self._option_string_actions
+            hint = f" {suggestion(unknown[0], options)}" if unknown[0].startswith("-") else ""
+            self.error(f"unrecognized arguments: {' '.join(unknown)}", hint)
         return parsed
 
-    def error(self, message: str) -> NoReturn:
-        self._refuse(f"{message.rstrip('.')}.")
-
-    def _refuse(self, sentences: str) -> NoReturn:
-        raise ReprotrainError(f"{sentences} See `{self.prog} --help`.")
+    def error(self, message: str, hint: str = "") -> NoReturn:
+        raise ReprotrainError(f"{message.rstrip('.')}.{hint} See `{self.prog} --help`.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -77,6 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     for number in STOP_SIGNALS:
         signal.signal(number, _interrupt)
+    keep_freed_memory()
     try:
         return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
     except ReprotrainError as error:
@@ -100,9 +92,9 @@ def _dispatch(arguments: list[str]) -> int:
     first = arguments[0] if arguments else "--help"
     if sys.platform == "win32" and not {"-h", "--help", "--version"} & {first, *arguments}:
         raise ReprotrainError(SYSTEMS)
-    if first in commands.COMMANDS:
-        declare, run = commands.COMMANDS[first]
-        parser = Parser(f"python -m reprotrain {first}", run.__doc__)
+    if first in COMMANDS:
+        declare, run = COMMANDS[first]
+        parser = Parser(f"{_PROGRAM} {first}", description=run.__doc__, allow_abbrev=False)
         declare(parser)
         return run(parser.parse(arguments[1:]))
     if {"-h", "--help"} & {first, *arguments}:
@@ -111,17 +103,15 @@ def _dispatch(arguments: list[str]) -> int:
     if first.isidentifier():
         if (CONFIGS / "recipe" / f"{first}.yaml").exists():
             raise ReprotrainError(f"To train this recipe, write +recipe={first}.")
-        raise ReprotrainError(
-            f"There is no command '{first}'. {suggestion(first, commands.COMMANDS)}"
-        )
-    parser = Parser("python -m reprotrain")
+        raise ReprotrainError(f"There is no command '{first}'. {suggestion(first, COMMANDS)}")
+    parser = Parser(_PROGRAM, allow_abbrev=False)
     parser.add_argument("overrides", nargs="*")
     parser.add_argument("--cfg", "-c", choices=["job", "hydra"])
     parser.add_argument("--package", "-p")
     parser.add_argument("--resolve", action="store_true")  # as Hydra's; --cfg always resolves
     parser.add_argument("--multirun", "-m", action="store_true")
     parser.add_argument("--version", action="version", version=VERSION)
-    commands.declare_config_options(parser)
+    declare_config_options(parser)
     options = parser.parse(arguments)
     from .train import train
 
@@ -130,19 +120,18 @@ def _dispatch(arguments: list[str]) -> int:
 
 def _help() -> str:
     groups = ""
-    for group, sign in (
-        ("recipe", "+"),
-        ("experiment", "+"),
-        ("data", ""),
-        ("model", ""),
-        ("preset", "+"),
-    ):
-        groups += f"{sign}{group}=\n"
-        for file in sorted(CONFIGS.glob(f"{group}/*.yaml")):
+    for group in ("+recipe", "+experiment", "data", "model", "+preset"):
+        groups += f"{group}=\n"
+        for file in sorted(CONFIGS.glob(f"{group.lstrip('+')}/*.yaml")):
             if not file.stem.startswith("synthetic"):
                 groups += f"  {file.stem:<18} {file.read_text().splitlines()[1][2:]}\n"
-    listed = (
-        f"  {name:<9} {(run.__doc__ or '').splitlines()[0]}"
-        for name, (_, run) in commands.COMMANDS.items()
-    )
-    return _HELP.format(groups=groups, commands="\n".join(listed), systems=SYSTEMS)
+    commands = (f"  {name:<9} {run.__doc__}" for name, (_, run) in COMMANDS.items())
+    return _HELP.format(groups=groups, commands="\n".join(commands), systems=SYSTEMS)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default each is unmapped, and faulted in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(mmap_threshold, 1 << 28)
+        mallopt(trim_threshold, (1 << 31) - 1)

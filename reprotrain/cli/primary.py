@@ -7,7 +7,7 @@ takes the place of its `_self_`.
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 from hydra.core.config_store import ConfigStore
@@ -17,19 +17,17 @@ from ..errors import ReprotrainError
 from ..installation import CONFIGS
 from .overrides import OWN_GROUPS
 
+PRIMARY = "_merged_"  # its name in Hydra's store
 _BODY = "_primary_"
 _CHOSEN_BY_RECIPES = ("data", "model")
 
 
-class Primary(NamedTuple):
-    name: str
-    last: list[str]  # choices that come after the command's
-
-
-def store_primary(name: str | None, folders: Sequence[Path]) -> Primary:
+def store_primary(name: str | None, folders: Sequence[Path]) -> list[str]:
+    """Store the primary config, and return the choices that must come after the command's."""
+    store = ConfigStore.instance()
     if name is None:
-        ConfigStore.instance().store("_ours_", _read("config", [CONFIGS]))
-        return Primary("_ours_", [])
+        store.store(PRIMARY, _read("config", [CONFIGS]))
+        return []
     body = _read(name.removesuffix(".yaml"), folders)
     listed = body.pop("defaults", None) or []
     if not isinstance(listed, list) or not all(isinstance(e, str | dict) and e for e in listed):
@@ -41,14 +39,12 @@ def store_primary(name: str | None, folders: Sequence[Path]) -> Primary:
     overriding = [entry for entry in listed if _key(entry).startswith("override ")]
     entries = [_from_the_root(entry) for entry in listed if entry not in overriding]
     is_last = "_self_" not in entries[:-1]
-    entries = [
-        {_BODY: "body"} if e == "_self_" else e for e in entries if e != "_self_" or not is_last
-    ]
+    entries = [each for each in entries if not (is_last and each == "_self_")]
+    entries = [{_BODY: "body"} if each == "_self_" else each for each in entries]
     defaults = ["schema", "_self_", *_with_our_groups(entries), *map(_from_the_root, overriding)]
-    store = ConfigStore.instance()
     store.store("body", body, _BODY, "_global_")
-    store.store("_merged_", {"defaults": defaults})
-    return Primary("_merged_", [f"+{_BODY}=body"] if is_last else [])
+    store.store(PRIMARY, {"defaults": defaults})
+    return [f"+{_BODY}=body"] if is_last else []
 
 
 def _read(name: str, folders: Sequence[Path]) -> dict[Any, Any]:

@@ -21,8 +21,7 @@ from . import hydra_runner
 from .compose import Job, hydras_errors
 from .hydra_runner import Command
 from .overrides import grid, parse, without_glob
-from .sweep_folders import Folders
-from .sweep_job import Outcome, Task
+from .sweep_job import Folders, Outcome, Task
 
 
 class Sweep:
@@ -106,9 +105,7 @@ class Sweep:
             node.job.num, node.job.id = number, str(number)
             node.sweep.dir = self.first.tree.hydra.sweep.dir
             OmegaConf.copy_cache(self.first.tree, composed.tree)
-            node.runtime.output_dir = os.path.abspath(
-                os.path.join(node.sweep.dir, node.sweep.subdir)
-            )
+            node.runtime.output_dir = os.path.abspath(Path(node.sweep.dir, node.sweep.subdir))
         return composed.job()
 
     def _steer_the_search(self, job: Job) -> None:
@@ -144,11 +141,8 @@ def _first_job(overrides: Sequence[Override]) -> tuple[str, ...]:
 def _print_table(outcomes: list[Outcome]) -> None:
     failed = {each.folder: each for each in outcomes if each.code}
     rows = rows_for(Path(f) for f in dict.fromkeys(each.folder for each in outcomes) if f)
-    rows = [
-        dataclasses.replace(row, status="failed", note=row.note or failed[row.folder].note)
-        if row.folder in failed
-        else row
-        for row in rows
-    ]
+    for at, row in enumerate(rows):
+        if job := failed.get(row.folder):
+            rows[at] = dataclasses.replace(row, status="failed", note=row.note or job.note)
     rows += [Listed("", "failed", note=each.note) for each in outcomes if each.folder is None]
     print(format_runs(rows))

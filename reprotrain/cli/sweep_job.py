@@ -9,14 +9,18 @@ import dataclasses
 import json
 import math
 import os
+import re
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import xxhash
+from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf
 
 from .. import events
@@ -27,13 +31,64 @@ from ..processes.signals import die_with, handled_by
 from ..storage.files import replace_json
 from ..storage.folder import InUse
 from .compose import Job
-from .fitting import fit
 from .hydra_runner import Command
 from .interpolation import lines_that_depend_on_the_sweep
-from .overrides import quoted
-from .sweep_folders import Folders
+from .overrides import grid, quoted
 
 _VARIABLE = "REPROTRAIN_SWEEP"
+_LONGEST = 120
+_LIMITS = {"trainer.epochs", "trainer.max_steps"}
+
+
+@dataclass(frozen=True)
+class Folders:
+    """Gives each job a folder, whose name lets the same command find it again."""
+
+    keys: set[str]  # those that differ among the jobs
+    shared: set[Path]  # the values of run.dir that several jobs have
+    home: Path | None  # in place of the default folders, where a longer job would extend a shorter
+    names: dict[tuple[str, ...], str]  # of a grid's jobs, by their own lines
+
+    @classmethod
+    def plan(cls, overrides: Sequence[Override], jobs: Sequence[Job], is_a_grid: bool) -> Self:
+        swept = [each for each in overrides if each.is_sweep_override()]
+        folders = Counter(job.config.run.dir for job in jobs if job.config.run.dir)
+        if not is_a_grid:
+            lines = [str(each.input_line) for each in overrides if not each.is_hydra_override()]
+            home = _home(lines) if _LIMITS & {each.key_or_group for each in swept} else None
+            return cls({each.get_key_element() for each in swept}, set(folders), home, {})
+        keys = {o.get_key_element() for o in swept if len(set(o.sweep_string_iterator())) > 1}
+        home = None
+        if len({(job.config.trainer.epochs, job.config.trainer.max_steps) for job in jobs}) > 1:
+            home = _home(grid([each for each in overrides if not each.is_hydra_override()]))
+        plan = cls(keys, {folder for folder, count in folders.items() if count > 1}, home, {})
+        for number, lines in enumerate(grid(overrides)):
+            if (own := plan.own_lines(lines)) not in plan.names:
+                name = _as_name(own)[:_LONGEST] or str(number)
+                plan.names[own] = f"{name}-{_hash(own)}" if name in plan.names.values() else name
+        return plan
+
+    def own_lines(self, lines: Sequence[str]) -> tuple[str, ...]:
+        return tuple(line for line in lines if line.partition("=")[0] in self.keys)
+
+    def choose(self, lines: Sequence[str], given: Path | None) -> Path | None:
+        """Return the job's folder, or None if it keeps the one that it would have alone."""
+        own = self.own_lines(lines)
+        name = self.names.get(own) or f"{_as_name(own)[:_LONGEST]}-{_hash(own)}".lstrip("-")
+        home = self.home if given is None else given if given in self.shared else None
+        return home and home / name
+
+
+def _as_name(lines: Sequence[str]) -> str:
+    return re.sub(r"[^\w.,]+", "-", ",".join(lines)).strip("-.")
+
+
+def _home(lines: object) -> Path:
+    return Path("runs", f"sweep-{_hash(lines)}")
+
+
+def _hash(value: object) -> str:
+    return xxhash.xxh32_hexdigest(repr(value).encode())
 
 
 @dataclass(frozen=True)
@@ -124,7 +179,7 @@ def serve_the_sweep(compose: Callable[[], Job]) -> None:
     job = compose()
     while True:
         try:
-            return fit(job, tell)
+            return job.fit(tell)
         except InUse as taken:  # by an equal job, or by one that a killed sweep left on a cluster
             log.info(f"Waiting for the run that is using {taken.folder.path}.")
             with taken.folder.locked(patience=-1):

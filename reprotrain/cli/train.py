@@ -1,7 +1,7 @@
 """The default command trains one job, or a sweep of them."""
 
 import argparse
-import dataclasses
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +14,13 @@ from ..log import log
 from ..settings import to_plain
 from . import hydra_runner
 from .compose import Composed, Job, compose, hydras_errors
-from .fitting import fit
 from .overrides import of_one_job, parse
 from .sweep import Sweep
 from .sweep_job import is_a_job, serve_the_sweep
 
 _OF_SWEEPS = ("launcher.", "sweeper.", "sweep.")
-_WHERE_JOBS_RUN = ("launcher", "sweeper", "searchpath", "mode")
+_NEEDED = ("hydra.searchpath", "hydra.mode")
+_WHERE_JOBS_RUN = ("hydra.launcher", "hydra.sweeper")
 
 
 def train(options: argparse.Namespace) -> int:
@@ -34,9 +34,8 @@ def train(options: argparse.Namespace) -> int:
     if not is_sweep:
         of_one_job(options.overrides)
     if options.cfg == "hydra":
-        _show(
-            [{"hydra": OmegaConf.to_container(first.tree.hydra, enum_to_str=True)}], options.package
-        )
+        settings = OmegaConf.to_container(first.tree.hydra, enum_to_str=True)
+        _show([{"hydra": settings}], options.package)
     elif options.cfg:
         jobs: list[Job] = sweep.jobs() if is_sweep else [first.job()]
         _show([{"_target_": job.target, **to_plain(job.config)} for job in jobs], options.package)
@@ -54,18 +53,13 @@ def _sweep_of(options: argparse.Namespace, folders: tuple[Path, ...]) -> Sweep:
     try:
         return Sweep(options.overrides, folders, options.config_name)
     except ReprotrainError as error:
-        needed = _WHERE_JOBS_RUN if options.multirun else ("searchpath", "mode")
+        needed = _NEEDED + _WHERE_JOBS_RUN if options.multirun else _NEEDED
         hydras = [line for line in options.overrides if parse(line).is_hydra_override()]
-        idle = [
-            line
-            for line in hydras
-            if not parse(line).key_or_group[len("hydra.") :].startswith(needed)
-        ]
+        idle = [h for h in hydras if not parse(h).key_or_group.replace("/", ".").startswith(needed)]
         if not idle:
             raise
-        sweep = Sweep(
-            [line for line in options.overrides if line not in idle], folders, options.config_name
-        )
+        rest = [line for line in options.overrides if line not in idle]
+        sweep = Sweep(rest, folders, options.config_name)
         log.warning(f"Going on without {' '.join(idle)}, since Hydra says: {error}")
         return sweep
 
@@ -85,7 +79,7 @@ def _train_alone(command: hydra_runner.Command, composed: Composed) -> None:
     if idle := sorted({key.partition(".")[0] for key in changed if key.startswith(_OF_SWEEPS)}):
         log.warning(f"Without --multirun, Hydra does not use its {' or its '.join(idle)}.")
     if all(key.startswith(_OF_SWEEPS) for key in changed):
-        fit(job)
+        job.fit()
         return
     hydra_runner.forbid_changing_directory(tree)
     with hydras_errors():
@@ -94,6 +88,4 @@ def _train_alone(command: hydra_runner.Command, composed: Composed) -> None:
                 "hydra.run.dir gets Hydra's own files, and the run goes to run.dir. To have it "
                 "there too, add run.dir='${hydra:runtime.output_dir}'."
             )
-    hydra_runner.run(
-        command, tree, lambda whole: fit(dataclasses.replace(composed, tree=whole).job())
-    )
+    hydra_runner.run(command, tree, lambda whole: replace(composed, tree=whole).job().fit())

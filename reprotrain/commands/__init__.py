@@ -1,1 +1,1 @@
-"""A module for each command that reads or proves a run."""
+"""Each command that reads, proves or forks a stored run has a module here."""

@@ -1,4 +1,4 @@
-"""Line charts as SVG."""
+"""This module draws line charts as SVG."""
 
 import math
 import statistics
@@ -24,13 +24,10 @@ def chart(title: str, curves: Sequence[Curve]) -> str:
     curves = [c._replace(points=_thinned(c.points)) for c in curves if c.points]
     if not curves:
         return ""
-    bands = [
-        band for group in dict.fromkeys(c.group for c in curves) if (band := _band(curves, group))
-    ]
+    groups = dict.fromkeys(curve.group for curve in curves)
+    bands = [band for group in groups if (band := _band(curves, group))]
     heights = [y for curve in curves for _, y in curve.points]
-    heights += [
-        mean + side * spread for band in bands for _, mean, spread in band for side in (-1, 1)
-    ]
+    heights += [y for band in bands for _, m, s in band for y in (m - s, m + s)]
     xs = _ticks(0, max(5, *(curve.points[-1][0] for curve in curves)))
     ys = _ticks(min(heights), max(heights))
 
@@ -47,9 +44,8 @@ def chart(title: str, curves: Sequence[Curve]) -> str:
     for y in ys:
         parts.append(f'<polyline class="grid" points="{path([(0, y), (xs[-1], y)])}"/>')
         parts.append(f'<text x="{_LEFT - 6}" y="{down(y)}" dy="4" text-anchor="end">{y:.4g}</text>')
-    parts += [
-        f'<text x="{across(x)}" y="{_HEIGHT - 20}" text-anchor="middle">{x:g}</text>' for x in xs
-    ]
+    for x in xs:
+        parts.append(f'<text x="{across(x)}" y="{_HEIGHT - 20}" text-anchor="middle">{x:g}</text>')
     for band in bands:
         outline = [(x, m + s) for x, m, s in band] + [(x, m - s) for x, m, s in reversed(band)]
         parts.append(f'<polygon class="band" points="{path(outline)}"/>')
@@ -62,25 +58,23 @@ def chart(title: str, curves: Sequence[Curve]) -> str:
         for step in (step for step in curve.restarts if step <= xs[-1]):
             line = f'class="restart" {stroke} points="{path([(step, ys[0]), (step, ys[-1])])}"'
             parts.append(f"<polyline {line}><title>restart at step {step}</title></polyline>")
-    parts += [
-        f'<polyline class="mean" points="{path([(x, m) for x, m, _ in band])}"/>' for band in bands
-    ]
+    for band in bands:
+        parts.append(f'<polyline class="mean" points="{path([(x, m) for x, m, _ in band])}"/>')
     svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
     return f"<figure><figcaption>{escape(title)}</figcaption>{svg}{''.join(parts)}</svg></figure>"
 
 
 def _thinned(points: list[Point]) -> list[Point]:
-    """Means over equal stretches, so that a million steps make a small page."""
+    """Average equal stretches of points, so that a million steps make a small page."""
     size = math.ceil(len(points) / _POINTS)
     stretches = (points[at : at + size] for at in range(0, len(points), size))
     return [(stretch[-1][0], statistics.fmean(y for _, y in stretch)) for stretch in stretches]
 
 
 def _band(curves: Sequence[Curve], group: str) -> list[tuple[float, float, float]]:
+    """Return each step that a group's curves share, with their mean and standard deviation."""
     members = [dict(curve.points) for curve in curves if curve.group == group]
-    shared = (
-        [x for x in members[0] if all(x in member for member in members)] if members[1:] else []
-    )
+    shared = [x for x in members[0] if len(members) > 1 and all(x in each for each in members)]
     columns = ((x, [member[x] for member in members]) for x in shared)
     return [(x, statistics.fmean(ys), statistics.stdev(ys)) for x, ys in columns]
 

@@ -1,4 +1,4 @@
-"""The `data` command: a run's data as it would be read. No run folder is made."""
+"""`data` shows a run's data as it would be read. It makes no run folder."""
 
 from collections.abc import Iterator
 

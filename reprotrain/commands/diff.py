@@ -1,4 +1,4 @@
-"""`diff`: how two runs differ, and where they part."""
+"""`diff` lists how two runs differ, and finds the step at which they part."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Difference:
 
     @property
     def same(self) -> bool:
-        """Whether both are the same run, at the same step, with the same bits."""
+        """Tell whether both are the same run, at the same step, with the same bits."""
         other_run = self.changes["config"] or self.changes["data"]
         return self.step is None and self.steps[0] == self.steps[1] and not other_run
 
@@ -34,10 +34,9 @@ class Difference:
         if self.step is not None:
             return "\n".join([*lines, f"The runs part at {self.cause}"])
         lines.append(f"The runs have the same bits through step {min(self.steps)}.")
-        if self.steps[0] != self.steps[1]:
-            lines.append(
-                f"The first has made {self.steps[0]} steps, and the second {self.steps[1]}."
-            )
+        first, second = self.steps
+        if first != second:
+            lines.append(f"The first has made {first} steps, and the second {second}.")
         return "\n".join(lines)
 
 
@@ -56,63 +55,45 @@ def diff(run_a: PathLike, run_b: PathLike) -> Difference:
 
 
 def _facts(manifest: Manifest) -> dict[str, dict[str, Any]]:
+    """Sort what a manifest says under the four headings."""
     identity, environment = manifest.identity, manifest.environment
-    config = {
-        "trainer": manifest.limits,
-        "self": identity.attributes,
-        "parent": identity.parent,
+    config = {"trainer": manifest.limits, "self": identity.attributes, "parent": identity.parent}
+    splits = [split.get("row", "") for split in manifest.data.values()]
+    elsewhere = [*splits, "assets", "trainer", *identity.attributes]
+    code = {
+        path: each.rpartition("~")[2]  # without the clock's readings
+        for path, each in manifest.inventory.items()
+        if not (is_ignored(path, elsewhere) or path.startswith("the initial "))
     }
     return {
         "config": identity.settings | config,
         "data": {**identity.data, "assets": identity.assets},
-        "code": {
-            **{
-                path: each.rpartition("~")[2]
-                for path, each in manifest.inventory.items()
-                if _is_code(path, manifest)
-            },
-            "commit": manifest.git_commit,
-            "arithmetic": manifest.arithmetic,
-        },
+        "code": {**code, "commit": manifest.git_commit, "arithmetic": manifest.arithmetic},
         "environment": environment.packages | {"hardware": environment.hardware},
     }
 
 
-def _is_code(path: str, manifest: Manifest) -> bool:
-    """Tell whether a row of the inventory shows under no other heading."""
-    data = [split.get("row", "") for split in manifest.data.values()]
-    shown = [*data, "assets", "trainer", *manifest.identity.attributes]
-    return not (is_ignored(path, shown) or path.startswith("the initial "))
-
-
 def first_divergence(a: Overview, b: Overview) -> Divergence | None:
+    """Find the first place at which the records of two runs differ."""
     if a.manifest.initial_digests["model"] != b.manifest.initial_digests["model"]:
         return Divergence(0, "the initial weights")
-    # The journal samples large tensors, and does not see buffers. Fingerprints see everything.
-    found = [*_in_journals(a, b), *_in_newest_checkpoints(a, b), *_in_fingerprints(a, b)]
-    return min(found, key=lambda divergence: divergence.step, default=None)
+    return min(_divergences(a, b), key=lambda divergence: divergence.step, default=None)
 
 
-def _in_journals(a: Overview, b: Overview) -> Iterator[Divergence]:
-    """The first one, if any. Either journal may lack some steps."""
-    theirs, other = journal.read(b.folder.journal), {"step": 0}
-    for record in journal.read(a.folder.journal):
-        while other["step"] < record["step"] and (following := next(theirs, None)):
+def _divergences(a: Overview, b: Overview) -> Iterator[Divergence]:
+    lines, other = journal.read(b.folder.journal), {"step": 0}
+    for record in journal.read(a.folder.journal):  # either journal may lack some steps
+        while other["step"] < record["step"] and (following := next(lines, None)):
             other = following
         if other["step"] == record["step"] and (found := divergence_of(record, other)):
             yield found
-            return
-
-
-def _in_newest_checkpoints(a: Overview, b: Overview) -> Iterator[Divergence]:
+            break
+    # The journal samples large tensors, and does not see buffers. Fingerprints see everything.
     if a.newest and b.newest and a.newest.path.name == b.newest.path.name:
         ours, theirs = a.newest.state["digests"], b.newest.state["digests"]
         if parts := [part for part in ours if ours[part] != theirs.get(part)]:
             yield Divergence(a.newest.state["step"], f"the state ({', '.join(parts)})")
-
-
-def _in_fingerprints(a: Overview, b: Overview) -> Iterator[Divergence]:
-    theirs = {epoch["step"]: epoch["fingerprint"] for epoch in b.epochs}
+    fingerprints = {epoch["step"]: epoch["fingerprint"] for epoch in b.epochs}
     for epoch in a.epochs:
-        if theirs.get(epoch["step"], epoch["fingerprint"]) != epoch["fingerprint"]:
+        if fingerprints.get(epoch["step"], epoch["fingerprint"]) != epoch["fingerprint"]:
             yield Divergence(epoch["step"], "the fingerprint")

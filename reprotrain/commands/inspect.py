@@ -1,9 +1,10 @@
-"""`inspect`: what a run folder says of itself. Nothing here imports torch."""
+"""`inspect` shows what a run folder says of itself. Nothing here imports torch."""
 
 import contextlib
 import shlex
 from typing import Any
 
+from ..storage import journal
 from ..storage.checkpoint import Checkpoint, Damaged, list_checkpoints, name_of
 from ..storage.folder import PathLike, RunFolder
 from ..storage.manifest import describe_fork
@@ -12,6 +13,8 @@ from ..tables import format_matrix, format_metrics, format_table
 
 
 class Overview:
+    """Reads a run's files, and tolerates damage. It runs none of the run's code."""
+
     def __init__(self, run: PathLike) -> None:
         self.folder = RunFolder(run)
         self.manifest = self.folder.existing_manifest()
@@ -27,19 +30,24 @@ class Overview:
 
     @property
     def metric(self) -> str:
-        """The one that picks the best epoch."""
+        """Return the metric that picks the best epoch."""
         return str(self.manifest.config["validation"]["metric"])
 
     @property
     def restarts(self) -> list[int]:
-        """The steps from which the run was resumed."""
+        """List the steps from which the run was resumed."""
         return [start["step"] for start in self.manifest.starts[1:]]
 
     @property
     def command(self) -> str:
-        """The command that last trained it."""
+        """Return the command that last trained the run."""
         starts = self.manifest.starts
         return shlex.join(["python", *starts[-1]["command"][1:]]) if starts else ""
+
+    def has_whole_journal(self) -> bool:
+        """Tell whether the journal is the one that the newest checkpoint was saved with."""
+        found = journal.digest_up_to(self.folder.journal, self.progress["step"])
+        return bool(found == self.progress["journal_digest"])
 
     def state(self) -> list[tuple[str, str]]:
         result, best = self.result, self.result.get("best")
@@ -49,10 +57,7 @@ class Overview:
             ("fingerprint", self.newest.fingerprint if self.newest else "-"),
             ("parameters", f"{result.get('parameters', 0):,}"),
             ("best", best and f"step {best['step']}, epoch {best['epoch']}"),
-            *(
-                (split, format_metrics(metrics))
-                for split, metrics in result.get("metrics", {}).items()
-            ),
+            *((split, format_metrics(each)) for split, each in result.get("metrics", {}).items()),
             ("checkpoints", ", ".join(path.name for path in self.checkpoints)),
         ]
         return [(name, value) for name, value in rows if value]
@@ -60,9 +65,6 @@ class Overview:
     def provenance(self) -> list[tuple[str, str]]:
         manifest, environment = self.manifest, self.manifest.environment
         origin, parent, starts = manifest.trainer["class"], manifest.parent, manifest.starts
-        data = {
-            f"data {name}": f"{_size(d)}, digest {d['digest']}" for name, d in manifest.data.items()
-        }
         packages = [f"{name} {version}" for name, version in environment.packages.items()]
         hardware = [str(value) for key, value in environment.hardware.items() if key != "mkl_mode"]
         drift = [f"at step {d['step']}: {', '.join(d['changes'])}" for d in manifest.drift]
@@ -71,7 +73,7 @@ class Overview:
             "trainer": f"{origin['module']}.{origin['name']}",
             "seed": str(manifest.config["seed"]),
             "arithmetic": ", ".join(f"{k} {number}" for k, number in manifest.arithmetic.items()),
-            **data,
+            **{f"data {name}": _describe_split(split) for name, split in manifest.data.items()},
             **manifest.provenance,
             "parent": f"{parent['run']} at step {parent['step']}" if parent else None,
             "lineage": "; and then ".join(map(describe_fork, manifest.lineage)),
@@ -108,5 +110,6 @@ class Overview:
         return format_table(rows)
 
 
-def _size(split: dict[str, Any]) -> str:
-    return "a stream" if split.get("streamed") is True else f"{split['examples']:,} examples"
+def _describe_split(split: dict[str, Any]) -> str:
+    size = "a stream" if split.get("streamed") is True else f"{split['examples']:,} examples"
+    return f"{size}, digest {split['digest']}"

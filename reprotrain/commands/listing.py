@@ -1,5 +1,6 @@
-"""`list`: a row for each run in a folder. It reads two files of each, and imports no torch."""
+"""`list` shows a row for each run in a folder. It imports no torch."""
 
+import collections
 import json
 import math
 import os
@@ -14,7 +15,9 @@ from ..storage.folder import PathLike, RunFolder
 from ..storage.manifest import Manifest
 from ..tables import format_number, format_table
 
+_as_json = json.JSONEncoder(separators=(",", ":")).encode
 _DEEPEST = 3
+_MALFORMED = "Its files are not as a run writes them."
 
 
 @dataclass(frozen=True)
@@ -29,43 +32,34 @@ class Listed:
 
 
 def list_runs(folder: PathLike = "runs") -> list[Listed]:
-    """The runs in a folder and its subfolders. Those of one trainer and metric come best first."""
+    """List the runs in a folder and below it. Those of one trainer and metric come best first."""
     if not Path(folder).is_dir():
         raise ReprotrainError(f"There is no folder {folder}.")
     return rows_for(_folders_in(Path(folder), 0))
 
 
 def rows_for(folders: Iterable[Path]) -> list[Listed]:
-    runs, others = {}, []
+    runs, others = [], []
     for path in folders:
         try:
             if (manifest := RunFolder(path).read_manifest()) is None:
                 others.append(Listed(str(path), "not a run", note="It has no manifest.json."))
             else:
-                runs[path] = manifest, _row(path, manifest), _settings_of(manifest)
+                row = _row(path, manifest)
+                runs.append((_rank(manifest, row), row, settings_of(manifest)))
         except (ReprotrainError, OSError) as error:
             others.append(Listed(str(path), "damaged", note=str(error).partition(". Nothing")[0]))
         except (LookupError, TypeError, AttributeError):
-            others.append(
-                Listed(str(path), "damaged", note="Its files are not as a run writes them.")
-            )
-    ranked = sorted(runs.values(), key=lambda run: _rank(*run[:2]))
-    for (_, row, _), own in zip(ranked, _differing([run[2] for run in ranked]), strict=True):
+            others.append(Listed(str(path), "damaged", note=_MALFORMED))
+    runs.sort(key=lambda run: run[0])
+    for (_, row, _), own in zip(runs, differing([run[2] for run in runs]), strict=True):
         row.settings.update(own)
-    return [row for _, row, _ in ranked] + others
-
-
-def differing_settings(manifests: Sequence[Manifest]) -> list[dict[str, Any]]:
-    return _differing([*map(_settings_of, manifests)])
+    return [row for _, row, _ in runs] + others
 
 
 def format_settings(settings: dict[str, Any]) -> str:
-    """As they would be typed."""
-    plain = {
-        k: v if isinstance(v, str) else json.dumps(v, separators=(",", ":"))
-        for k, v in settings.items()
-    }
-    return " ".join(f"{key}={value}" for key, value in plain.items())
+    """Show settings as they would be typed."""
+    return " ".join(f"{k}={v if isinstance(v, str) else _as_json(v)}" for k, v in settings.items())
 
 
 def format_runs(rows: Sequence[Listed]) -> str:
@@ -78,7 +72,7 @@ def format_runs(rows: Sequence[Listed]) -> str:
 
 
 def _folders_in(path: Path, depth: int) -> Iterator[Path]:
-    """Each run, and each folder that leads to none."""
+    """Yield each run, and each folder that leads to none."""
     if _looks_like_a_run(path):
         yield path
         return
@@ -110,32 +104,26 @@ def _row(path: Path, manifest: Manifest) -> Listed:
 
 
 def _rank(manifest: Manifest, row: Listed) -> tuple[Any, ...]:
-    """An older run does not say which way is better, and keeps its place by name."""
+    """Return a run's sort key. One that does not say which way is better goes by its name."""
     sign = {True: -1, False: 1, None: 0}[manifest.maximizes]
     place = math.inf if row.score is None else sign * row.score
     return str(manifest.trainer["class"]["name"]), row.metric, not sign, place, row.folder
 
 
-def _settings_of(manifest: Manifest) -> dict[str, Any]:
-    identity = manifest.identity
-    more = {
-        "trainer": manifest.limits,
-        "arithmetic": manifest.arithmetic,
-        "self": identity.attributes,
-    }
-    own = identity.settings | manifest.environment.paths | flatten(more) | manifest.provenance
-    return {"class": str(manifest.trainer["class"]["name"])} | own
+def settings_of(manifest: Manifest) -> dict[str, Any]:
+    """Return all that may tell a run from its neighbours, by dotted key."""
+    identity, name = manifest.identity, str(manifest.trainer["class"]["name"])
+    more = {"trainer": manifest.limits, "arithmetic": manifest.arithmetic}
+    own = flatten({**more, "self": identity.attributes, "class": name})
+    return identity.settings | manifest.environment.paths | own | manifest.provenance
 
 
-def _differing(every: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Runs of two trainers would differ in all, so each is compared with those of its own."""
+def differing(runs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Keep the settings that differ among one trainer's runs. Two trainers would differ in all."""
     firsts: dict[str, dict[str, Any]] = {}
-    keys: dict[str, set[str]] = {}
-    for each in every:
-        first = firsts.setdefault(each["class"], each)
-        others = {key for key in each.keys() | first.keys() if each.get(key) != first.get(key)}
-        keys[each["class"]] = keys.get(each["class"], set()) | others
+    keys = collections.defaultdict[str, set[str]](set)
+    for run in runs:
+        first = firsts.setdefault(run["class"], run)
+        keys[run["class"]] |= {key for key in run | first if run.get(key) != first.get(key)}
     shown = ["class"] if len(firsts) > 1 else []
-    return [
-        {key: each.get(key) for key in [*shown, *sorted(keys[each["class"]])]} for each in every
-    ]
+    return [{key: run.get(key) for key in [*shown, *sorted(keys[run["class"]])]} for run in runs]

@@ -1,9 +1,9 @@
-"""`load`: a stored model with its trainer, to predict or to evaluate."""
+"""`load` opens a stored model with its trainer, to predict or to evaluate."""
 
 import contextlib
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,42 +19,20 @@ from ..processes.group import Group
 from ..program import user_calls
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..progress_bars import showing_progress
-from ..rebuild.trainers import Factory, rebuild, reconfigure, twin_of
-from ..settings import with_keywords
+from ..rebuild.trainers import Factory, untrained_copy
 from ..storage.checkpoint import Checkpoint
-from ..storage.folder import PathLike, RunFolder
-from ..storage.lookup import best_checkpoint
-from ..storage.manifest import Blueprint
+from ..storage.folder import PathLike, RunFolder, best_checkpoint
 from ..trainer import Trainer
 from ..training.building import predicting_state
 from ..training.evaluation import evaluate
-
-
-def stored_trainer(
-    blueprint: Blueprint,
-    config: Mapping[str, Any],
-    factory: Factory | None,
-    settings: Mapping[str, Any],
-    device: str = "auto",
-) -> TrainerProtocol:
-    """Build the trainer that a manifest or a checkpoint describes, for the devices here."""
-    trainer = rebuild(blueprint, config, factory)
-    stored = trainer.config
-    here = {"run.device": "cpu" if stored.run.device == "cpu" else device, "run.workers": 0}
-    reconfigure(trainer, with_keywords(with_keywords(stored, here), settings))
-    scope_of(trainer).device = None  # its constructor may have asked for the stored one
-    return trainer
+from .stored import stored_trainer
 
 
 class Trained:
-    """A stored model with its trainer."""
+    """Holds a stored model and its trainer."""
 
     def __init__(
-        self,
-        trainer: TrainerProtocol,
-        checkpoint: Checkpoint,
-        task: int,
-        recorded: Mapping[str, Any],
+        self, trainer: TrainerProtocol, checkpoint: Checkpoint, task: int, recorded: dict[str, Any]
     ) -> None:
         if trainer.config.trainer.portable:
             with contextlib.suppress(ReprotrainError):  # the weights load all the same
@@ -63,14 +41,14 @@ class Trained:
         scope.assets = checkpoint.part("assets")
         scope.registry.note_untrained()
         with deterministic_mode(trainer.config.trainer, trainer.device):
-            self._state = predicting_state(twin_of(trainer), checkpoint)
+            self._state = predicting_state(untrained_copy(trainer), checkpoint)
         self._task, self._recorded = task, recorded
         self.trainer = cast(Trainer, self._state.trainer)
         self.model = self._state.model.eval()
         user_calls.show(self.trainer, self._state.progress.counters(task))
 
     def predict_file(self, path: Path) -> list[Any]:
-        """What the `predict` command does with a file."""
+        """Predict for each input in a file, as the `predict` command does."""
         if is_open_pipe(path):
             wait_for_stdin()
         with self._reading():
@@ -78,7 +56,7 @@ class Trained:
         return self.predict(inputs)
 
     def predict_each(self, path: Path) -> Iterator[Any]:
-        """One by one. Batches of what a pipe holds would let timing reach the last bits."""
+        """Predict one input at a time. With batches, a pipe's timing would change the bits."""
         with self._reading():
             inputs = iter(self.trainer.read_inputs(path))
         for number in itertools.count(1):
@@ -136,7 +114,7 @@ class Trained:
 
 
 def answers(trained: Trained, path: Path, whole: bool) -> Iterable[Any]:
-    """The `predict` command's outputs. A pipe that stays open has each input answered at once."""
+    """Return the `predict` command's outputs. An open pipe has each input answered at once."""
     reader = type(trained.trainer).read_inputs
     # A reader of the user's own that does not yield may expect the whole of what it builds on.
     can_follow = inspect.isgeneratorfunction(reader) or reader.__module__.startswith("reprotrain.")

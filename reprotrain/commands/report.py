@@ -1,10 +1,10 @@
-"""`report`: one HTML page, with no script and nothing to fetch. The template escapes all text."""
+"""`report` writes an HTML page with no script and nothing to fetch. All text is escaped."""
 
 import json
 import math
-import statistics
 from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 import jinja2
@@ -19,7 +19,7 @@ from ..storage.folder import PathLike
 from ..tables import format_metrics, format_number, matrix_rows
 from .charts import COLOURS, Curve, Point, chart
 from .inspect import Overview
-from .listing import differing_settings, format_settings
+from .listing import differing, format_settings, settings_of
 
 Runs = list[tuple[str, Overview]]  # each with its name on the page
 
@@ -39,7 +39,7 @@ def report(*runs: PathLike, out: PathLike = "report.html") -> Path:
     names = [run.folder.path.name for run in overviews]
     if len(set(names)) < len(names):
         names = [str(run) for run in runs]
-    own = differing_settings([run.manifest for run in overviews])
+    own = differing([settings_of(run.manifest) for run in overviews])
     labels = [format_settings(settings) for settings in own]
     named = list(zip(names, overviews, strict=True))
     colours = [COLOURS[number % len(COLOURS)] for number in range(len(named))]
@@ -74,9 +74,7 @@ def _template() -> jinja2.Template:
 
 def _scores(run: Overview) -> dict[str, float]:
     metrics = run.result.get("metrics", {})
-    flat = {
-        f"{split} {k}": v for split in ("valid", "test") for k, v in metrics.get(split, {}).items()
-    }
+    flat = {f"{s} {k}": v for s in ("valid", "test") for k, v in metrics.get(s, {}).items()}
     return {name: value for name, value in flat.items() if ":" not in name and value is not None}
 
 
@@ -85,16 +83,10 @@ def _summary(runs: Runs, labels: list[str]) -> _Table:
     columns = [f"{split} {metric}" for metric in metrics for split in ("valid", "test")]
     columns = [column for column in columns if any(column in _scores(run) for _, run in runs)]
     facts = ["status", "step", "fingerprint"]
-    rows = [
-        [
-            name,
-            run.manifest.config["seed"],
-            *map(run.result.get, facts),
-            *map(_scores(run).get, columns),
-            *([label] if any(labels) else []),
-        ]
-        for (name, run), label in zip(runs, labels, strict=True)
-    ]
+    rows = []
+    for (name, run), label in zip(runs, labels, strict=True):
+        values = [*map(run.result.get, facts), *map(_scores(run).get, columns)]
+        rows.append([name, run.manifest.config["seed"], *values, *([label] if any(labels) else [])])
     return _Table(["run", "seed", *facts, *columns, *(["settings"] if any(labels) else [])], rows)
 
 
@@ -106,25 +98,16 @@ def _all_but_the_seed(run: Overview) -> str:
 
 
 def _seeds(runs: Runs) -> Iterator[tuple[list[str], _Table]]:
-    """For each group of runs that differ in their seed alone: their names, and their spread."""
+    """Yield the names and the spread of each group of runs that differ in their seed alone."""
     groups: dict[str, dict[str, dict[str, float]]] = {}
     for name, run in runs:
         groups.setdefault(_all_but_the_seed(run), {})[name] = _scores(run)
-    for members in groups.values():
-        first, *others = members.values()
-        if not others:
-            continue
+    for members in (members for members in groups.values() if len(members) > 1):
         rows = []
-        for metric in first:
-            if all(metric in scores for scores in others):
-                values = [scores[metric] for scores in members.values()]
-                spread = (
-                    statistics.fmean(values),
-                    statistics.stdev(values),
-                    min(values),
-                    max(values),
-                )
-                rows.append([metric, *spread])
+        for metric in next(iter(members.values())):
+            values = [scores[metric] for scores in members.values() if metric in scores]
+            if len(values) == len(members):
+                rows.append([metric, fmean(values), stdev(values), min(values), max(values)])
         header = ["metric", "mean", "standard deviation", "lowest", "highest"]
         yield list(members), _Table(header, rows)
 
@@ -137,10 +120,9 @@ def _charts(runs: Runs, labels: list[str], colours: list[str]) -> list[Markup]:
         for step, title, value in _readings(run):
             if value is not None and math.isfinite(value) and ":" not in title:
                 series.setdefault(title, []).append((step, value))
+        label, group = printable(label or name), _all_but_the_seed(run)
         for title, points in series.items():
-            curve = Curve(
-                printable(label or name), colour, points, run.restarts, _all_but_the_seed(run)
-            )
+            curve = Curve(label, colour, points, run.restarts, group)
             charts.setdefault(title, []).append(curve)
     # `chart` escapes its own text.
     return [Markup(chart(printable(title), curves)) for title, curves in charts.items()]

@@ -1,4 +1,4 @@
-"""`reproduce`: train a run again from what its folder holds, and compare.
+"""`reproduce` trains a run again from what its folder holds, and compares.
 
 A fork's past was computed by other programs, one for each ancestor. Each of these *legs* runs in a
 process of its own, from its own copy of the source, and hands its last state to the next.
@@ -17,25 +17,24 @@ from ..config import Config
 from ..errors import ReprotrainError
 from ..log import log
 from ..processes.local import can_fork
-from ..program.user_calls import TrainerProtocol, scope_of
+from ..program.user_calls import scope_of
 from ..rebuild import provenance
 from ..rebuild.importing import stop_if_only_importing
-from ..rebuild.source_copy import import_from_copy
+from ..rebuild.source_copy import NOT_ON_PYPI, import_from_copy
 from ..rebuild.trainers import Factory
 from ..run.changes import other_arithmetic
 from ..run.comparison import Comparison, Diverged, differing_score
 from ..run.driver import Driver
 from ..run.session import driving
 from ..settings import with_changes, with_keywords
-from ..storage import journal
 from ..storage.differences import changes_between, listed
 from ..storage.folder import PathLike, RunFolder
 from ..storage.journal import Divergence
 from ..training.loop_events import BetweenSteps, EpochClosed
-from .fork.api import grafting
-from .fork.parent_state import Point, point_of
-from .fork.trainers import changed_trainer, later_attributes
+from .fork.parent_state import ParentState, parent_state
+from .fork.write_fork import fork_writer
 from .inspect import Overview
+from .stored import changed_trainer, later_attributes
 from .verify.fresh import Interpreter
 
 
@@ -58,8 +57,9 @@ class Reproduction:
 
 class _Leg(NamedTuple):
     folder: RunFolder  # with its manifest and its source
+    start: tuple[RunFolder, ParentState] | None  # the leg before: its `work`, and its last state
     stop: int
-    work: RunFolder
+    work: RunFolder  # where it is trained again
 
 
 def reproduce(run: PathLike, *, factory: Factory | None = None, **settings: Any) -> Reproduction:
@@ -70,38 +70,36 @@ def reproduce(run: PathLike, *, factory: Factory | None = None, **settings: Any)
     stop_if_only_importing()
     record = Overview(run)
     if record.newest is None:
-        raise ReprotrainError(
-            f"{record.folder.path} has no checkpoint, so nothing to compare with."
-        )
+        raise ReprotrainError(f"{record.folder.path} has no checkpoint to compare with.")
     lineage = record.manifest.lineage
     folders = [*map(record.folder.ancestor, range(len(lineage))), record.folder]
     stops = [*(fork["step"] for fork in lineage), record.progress["step"]]
-    before: tuple[RunFolder, Point | None] | None = None
+    start = None
     with (
         tempfile.TemporaryDirectory() as scratch,
         contextlib.closing(Interpreter(hash_seed=0)) as interpreter,
     ):
         for number, (folder, stop) in enumerate(zip(folders, stops, strict=True)):
-            leg = _Leg(folder, stop, RunFolder(Path(scratch, str(number))))
             if stop:
-                _say_what_runs(leg, factory)
-                found, point = interpreter.call(
-                    _train, leg, record.folder, before, factory, settings
-                )
+                _say_what_runs(folder, stop, factory)
+                leg = _Leg(folder, start, stop, RunFolder(Path(scratch, str(number))))
+                found, state = interpreter.call(_train, leg, record.folder, factory, settings)
                 if found is not None:
                     return _outcome(folders, found.step, str(found))
-                before = leg.work, point
+                start = (leg.work, state) if state else None
+    if not record.has_whole_journal():  # a step that it lacks was compared with nothing
+        raise ReprotrainError(f"{record.folder.journal} is damaged, or lacks steps.")
     return _outcome(folders, stops[-1], None)
 
 
-def _say_what_runs(leg: _Leg, factory: Factory | None) -> None:
-    manifest = leg.folder.existing_manifest()
+def _say_what_runs(folder: RunFolder, stop: int, factory: Factory | None) -> None:
+    manifest = folder.existing_manifest()
     origin = manifest.trainer["class"]
     if factory is None and manifest.sources:
-        code = f"{', '.join(sorted(manifest.sources))} from {leg.folder.source}"
+        code = f"{', '.join(sorted(manifest.sources))} from {folder.source}"
     else:
         code = "the factory" if factory else f"{origin['module']} as it is installed or lies here"
-    log.info(f"Training {origin['name']} again up to step {leg.stop}. Running {code}.")
+    log.info(f"Training {origin['name']} again up to step {stop}. Running {code}.")
 
 
 def _outcome(folders: list[RunFolder], step: int, cause: str | None) -> Reproduction:
@@ -111,71 +109,56 @@ def _outcome(folders: list[RunFolder], step: int, cause: str | None) -> Reproduc
         recorded = folder.existing_manifest().environment.packages
         if changes := changes_between(recorded, provenance.versions_of(recorded)):
             packages += map(str, changes)
-            pins = [
-                f"{c.key}=={c.before}" for c in changes if c.key not in ("python", "reprotrain")
-            ]
-            wanted = (
-                ["-r", str(folder.requirements)] if folder.requirements.exists() else ["--", *pins]
-            )
+            pins = [f"{c.key}=={c.before}" for c in changes if c.key not in NOT_ON_PYPI]
+            file = folder.requirements
+            wanted = ["-r", str(file)] if file.exists() else ["--", *pins]
             install.append(shlex.join(["python", "-m", "pip", "install", *wanted]))
     return Reproduction(cause is None, step, cause, [*dict.fromkeys(packages)], install)
 
 
 def _train(
-    leg: _Leg,
-    record: RunFolder,
-    before: tuple[RunFolder, Point] | None,
-    factory: Factory | None,
-    settings: dict[str, Any],
-) -> tuple[Divergence | None, Point | None]:
-    """In a process of its own. Return where it parts from the record, or the next leg's point."""
+    leg: _Leg, record: RunFolder, factory: Factory | None, settings: dict[str, Any]
+) -> tuple[Divergence | None, ParentState | None]:
+    """Train a leg, in a new process. Return where it parts from the record, or its last state."""
     manifest, is_last = leg.folder.existing_manifest(), leg.folder.path == record.path
     log.setLevel(logging.INFO)
     if factory is None:
         import_from_copy(leg.folder, manifest)
     here = Path.cwd()
 
-    def trainer() -> TrainerProtocol:
-        def change(config: Config) -> Config:
-            own: dict[str, Any] = {
-                "trainer": {"init_from": record.parent if manifest.parent else None},
-                "run.allow_drift": False,
-                "run.procs": "auto" if can_fork(config) else 1,  # no other would find the copy
-                "checkpoint": {"keep": 1, "every_steps": None},
-            }
-            with contextlib.chdir(here):  # which the given paths are relative to
-                config = with_keywords(with_changes(config, own), settings)
-            return with_changes(config, {"run.dir": leg.work.path})
-
-        made = changed_trainer(
-            manifest, factory, {} if factory else later_attributes(manifest), change
-        )
-        scope_of(made).listeners.is_absent = True
-        return made
+    def change(config: Config) -> Config:
+        own: dict[str, Any] = {
+            "trainer": {"init_from": record.parent if manifest.parent else None},
+            "run.allow_drift": False,
+            "run.procs": "auto" if can_fork(config) else 1,  # no other would find the copy
+            "checkpoint": {"keep": 1, "every_steps": None},
+        }
+        with contextlib.chdir(here):  # which the given paths are relative to
+            config = with_keywords(with_changes(config, own), settings)
+        return with_changes(config, {"run.dir": leg.work.path})
 
     with contextlib.suppress(OSError, IndexError):  # the program's own paths may be relative
         os.chdir(manifest.starts[-1]["directory"])
-    if before is not None:
-        with grafting(trainer(), before[0]) as graft:
-            graft.write(before[1], manifest.lineage[-1], leg.work.path)
+    attributes = {} if factory else later_attributes(manifest)
+    if leg.start is not None:
+        parent, state = leg.start
+        with fork_writer(changed_trainer(manifest, factory, attributes, change), parent) as writer:
+            writer.write(state, manifest.lineage[-1], leg.work.path)
+    trainer = changed_trainer(manifest, factory, attributes, change)
+    scope_of(trainer).listeners.is_absent = True
     try:
-        with driving(made := trainer()) as driver:
+        with driving(trainer) as driver:
             _compare(driver, Overview(record.path), leg.stop, is_last)
     except Diverged as error:
-        found, cause = error.divergence, other_arithmetic(manifest, made)
+        found, cause = error.divergence, other_arithmetic(manifest, trainer)
         return found._replace(values=f"it needs {cause}") if cause else found, None
-    return None, None if is_last else point_of(leg.work, leg.stop, leg.work.path, factory, {})
+    return None, None if is_last else parent_state(leg.work, leg.stop, leg.work.path, factory, {})
 
 
 def _compare(driver: Driver, record: Overview, stop: int, ends: bool) -> None:
     """Train up to a step, and leave a checkpoint there. Raise `Diverged` at a difference."""
     progress = driver.state.progress
     assert record.newest is not None and driver.checkpointer is not None
-    if (
-        journal.digest_up_to(record.folder.journal, record.progress["step"])
-        != record.progress["journal_digest"]
-    ):
-        raise ReprotrainError(f"{record.folder.journal} is damaged, or lacks steps.")
     initial = {each.initial_digests["model"] for each in (driver.run.manifest, record.manifest)}
     if not progress.step and not record.manifest.lineage and len(initial) > 1:
         raise Diverged(Divergence(0, "the initial weights"))

@@ -1,4 +1,4 @@
-"""Finding a stored run's classes again, in a module that may be a script.
+"""This module finds a stored run's classes again, in a module that may be a script.
 
 Importing a script runs it, and a script that trains at its top level would then train, in the
 middle of `load`. So the import is ended where it would begin to.

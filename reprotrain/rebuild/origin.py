@@ -1,4 +1,4 @@
-"""How a trainer came to be: the arguments that it was created with, and the attributes set on it.
+"""An `Origin` records a trainer's constructor arguments, and the attributes set on it.
 
 Training may change an attribute, as a hook that counts does. If that were taken for a setting, the
 same object would be another run the second time that it is used. So we note the attributes as each

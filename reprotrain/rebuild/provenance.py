@@ -1,4 +1,4 @@
-"""What a run depends on besides its program: packages and the platform.
+"""This module records what a run depends on besides its program: packages and the platform.
 
 When a run no longer repeats, the first question is what has changed, and by then nobody remembers.
 So each opening writes it down.
@@ -7,6 +7,7 @@ So each opening writes it down.
 import contextlib
 import functools
 import importlib.metadata
+import itertools
 import platform
 import re
 import subprocess
@@ -26,7 +27,7 @@ _PACKAGES = ("torch", "numpy", "sacrebleu", "sentencepiece", "regex", "bm25s", "
 
 
 def packages() -> dict[str, str]:
-    """The version of each distribution that has been imported, or that a recipe may import."""
+    """Return the version of each distribution that is imported, or that a recipe may import."""
     imported = {name.partition(".")[0] for name in list(sys.modules)}
     names = {name for package in imported for name in _distributions().get(package, ()) if name}
     return versions_of(["reprotrain", "python", *_PACKAGES, *sorted(names)])
@@ -50,7 +51,7 @@ def _version(name: str) -> str | None:
 
 
 def hardware(device: torch.device, portable: bool) -> dict[str, Any]:
-    """What decides the kernels. With `portable`, the CPU's make and model do not."""
+    """Describe what chooses the kernels. With `portable`, the CPU's make and model do not."""
     if device.type == "cuda":
         name, cudnn = torch.cuda.get_device_name(device), torch.backends.cudnn.version()
         # The CPU counts too: it draws the initial weights, and loads the data.
@@ -85,15 +86,13 @@ def _apples_name() -> str:
 
 def _cpu_info() -> Iterator[tuple[str, str]]:
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
-        for line in iter(file.readline, "\n"):
-            if not line:
-                return
+        for line in itertools.takewhile(str.strip, file):  # a blank line ends the first core
             key, _, value = line.partition(":")
             yield key.strip(), value.strip()
 
 
 def git_state(file: str | None) -> tuple[str | None, bool | None]:
-    """The commit of the repository that holds a file, and whether tracked files differ from it."""
+    """Return the commit of a file's repository, and whether tracked files differ from it."""
     if file is None or not is_users(file):
         return None, None
     # Without the first option, `git status` would rewrite the repository's index.

@@ -1,4 +1,4 @@
-"""The copy of the user's source in a run folder: keeping it, and importing from it.
+"""A run folder keeps a copy of the user's source, which `fork` and `reproduce` can import.
 
 Six months on, the script that made a number has been edited, and nobody knows the versions that it
 ran with. So a run keeps the user's imported Python files and a requirements file, and nothing else.
@@ -14,38 +14,34 @@ from typing import Any
 
 from ..determinism.digests import digest
 from ..program.code import is_users
-from ..storage.files import replace_text, write_synced, writing
+from ..storage.files import replace_file, replace_text, writing
 from ..storage.folder import RunFolder
 from ..storage.manifest import Manifest
 
-_NO_PACKAGES = ("python", "reprotrain")  # that pip could install
+NOT_ON_PYPI = ("python", "reprotrain")  # so pip cannot be asked for their versions
 
 
 def keep_source(folder: RunFolder, manifest: Manifest, step: int, only_new: bool = False) -> None:
-    """After an edit, the copy so far is set aside. The caller writes the manifest."""
-    found = {
-        name: each
-        for name, each in _imported().items()
-        if not (only_new and name in manifest.sources)
-    }
+    """Copy the user's imported modules, and note them in the manifest, which the caller writes.
+
+    After an edit, the copy so far is set aside.
+    """
+    found = {k: v for k, v in _imported().items() if not (only_new and k in manifest.sources)}
     copies = {_copy_of(folder, name, file): text for name, (file, text) in found.items()}
-    edited = {path for path, text in copies.items() if path.exists() and path.read_bytes() != text}
+    stale = {path: text for path, text in copies.items() if _content(path) != text}
+    earlier = folder.source.with_name(f"source-until-step-{step}")
     with writing(folder.source):
-        if edited and step:
-            earlier = folder.source.with_name(f"source-until-step-{step}")
-            if not earlier.exists():
-                shutil.copytree(folder.source, earlier)
-        for path, text in copies.items():
-            if path in edited or not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                write_synced(partial := folder.source / ".partial", [text])
-                partial.replace(path)
+        if step and any(path.exists() for path in stale) and not earlier.exists():
+            shutil.copytree(folder.source, earlier)
+        for path, text in stale.items():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            replace_file(path, [text])
     manifest.sources |= {name: file for name, (file, _) in found.items()}
     replace_text(folder.requirements, _requirements(manifest))
 
 
 def edited_modules(folder: RunFolder, manifest: Manifest) -> dict[str, str]:
-    """Those of the run's that are now other than their copies, each with a digest."""
+    """Return a digest of each of the run's modules that now differs from its copy."""
     imported, edited = _imported(), {}
     for name, file in manifest.sources.items():
         text = imported[name][1] if name in imported else _content(Path(file))
@@ -59,13 +55,13 @@ def _content(path: Path) -> bytes | None:
 
 
 def import_from_copy(folder: RunFolder, manifest: Manifest) -> None:
-    """From now on, in this process, which must not have imported the user's modules."""
+    """Make this process import the user's modules from the copy. It must have none of them yet."""
     sys.dont_write_bytecode = True
     sys.meta_path.insert(0, _Finder(folder, manifest.sources))
 
 
 class _Finder:
-    """A module's `__file__` is where it used to be, so that it finds the data beside it."""
+    """Loads a module's copy. Its `__file__` is the original's, so it finds the data beside that."""
 
     def __init__(self, folder: RunFolder, sources: dict[str, str]) -> None:
         self.folder, self.sources = folder, sources
@@ -79,7 +75,7 @@ class _Finder:
 
 
 def _imported() -> dict[str, tuple[str, bytes]]:
-    """By the name that each can be imported as: its file, and its content."""
+    """Return the file and the content of each of the user's modules, by its importable name."""
     found = {}
     for module in list(sys.modules.values()):
         known = getattr(module, "__dict__", {})
@@ -99,6 +95,6 @@ def _copy_of(folder: RunFolder, name: str, file: str) -> Path:
 
 def _requirements(manifest: Manifest) -> str:
     packages = manifest.environment.packages
-    notes = [f"# {name} {packages[name]}" for name in _NO_PACKAGES]
-    pins = [f"{name}=={version}" for name, version in packages.items() if name not in _NO_PACKAGES]
+    notes = [f"# {name} {packages[name]}" for name in NOT_ON_PYPI]
+    pins = [f"{name}=={version}" for name, version in packages.items() if name not in NOT_ON_PYPI]
     return "\n".join([*notes, *sorted(pins, key=str.lower)]) + "\n"

@@ -1,4 +1,4 @@
-"""Building the same trainer again: in this process, in another, or from a stored run.
+"""This module builds a trainer again: in this process, in another, or from a stored run.
 
 A pickled trainer would run whatever a file says, and carry along what training did to it. So we
 repeat its creation instead: the same class, with the same arguments and attributes.
@@ -29,24 +29,24 @@ def reconfigure(trainer: TrainerProtocol, config: Config) -> None:
     vars(trainer)["config"] = config
 
 
-def twin_of(trainer: TrainerProtocol) -> TrainerProtocol:
+def untrained_copy(trainer: TrainerProtocol) -> TrainerProtocol:
     """Return a trainer like this one, untrained, that shares no declared state with it.
 
     A past state needs a trainer of its own, since users keep their registered objects on `self`.
     The constructor is not called again, as it may be slow or have effects.
     """
-    twin, scope, origin = object.__new__(type(trainer)), scope_of(trainer), origin_of(trainer)
-    copies: dict[int, Any] = {id(trainer): twin}
+    clone, scope, origin = object.__new__(type(trainer)), scope_of(trainer), origin_of(trainer)
+    copies: dict[int, Any] = {id(trainer): clone}
     registry = scope.registry.untrained_copy(copies)
     registered = registry.target_ids()
     for name, value in vars(trainer).items():
         value = copies.get(id(value), value)
         if isinstance(value, types.MethodType) and value.__self__ is trainer:
-            value = types.MethodType(value.__func__, twin)
-        # Lists that hooks append to are the twin's own, so a replay adds nothing to the user's.
+            value = types.MethodType(value.__func__, clone)
+        # Lists that hooks append to are the copy's own, so a replay adds nothing to the user's.
         is_collector = type(value) in (list, dict, set) and id(value) not in registered
-        vars(twin)[name] = copy.copy(value) if is_collector else value
-    vars(twin).update(
+        vars(clone)[name] = copy.copy(value) if is_collector else value
+    vars(clone).update(
         _reprotrain_scope=Scope(
             registry=registry,
             assets=scope.assets,
@@ -57,7 +57,7 @@ def twin_of(trainer: TrainerProtocol) -> TrainerProtocol:
         ),
         _reprotrain_origin=Origin(origin.args, origin.kwargs, origin.attributes or {}),
     )
-    return twin
+    return clone
 
 
 def factory_of(trainer: TrainerProtocol) -> Factory:
@@ -71,7 +71,7 @@ def factory_of(trainer: TrainerProtocol) -> Factory:
 
 
 def header_of(trainer: TrainerProtocol) -> dict[str, Any]:
-    """What each checkpoint holds besides the state, so that `load` needs nothing else."""
+    """Return what a checkpoint holds besides the state, so that `load` needs nothing else."""
     return {"config": to_plain(trainer.config), "trainer": blueprint_of(trainer)}
 
 
@@ -92,10 +92,9 @@ def rebuild(
     blueprint: Blueprint, stored_config: Mapping[str, Any], factory: Factory | None
 ) -> TrainerProtocol:
     """Build a stored run's trainer, with its stored config."""
-    settings = dict(stored_config)
     if factory is not None:
         trainer = factory()
-        reconfigure(trainer, with_changes(trainer.config, settings))
+        reconfigure(trainer, with_changes(trainer.config, stored_config))
         return trainer
     cls = class_at(blueprint["class"])
     if blueprint["arguments"] is None:
@@ -104,7 +103,7 @@ def rebuild(
             "From Python, pass factory=<a function that returns the trainer>; "
             "or move the arguments into its config."
         )
-    config = with_changes(class_at(blueprint["config_class"])(), settings)
+    config = with_changes(class_at(blueprint["config_class"])(), stored_config)
     args, kwargs = decode(blueprint["arguments"], {})
     args, kwargs = [*map(_as_given, args)], {k: _as_given(v) for k, v in kwargs.items()}
     return create(cls, args, kwargs, config, decode(blueprint["attributes"], {}))
@@ -113,7 +112,7 @@ def rebuild(
 def create(
     cls: Any, args: Any, kwargs: Any, config: Config, attributes: Mapping[str, Any]
 ) -> TrainerProtocol:
-    """The constructor sees this config already, whatever its arguments would give."""
+    """Construct a trainer. Its constructor sees `config`, whatever its arguments would give."""
     trainer: TrainerProtocol = cls.__new__(cls, *args, **kwargs)
     origin_of(trainer).imposed = config
     cls.__init__(trainer, *args, **kwargs)
@@ -123,7 +122,7 @@ def create(
 
 
 def _without_config(value: Any) -> Any:
-    """A config, or a section of one, as a dict. `Trainer` takes that in its place."""
+    """Turn a config, or a section of one, into a dict. `Trainer` takes that in its place."""
     if type(value).__module__.startswith("omegaconf."):
         with contextlib.suppress(Exception):  # one with a missing value is not stored
             return {_OMEGACONF: to_plain(value)}
@@ -140,7 +139,7 @@ def _as_given(value: Any) -> Any:
 
 
 def _is_storable(value: Any) -> bool:
-    """Whether JSON alone can hold it."""
+    """Tell whether JSON alone can hold a value."""
     tensors: dict[str, Any] = {}
     try:
         encode(value, "", tensors)

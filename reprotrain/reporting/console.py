@@ -1,4 +1,4 @@
-"""What a run prints: a bar on a terminal, plain lines elsewhere."""
+"""The console shows a run's progress: as a bar on a terminal, and as plain lines elsewhere."""
 
 import sys
 import time
@@ -33,7 +33,7 @@ _BAR_SECONDS = 0.5
 
 
 class _Window:
-    """The steps since the console last spoke."""
+    """Sums up the steps since the console last printed."""
 
     def __init__(self) -> None:
         self.meter, self.work, self.steps = Meter(), 0.0, 0
@@ -154,27 +154,21 @@ def introduce(run: OpenRun, procs: int) -> None:
         f"{parameters:,} parameters; examples: {sizes}; "
         f"shards: {config.shards}; processes: {procs} on {state.device.type}"
     )
-    _tell_of_streams(run)
-    if (room := capacity(state.config, state.device)) > procs and launched_size() == 1:
-        if config.shards == procs:
-            log.info(
-                f"There is room for {room} processes: see trainer.shards={room} run.procs=auto."
-            )
-        elif state.config.run.procs != "auto":
-            log.info(f"There is room for {room} processes, with the same result: run.procs=auto.")
-    if torch.cuda.is_available() and config.precision == "fp32" and not config.tf32:
-        log.info("Found a GPU. +preset=gpu has settings that suit one.")
-
-
-def _tell_of_streams(run: OpenRun) -> None:
-    config = run.state.config
-    if run.data.streams() and not (config.trainer.steps_per_epoch or config.trainer.max_steps):
+    if run.data.streams() and not (config.steps_per_epoch or config.max_steps):
         log.info(
             "An epoch lasts until the stream ends. An endless one needs trainer.max_steps or "
             "trainer.steps_per_epoch."
         )
-    if run.data.streams() and config.run.workers:
+    if run.data.streams() and state.config.run.workers:
         log.info("run.workers is not used for a stream, which is read just before each step.")
+    if (room := capacity(state.config, state.device)) > procs and launched_size() == 1:
+        offer = f"There is room for {room} processes"
+        if config.shards == procs:
+            log.info(f"{offer}: see trainer.shards={room} run.procs=auto.")
+        elif state.config.run.procs != "auto":
+            log.info(f"{offer}, with the same result: run.procs=auto.")
+    if torch.cuda.is_available() and config.precision == "fp32" and not config.tf32:
+        log.info("Found a GPU. +preset=gpu has settings that suit one.")
 
 
 def conclude(run: OpenRun, result: Mapping[str, Any], was_finished: bool) -> None:
@@ -200,9 +194,7 @@ def _tell_of_a_tie(state: State) -> None:
     if best is None or (last := state.progress.validations[-1]) is best:
         return
     if metric in best["metrics"] and last["metrics"].get(metric) == best["metrics"][metric]:
-        scores = {
-            each["metrics"].get(metric) for each in state.progress.task_validations(state.config)
-        }
+        scores = {v["metrics"].get(metric) for v in state.progress.task_validations(state.config)}
         (log.warning if len(scores) == 1 else log.info)(
             f"The {metric} cannot tell step {best['step']} from step {last['step']}, so the "
             "earlier counts as the best. validation.metric can name another score."
@@ -210,4 +202,5 @@ def _tell_of_a_tie(state: State) -> None:
 
 
 def _short(path: Path) -> Path:
+    """Return a path relative to the working directory, if it lies in that."""
     return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

@@ -1,4 +1,4 @@
-"""How long a task will take, said once, while it is still cheap to stop it."""
+"""A forecast says once how long a task will take, while it is still cheap to stop it."""
 
 import itertools
 import statistics
@@ -39,7 +39,7 @@ class Forecast:
         )
 
     def _most_steps_left(self, epoch_length: int | None) -> int:
-        """A stream's end or early stopping may come first. 0 if it cannot be told."""
+        """Return the most steps that the task can have left, or 0 if that cannot be told."""
         limits, progress, counts = limits_of(self.state.config.trainer), self.state.progress, []
         if limits["max_steps"] is not None:
             counts.append(limits["max_steps"] - progress.step)

@@ -1,4 +1,4 @@
-"""What a listener may know of the run that it reports on."""
+"""This protocol is all that a listener may know of the run that it reports on."""
 
 from typing import Protocol
 

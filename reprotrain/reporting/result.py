@@ -1,4 +1,4 @@
-"""`result.json`, derived from a run's progress.
+"""`result.json` sums up a run's progress.
 
 A result that told of the live state would, after a kill, name a step that no checkpoint has. This
 one moves only when a checkpoint has been committed.
@@ -21,12 +21,11 @@ from .open_run import OpenRun
 class ResultFile:
     def __init__(self, run: OpenRun) -> None:
         self.state, self.folder, self.manifest = run.state, run.folder, run.manifest
-        self.facts = {
-            "data": counts_by_split(run.manifest.data),
-            "parent": run.manifest.parent,
+        self.facts = {"data": counts_by_split(run.manifest.data), "parent": run.manifest.parent}
+        self.committed: dict[str, Any] = self.summarize() | {
+            "fingerprint": None,
+            "checkpoint": None,
         }
-        self.committed = self.summarize()
-        self.committed |= {"fingerprint": None, "checkpoint": None}
         if run.newest is not None:
             self.committed |= _pointer(run.newest.path, run.newest.fingerprint)
         self.is_final = False
@@ -36,7 +35,7 @@ class ResultFile:
         return int(self.committed["step"])
 
     def summarize(self) -> dict[str, Any]:
-        """What the result will say, once the state as it is now has been saved."""
+        """Return what the result will say, once the present state has been saved."""
         parameters = sum(parameter.numel() for parameter in self.state.model.parameters())
         return _summary(self.state.config, self.state.progress) | {"parameters": parameters}
 
@@ -61,7 +60,7 @@ class ResultFile:
         return result
 
     def read_if_finished(self) -> dict[str, Any] | None:
-        """The stored result, if it is this state's and has the test scores as they were written."""
+        """Return the stored result, if it is this state's and its test scores are intact."""
         stored = self.folder.read_result()
         test = stored.get("metrics", {}).get("test")
         expected = self._result("finished", metrics=self.committed["metrics"] | {"test": test})
@@ -69,17 +68,8 @@ class ResultFile:
         return stored if self.is_final else None
 
     def _result(self, status: str, **more: Any) -> dict[str, Any]:
-        return dict(
-            finite(
-                {
-                    "status": status,
-                    **self.committed,
-                    "exact": not self.manifest.drift,
-                    **self.facts,
-                    **more,
-                }
-            )
-        )
+        result = {"status": status, **self.committed, "exact": not self.manifest.drift}
+        return dict(finite(result | self.facts | more))
 
 
 def _pointer(checkpoint: Path, fingerprint: str) -> dict[str, str]:
@@ -110,7 +100,7 @@ def _summary(config: Config, progress: Progress) -> dict[str, Any]:
 
 
 def task_summary(config: Config, progress: Progress) -> dict[str, Any]:
-    """For each split: the matrix of scores, the final average, and the forgetting.
+    """Return each split's matrix of scores, its final average, and its forgetting.
 
     Forgetting is the mean, over all tasks but the last, of how far a task's score now
     lies below its best after any earlier task.

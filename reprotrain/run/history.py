@@ -21,7 +21,7 @@ from ..optim.optimizers import regroup
 from ..processes.group import Group
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..progress_bars import counting
-from ..rebuild.trainers import twin_of
+from ..rebuild.trainers import untrained_copy
 from ..state.attributes import Attributes
 from ..state.core_parts import group_names, trainable
 from ..state.roots import inventory_of, restored_afterwards
@@ -69,7 +69,7 @@ class History:
 
     def stored_state(self, checkpoint: Checkpoint | None) -> State:
         """A checkpoint's state or, without one, the untrained state. It belongs to a twin."""
-        return self._state(twin_of(self.trainer), checkpoint, None)
+        return self._state(untrained_copy(self.trainer), checkpoint, None)
 
     def own_state(self, checkpoint: Checkpoint | None) -> State:
         """The same for the trainer itself, which must have no other state yet."""
@@ -124,7 +124,9 @@ class History:
             )
         with restored_afterwards(self.trainer, self.data, self._changing_rows()):
             scope_of(self.trainer).backup.restore(inventory_of(self.trainer, self.data))
-            return self._replayed(self._state(twin_of(self.trainer), checkpoint, self.data), step)
+            return self._replayed(
+                self._state(untrained_copy(self.trainer), checkpoint, self.data), step
+            )
 
     def _replayed(self, state: State, step: int) -> State:
         for _ in self.replay(state, step):
@@ -157,7 +159,7 @@ class History:
                 for parameter, value in zip(past.model.parameters(), final, strict=True):
                     parameter.detach().copy_(value)
                 return past.model.eval()
-            return building.predicting_state(twin_of(self.trainer), checkpoint).model.eval()
+            return building.predicting_state(untrained_copy(self.trainer), checkpoint).model.eval()
 
     def optimizer_at(self, step: int, model: nn.Module, replay: bool) -> Any:
         with deterministic_mode(self.trainer.config.trainer, self.trainer.device):

@@ -10,8 +10,7 @@ from ..config import Config
 from ..errors import ReprotrainError
 from ..state.state import Extension
 from ..storage.checkpoint import Checkpoint, own_file_of
-from ..storage.folder import RunFolder
-from ..storage.lookup import best_checkpoint
+from ..storage.folder import RunFolder, best_checkpoint
 from ..storage.saver import copy_checkpoint, delete
 from ..training.parts import PARTS
 

@@ -1,1 +1,1 @@
-"""The format of a run folder. Its readers import no torch until tensors are asked for."""
+"""This package reads and writes run folders. It imports torch only to handle tensors."""

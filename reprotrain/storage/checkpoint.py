@@ -1,13 +1,11 @@
-"""Reading a checkpoint folder.
+"""This module reads a checkpoint folder.
 
 A flipped byte in a file of weights loads without complaint, and trains on. So nothing is read
 before it has matched its checksum. Torch is imported only when tensors are asked for.
 """
 
 import json
-import math
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -28,11 +26,11 @@ _APART = (
 
 
 class Damaged(ReprotrainError):
-    """A checkpoint whose files are not as they were written."""
+    """A checkpoint's files are not as they were written."""
 
 
 def name_of(step: int, pending: bool = False) -> str:
-    """`pending` marks a save made after a step, but before its validation or consolidation."""
+    """Name a checkpoint. A `pending` one was saved before its step's validation or task's end."""
     return f"step-{step:08d}-pending" if pending else f"step-{step:08d}"
 
 
@@ -45,13 +43,13 @@ def step_of(path: Path) -> int:
 
 
 def list_checkpoints(folder: Path) -> list[Path]:
-    """The committed checkpoints in a folder, oldest first."""
+    """List the committed checkpoints in a folder, oldest first."""
     found = [path for path in folder.glob("step-*") if _NAME.fullmatch(path.name)]
     return sorted(found, key=lambda path: (step_of(path), not path.name.endswith("pending")))
 
 
 class Checkpoint:
-    """A stored snapshot. Each file is checked against its checksum before it is read."""
+    """Reads a stored snapshot. Each file is compared with its checksum before it is read."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -76,7 +74,7 @@ class Checkpoint:
 
     @property
     def frozen_files(self) -> dict[str, str]:
-        """By part, a further file of its tensors. See `frozen.py`."""
+        """Map each part to the file of its frozen tensors. See `frozen.py`."""
         return dict(self.state["frozen_files"])
 
     def check(self) -> "Checkpoint":
@@ -89,7 +87,7 @@ class Checkpoint:
         return part in self.state["parts"]
 
     def tree(self, part: str) -> Any:
-        """A part's JSON tree, as it is stored."""
+        """Return a part's JSON tree, as it is stored."""
         return self.state["parts"][part]
 
     def file_of(self, part: str) -> str:
@@ -117,7 +115,7 @@ class Checkpoint:
         return decode(self.tree(part), self.tensors(part))
 
     def progress(self) -> dict[str, Any]:
-        """Where the run stood, with the epochs and validations that still decide something."""
+        """Return where the run stood, with the epochs and validations that still matter."""
         return plain_floats(self.tree("progress"))  # type: ignore[no-any-return]
 
     def file(self, name: str) -> Path:
@@ -137,7 +135,7 @@ class Checkpoint:
 
 
 def plain_floats(tree: Any) -> Any:
-    """Decode a tree that holds only JSON's types, NaN and the infinities."""
+    """Decode a tree of numbers and text, as `encoding.decode` would, but without torch."""
     if isinstance(tree, list):
         return [plain_floats(item) for item in tree]
     if not isinstance(tree, dict):
@@ -145,16 +143,3 @@ def plain_floats(tree: Any) -> Any:
     if "$float" in tree:
         return float(tree["$float"])
     return {key: plain_floats(item) for key, item in dict(tree.get("$dict", tree)).items()}
-
-
-def tagged_floats(value: Any) -> Any:
-    """What `plain_floats` undoes."""
-    if isinstance(value, Mapping):
-        tree = {key: tagged_floats(item) for key, item in value.items()}
-        return (
-            {"$dict": [*tree.items()]}
-            if any(type(k) is not str or k[:1] == "$" for k in tree)
-            else tree
-        )
-    is_special = isinstance(value, float) and not math.isfinite(value)
-    return {"$float": repr(value)} if is_special else value

@@ -1,4 +1,4 @@
-"""How two records differ, key by key."""
+"""This module lists how two records differ, key by key."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -19,24 +19,19 @@ class Change(NamedTuple):
 
 
 def changes_between(
-    before: Mapping[str, Any],
-    now: Mapping[str, Any],
-    prefix: str = "",
-    *,
-    shared_only: bool = False,
+    before: Mapping[str, Any], now: Mapping[str, Any], prefix: str = ""
 ) -> list[Change]:
-    """An empty dict and an absent key count as equal."""
+    """List the keys with other values. An empty dict and an absent key count as equal."""
     before, now = flatten(before, prefix), flatten(now, prefix)
-    keys = before.keys() & now.keys() if shared_only else before.keys() | now.keys()
     return [
         Change(key, before.get(key, _ABSENT), now.get(key, _ABSENT))
-        for key in sorted(keys)
+        for key in sorted(before.keys() | now.keys())
         if before.get(key, {}) != now.get(key, {})
     ]
 
 
 def listed(items: list[Any]) -> str:
-    """One indented line each, for a message."""
+    """Put each item on an indented line, for a message."""
     return "\n".join(f"  {item}" for item in items)
 
 

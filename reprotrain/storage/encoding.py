@@ -1,4 +1,4 @@
-"""State as JSON plus tensors, without pickle and without changing a type.
+"""This module stores state as JSON plus tensors, without pickle and without changing a type.
 
 Plain JSON turns integer keys into strings and tuples into lists; after that round trip
 `MultiStepLR` never decays. Here whatever JSON lacks is written as `{"$kind": ...}`.

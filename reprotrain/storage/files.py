@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old content or the new, never a part."""
+"""These functions write files so that a crash leaves the old content or the new, never a part."""
 
 import contextlib
 import errno
@@ -29,18 +29,18 @@ def write_synced(path: Path, chunks: Iterable[Any]) -> str:
 
 
 def chunks_of(path: Path | str) -> Iterator[bytes]:
-    """Small enough that `malloc` reuses their memory."""
+    """Yield a file in pieces that are small enough for `malloc` to reuse their memory."""
     with open(path, "rb") as file:
         yield from iter(lambda: file.read(1 << 16), b"")
 
 
 def checksum(path: Path | str) -> str:
-    """Not by `hashlib.file_digest`, whose import loads OpenSSL and so delays the light commands."""
+    """Return a file's checksum. `hashlib` would load OpenSSL, and delay the light commands."""
     return checksum_of(chunks_of(path))
 
 
 def checksum_of(chunks: Iterable[Any]) -> str:
-    """That of the file which the buffers would make."""
+    """Return the checksum of the file that these buffers would make."""
     hasher = xxhash.xxh3_128()
     for chunk in chunks:
         hasher.update(chunk)
@@ -48,7 +48,7 @@ def checksum_of(chunks: Iterable[Any]) -> str:
 
 
 def sync_folder(path: Path) -> None:
-    """Some network file systems cannot sync a folder. Their server commits a rename itself."""
+    """Make a folder's entries durable. A network file system that cannot does so by itself."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         _sync(descriptor)
@@ -69,7 +69,7 @@ def _sync(descriptor: int) -> None:
 
 
 def wait_until_seen(path: Path, seconds: float = 120) -> None:
-    """For what another host has written. NFS remembers for up to a minute that it was not there."""
+    """Wait for another host's file. NFS remembers for up to a minute that it was not there."""
     deadline = time.monotonic() + seconds
     while not path.exists():
         if time.monotonic() > deadline:
@@ -80,15 +80,20 @@ def wait_until_seen(path: Path, seconds: float = 120) -> None:
         time.sleep(0.2)
 
 
-def replace_text(path: Path, text: str) -> None:
+def replace_file(path: Path, chunks: Iterable[Any]) -> None:
+    """Write a file under another name, sync it, and rename it."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         try:
-            write_synced(partial, [text.encode(errors="backslashreplace")])
+            write_synced(partial, chunks)
             os.replace(partial, path)
         finally:
             partial.unlink(missing_ok=True)
         sync_folder(path.parent)
+
+
+def replace_text(path: Path, text: str) -> None:
+    replace_file(path, [text.encode(errors="backslashreplace")])
 
 
 def replace_json(path: Path, value: Any) -> None:
@@ -105,7 +110,7 @@ def finite(value: Any) -> Any:
 
 
 class Appender:
-    """A file of lines that only grows. It is first cut back to `size` bytes."""
+    """Appends lines to a file, after cutting it back to `size` bytes."""
 
     def __init__(self, path: Path, size: int) -> None:
         self.path, self.size = path, size
@@ -133,6 +138,7 @@ class Appender:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into an error that says what to do."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A run folder: its files, its lock, and which of its checkpoints is the truth.
+"""A `RunFolder` knows a run's files, its lock, and which of its checkpoints is the truth.
 
 A kill can leave the journal, the result and the checkpoints at different steps. So only one of them
 is believed, the newest whole checkpoint, and the others are brought back to it.
@@ -48,15 +48,15 @@ class RunFolder:
 
     @property
     def rechecked(self) -> "RunFolder":
-        """The hidden folder in which this run is trained again, to be compared."""
+        """Return the hidden folder in which this run is trained again, to be compared."""
         return RunFolder(self.path / ".recheck")
 
     def ancestor(self, number: int) -> "RunFolder":
-        """A fork keeps the manifest and the source of each, counted from the oldest."""
+        """Return the folder with the manifest and source of a fork's ancestor. 0 is the oldest."""
         return RunFolder(self.path / "ancestors" / str(number + 1))
 
     def existing_manifest(self) -> Manifest:
-        """For a command that was given this folder as a run's."""
+        """Return the manifest, for a command that was given this folder as a run's."""
         manifest = self.read_manifest()
         if manifest is None:
             runs = sorted(str(found.parent) for found in self.path.glob("*/manifest.json"))
@@ -89,7 +89,7 @@ class RunFolder:
         replace_json(self.manifest, manifest.to_plain())
 
     def read_result(self) -> dict[str, Any]:
-        """`result.json` is derived from the checkpoints, so a bad one counts as none."""
+        """Read `result.json`. It is derived from the checkpoints, so a bad one counts as none."""
         try:
             result = json.loads(self.result.read_bytes())
         except (OSError, ValueError):
@@ -109,11 +109,9 @@ class RunFolder:
                 f"{self.path} holds {' and '.join(taken)}, but no manifest.json, "
                 "so it is not a run of reprotrain. Nothing was changed. Choose another run.dir."
             )
-        with contextlib.ExitStack() as stack:
-            try:
-                stack.enter_context(lock.locked(self.path, patience))
-            except lock.Taken:
-                raise InUse(self) from None
+        with lock.locked(self.path, patience) as is_ours:
+            if not is_ours:
+                raise InUse(self)
             self.take_files_of(RunFolder(self.path / _AGREED))  # if a kill came in between
             yield
 
@@ -154,6 +152,14 @@ class RunFolder:
             )
         return None, []
 
+    def existing_checkpoint(self) -> Checkpoint:
+        """Return the newest whole checkpoint, for a command that needs one."""
+        self.existing_manifest()
+        newest, _ = self.newest()
+        if newest is None:
+            raise ReprotrainError(f"{self.path} has no checkpoint yet. Train for an epoch first.")
+        return newest
+
     def tidy(self, damaged: list[Path]) -> None:
         """Set damaged checkpoints aside, and clear what a killed save or deletion left."""
         with writing(self.checkpoints):
@@ -168,3 +174,20 @@ class RunFolder:
                 for path in self.checkpoints.glob(pattern):
                     shutil.rmtree(path)
             sync_folder(self.path)
+
+
+def best_checkpoint(path: PathLike) -> tuple[Checkpoint, Checkpoint]:
+    """Return a run's best and newest checkpoints. A checkpoint or an export is both."""
+    if (Path(path) / "state.json").exists() or (Path(path) / "checksums.json").exists():
+        checkpoint = Checkpoint(Path(path))
+        return checkpoint, checkpoint
+    folder = RunFolder(path)
+    newest = folder.existing_checkpoint()
+    if (step := newest.state["best_step"]) == newest.state["step"]:
+        return newest, newest
+    if not folder.checkpoint_path(step).exists():
+        raise ReprotrainError(
+            f"The best checkpoint, {folder.checkpoint_path(step)}, is gone. Name another one, or "
+            f"rebuild it: python -m reprotrain replay {path} --step {step} --out FOLDER"
+        )
+    return Checkpoint(folder.checkpoint_path(step)), newest

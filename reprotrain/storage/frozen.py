@@ -1,4 +1,4 @@
-"""`checkpoint.frozen=once`: tensors that do not change, in files that checkpoints share.
+"""With `checkpoint.frozen=once`, checkpoints share the files of tensors that do not change.
 
 A fine-tune with adapters changes a thousandth of its model, and would write all the rest again at
 each save. Here the rest lies in `checkpoints/frozen/`, in files that are named by their checksums.
@@ -6,18 +6,15 @@ So nothing is taken on trust: if a "frozen" tensor does change, it gets a new fi
 """
 
 import json
-import os
 from pathlib import Path
 
-from torch import Tensor
-
-from .files import checksum, checksum_of, sync_folder, write_synced, writing
+from .files import checksum, checksum_of, replace_file, sync_folder, writing
 from .saver import safetensors
 from .snapshot import Snapshot
 
 
 class FrozenFiles:
-    """Use it from one thread at a time."""
+    """Writes and deletes those files. Use it from one thread at a time."""
 
     def __init__(self, checkpoints: Path) -> None:
         self.checkpoints, self.folder = checkpoints, checkpoints / "frozen"
@@ -31,29 +28,20 @@ class FrozenFiles:
             path = self.folder / f"{file_sum}.safetensors"
             with writing(path):
                 if not path.exists() or (path not in self._whole and checksum(path) != file_sum):
-                    self._write(path, tensors)
+                    self.folder.mkdir(exist_ok=True)
+                    replace_file(path, safetensors(tensors))
+                    sync_folder(self.checkpoints)
             self._whole.add(path)
             snapshot.frozen_files[part] = f"../{self.folder.name}/{path.name}", file_sum
 
     def delete_unused(self, newest: Path) -> None:
-        """Those that no checkpoint names, and what a killed save has left."""
+        """Delete the files that no checkpoint names, and what a killed save has left."""
         with writing(self.folder):
             others = {path.name for path in self.folder.glob("*")} - self._names_in(newest)
             for checkpoint in self.checkpoints.glob("*step-*") if others else ():
                 others -= self._names_in(checkpoint, if_unreadable=others)
             for name in others:
                 (self.folder / name).unlink()
-
-    def _write(self, path: Path, tensors: dict[str, Tensor]) -> None:
-        partial = path.with_name(".partial")
-        self.folder.mkdir(exist_ok=True)
-        try:
-            write_synced(partial, safetensors(tensors))
-            os.replace(partial, path)
-        finally:
-            partial.unlink(missing_ok=True)
-        sync_folder(self.folder)
-        sync_folder(self.checkpoints)
 
     def _names_in(self, checkpoint: Path, if_unreadable: set[str] | None = None) -> set[str]:
         if checkpoint not in self._named_by:

@@ -1,4 +1,4 @@
-"""The journal: a line of JSON for each step.
+"""The journal has a line of JSON for each step.
 
 Without one, two runs that end differently cannot say where they parted. It has no timings, so equal
 runs have equal files, and a resume first cuts off the steps that it is about to make again.
@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from ..log import log
-from .files import Appender, finite, replace_text, writing
+from .files import Appender, finite, replace_file, writing
 
 Record = dict[str, Any]
 _encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
@@ -27,15 +27,13 @@ def line_of(record: Record) -> bytes:
 
 
 def scalars_of(record: Record) -> dict[str, float]:
-    """What there is to plot of a step."""
-    values = {name: record[name] for name in ("loss", "grad_norm", "lr")} | record.get(
-        "metrics", {}
-    )
-    return {name: value for name, value in values.items() if value is not None}
+    """Return the numbers of a step that can be plotted."""
+    own = {name: record[name] for name in ("loss", "grad_norm", "lr")}
+    return {name: v for name, v in (own | record.get("metrics", {})).items() if v is not None}
 
 
 def chained(digest: str, line: bytes) -> str:
-    """The digest of a journal after one more line. Checkpoints hold it."""
+    """Return the digest of a journal after one more line. Checkpoints hold it."""
     return xxhash.xxh3_64_hexdigest(digest.encode() + line)
 
 
@@ -76,7 +74,7 @@ _STAGES = {
 
 
 class Divergence(NamedTuple):
-    """The first place at which two runs have other bits."""
+    """Names the first place at which two runs have other bits."""
 
     step: int
     what: str
@@ -107,7 +105,7 @@ class Journal(Appender):
                 kept = [line for record, line in read_lines(path) if record["step"] <= step]
                 if len(kept) < step:
                     log.warning(f"{path} lacks {step - len(kept)} of the first {step} steps.")
-                replace_text(path, b"".join(kept).decode())
+                replace_file(path, kept)
                 size = path.stat().st_size
         super().__init__(path, size)
         self._start = size
@@ -121,7 +119,7 @@ class Journal(Appender):
 
 
 def _ends_with_step(path: Path, step: int, size: int) -> bool:
-    """Look at one line, so that resuming takes the same time after a million steps."""
+    """Tell whether `step` ends at byte `size`. One line is read, however long the journal is."""
     if not step:
         return True
     if not path.exists() or path.stat().st_size < size:

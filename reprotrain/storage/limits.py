@@ -1,4 +1,4 @@
-"""The two settings that say how long a run is. They may be raised, and it stays the same run."""
+"""Two settings say how long a run is. They may be raised, and it stays the same run."""
 
 import math
 from typing import TypedDict

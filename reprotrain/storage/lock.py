@@ -1,4 +1,4 @@
-"""Being a folder's one writer, by a lock that does not outlive its process.
+"""A folder has one writer, which holds a lock that does not outlive its process.
 
 A lock that survives a kill keeps a requeued job out of its own run. The system's `flock` ends with
 the process. Where a file system has none, as Lustre may not, the holder renews a *lease* instead,
@@ -22,27 +22,23 @@ _AFTER_A_REQUEUE = 120.0  # NFS keeps the lock of a host that has died for some 
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
-class Taken(Exception):
-    """Another process holds the lock."""
-
-
 @contextlib.contextmanager
-def locked(folder: Path, patience: float) -> Iterator[None]:
-    """`patience` is in seconds, and endless if it is negative."""
+def locked(folder: Path, patience: float) -> Iterator[bool]:
+    """Hold the lock, and yield False if another process keeps it for over `patience` seconds.
+
+    A negative patience is endless.
+    """
     import filelock
 
     if patience >= 0 and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
         patience = max(patience, _AFTER_A_REQUEUE)
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
+    with contextlib.ExitStack() as stack:
+        lock = None
+        with writing(folder), contextlib.suppress(filelock.Timeout):
+            folder.mkdir(parents=True, exist_ok=True)
             lock = _acquired(folder, patience)
-        except filelock.Timeout:
-            raise Taken from None
-    try:
-        yield
-    finally:
-        lock.release()
+            stack.callback(lock.release)
+        yield lock is not None
 
 
 def _acquired(folder: Path, patience: float) -> Any:
@@ -68,6 +64,6 @@ def _acquired(folder: Path, patience: float) -> Any:
 
 
 def _leave(_: object) -> None:
-    """This process was frozen for so long that another has taken over. Two must not write."""
+    """Exit at once. This process was frozen until another took over, and two must not write."""
     print("error: This process has lost its run folder's lock.", file=sys.stderr, flush=True)
     os._exit(ProcessLost.exit_code)

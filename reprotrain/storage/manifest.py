@@ -1,4 +1,4 @@
-"""`manifest.json`: which run a folder holds, and what has happened to it.
+"""`manifest.json` says which run a folder holds, and what has happened to it.
 
 Without it, a command with another rate or other data would go on from this run's checkpoints, or be
 served its result. This is the record alone. `run/changes.py` checks it.
@@ -27,7 +27,7 @@ class Identity:
 
 @dataclass
 class Environment:
-    """Where a run is computed. A change here need not alter its bits."""
+    """Says where a run is computed. A change here need not alter its bits."""
 
     paths: dict[str, Any]  # the settings that say where something is
     packages: dict[str, str]
@@ -35,7 +35,7 @@ class Environment:
 
 
 class Address(TypedDict):
-    """Where a class can be imported from."""
+    """Says where a class can be imported from."""
 
     module: str
     name: str
@@ -55,7 +55,7 @@ class Parent(TypedDict):
 
 
 class Fork(TypedDict):
-    """Where a run has branched off another."""
+    """Says where a run has branched off another."""
 
     run: str
     step: int
@@ -64,7 +64,7 @@ class Fork(TypedDict):
 
 
 class Start(TypedDict):
-    """One start or resume."""
+    """Records one start or resume."""
 
     time: str
     step: int
@@ -75,7 +75,7 @@ class Start(TypedDict):
 
 
 class Drift(TypedDict):
-    """Changes that a run has gone on after."""
+    """Records the changes that a run has gone on after."""
 
     step: int
     time: str
@@ -110,17 +110,17 @@ class Manifest:
 
     @property
     def forked_at(self) -> int:
-        """The steps up to this one were computed by another run's program."""
+        """Return the last step that another run's program has computed, or 0."""
         return self.lineage[-1]["step"] if self.lineage else 0
 
     @property
     def device_kind(self) -> str:
-        """The `run.device` on which its steps can be computed again."""
+        """Return the `run.device` on which the run's steps can be computed again."""
         return "cpu" if self.starts and self.starts[-1]["device"] == "cpu" else "auto"
 
     @classmethod
     def from_plain(cls, plain: dict[str, Any]) -> Self:
-        """Raises KeyError or TypeError if that is no manifest."""
+        """Read a manifest from JSON's types. Raise KeyError or TypeError if that is none."""
         known = {field.name: plain[field.name] for field in fields(cls) if field.name in plain}
         identity, environment = Identity(**plain["identity"]), Environment(**plain["environment"])
         known |= {"identity": identity, "environment": environment}

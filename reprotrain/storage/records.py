@@ -1,4 +1,4 @@
-"""`epoch-records.jsonl`: a line for each epoch and each validation.
+"""`epoch-records.jsonl` has a line for each epoch and each validation.
 
 If each checkpoint listed all earlier epochs, a run's size would grow with the square of its length.
 So a checkpoint holds only the few records that still decide something, and the whole list is here.
@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import xxhash
 
-from .checkpoint import Checkpoint, Damaged, list_checkpoints, plain_floats, tagged_floats
-from .files import Appender, replace_text
+from .checkpoint import Checkpoint, Damaged, list_checkpoints, plain_floats
+from .files import Appender, replace_file
 from .folder import RunFolder
 
 Kind = Literal["epochs", "validations"]
@@ -27,7 +27,7 @@ class Records(NamedTuple):
 
 
 def read_records(folder: RunFolder, progress: Mapping[str, Any]) -> Records:
-    """All that a run has recorded by the time of a progress."""
+    """Return all that a run had recorded when it reached `progress`."""
     found: dict[str, dict[int, Any]] = {kind: {} for kind in _KINDS}
     for kind, record in _whole_lines(folder.records):
         found[kind][record["step"]] = record
@@ -46,9 +46,7 @@ def read_records(folder: RunFolder, progress: Mapping[str, Any]) -> Records:
 def lasting_records(folder: RunFolder, progress: Mapping[str, Any]) -> Records:
     """Return those records that a longer run would have too."""
     lists = read_records(folder, progress)
-    return Records(
-        *([record for record in each if _is_lasting(record, progress)] for each in lists)
-    )
+    return Records(*([r for r in each if _is_lasting(r, progress)] for each in lists))
 
 
 def lacks_epochs(records: Records) -> int:
@@ -66,7 +64,7 @@ class RecordsFile(Appender):
         )
         text = b"".join(line for _, _, line in in_time)
         if not path.exists() or path.read_bytes() != text:
-            replace_text(path, text.decode())
+            replace_file(path, [text])
         super().__init__(path, len(text))
 
     def add(self, kind: Kind, record: Mapping[str, Any], progress: Mapping[str, Any]) -> None:
@@ -75,7 +73,7 @@ class RecordsFile(Appender):
 
 
 def _is_lasting(record: Mapping[str, Any], progress: Mapping[str, Any]) -> bool:
-    """Not so a record that an extended run would take back. Only checkpoints hold those."""
+    """Tell whether an extended run would keep a record. Only checkpoints hold the others."""
     is_cut = progress["cut"] and record.get("index") == progress["epoch"]
     return not (is_cut or record.get("extra"))
 
@@ -90,7 +88,9 @@ def _up_to(progress: Mapping[str, Any], found: Mapping[str, dict[int, Any]]) -> 
 
 
 def _line(kind: str, record: Mapping[str, Any]) -> bytes:
-    entry = {"of": kind, **tagged_floats(record)}
+    from .encoding import encode  # which imports torch, as no reader of this file needs to
+
+    entry = {"of": kind, **encode(dict(record), kind, {})}
     return json.dumps(entry | {"checksum": _checksum(entry)}).encode() + b"\n"
 
 

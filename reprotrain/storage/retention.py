@@ -1,4 +1,4 @@
-"""Which checkpoints are kept.
+"""This module decides which checkpoints are kept.
 
 Listing the folder at each save would take ever longer in a run that keeps them all. So those that
 are kept for good are not looked at again.
@@ -25,7 +25,7 @@ class Retention:
         self.in_question = list_checkpoints(folder)
 
     def prune(self, newest: Path, ends_epoch: bool, best: Collection[int]) -> None:
-        """After a save. The checkpoints at the steps in `best` are spared too."""
+        """Delete what a save has made needless. The checkpoints at the steps in `best` stay."""
         if ends_epoch:
             self.ends.add(newest.name)
             self.last_end = step_of(newest)

@@ -1,9 +1,17 @@
-"""Writing checkpoints, in the foreground or beside training, and deleting one.
+"""This module writes checkpoints, so that a kill at any moment leaves a whole one to resume from.
 
-A save that is killed half-way must not look like a checkpoint, nor harm the one before. So it is
-written under another name, synced, and renamed: that rename is the one commit point.
+`torch.save(state, "last.pt")` overwrites the only good copy, and a kill half-way loses the run. So
+a checkpoint is a new folder. It is written under a hidden name, synced to the disk, and renamed.
+That rename is the one commit point: before it there is no checkpoint, and after it a whole one.
+
+    step-00000100/
+        model.safetensors       tensors. Nothing is pickled, so loading runs no code
+        optimizer.safetensors
+        state.json              all the rest of the state, and its fingerprint
+        checksums.json          of the files above. `checkpoint.py` reads none that does not match
 """
 
+import contextlib
 import json
 import os
 import shutil
@@ -21,68 +29,117 @@ from .encoding import DTYPES
 from .files import chunks_of, sync_folder, write_synced, writing
 from .snapshot import Snapshot
 
-_MOST_COPIED = 1 << 30  # bytes
+_MOST_COPIED = 1 << 30  # bytes of host memory that a save in the background may take
 MOST_IN_A_HEADER = 100_000_000  # bytes that the safetensors reader accepts
 
 
+@contextlib.contextmanager
+def committing(path: Path) -> Iterator[Path]:
+    """Yield a hidden folder to fill, which becomes `path` only if the block ends without error."""
+    partial = path.with_name(f".partial-{path.name}")
+    with writing(path):
+        shutil.rmtree(partial, ignore_errors=True)  # what a killed save has left
+        try:
+            partial.mkdir(parents=True)
+            yield partial
+            sync_folder(partial)  # else a power cut could keep the rename, and lose the files
+            os.rename(partial, path)  # the commit point
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        sync_folder(path.parent)  # only now may an older checkpoint be deleted
+
+
 def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
+    """Write a snapshot: its tensors as safetensors files, and all else as `state.json`."""
     files: dict[str, dict[str, Tensor]] = {own_file_of("model"): {}}  # there even if it is empty
     for name, part in snapshot.parts.items():
         if part.tensors:
             file = own_file_of(name) if snapshot.layouts[name].own_file else SHARED_FILE
             files.setdefault(file, {}).update(part.tensors)
-    elsewhere = dict(snapshot.frozen_files.values())
+    frozen = dict(snapshot.frozen_files.values())  # which checkpoints share. See `frozen.py`
     state = {
         "format": FORMAT,
         "fingerprint": snapshot.fingerprint(),
         "digests": snapshot.digests(),
-        "files": sorted([*files, *elsewhere]),
+        "files": sorted([*files, *frozen]),
         "frozen_files": {part: name for part, (name, _) in snapshot.frozen_files.items()},
-        "journal_bytes": 0,
+        "journal_bytes": 0,  # a run in training has notes for these two
         "seconds": 0,
         **snapshot.notes,
         "parts": {name: part.tree for name, part in snapshot.parts.items()},
     }
-    contents = {name: safetensors(tensors) for name, tensors in files.items()}
-    write_folder(path, contents, state, elsewhere)
+    write_folder(path, {name: safetensors(held) for name, held in files.items()}, state, frozen)
 
 
 def write_folder(
     path: Path,
     files: Mapping[str, Iterable[Any]],
     state: dict[str, Any],
-    elsewhere: Mapping[str, str] | None = None,
+    outside: Mapping[str, str] | None = None,
 ) -> None:
-    """`elsewhere` has the checksums of its files that lie outside it, and are written already."""
-    partial = path.with_name(f".partial-{path.name}")
-    with writing(path):
-        try:
-            shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir(parents=True)
-            sums = {name: write_synced(partial / name, files[name]) for name in files}
-            sums |= elsewhere or {}
-            sums["state.json"] = write_synced(partial / "state.json", [_readable(state)])
-            write_synced(partial / "checksums.json", [_readable(sums)])
-            sync_folder(partial)
-            os.rename(partial, path)
-        except BaseException:
-            shutil.rmtree(partial, ignore_errors=True)
-            raise
-        sync_folder(path.parent)
+    """Commit files, a state and their checksums. `outside` has those of files written elsewhere."""
+    with committing(path) as partial:
+        checksums = {name: write_synced(partial / name, chunks) for name, chunks in files.items()}
+        checksums |= outside or {}
+        checksums["state.json"] = write_synced(partial / "state.json", [_readable_json(state)])
+        write_synced(partial / "checksums.json", [_readable_json(checksums)])
 
 
 def copy_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
-    """What it shares with its run's other checkpoints comes inside the copy."""
-    files = {
-        Path(name).name: chunks_of(checkpoint.file(name)) for name in checkpoint.state["files"]
-    }
+    """Write a copy that stands alone: it takes in the files that a run's checkpoints share."""
+    files = {Path(f).name: chunks_of(checkpoint.file(f)) for f in checkpoint.state["files"]}
     frozen = {part: Path(name).name for part, name in checkpoint.frozen_files.items()}
     write_folder(path, files, checkpoint.state | {"files": sorted(files), "frozen_files": frozen})
 
 
-def _readable(entries: dict[str, Any]) -> bytes:
-    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
-    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+def delete(path: Path) -> None:
+    """Delete a checkpoint. It is renamed first, so that half of one is never taken for a whole."""
+    doomed = path.with_name(f".deleted-{path.name}")
+    os.rename(path, doomed)
+    shutil.rmtree(doomed)
+
+
+class Saver:
+    """Saves beside training. It runs one save at a time, so it holds one copy of the state."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[tuple[str, str], Tensor] = {}
+        self._thread = ThreadPoolExecutor(1, "checkpoint")
+        self._running: Future[None] | None = None
+
+    def start(self, snapshot: Snapshot, save: Callable[[], None]) -> None:
+        """Copy the snapshot's tensors, which the next step will change, and `save` in a thread."""
+        self.wait()
+        if _is_too_large_to_copy(snapshot):
+            save()
+        else:
+            snapshot.detach(self._buffers)
+            self._running = self._thread.submit(save)
+
+    def reserve(self, snapshot: Snapshot) -> None:
+        """Touch the buffers beside training, so that the first save is as quick as the rest."""
+        if not self._buffers and self._running is None and not _is_too_large_to_copy(snapshot):
+            self._running = self._thread.submit(snapshot.detach, self._buffers)
+
+    def poll(self) -> None:
+        """Raise the error of a save that has failed."""
+        if self._running is not None and self._running.done():
+            self.wait()
+
+    def wait(self) -> None:
+        running, self._running = self._running, None
+        if running is not None:
+            running.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+        self._buffers.clear()
+
+
+def _is_too_large_to_copy(snapshot: Snapshot) -> bool:
+    """Tell whether a copy, which doubles the state's share of host memory, is too costly."""
+    parts = (part for name, part in snapshot.parts.items() if not snapshot.layouts[name].immutable)
+    return sum(t.nbytes for part in parts for t in part.tensors.values() if t.is_cpu) > _MOST_COPIED
 
 
 def safetensors(tensors: dict[str, Tensor]) -> Iterator[Any]:
@@ -110,50 +167,7 @@ def safetensors(tensors: dict[str, Tensor]) -> Iterator[Any]:
     yield from (raw_bytes(tensors[name]) for name in names if tensors[name].numel())
 
 
-def delete(path: Path) -> None:
-    """Rename first, so that a half-deleted checkpoint is never taken for a whole one."""
-    doomed = path.with_name(f".deleted-{path.name}")
-    os.rename(path, doomed)
-    shutil.rmtree(doomed)
-
-
-def _is_too_large_to_copy(snapshot: Snapshot) -> bool:
-    """A copy would double what the run needs of the host, so training waits for the save."""
-    parts = (part for name, part in snapshot.parts.items() if not snapshot.layouts[name].immutable)
-    return sum(t.nbytes for part in parts for t in part.tensors.values() if t.is_cpu) > _MOST_COPIED
-
-
-class Saver:
-    """Runs at most one save at a time, so at most one copy of the state is held."""
-
-    def __init__(self) -> None:
-        self._buffers: dict[tuple[str, str], Tensor] = {}
-        self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._running: Future[None] | None = None
-
-    def start(self, snapshot: Snapshot, save: Callable[[], None]) -> None:
-        self.wait()
-        if _is_too_large_to_copy(snapshot):
-            save()
-        else:
-            snapshot.detach(self._buffers)
-            self._running = self._thread.submit(save)
-
-    def reserve(self, snapshot: Snapshot) -> None:
-        """Touch the buffers beside training, so that the first save is as quick as the rest."""
-        if not self._buffers and self._running is None and not _is_too_large_to_copy(snapshot):
-            self._running = self._thread.submit(snapshot.detach, self._buffers)
-
-    def poll(self) -> None:
-        """Raise the error of a save that has failed."""
-        if self._running is not None and self._running.done():
-            self.wait()
-
-    def wait(self) -> None:
-        running, self._running = self._running, None
-        if running is not None:
-            running.result()
-
-    def close(self) -> None:
-        self._thread.shutdown()
-        self._buffers.clear()
+def _readable_json(entries: dict[str, Any]) -> bytes:
+    """Return JSON with one entry on each line, for a person to read."""
+    lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in entries.items())
+    return ("{\n" + ",\n".join(lines) + "\n}\n").encode()

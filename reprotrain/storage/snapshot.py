@@ -1,4 +1,4 @@
-"""The whole state at one moment, in the form in which it is stored.
+"""A snapshot is the whole state at one moment, in the form in which it is stored.
 
 A fingerprint taken of one thing and a checkpoint written from another could disagree. Here both
 come from one snapshot, so equal fingerprints mean equal checkpoints.
@@ -19,7 +19,7 @@ from .encoding import decode, encode
 
 @dataclass(frozen=True)
 class Layout:
-    """How a part of the state is stored."""
+    """Says how a part of the state is stored."""
 
     own_file: bool = False  # <part>.safetensors; otherwise its tensors' names begin with "<part>/"
     fingerprinted: bool = True
@@ -28,7 +28,7 @@ class Layout:
 
 @dataclass
 class Encoded:
-    """One part of the state: a JSON tree, and the tensors that it names. They are not copies."""
+    """Holds one part of the state: a JSON tree, and the tensors that it names, uncopied."""
 
     tree: Any
     tensors: dict[str, Tensor]
@@ -42,14 +42,14 @@ class Encoded:
 
     @classmethod
     def named(cls, named: Mapping[str, Tensor], tree: Any = None) -> Self:
-        """Tensors that keep their own names, for any safetensors reader to find."""
+        """Encode tensors under their own names, for any safetensors reader to find."""
         tensors: dict[str, Tensor] = {}
         for name, tensor in named.items():
             encode(tensor, name, tensors)
         return cls(tree, tensors)
 
     def decoded_copy(self) -> Any:
-        """The value as a checkpoint would give it back, but with its tensors on their devices."""
+        """Return the value as a checkpoint would, but with its tensors on their devices."""
         dense = torch.contiguous_format
         return decode(self.tree, {k: t.clone(memory_format=dense) for k, t in self.tensors.items()})
 
@@ -62,7 +62,7 @@ class Encoded:
 
 
 class Snapshot:
-    """It shares the live tensors until it is detached."""
+    """Holds the encoded parts. It shares the live tensors until it is detached."""
 
     def __init__(self) -> None:
         self.parts: dict[str, Encoded] = {}
@@ -76,7 +76,7 @@ class Snapshot:
         self.notes |= part.notes
 
     def digests(self) -> dict[str, str]:
-        """Of each part that is in the fingerprint."""
+        """Return the digest of each part that is in the fingerprint."""
         for name, part in self.parts.items():
             if self.layouts[name].fingerprinted and name not in self._digests:
                 self._digests[name] = part.digest()

@@ -1,5 +1,5 @@
-"""`fork`: a new run that goes on from a step of another.
+"""`fork` starts a new run from a step of another.
 
-`point.py` takes the state from the parent, with the parent's program. `graft.py` writes a run
-folder around it, with the new one. From there on a fork is a run like any other.
+`parent_state.py` takes a checkpoint from the parent, with the parent's program. `write_fork.py`
+writes a run folder around it, with the new program. From there on a fork is a run like any other.
 """

@@ -1,9 +1,9 @@
-"""What a program builds before a checkpoint is loaded into it, and how a change there is applied.
+"""This module carries a fork's changes into the stored state of its optimizers and schedules.
 
 A checkpoint holds the learning rate, so loading it would undo `optimizer.lr=...` without a word.
 And the rate may come from a setting, from the user's own code, or from a hook. So nothing here
-reads a setting. The parent's program and the fork's each build their optimizer and wind their
-schedule on to the step. Where the two differ, the stored value follows. All else stays as stored.
+reads a setting. The parent's program and the fork's each build their optimizer and step their
+schedule up to the fork. Where the two differ, the stored value follows. All else stays as stored.
 """
 
 import dataclasses
@@ -18,33 +18,32 @@ from ...storage.limits import Limits, limits_of
 from ...torch_private import mark_stepped
 from ...training.stages import source_of
 
-_SET_AT_THE_START = ("model", "buffers", "registered")
 _RATES = ("lr", "initial_lr")
 
 
-class Optimizing(NamedTuple):
+class OptimizerSetup(NamedTuple):
     kind: str
     groups: list[dict[str, Any]]  # their options
     schedule_kind: str
     schedule: dict[str, Any] | None
 
 
-class Built(NamedTuple):
-    digests: dict[str, str]  # of the parts that only the untrained state takes from the program
-    optimizing: dict[str, Optimizing]
+class InitialSetup(NamedTuple):
+    """Describes what a program builds, before a checkpoint is loaded into it."""
+
+    digests: dict[str, str]  # by part of the state
+    optimizers: dict[str, OptimizerSetup]
 
 
-def as_built(blank: State) -> Built:
+def initial_setup(blank: State) -> InitialSetup:
     """Describe a newly built state. This steps its scheduler, so do not train it afterwards."""
     digests = blank.capture().digests()
-    return Built(
-        {part: digests[part] for part in _SET_AT_THE_START},
-        {name: _wound_on(blank, each) for name, each in blank.optimizations.items()},
-    )
+    optimizers = {name: _stepped_forward(blank, each) for name, each in blank.optimizations.items()}
+    return InitialSetup(digests, optimizers)
 
 
 def planned_length(blank: State, data: Data) -> int:
-    """The steps that this task has had, and those that it has yet to have."""
+    """Count the steps that this task has had, and those that it has yet to have."""
     progress, trainer, plan = blank.progress, blank.trainer, limits_of(blank.config.trainer)
     first, steps = progress.first_step_of_task(blank.config), progress.step
     if plan["epochs"] is None:
@@ -60,8 +59,8 @@ def planned_length(blank: State, data: Data) -> int:
     return min(steps, plan["max_steps"] or steps) - first
 
 
-def merged_groups(stored: list[Any], old: Optimizing, new: Optimizing) -> list[Any]:
-    """Groups that training has added stay as they are."""
+def merged_groups(stored: list[Any], old: OptimizerSetup, new: OptimizerSetup) -> list[Any]:
+    """Apply the changes to the stored parameter groups. Those that training has added stay."""
     built = [*map(_merged, stored, old.groups, new.groups)]
     if old.schedule_kind != new.schedule_kind:  # what the old one has done to the rates is void
         for group, fresh in zip(built, new.groups, strict=True):
@@ -69,7 +68,7 @@ def merged_groups(stored: list[Any], old: Optimizing, new: Optimizing) -> list[A
     return [*built, *stored[len(old.groups) :]]
 
 
-def merged_schedule(stored: Any, old: Optimizing, new: Optimizing) -> Any:
+def merged_schedule(stored: Any, old: OptimizerSetup, new: OptimizerSetup) -> Any:
     if old.schedule_kind != new.schedule_kind or old.schedule is None or new.schedule is None:
         return new.schedule
     return _merged(stored, old.schedule, new.schedule)
@@ -85,7 +84,7 @@ def _merged(stored: dict[str, Any], old: dict[str, Any], new: dict[str, Any]) ->
     return merged
 
 
-def _wound_on(blank: State, optimization: Optimization) -> Optimizing:
+def _stepped_forward(blank: State, optimization: Optimization) -> OptimizerSetup:
     optimizer, scheduler, progress = optimization.optimizer, optimization.scheduler, blank.progress
     steps = progress.step - progress.first_step_of_task(blank.config)
     moves = {
@@ -93,11 +92,10 @@ def _wound_on(blank: State, optimization: Optimization) -> Optimizing:
         "epoch": progress.task_epochs - (progress.phase == "open" or progress.cut),
     }
     mark_stepped(optimizer)
+    count = 0 if optimization.reads_scores else moves.get(str(optimization.interval), 0)
     with blank.calling("schedule"):
-        for _ in range(
-            0 if optimization.reads_scores else moves.get(str(optimization.interval), 0)
-        ):
+        for _ in range(count):
             scheduler.step()
     groups = [{k: v for k, v in each.items() if k != "params"} for each in optimizer.param_groups]
     schedule = scheduler and scheduler.state_dict()
-    return Optimizing(type(optimizer).__name__, groups, type(scheduler).__name__, schedule)
+    return OptimizerSetup(type(optimizer).__name__, groups, type(scheduler).__name__, schedule)

@@ -1,14 +1,23 @@
-"""The parent's side of a fork: its state after a step, as its own program computes it."""
+"""This module takes a parent's state after a step, as the parent's own program computes it.
 
+That program is the present one or, after an edit, the copy of the source in the parent's folder.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from ...determinism.flags import deterministic_mode
+from ...config import Config
 from ...errors import ReprotrainError
-from ...rebuild.trainers import Factory, header_of
-from ...run.changes import changed_rows, other_arithmetic
+from ...log import log
+from ...rebuild.importing import class_at
+from ...rebuild.source_copy import edited_modules, import_from_copy
+from ...rebuild.trainers import Factory
 from ...run.history import History
 from ...run.resume import whole_before
+from ...settings import flatten, to_plain
 from ...state.attributes import Attributes
 from ...state.best import best_of
 from ...state.progress import Progress
@@ -16,54 +25,51 @@ from ...storage.checkpoint import Checkpoint, name_of
 from ...storage.differences import listed
 from ...storage.folder import RunFolder
 from ...storage.rows import is_opaque
-from ...storage.saver import write_checkpoint
 from ...training import building
-from ..replay import reopened, run_trainer
-from .optimizer_changes import Built, as_built, planned_length
+from ..stored import check_is_the_run, opened, run_trainer, save_state
+from ..verify.fresh import Interpreter
+from .optimizer_changes import InitialSetup, initial_setup, planned_length
+
+T = TypeVar("T")
 
 
-class Point(NamedTuple):
-    state: Path  # a checkpoint
-    best: list[Path]  # those of earlier steps, which the fork may yet go back to
-    built: Built
+class ParentState(NamedTuple):
+    checkpoint: Path
+    best: list[Path]  # the checkpoints of earlier steps, which the fork may yet go back to
+    setup: InitialSetup
     length: int  # of the task, as the parent's program plans it
 
 
-def point_of(
+def parent_state(
     folder: RunFolder, step: int, scratch: Path, factory: Factory | None, settings: dict[str, Any]
-) -> Point:
-    """A state that has no checkpoint is replayed, and written to `scratch`."""
+) -> ParentState:
+    """Return the state after a step. If it has no checkpoint, replay it and write to `scratch`."""
     trainer = run_trainer(folder, factory, settings)
-    with deterministic_mode(trainer.config.trainer, trainer.device):
-        history, description = reopened(trainer, folder)
-        is_comparable = not other_arithmetic(history.manifest, trainer)
-        rows = changed_rows(history.manifest, description) if is_comparable else []
+    with opened(trainer, folder) as (history, description):
+        rows = check_is_the_run(history, description)
         # The initial weights follow the machine, and an opaque row is refused below.
-        if rows := [
-            r
-            for r in rows
-            if not (r.startswith("the initial ") or is_opaque(description.inventory.get(r)))
-        ]:
+        rows = [row for row in rows if not row.startswith("the initial ")]
+        if rows := [row for row in rows if not is_opaque(description.inventory.get(row))]:
             raise ReprotrainError(
                 f"{folder.path} cannot be forked: the program at hand is not the one that made it. "
                 f"These differ:\n{listed(rows)}\n"
                 "Call reprotrain.fork from the program that trained it, as it was then."
             )
-        state = _checkpoint_at(history, step, scratch)
+        checkpoint = _checkpoint_at(history, step, scratch)
         # A resume brings back by a replay what was not saved. A fork has no such steps of its own.
-        if lost := state.tree(Attributes.name)["lost"]:
+        if lost := checkpoint.tree(Attributes.name)["lost"]:
             raise ReprotrainError(
                 f"{folder.path} cannot be forked: training changes {', '.join(lost)}, which no "
                 "checkpoint holds. Declare that with self.register."
             )
-        validations = Progress.from_plain(state.progress()).task_validations(trainer.config)
+        validations = Progress.from_plain(checkpoint.progress()).task_validations(trainer.config)
         candidates = validations, [each for each in validations if not each["extra"]]
         steps = {best["step"] for c in candidates if (best := best_of(trainer.config, c))}
         earlier = [_checkpoint_at(history, each, scratch).path for each in sorted(steps - {step})]
         with history.rehearsal():
-            blank = building.blank_state(trainer, state)
+            blank = building.blank_state(trainer, checkpoint)
             length = planned_length(blank, history.data)
-            return Point(state.path, earlier, as_built(blank), length)
+            return ParentState(checkpoint.path, earlier, initial_setup(blank), length)
 
 
 def _checkpoint_at(history: History, step: int, scratch: Path) -> Checkpoint:
@@ -74,7 +80,39 @@ def _checkpoint_at(history: History, step: int, scratch: Path) -> Checkpoint:
         state = history.own_state(whole_before(history, step))
         for _ in history.replay(state, step):
             pass
-        snapshot = state.complete(state.capture())
-        snapshot.notes |= header_of(state.trainer)
-        write_checkpoint(scratch / name_of(step), snapshot)
-    return Checkpoint(scratch / name_of(step))
+        return save_state(state, scratch / name_of(step))
+
+
+class ParentProgram:
+    """Calls functions with the parent's code: here or, after an edit, in a new process."""
+
+    def __init__(self, folder: RunFolder, factory: Factory | None) -> None:
+        self.folder, self.manifest, self.factory = folder, folder.existing_manifest(), factory
+        # The fork's factory may make another trainer, so it stands in only where it must.
+        with contextlib.suppress(ReprotrainError):
+            class_at(self.manifest.trainer["class"])
+            self.factory = factory if self.manifest.trainer["arguments"] is None else None
+        self.edited = edited_modules(folder, self.manifest)
+        self.interpreter: Interpreter | None = None
+        if self.edited and self.factory is None:
+            log.info(f"The source has changed. The parent's is run from {folder.source}.")
+            self.interpreter = Interpreter(hash_seed=0)
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        def from_the_copy(folder: RunFolder) -> T:
+            import_from_copy(folder, folder.existing_manifest())
+            return function(*arguments)
+
+        if self.interpreter is None:
+            return function(*arguments)
+        return self.interpreter.call(from_the_copy, self.folder)
+
+    def state_at(self, step: int, scratch: Path, config: Config) -> ParentState:
+        """Return the state after a step. The fork's `config` says where data is that has moved."""
+        now, paths = flatten(to_plain(config)), self.manifest.environment.paths.items()
+        moved = {k: now[k] for k, old in paths if isinstance(old, str) and not os.path.exists(old)}
+        return self.call(parent_state, self.folder, step, scratch, self.factory, moved)
+
+    def close(self) -> None:
+        if self.interpreter is not None:
+            self.interpreter.close()

@@ -1,4 +1,4 @@
-"""The changes that a stored state cannot take. Each would fail later, or would do nothing."""
+"""A fork refuses the changes that its state cannot take. Each would fail later, or do nothing."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -7,12 +7,13 @@ from ...config import Config
 from ...data.stream import Stream
 from ...errors import ReprotrainError
 from ...run.changes import changed_settings
+from ...run.identity import Description
 from ...state.progress import Progress
 from ...storage.differences import Change, changes_between, listed
 from ...storage.limits import Limits, limits_of
 from ...storage.manifest import Identity, Manifest
 from ...storage.migrations import FIRST_WITH_INVENTORY
-from .optimizer_changes import Built
+from .optimizer_changes import InitialSetup
 
 _ORDER = ("seed", "trainer.batch_size", "trainer.steps_per_epoch", "examples.{}/train")
 _OF_A_STREAM = ("seed", "examples.{}/train")  # it goes on under another batch size
@@ -25,34 +26,19 @@ _PARTS = {
 }
 
 
-class Changed:
-    """What a fork has that its parent has not."""
+class Changes:
+    """Lists what a fork has that its parent has not."""
 
-    def __init__(
-        self,
-        parent: Manifest,
-        identity: Identity,
-        config: Config,
-        edited: Iterable[str],
-    ) -> None:
-        if (
-            parent.arithmetic["reprotrain"] < FIRST_WITH_INVENTORY
-        ):  # whose digests are of another kind
-            theirs = parent.identity
-            data = {
-                k: theirs.data[k] if _count(theirs.data.get(k)) == _count(v) else v
-                for k, v in identity.data.items()
-            }
-            identity = dataclasses.replace(identity, data=data, attributes=theirs.attributes)
-        before, now = (
-            _facts(parent.identity, parent.limits),
-            _facts(identity, limits_of(config.trainer)),
-        )
+    def __init__(self, parent: Manifest, fork: Description, edited: Iterable[str]) -> None:
+        config, theirs, ours = fork.trainer.config, parent.identity, fork.identity
+        if parent.arithmetic["reprotrain"] < FIRST_WITH_INVENTORY:  # so only counts can be compared
+            same = {k: v for k, v in theirs.data.items() if _count(v) == _count(ours.data.get(k))}
+            ours = dataclasses.replace(ours, data=ours.data | same, attributes=theirs.attributes)
+        before, now = _facts(theirs, parent.limits), _facts(ours, limits_of(config.trainer))
         self.settings = changed_settings(parent, config) + changes_between(before, now)
         self.every = [*map(str, self.settings), *(f"an edit to {name}" for name in edited)]
         self.task = ""  # that is under way at the fork
         self.stream: Stream | None = None  # if that task has one
-        self.switches_average = False  # which a recipe may do by another setting
 
     def among(self, *keys: str) -> list[Change]:
         keys = tuple(key.format(self.task) for key in keys)
@@ -64,8 +50,8 @@ class Changed:
 
     @property
     def rescores(self) -> bool:
-        """Whether earlier validations cannot be compared with later ones."""
-        return self.switches_average or bool(self.among(*_SCORES))
+        """Tell whether earlier validations cannot be compared with later ones."""
+        return bool(self.among(*_SCORES))
 
     def check_settings(self, config: Config, progress: Progress) -> None:
         refuse(self.among(*_AT_THE_START), "that is settled when a run begins")
@@ -90,7 +76,7 @@ class Changed:
             refuse(fisher, "a task has ended without it")
 
     def check_goes_on(self, config: Config, progress: Progress, was_over: bool) -> None:
-        """A task must end by the loop, which then validates and consolidates it."""
+        """Refuse limits that end a task here. Only the loop can validate and consolidate it."""
         is_open = progress.phase == "open"
         at_an_end = progress.at_max_steps(config) or progress.stopped_early(config)
         epochs = config.trainer.epochs
@@ -106,15 +92,12 @@ class Changed:
                 f"{listed(self.every)}\nFork at an earlier --step, or raise trainer.epochs."
             )
 
-    def check_built(self, old: Built, new: Built) -> None:
+    def check_setup(self, old: InitialSetup, new: InitialSetup) -> None:
         changes = self.every or ["another program"]
-        if not self.among("seed"):
-            for part, noun in _PARTS.items():
-                if old.digests[part] != new.digests[part]:
-                    refuse(
-                        changes, f"that gives other {noun} at the start, and the state has its own"
-                    )
-        kinds = [{k: (v.kind, len(v.groups)) for k, v in b.optimizing.items()} for b in (old, new)]
+        for part, noun in _PARTS.items():
+            if old.digests[part] != new.digests[part] and not self.among("seed"):
+                refuse(changes, f"that gives other {noun} at the start, and the state has its own")
+        kinds = [{k: (v.kind, len(v.groups)) for k, v in s.optimizers.items()} for s in (old, new)]
         if kinds[0] != kinds[1]:
             refuse(changes, "the stored moments are those of another optimizer, or of other groups")
 

@@ -1,1 +1,1 @@
-"""`verify`: proving a stored run, or testing a setup before a long one."""
+"""`verify` proves a stored run (`runs.py`), or tests a setup before a long one (`setups.py`)."""

@@ -1,4 +1,4 @@
-"""Running jobs in new processes, under a chosen hash seed.
+"""An `Interpreter` runs jobs in new processes, under a chosen hash seed.
 
 Importing torch takes seconds, so one new interpreter does that and then forks for each
 job. The user's code is loaded only after the fork. macOS ends a fork that touches its libraries,
@@ -53,7 +53,7 @@ class Interpreter:
             )
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Return the function's result. Raises ProcessLost if the job is killed."""
+        """Return the function's result. Raise ProcessLost if the job is killed."""
         try:
             job = cloudpickle.dumps((function, arguments))
         except (pickle.PicklingError, TypeError) as error:
@@ -63,9 +63,7 @@ class Interpreter:
         answer = None
         with contextlib.suppress(EOFError, OSError):
             self.connection.send_bytes(job)
-            while (
-                message := self.connection.recv()
-            ) is not None:  # None: the job's process is gone
+            for message in iter(self.connection.recv, None):  # None: the job's process is gone
                 answer = message
         if not self.forks:
             self.close()

@@ -1,34 +1,33 @@
-"""Proving a stored run: its files, and its steps computed again."""
+"""This module proves a stored run: it checks the files, and computes steps again."""
 
 import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ...determinism.flags import deterministic_mode
+from ...errors import ReprotrainError
+from ...log import log
 from ...progress_bars import showing_progress
 from ...rebuild.trainers import Factory
 from ...run.changes import AnotherRun, platform_changes, program_changes
 from ...run.comparison import Diverged
 from ...run.history import History
-from ...run.identity import Description
 from ...run.resume import whole_before
-from ...state.state import State
-from ...storage import journal
 from ...storage.checkpoint import Checkpoint, Damaged, step_of
+from ...storage.differences import listed
 from ...storage.folder import RunFolder
 from ...storage.journal import Divergence
 from ...storage.manifest import digest_of_scores
 from ..inspect import Overview
-from ..replay import reopened
-from .tracing import Operation, trace_step
-from .verdict import Check
+from ..stored import check_is_the_run, opened
+from .fresh import Interpreter, JobFailed
+from .tracing import Operation, first_difference, trace_step
+from .verdict import Verdict
 
 _SAMPLED = 3  # checkpoints that a sample starts from, besides the seed
 
 
 class Span(NamedTuple):
-    """From the state at one step to that at another."""
+    """Leads from the state at one step to that at another."""
 
     start: int
     stop: int
@@ -38,49 +37,40 @@ class Span(NamedTuple):
         return f"steps {self.start + 1} to {self.stop}, from {origin}"
 
 
-class Recomputed(NamedTuple):
-    divergences: dict[Span, Divergence | None]
-    changes: list[str]  # in the code and the platform, since the run was trained
-    refusal: str | None = None  # if the settings or the data are not the run's
-
-
-def check_files(run: Overview) -> Iterator[Check]:
-    faults, whole = [], []
+def check_files(run: Overview) -> Verdict:
+    """Check each checkpoint, and that the journal and the result are the newest one's."""
+    verdict, result, faults, whole = Verdict(), run.result, [], {}
     for path in [*run.checkpoints, *filter(Path.exists, [run.folder.parent])]:
         try:
-            whole.append(Checkpoint(path).check())
+            whole[f"checkpoints/{path.name}"] = Checkpoint(path).check().fingerprint
         except Damaged as error:
             faults.append(str(error))
-    newest, best = run.result.get("checkpoint"), (run.result.get("best") or {}).get("checkpoint")
+    newest, best = result.get("checkpoint", ""), (result.get("best") or {}).get("checkpoint")
     for pointer in (newest, best):
         if pointer and not (run.folder.path / pointer).exists():
             faults.append(f"{pointer} is missing.")
-    yield Check("checkpoint files", not faults, " ".join(faults) or f"{len(whole)} checkpoints")
+    if run.newest is None and not faults:
+        raise ReprotrainError(f"{run.folder.path} has no checkpoint yet. Train for an epoch first.")
+    verdict.add("checkpoint files", not faults, " ".join(faults) or f"{len(whole)} checkpoints")
     if run.newest is None:
-        return
-    yield _check_journal(run)
-    stated = {c.fingerprint for c in whole if f"checkpoints/{c.path.name}" == newest}
-    yield _check_result(run, stated)
-
-
-def _check_result(run: Overview, fingerprints: set[str]) -> Check:
-    if not run.result or not fingerprints <= {run.result.get("fingerprint")}:
-        return Check("result.json", False, "unreadable, or its fingerprint is not the checkpoint's")
-    scores = digest_of_scores(run.result.get("metrics", {}).get("test"))
-    if run.result.get("status") == "finished" and run.manifest.test_digest not in (None, scores):
-        return Check("result.json", False, "its test scores are not those that were written")
-    return Check("result.json", True)
-
-
-def _check_journal(run: Overview) -> Check:
-    step = run.progress["step"]
-    if journal.digest_up_to(run.folder.journal, step) == run.progress["journal_digest"]:
-        return Check("journal.jsonl", True, f"{step} steps")
-    return Check("journal.jsonl", False, "not what the checkpoint recorded")
+        return verdict
+    if run.has_whole_journal():
+        verdict.add("journal.jsonl", True, f"{run.progress['step']} steps")
+    else:
+        verdict.add("journal.jsonl", False, "not what the checkpoint recorded")
+    stated, scores = result.get("fingerprint"), result.get("metrics", {}).get("test")
+    is_finished, recorded = result.get("status") == "finished", run.manifest.test_digest
+    if not result or whole.get(newest, stated) != stated:
+        verdict.add("result.json", False, "unreadable, or its fingerprint is not the checkpoint's")
+    elif is_finished and recorded not in (None, digest_of_scores(scores)):
+        verdict.add("result.json", False, "its test scores are not those that were written")
+    else:
+        verdict.add("result.json", True)
+    return verdict
 
 
 def spans_to_check(run: Overview, steps: int | None) -> list[Span]:
-    """The whole run or, given `steps`, that many from the seed and from some checkpoints."""
+    """Return the whole run or, given `steps`, that many from the seed and some checkpoints."""
     first, last = run.manifest.forked_at, run.progress.get("step", 0)
     if steps is None:
         return [Span(first, last)]
@@ -90,42 +80,59 @@ def spans_to_check(run: Overview, steps: int | None) -> list[Span]:
     return [Span(start, min(last, start + steps)) for start in sorted(starts)]
 
 
-def recompute(factory: Factory, folder: RunFolder, spans: list[Span]) -> Recomputed:
-    """Find where each span parts from the record."""
-    run = Overview(folder.path)
-    divergences: dict[Span, Divergence | None] = {}
-    try:
-        with _reopened(factory, folder) as (history, description):
-            for span in spans:
-                with history.rehearsal():
-                    state = history.own_state(whole_before(history, span.start + 1))
-                    divergences[span] = _compare(history, state, span, run)
-            changes = program_changes(folder, run.manifest, description)
-    except AnotherRun as refusal:
-        return Recomputed({}, [], refusal.finding)
-    return Recomputed(divergences, changes + platform_changes(run.manifest, description))
+def check_steps(
+    factory: Factory,
+    folder: RunFolder,
+    spans: list[Span],
+    interpreters: list[Interpreter],
+    verdict: Verdict,
+) -> bool:
+    """Compute the spans again, and add to the verdict. Return whether there is a fault."""
+    log.info(f"Computing {sum(s.stop - s.start for s in spans)} steps again in a fresh process.")
+    refusal, divergences, changes = interpreters[0].call(_recompute, factory, folder, spans)
+    if refusal:
+        verdict.add("settings and data", False, "not those of the run")
+        verdict.culprits.append(refusal)
+    for span, divergence in zip(spans, divergences, strict=False):
+        verdict.add(str(span), not divergence, f"parts at {divergence}" if divergence else "")
+    first = next(filter(None, divergences), None)
+    if first and changes:
+        verdict.notes.append(f"Changed since the run was trained:\n{listed(changes)}")
+    if first and first.step:
+        with contextlib.suppress(JobFailed):
+            ours, theirs = (each.call(_trace, factory, folder, first.step) for each in interpreters)
+            verdict.culprits += first_difference(ours, theirs, first.step)
+    return bool(first or refusal)
 
 
-def trace(factory: Factory, folder: RunFolder, step: int) -> list[Operation]:
-    with _reopened(factory, folder) as (history, _):
-        state = history.own_state(whole_before(history, step))
-        return trace_step(history.steps(state, step), state, step)
+def _recompute(
+    factory: Factory, folder: RunFolder, spans: list[Span]
+) -> tuple[str | None, list[Divergence | None], list[str]]:
+    """Return why this is another run; or where each span parts, and what has changed since."""
+    with showing_progress(), opened(factory(), folder) as (history, description):
+        try:
+            check_is_the_run(history, description)
+        except AnotherRun as refusal:
+            return refusal.finding, [], []
+        divergences = [_divergence(history, span) for span in spans]
+        changes = program_changes(folder, history.manifest, description)
+    return None, divergences, changes + platform_changes(history.manifest, description)
 
 
-def _compare(history: History, state: State, span: Span, run: Overview) -> Divergence | None:
-    """Replay until the first step, or fingerprint, that is not the recorded one."""
-    if not span.start and state.capture().fingerprint() != run.manifest.initial_fingerprint:
-        return Divergence(0, "the initial state")
-    try:
-        for _ in history.replay(state, span.stop):
-            pass
-    except Diverged as error:
-        return error.divergence
+def _divergence(history: History, span: Span) -> Divergence | None:
+    with history.rehearsal():
+        state = history.own_state(whole_before(history, span.start + 1))
+        if not span.start and state.capture().fingerprint() != history.manifest.initial_fingerprint:
+            return Divergence(0, "the initial state")
+        try:
+            for _ in history.replay(state, span.stop):
+                pass
+        except Diverged as error:
+            return error.divergence
     return None
 
 
-@contextlib.contextmanager
-def _reopened(factory: Factory, folder: RunFolder) -> Iterator[tuple[History, Description]]:
-    trainer = factory()
-    with deterministic_mode(trainer.config.trainer, trainer.device), showing_progress():
-        yield reopened(trainer, folder)
+def _trace(factory: Factory, folder: RunFolder, step: int) -> list[Operation]:
+    with opened(factory(), folder) as (history, _):
+        state = history.own_state(whole_before(history, step))
+        return trace_step(history.steps(state, step), state, step)

@@ -1,4 +1,4 @@
-"""Watching the user's Python code for what differs from one process to the next."""
+"""This module watches the user's Python code for what differs from one process to the next."""
 
 import ast
 import contextlib
@@ -14,12 +14,9 @@ from ...program.code import is_users
 from .tracing import source_line
 
 _CLOCK = "reads the clock. Use self.step instead"
+_CLOCKS = "time", "monotonic", "perf_counter"
 _CALLS: dict[Any, str] = {
-    **{
-        getattr(time, n + unit): _CLOCK
-        for n in ("time", "monotonic", "perf_counter")
-        for unit in ("", "_ns")
-    },
+    **{getattr(time, name + unit): _CLOCK for name in _CLOCKS for unit in ("", "_ns")},
     os.getpid: "reads the process id",
     os.listdir: "lists a folder, in no fixed order. Sort the names",
     hash: "calls hash(), which follows PYTHONHASHSEED. Use zlib.crc32 or hashlib",
@@ -66,7 +63,7 @@ class Suspects:
             self.calls.setdefault(source_line(frame), what)
 
     def sets(self) -> dict[str, str]:
-        """The lines that build a set, in the code that has run."""
+        """Return the lines that build a set, in the code that has run."""
         ran: dict[str, set[int | None]] = {}
         for code in (code for code, own in self._ran.items() if own):
             ran.setdefault(code.co_filename, set()).update(line for *_, line in code.co_lines())
@@ -89,15 +86,10 @@ def _set_lines(tree: ast.AST) -> set[int]:
     def calls(node: ast.AST, names: tuple[str, ...]) -> bool:
         return isinstance(node, ast.Call) and getattr(node.func, "id", "") in names
 
-    harmless = {
-        inner
-        for node in ast.walk(tree)
-        if calls(node, _ORDERLESS) or isinstance(node, ast.Compare)
-        for inner in ast.walk(node)
-    }
-    sets = (
-        n
-        for n in ast.walk(tree)
-        if isinstance(n, ast.Set | ast.SetComp) or calls(n, ("set", "frozenset"))
-    )
-    return {getattr(node, "lineno", 0) for node in sets if node not in harmless}
+    sets, harmless = set(), set()
+    for node in ast.walk(tree):
+        if calls(node, _ORDERLESS) or isinstance(node, ast.Compare):
+            harmless |= {*ast.walk(node)}
+        elif calls(node, ("set", "frozenset")) or isinstance(node, ast.Set | ast.SetComp):
+            sets.add(node)
+    return {getattr(node, "lineno", 0) for node in sets - harmless}

@@ -1,9 +1,9 @@
-"""Recording each operation of a step, and finding the first that differs between two records."""
+"""This module records each operation of a step, and finds the first that differs in two runs."""
 
 import contextlib
 import linecache
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from ...training.loop_events import Event, StepBegins, Stepped
 
 _PASSES = {"compute": "forward", "update": "update"}  # by the purpose of the call under way
 _NO_SHARD = -1
+_FROM_PYTHON = "a tensor made from Python or NumPy values"
+_OUTSIDE = "Take it from self.step or from registered state, never from the clock or the process."
 
 
 class Place(NamedTuple):
@@ -45,25 +47,17 @@ def source_line(frame: FrameType) -> str:
 
 def trace_step(events: Iterable[Event], state: State, step: int) -> list[Operation]:
     """Run a loop until it has made a step, and return that step's operations."""
-    operations: list[Operation] = []
-    with contextlib.ExitStack() as tracing:
+    tracer = None
+    with contextlib.ExitStack() as stack:
         for event in events:
             if isinstance(event, StepBegins) and state.progress.step + 1 == step:
-                operations = tracing.enter_context(_tracing(state))
+                tracer = _Tracer(state)
+                stack.push(register_module_forward_pre_hook(tracer.module_begins))
+                stack.push(register_module_forward_hook(tracer.module_ends, always_call=True))
+                stack.enter_context(tracer)
             elif isinstance(event, Stepped) and state.progress.step == step:
                 break
-    return operations
-
-
-@contextlib.contextmanager
-def _tracing(state: State) -> Iterator[list[Operation]]:
-    tracer = _Tracer(state)
-    with (
-        register_module_forward_pre_hook(tracer.module_begins),
-        register_module_forward_hook(tracer.module_ends, always_call=True),
-        tracer,
-    ):
-        yield tracer.operations
+    return tracer.operations if tracer else []
 
 
 class _Tracer(TorchDispatchMode):
@@ -133,52 +127,30 @@ def _users_line() -> str:
     return "" if frame is None else source_line(frame)
 
 
-def first_difference(
-    ours: Sequence[Operation], theirs: Sequence[Operation], step: int
-) -> str | None:
-    """Describe the first operation whose output differs. All before it, its inputs, were equal."""
+def first_difference(ours: list[Operation], theirs: list[Operation], step: int) -> list[str]:
+    """Describe the first operation whose output differs, if any. Its inputs were still equal."""
     shared = {op.shard for op in ours} & {op.shard for op in theirs}
     ours, theirs = ([op for op in trace if op.shard in shared] for trace in (ours, theirs))
     for a, b in zip(ours, theirs, strict=False):
         if (a.name, a.output) != (b.name, b.output):
-            return _explained(a, b, step)
-    return None
+            where = f"Step {step}, {a.which_pass} pass{a.place.module and ' of '}{a.place.module}"
+            what = _FROM_PYTHON if a.name == "lift_fresh" else f"the operation {a.name}"
+            lines = [f"{where}: {what} differs on equal input.", a.place.line, _cure(a, b)]
+            return ["\n  ".join(filter(None, lines))]
+    return []
 
 
-def _explained(a: Operation, b: Operation, step: int) -> str:
-    outside = (
-        "Take it from self.step or from registered state, never from the clock or the process."
-    )
+def _cure(a: Operation, b: Operation) -> str:
     if a.name != b.name:
-        cure = (
-            f"The code takes another path here ({b.name} in the other run), "
-            f"on a value from outside. {outside}"
+        path = f"The code takes another path here ({b.name} in the other run)"
+        return f"{path}, on a value from outside. {_OUTSIDE}"
+    if a.own_generator:
+        return "It draws from its own torch.Generator. Use the global one, or self.register it."
+    if a.numbers != b.numbers:
+        return f"It is given a number that differs ({a.numbers} against {b.numbers}). {_OUTSIDE}"
+    if a.name in ("lift_fresh", "scalar_tensor"):
+        return (
+            "Its values come from outside torch. "
+            "Draw with torch, random or np.random.<function>, which are keyed."
         )
-    elif a.own_generator:
-        cure = (
-            "It draws from a torch.Generator of its own. Use the global one, or self.register it."
-        )
-    elif a.numbers != b.numbers:
-        cure = f"It is given a number that differs ({a.numbers} against {b.numbers}). {outside}"
-    elif a.name in ("lift_fresh", "scalar_tensor"):
-        cure = (
-            "Its values come from outside torch. Draw with torch, "
-            "random or np.random.<function>, which are keyed."
-        )
-    else:
-        cure = (
-            "It is not deterministic, or reads state that is not declared. Replace it, "
-            "or register that state."
-        )
-    where = f" of {a.place.module}" if a.place.module else ""
-    what = (
-        "a tensor made from Python or NumPy values"
-        if a.name == "lift_fresh"
-        else f"the operation {a.name}"
-    )
-    lines = [
-        f"Step {step}, {a.which_pass} pass{where}: {what} differs on equal input.",
-        a.place.line,
-        cure,
-    ]
-    return "\n  ".join(filter(None, lines))
+    return "It is not deterministic, or reads undeclared state. Replace it, or register that state."

@@ -1,4 +1,4 @@
-"""What `verify` returns."""
+"""`verify` returns a `Verdict`."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,6 +21,9 @@ class Verdict:
     @property
     def ok(self) -> bool:
         return all(check.held is not False for check in self.checks)
+
+    def add(self, name: str, held: bool | None, detail: str = "") -> None:
+        self.checks.append(Check(name, held, detail))
 
     def __bool__(self) -> bool:
         return self.ok

@@ -78,9 +78,7 @@ class Feed:
         self, run: OpenRun, name: str, connect: Callable[[RunInfo, Mark], Dashboard]
     ) -> None:
         self.run, self.name, self.connect, self.progress = run, name, connect, run.state.progress
-        self.scores: Groups = {
-            ("valid", v["step"]): v["metrics"] for v in run.records().validations
-        }
+        self.scores = {("valid", v["step"]): v["metrics"] for v in run.records().validations}
         self.whole_step = 0  # the last for which no validation is due
         self.dashboard: Dashboard | None = None
         self.due, self.finished = 0.0, False
@@ -120,9 +118,8 @@ class Feed:
 
     def _open(self) -> Dashboard:
         manifest, trainer = self.run.manifest, self.run.state.trainer
-        settings = {
-            k: v for k, v in flatten(manifest.config).items() if k in manifest.identity.settings
-        }
+        config = flatten(manifest.config)
+        settings = {key: v for key, v in config.items() if key in manifest.identity.settings}
         info = RunInfo(self.run.folder.path.name, trainer.name or type(trainer).__name__, settings)
         self.mark = Mark.read(self.mark.folder)
         self.mark.write()  # its id, before anything bears it
