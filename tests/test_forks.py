@@ -287,9 +287,16 @@ def test_the_best_step_before_a_fork_has_the_forks_settings():
     assert result["best"]["step"] <= 8 and load(result["run_dir"]).trainer.criterion.beta == 0.5
 
 
-def test_an_extended_runs_fork_keeps_its_schedule():
+def test_an_extended_run_is_forked_from_before_its_first_end():
     for epochs in (1, 3):
-        Toy(epochs=epochs, schedule={"name": "cosine", "min_ratio": 0.1}).fit()
+        Toy(epochs=epochs).fit()
     for step in (0, 2):
         assert outcome(fork("run", step, run_dir=str(step))["run_dir"]) == outcome("run")
-    assert reproduce("0").ok
+
+
+def test_a_finished_run_trains_on_under_a_longer_schedule_as_a_fork():
+    schedule = {"name": "cosine", "min_ratio": 0.1}
+    Toy(epochs=1, schedule=schedule).fit()
+    Toy("whole", epochs=3, schedule=schedule).fit()
+    fork("run", epochs=3, run_dir="longer")
+    assert rates("longer") == pytest.approx(rates("run") + rates("whole")[4:])

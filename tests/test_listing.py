@@ -8,7 +8,7 @@ from pathlib import Path
 from processes import cli
 from toys import Toy, result_of
 
-from reprotrain import Config, list_runs, progress_bars, report
+from reprotrain import Config, list_runs, progress_bars, replay, report
 
 
 def test_runs_come_best_first_with_the_settings_that_differ():
@@ -53,8 +53,8 @@ def test_long_work_besides_training_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(progress_bars, "LINE_SECONDS", 0)
     Toy(quiet=True).fit()
     assert "of" not in capsys.readouterr().err
-    Toy(recheck="all").fit()
+    replay("run", 11)
     Toy("other").fit()
     shown = capsys.readouterr().err
-    assert "computing again: 11 of 12 steps" in shown
+    assert "computing again: 2 of 3 steps" in shown
     assert "scoring the valid data" in shown and "scoring the test data" in shown

@@ -57,7 +57,7 @@ def test_looking_at_a_run_runs_none_of_its_code():
 
 def test_an_extended_run_is_reproduced_and_other_packages_are_named():
     for epochs in (1, 3):
-        Toy("a b", epochs=epochs, schedule={"name": "cosine", "min_ratio": 0.1}).fit()
+        Toy("a b", epochs=epochs).fit()
     manifest = json.loads(Path("a b/manifest.json").read_text())
     manifest["environment"]["packages"]["numpy"] = "1.0"
     Path("a b/manifest.json").write_text(json.dumps(manifest))

@@ -30,7 +30,7 @@ class OtherLoss(Toy):
     [
         (lambda: Toy("b", seed=1), 0, "initial weights", "seed: 0 -> 1"),
         (lambda: Toy("b", batch_size=5), 1, "the batch", "trainer.batch_size: 6 -> 5"),
-        (lambda: OtherLoss("b"), 6, "the loss", "trainer.OtherLoss"),
+        (lambda: OtherLoss("b"), 6, "the loss", "OtherLoss.loss"),
         (lambda: Toy("b", lr=0.1), 1, "the update", "optimizer.lr"),
     ],
 )
@@ -39,6 +39,12 @@ def test_diff_finds_where_and_why_two_runs_part(other, step, cause, change):
     other().fit()
     difference = reprotrain.diff("a", "b")
     assert difference.step == step and cause in difference.cause and change in str(difference)
+
+
+def test_another_loss_is_no_difference_in_the_data():
+    Toy("a").fit()
+    OtherLoss("b").fit()
+    assert reprotrain.diff("a", "b").changes["data"] == []
 
 
 def test_diffs_exit_codes():
@@ -62,6 +68,22 @@ def test_replay_rebuilds_any_step_and_changes_nothing():
     assert contents("run") == before
     with pytest.raises(ReprotrainError, match="ends at step 12"):
         reprotrain.replay("run", 13)
+
+
+class Scaled(Toy):
+    scale, words = 2.0, frozenset("ab")
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) * self.scale * len(self.words)
+
+
+@pytest.mark.parametrize("assigned", [{}, {"scale": 2.0}, {"scale": 3.0}])
+def test_replay_has_the_attributes_of_the_class_and_those_that_a_script_set(assigned):
+    trainer = Scaled()
+    for name, value in assigned.items():
+        setattr(trainer, name, value)
+    trainer.fit()
+    assert reprotrain.replay("run", 3).record == journal_of("run")[2]
 
 
 def test_an_export_is_the_best_weights_for_plain_safetensors():
@@ -161,7 +183,8 @@ def test_a_released_run_opens_whole_and_goes_on(version):
     )
     fresh = Released("fresh").fit()["fingerprint"]
     if journal_of("fresh")[:2] == journal_of(RELEASED / version):  # so the CPU is alike
-        assert second.fingerprint == fresh and result_of("run")["exact"]
+        assert second.fingerprint == fresh
+    assert not result_of("run")["exact"]  # another release's arithmetic counts as another program
 
 
 def test_loading_a_script_that_trains_at_its_top_level_trains_nothing():

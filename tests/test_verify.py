@@ -42,7 +42,7 @@ def shared_interpreters(tmp_path_factory):
         (SetVocabulary, ["enumerate(set(words))", "sorted()"]),
         (
             with_layer(Counting),
-            ["model.1.calls (int)", "self.register", "forward pass of module '1' (Counting)"],
+            ["model.1.calls is changed and read within a step", "Register that with a merge"],
         ),
         (
             with_layer(Clocked),
@@ -54,7 +54,7 @@ def shared_interpreters(tmp_path_factory):
         ),
         (
             with_layer(Private),
-            ["model.1.generator (torch.Generator)", "operation rand", "planted.py:"],
+            ["model.1.generator is changed and read", "operation rand", "planted.py:"],
         ),
     ],
     ids=["rng", "in place", "set", "counter", "clock", "backward", "generator"],

@@ -51,7 +51,11 @@ def run_trainer(
 ) -> TrainerProtocol:
     """Build the trainer that computes a run's steps again, on the kind of device that made them."""
     run, settings = folder.existing_manifest(), settings | {"run.dir": folder.path}
-    return stored_trainer(run.trainer, run.config, factory, settings, run.device_kind)
+    trainer = stored_trainer(run.trainer, run.config, factory, settings, run.device_kind)
+    for name, value in plain_attributes(trainer).items():
+        if f"self.{name}" in run.inventory:  # a script may have set it to its class's own value
+            vars(trainer).setdefault(name, value)
+    return trainer
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import copy
 import enum
 import sys
 import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -60,8 +61,9 @@ def note_end_of_training(trainer: TrainerProtocol) -> None:
     origin_of(trainer).after_training = {name: content_digest(each) for name, each in now.items()}
 
 
-def changed_since(before: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in now.items() if k not in before or repr(before[k]) != repr(v)}
+def changed_since(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    digests = {name: content_digest(value) for name, value in before.items()}
+    return {name: v for name, v in now.items() if digests.get(name) != content_digest(v)}
 
 
 def plain_attributes(trainer: TrainerProtocol) -> dict[str, Any]:

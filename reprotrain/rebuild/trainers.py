@@ -116,7 +116,8 @@ def create(
     trainer: TrainerProtocol = cls.__new__(cls, *args, **kwargs)
     origin_of(trainer).imposed = config
     cls.__init__(trainer, *args, **kwargs)
-    vars(trainer).update(attributes)
+    # Only what differs is set, or a class's attribute would become the instance's: another program.
+    vars(trainer).update(changed_since(plain_attributes(trainer), attributes))
     reconfigure(trainer, config)
     return trainer
 

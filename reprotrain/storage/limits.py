@@ -7,7 +7,7 @@ from ..config import TrainerConfig
 
 
 class Limits(TypedDict):
-    """None stands for no limit."""
+    """Says how long a run is. None stands for no limit."""
 
     epochs: int | None  # of each task
     max_steps: int | None

@@ -16,7 +16,7 @@ from .limits import Limits
 
 @dataclass
 class Identity:
-    """A change here makes another run."""
+    """Says which run this is. A change here makes another run."""
 
     settings: dict[str, Any]  # by dotted key
     attributes: dict[str, str]  # the trainer's
