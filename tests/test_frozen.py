@@ -80,7 +80,7 @@ def test_a_damaged_frozen_file_is_refused():
         Probe(**ONCE).fit()
 
 
-def test_a_resume_builds_one_model_and_undoes_its_trial_step():
+def test_a_resume_builds_one_model():
     class Hooked(Toy):
         def build_model(self):
             with open("built", "a") as file:
