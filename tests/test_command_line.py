@@ -159,7 +159,7 @@ def test_the_permuted_mnist_example_learns_both_tasks():
 
 
 def test_a_wheel_runs_from_any_folder_and_from_the_checkout():
-    for name in ("reprotrain", "recipes", "conf"):
+    for name in ("reprotrain", "recipes", "universal", "conf"):
         shutil.copytree(ROOT / name, f"source/{name}", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, "source")
