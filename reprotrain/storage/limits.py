@@ -1,4 +1,4 @@
-"""The two settings that say how long a run is. They may be raised, and it stays the same run."""
+"""Two settings say how long a run is. They may be raised, and it stays the same run."""
 
 import math
 from typing import TypedDict
@@ -7,7 +7,7 @@ from ..config import TrainerConfig
 
 
 class Limits(TypedDict):
-    """None stands for no limit."""
+    """Says how long a run is. None stands for no limit."""
 
     epochs: int | None  # of each task
     max_steps: int | None
