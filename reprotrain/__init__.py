@@ -7,45 +7,25 @@ from .errors import Interrupted, ReprotrainError
 from .installation import VERSION
 
 if TYPE_CHECKING:
-    from .commands.diff import diff
-    from .commands.export import export
-    from .commands.fork.api import fork
-    from .commands.listing import list_runs
-    from .commands.load import load
-    from .commands.replay import replay
-    from .commands.report import report
-    from .commands.reproduce import reproduce
-    from .commands.verify.api import assert_reproducible, verify
-    from .config import Config
-    from .data.stream import Lanes
-    from .data.to_device import to_device
-    from .gpu.transfers import on_host
-    from .losses.whole_batch import WholeBatch
-    from .run.epoch import Epoch
-    from .trainer import Trainer
+    from .commands.diff import diff as diff
+    from .commands.export import export as export
+    from .commands.fork.api import fork as fork
+    from .commands.listing import list_runs as list_runs
+    from .commands.load import load as load
+    from .commands.replay import replay as replay
+    from .commands.report import report as report
+    from .commands.reproduce import reproduce as reproduce
+    from .commands.verify.api import assert_reproducible as assert_reproducible
+    from .commands.verify.api import verify as verify
+    from .config import Config as Config
+    from .data.stream import Lanes as Lanes
+    from .data.to_device import to_device as to_device
+    from .gpu.transfers import on_host as on_host
+    from .losses.whole_batch import WholeBatch as WholeBatch
+    from .run.epoch import Epoch as Epoch
+    from .trainer import Trainer as Trainer
 
 __version__ = VERSION
-__all__ = [
-    "Config",
-    "Epoch",
-    "Interrupted",
-    "Lanes",
-    "ReprotrainError",
-    "Trainer",
-    "WholeBatch",
-    "assert_reproducible",
-    "diff",
-    "export",
-    "fork",
-    "list_runs",
-    "load",
-    "on_host",
-    "replay",
-    "report",
-    "reproduce",
-    "to_device",
-    "verify",
-]
 
 # Imported on first use, so that `--help` and `inspect` do not wait for torch.
 _HOMES = {
@@ -67,6 +47,8 @@ _HOMES = {
     "to_device": "data.to_device",
     "verify": "commands.verify.api",
 }
+__all__ = ["Interrupted", "ReprotrainError"]
+__all__ += _HOMES
 
 
 def __getattr__(name: str) -> Any:

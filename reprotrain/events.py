@@ -34,7 +34,7 @@ class Validated:
 
 @dataclass(frozen=True)
 class EpochEnded:
-    """Its checkpoint has been written."""
+    """An epoch has ended, and its checkpoint has been written."""
 
     step: int
     epoch: int
@@ -45,7 +45,7 @@ class EpochEnded:
 
 @dataclass(frozen=True)
 class Finished:
-    """Also when the run was finished already."""
+    """The run is finished, whether by this start or by an earlier one."""
 
     step: int
     result: Mapping[str, Any]  # as in result.json

@@ -12,7 +12,7 @@ _SMALL = 1 << 22  # multiplications below which setting oneDNN up costs more tha
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b` for two matrices, outside autograd, on the quicker CPU library.
+    """Return `a @ b` for two matrices, outside autograd, on the quicker CPU library.
 
     Torch sends float32 products to MKL, which on AMD cores runs at about half speed when
     the result is wide, as logits and weight gradients are. oneDNN does not.

@@ -32,7 +32,7 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
 
 
 def read_batches(path: Path, encoding: str | None) -> Iterator[list[str]]:
-    """The lines that each read completes: many of a file, and of a pipe those that have come."""
+    """Yield the lines that each read completes: many of a file, of a pipe those that came."""
     count, rest, end = 0, "", ""
     try:
         for text in filter(None, _decoded(_blocks(path), encoding, path)):
@@ -91,7 +91,7 @@ def _blocks(path: Path) -> Iterator[bytes]:
 
 
 def _decoded(blocks: Iterator[bytes], encoding: str | None, path: Path) -> Iterator[str]:
-    """Plain ASCII says nothing of the encoding, so that is asked of the first other block."""
+    """Decode the blocks. The first that is not plain ASCII decides the encoding."""
     for block in blocks:
         if encoding is None and block.isascii() and b"\0" not in block:
             yield block.decode()

@@ -50,26 +50,8 @@ def log_level(level: int) -> Iterator[None]:
         log.setLevel(before)
 
 
-@contextlib.contextmanager
-def held_back() -> Iterator[list[logging.LogRecord]]:
-    """Keep what is logged in a list, and log what is left of that at the end."""
-    held: list[logging.LogRecord] = []
-
-    def hold(record: logging.LogRecord) -> bool:
-        held.append(record)
-        return False
-
-    log.addFilter(hold)
-    try:
-        yield held
-    finally:
-        log.removeFilter(hold)
-        for record in held:
-            log.handle(record)
-
-
 def warn_once(message: str) -> None:
-    """For what is found each time that a file is read."""
+    """Warn once in a process, of something that is found each time that a file is read."""
     for found in _gatherers:
         found.add(message)
     if message not in _warned and log.isEnabledFor(logging.WARNING):

@@ -16,7 +16,7 @@ _BLOCK = 1 << 16
 
 
 def is_open_pipe(path: Path) -> bool:
-    """Whether the path is stdin, and more may still be written to that, or typed."""
+    """Tell whether the path is stdin, and more may still be written to that, or typed."""
     if str(path) not in ("-", "/dev/stdin"):
         return False
     try:

@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 @dataclasses.dataclass(frozen=True)
 class Bounds:
-    """The range of a numeric setting."""
+    """Gives the range of a numeric setting."""
 
     low: float
     high: float = math.inf

@@ -15,11 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import (
-    Optimizer,
-    _global_optimizer_post_hooks,
-    _global_optimizer_pre_hooks,
-)
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -61,7 +58,7 @@ def norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 def fused_adam_on_cpu(
     parameters: Sequence[Tensor], states: Sequence[dict[str, Tensor]], group: dict[str, Any]
 ) -> None:
-    """The kernel that torch's `adam` ends in. The way there costs a small model 5% of its step."""
+    """Call Adam's fused kernel directly. Torch's way there costs a small model 5% of its step."""
     steps, one = [state["step"] for state in states], torch.ones((), device="cpu")
     for step in steps:
         step.add_(one)
@@ -84,17 +81,17 @@ def fused_adam_on_cpu(
 
 
 def times_written(tensor: Tensor) -> int:
-    """Autograd's count of the operations in place. It misses those through `.data`."""
+    """Return autograd's count of the operations in place. It misses those through `.data`."""
     return 0 if tensor.is_inference() else tensor._version
 
 
 def sparse_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """Its indices and values, whether it is coalesced or not."""
+    """Return a sparse tensor's indices and values, whether it is coalesced or not."""
     return tensor._indices(), tensor._values()
 
 
 def softmax_or_zeros(scores: Tensor) -> Tensor:
-    """Over the last dimension. A row that is all -inf gives zeros."""
+    """Take the softmax over the last dimension. A row that is all -inf gives zeros."""
     weights: Tensor = torch.ops.aten._safe_softmax(scores, -1)
     return weights
 
@@ -131,7 +128,7 @@ def dispatching_to(handle: Callable[[Any, Any, Any], Any]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def composites_replaced(functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """A composite is an operation that torch writes in terms of others, above autograd."""
+    """Replace some composites: operations that torch writes in terms of others, above autograd."""
     library = torch.library.Library("aten", "IMPL")
     try:
         with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
@@ -156,12 +153,12 @@ def out_arguments(operation: Any) -> list[str]:
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
-    """A module's own buffers, to read or set. `named_buffers` lacks those that are None."""
+    """Return a module's own buffers, to read or set. `named_buffers` lacks those that are None."""
     return module._buffers
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
-    """A module's own parameters. Unlike `setattr`, it takes any tensor."""
+    """Return a module's own parameters, as a dict that takes any tensor. `setattr` does not."""
     return module._parameters
 
 
@@ -191,7 +188,7 @@ def mark_stepped(optimizer: Optimizer) -> None:
 
 
 def compile_for_each_shape(module: nn.Module) -> Callable[..., Any]:
-    """A module's call, hooks included. Nothing is compiled until it is called."""
+    """Compile a module's call, hooks included, as each new shape comes."""
 
     def call(*args: Any, **kwargs: Any) -> Any:  # the compiler never begins in torch's own code
         return module._call_impl(*args, **kwargs)
@@ -206,7 +203,7 @@ def lacks_a_compiler(error: BaseException) -> bool:
 
 
 def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> None:
-    """What `module.compile` does, but undone by None. No name in the module changes."""
+    """Do what `module.compile` does, or undo it with None. No name in the module changes."""
     if call is None:
         vars(module).pop("_compiled_call_impl", None)
     else:
@@ -214,7 +211,7 @@ def set_compiled_call(module: nn.Module, call: Callable[..., Any] | None) -> Non
 
 
 def compiler_pinned() -> AbstractContextManager[Any]:
-    """It is never to go back to eager kernels, nor to general ones, for what it has seen."""
+    """Keep the compiler from falling back to eager or general kernels, whatever it has seen."""
     pinned: AbstractContextManager[Any] = torch._dynamo.config.patch(
         recompile_limit=1 << 30,
         accumulated_recompile_limit=1 << 30,
@@ -237,7 +234,7 @@ def newest_autograd_node() -> int:
 
 
 def running_autograd_node() -> int | None:
-    """The node whose backward pass is running, if any."""
+    """Return the number of the node whose backward pass is running, if any."""
     node = torch._C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
 
@@ -261,22 +258,18 @@ def has_avx2() -> bool:
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
-    """`inputs @ weight.T` by oneDNN, outside autograd."""
+    """Return `inputs @ weight.T` by oneDNN, outside autograd."""
     result: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
     return result
 
 
 def mkl_mode() -> int | None:
-    """MKL's reproducibility mode as it is in force, or None without MKL."""
+    """Return MKL's reproducibility mode as it is in force, or None without MKL."""
+    path = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"
     try:
-        return int(_torch_library().mkl_serv_cbwr_get(_MKL_BRANCH))
+        return int(ctypes.CDLL(str(path)).mkl_serv_cbwr_get(_MKL_BRANCH))
     except (OSError, AttributeError):
         return None
-
-
-@functools.cache
-def _torch_library() -> ctypes.CDLL:
-    return ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
 
 
 # Errors that have no type of their own, and can be told only by torch's words
@@ -287,12 +280,12 @@ def lacks_deterministic_kernel(error: RuntimeError) -> bool:
 
 
 def misses_cublas_workspace(error: RuntimeError) -> bool:
-    """Torch 2.9 demands the variable."""
+    """Tell whether torch asks for cuBLAS's workspace variable, as 2.9 does."""
     return "CUBLAS_WORKSPACE_CONFIG" in str(error)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only a GPU's allocator has a type for this. The CPU's puts its name in a RuntimeError."""
+    """Tell whether memory ran out. Only a GPU's allocator has an exception type for this."""
     return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
 
 
@@ -300,5 +293,5 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def count_process_groups_anew() -> None:
-    """A group is named by their count, which one that failed to connect has raised here alone."""
+    """Reset the count that names process groups, which a failed one has raised here alone."""
     torch.distributed.distributed_c10d._world.group_count = 0

@@ -132,7 +132,7 @@ class Trainer:
         return schedules.build_scheduler(self.config.schedule, optimizer, steps, maximize)
 
     def phases(self) -> Sequence[str]:
-        """With a dict of optimizers, name those that move in this step, in order."""
+        """Name the optimizers that move in this step, in order, if there is a dict of them."""
         return self._reprotrain_scope.optimizer_names
 
     def update(self, model: Any, optimizer: Optimizer) -> None:
@@ -182,7 +182,7 @@ class Trainer:
     def on_epoch_end(self, model: Any, metrics: Mapping[str, float]) -> None: ...
 
     def on_finish(self, model: Any, result: Mapping[str, Any]) -> None:
-        """Called on the main process with the best model, and the result plus "run_dir"."""
+        """Act on the best model and the result plus "run_dir", on the main process."""
 
     # For use in the methods above
 
@@ -258,7 +258,7 @@ def _missing(trainer: Trainer, method: str) -> ReprotrainError:
 
 
 def config_class(cls: type[Trainer]) -> type[Config]:
-    """The class that the nearest `config:` annotation names."""
+    """Return the class that the nearest `config:` annotation names."""
     owner = next(base for base in cls.__mro__ if "config" in getattr(base, "__annotations__", {}))
     found = owner.__annotations__["config"]
     if isinstance(found, str):

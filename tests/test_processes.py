@@ -15,7 +15,7 @@ from torch import nn
 from toys import Toy, fit_until, outcome, result_of
 
 from reprotrain import ReprotrainError
-from reprotrain.determinism import portable_math
+from reprotrain.determinism import portable
 from reprotrain.determinism.tree_sum import Gradients, TreeSum
 from reprotrain.processes import shared_memory
 from reprotrain.processes.group import Group
@@ -298,7 +298,7 @@ def test_the_portable_functions_are_torchs_to_rounding_and_the_root_is_exact():
         found = []
         for dtype in (torch.float32, torch.float64):
             x = torch.linspace(0.01, 0.99, 999, dtype=dtype, requires_grad=True)
-            for name in portable_math.REPLACED:
+            for name in portable.REPLACED:
                 y, plain = getattr(torch, name)(x), x.detach()
                 found += [y, *torch.autograd.grad(y.sum(), x), getattr(plain.clone(), f"{name}_")()]
                 found.append(getattr(torch, name)(plain, out=plain.new_empty(0)))
@@ -306,7 +306,7 @@ def test_the_portable_functions_are_torchs_to_rounding_and_the_root_is_exact():
 
     def compare():
         before = results()
-        portable_math.install()
+        portable._replace_kernels()
         torch.testing.assert_close(results(), before)
         x = torch.rand(99_999)
         assert x.sqrt().tolist() == (x**0.5).tolist() == np.sqrt(x.numpy()).tolist()

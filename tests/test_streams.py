@@ -21,7 +21,6 @@ from toys import Toy, fit_until, journal_of, outcome, result_of
 import reprotrain
 from reprotrain import Lanes, ReprotrainError, order
 from reprotrain.data import stream_place
-from reprotrain.run import resuming
 
 
 def example(number):
@@ -226,22 +225,6 @@ class Curriculum(Toy):
         self.level = int(1000 * metrics["loss"]) % 11
 
 
-def test_a_stream_that_follows_training_too_closely_is_replayed_or_refused(monkeypatch):
-    def with_room_for_one_change():
-        stream_place._MOST_VIEWS = 1
-        return Curriculum(checkpoint_every=1)
-
-    Curriculum("reference").fit()
-    killed(with_room_for_one_change, 10)
-    with monkeypatch.context() as slow:
-        slow.setattr(resuming._Checks, "_from_the_seed", lambda self: None)
-        slow.setattr(resuming._Checks, "_from_the_epochs_start", lambda self: None)
-        with pytest.raises(ReprotrainError, match="stream gives other examples"):
-            Curriculum().fit()
-    Curriculum().fit()
-    assert outcome("run") == outcome("reference")
-
-
 class Growing(Toy):
     """Each pass is longer than the last, by an attribute and by registered state."""
 
@@ -326,37 +309,24 @@ class MadeByAHook(Toy):
         return iter(self.stream)
 
 
-@pytest.fixture
-def too_long_to_replay(monkeypatch):
-    monkeypatch.setattr(resuming._Checks, "_from_the_seed", lambda self: None)
-    monkeypatch.setattr(resuming._Checks, "_whole_run_agrees", lambda self: False)
-
-
 @pytest.mark.parametrize("cls", [MadeAndKept, MadeByAHook])
-def test_a_stream_that_no_checkpoint_can_hold(cls, too_long_to_replay):
+def test_a_stream_that_no_checkpoint_can_hold(cls):
     cls("reference").fit()
     killed(lambda: cls(checkpoint_every=1), 11)
     cls().fit(), cls().fit()
     assert outcome("run") == outcome("reference")
 
 
-def test_a_changed_file_is_found_by_a_replay_if_the_pass_cannot_be_read_again(
-    monkeypatch, request, capfd
-):
+def test_a_changed_file_is_found_though_the_stream_follows_training():
     class FromAFile(Curriculum):
         def train_data(self):
             return (example(self.level + number) for *_, number in from_a_file(self))
 
-    monkeypatch.setattr(stream_pass, "_MOST_VIEWS", 1)
     Path("numbers").write_text(" ".join(map(str, range(120))))
     FromAFile(epochs=1).fit(), FromAFile(epochs=1).fit()
-    assert "too closely" not in capfd.readouterr().err
     Path("numbers").write_text(" ".join(map(str, [*range(100), *range(20)])))
-    with pytest.raises(ReprotrainError, match="step 17, computed again"):
+    with pytest.raises(ReprotrainError, match="step 17"):
         FromAFile(epochs=1).fit()
-    request.getfixturevalue("too_long_to_replay")
-    FromAFile(epochs=1).fit()
-    assert "a change to its data would go unseen" in capfd.readouterr().err
 
 
 class ShuffledFiles(Counter):

@@ -2,12 +2,12 @@
 
 The Fisher information is a sum over many examples, so it too would follow the number of processes.
 It is cut into fixed chunks, each with its own key, and added in the tree that gradients use.
-The mathematics is in `continual/`.
+The mathematics is in `ewc.py` and `fisher.py`.
 """
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, SupportsFloat
 
 import torch
@@ -165,7 +165,9 @@ def _summed_squares(
             raise
 
     sums = Gradients()
-    with state.in_eval_mode() as forward_state, _without_cudnn():
+    with state.in_eval_mode() as forward_state, contextlib.ExitStack() as stack:
+        stack.callback(setattr, torch.backends.cudnn, "enabled", True)
+        torch.backends.cudnn.enabled = False  # its RNNs have no backward pass in eval mode
         for first in range(0, len(chunks), _ROUND):
             tree = TreeSum(group, min(_ROUND, len(chunks) - first), wide)
             tree.compute(functools.partial(leaf, first), None)
@@ -174,28 +176,17 @@ def _summed_squares(
     return [sums.dense.get(index, torch.zeros_like(like)) for index, like in enumerate(wide)]
 
 
-@contextlib.contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """Its RNNs have no backward pass in eval mode."""
-    torch.backends.cudnn.enabled = False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = True
-
-
 def _squares(
     state: State, forward_state: ForwardState, parameters: list[Any], data: Any, indices: list[int]
 ) -> Gradients:
-    """The sum of some examples' squared gradients: in one batch if possible, else in a loop."""
+    """Sum some examples' squared gradients: in one batch if possible, else in a loop."""
     loaded, empty = [], []  # for each example, its batch, and the losses that it has nothing for
     for index in indices:
         batch, counts = collate(state.trainer, data, [index])
         if not has_nothing(counts):
             loaded.append(to_device(batch, state.device))
-            empty.append(
-                [k for k, n in counts.items() if not n] if isinstance(counts, dict) else []
-            )
+            by_name = counts if isinstance(counts, dict) else {}
+            empty.append([name for name, count in by_name.items() if not count])
     if loaded and not any(empty):
         scores = functools.partial(_scores, state, [])
         total = fisher.batched_squares(state.model, scores, loaded)
@@ -210,14 +201,12 @@ def _squares(
 
 
 def _scores(state: State, empty: list[str], model: nn.Module, batch: Any) -> list[Tensor]:
-    """The scalars whose gradients are squared. The example has nothing for the losses `empty`."""
+    """Return the scalars whose gradients are squared, leaving out the losses named in `empty`."""
     config, trainer = state.config.trainer, state.trainer
 
     def compute() -> list[Tensor]:
-        distribution = (
-            None if config.ewc_fisher == "empirical" else trainer.distribution(model, batch)
-        )
-        if distribution is not None:
+        is_empirical = config.ewc_fisher == "empirical"
+        if not is_empirical and (distribution := trainer.distribution(model, batch)) is not None:
             return fisher.true_scores(distribution)
         terms = terms_of(resolved(trainer.loss(model, batch)))
         weighted = [config.loss_weights.get(k, 1.0) * v for k, v in terms.items() if k not in empty]

@@ -4,7 +4,7 @@ A resumed loader either starts its epoch again, or reads its way back to where i
 has a position that two numbers give, so it goes straight there. Each batch carries the position
 after it, and that is saved once the batch has been trained on, however far workers have read ahead.
 
-The loop knows a source only as a `Source`, and never looks inside a position. `stream_source.py`
+The loop knows a source only as a `Source`, and never looks inside a position. `stream_batches.py`
 has the other one.
 """
 
@@ -16,12 +16,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
+import numpy as np
+import torch
+from torch import Tensor
+
 from ..errors import ReprotrainError
 from ..processes.group import Group
 from ..program import code
 from ..program.user_calls import Counters, TrainerProtocol, calling, overrides
 from ..state.progress import Position, Progress
+from ..state.state import Part, State
+from ..storage.checkpoint import Checkpoint
 from ..storage.limits import Limits, limits_of
+from ..storage.snapshot import Encoded, Layout
 from .datasets import Data
 from .loader import Batch, Loader, Taken
 from .stream import Stream
@@ -31,23 +38,24 @@ Orders = dict[tuple[int, int], Order]  # by task and pass
 WatchLoading = Callable[[], Callable[[], bool]]  # see `Loader.reading`
 _PASSES_ASKED_AHEAD = 100
 _DECAYING = ("cosine", "linear")
+_MOST_INDICES = 4_000_000  # 32 MB. A longer order is asked for again
 
 
 class Source(Protocol):
     def epoch_length(self, data_pass: int) -> int | None:
-        """The steps of an epoch that begins with this pass, if they are known."""
+        """Return the steps of an epoch that begins with this pass, if they are known."""
 
     def epoch_goes_on(self) -> bool:
-        """Whether the open epoch has another batch."""
+        """Tell whether the open epoch has another batch."""
 
     def reading(
         self, count: int | None, group: Group, workers: int, watch: WatchLoading | None
     ) -> AbstractContextManager[Iterator[Callable[[], Taken]]]:
-        """For each of the epoch's next `count` batches, a function that takes it."""
+        """Give, for each of the epoch's next `count` batches, a function that takes it."""
 
 
 class BatchSource:
-    """The training batches of the task that `progress` is in."""
+    """Hands out the batches of an indexed data set, for the task that `progress` is in."""
 
     def __init__(
         self, trainer: TrainerProtocol, progress: Progress, data: Data, orders: Orders | None = None
@@ -76,7 +84,7 @@ class BatchSource:
             yield (functools.partial(Taken, *taken) for taken in upcoming)
 
     def batches(self, start: Position, count: int) -> Iterator[Batch]:
-        """The next batches, over as many passes as they take. Those before are never touched."""
+        """Return the next batches, over as many passes as they take. Earlier ones are skipped."""
         data_pass, cursor = start
         for used_up in [which for which in self.orders if which < (self.progress.task, data_pass)]:
             del self.orders[used_up]
@@ -87,13 +95,13 @@ class BatchSource:
             passes.append((data_pass, order, places))
             data_pass, cursor, count = data_pass + 1, 0, count - len(places)
         return (
-            Batch(as_list(order[place]), Position(data_pass, place + 1))
+            Batch(_as_list(order[place]), Position(data_pass, place + 1))
             for data_pass, order, places in passes
             for place in places
         )
 
     def _ask_past_the_limit(self, count: int) -> None:
-        """For the epoch's passes that `max_steps` cuts off. An extended run would ask too late."""
+        """Ask for the orders that `max_steps` cuts off, as an extended run would ask too late."""
         trainer, (first, cursor) = self.trainer, self.progress.position
         steps = (trainer.config.trainer.steps_per_epoch or 0) - self.progress.epoch_steps
         if 0 < count < steps and overrides(trainer, "batches"):
@@ -146,7 +154,7 @@ def planned_steps(
 
 
 def _planned_for_a_stream(stream: Stream, epochs: int, left: float) -> int:
-    """0 if that is not known, and nothing asks for it."""
+    """Count a stream's steps. Return 0 if they are not known, and no schedule needs them."""
     trainer, config = stream.trainer, stream.trainer.config.trainer
     length = config.steps_per_epoch or stream.stated_batches()
     steps = min(left, length * epochs if length else math.inf) if epochs else 0
@@ -173,15 +181,68 @@ def schedule_reads_length(trainer: TrainerProtocol) -> bool:
 
 
 def _as_order(batches: Iterable[Any]) -> Order:
-    """An iterator, of batches or of a batch's indices, could be read only once."""
+    """Turn what `batches` returned into a sequence, as an iterator could be read only once."""
     if isinstance(batches, Sequence):
         is_lazy = not isinstance(batches, list | tuple)  # so it makes each batch anew
         if is_lazy or all(isinstance(batch, Sized) for batch in batches):
             return batches
-    return [batch if isinstance(batch, Sequence) else as_list(batch) for batch in batches]
+    return [batch if isinstance(batch, Sequence) else _as_list(batch) for batch in batches]
 
 
-def as_list(indices: Any) -> list[int]:
+def _as_list(indices: Any) -> list[int]:
     if type(indices) is list:
         return indices
     return list(indices.tolist() if hasattr(indices, "tolist") else indices)
+
+
+class SavedOrders(Part):
+    """Saves the order of the batches that an epoch has yet to train on.
+
+    `batches` is asked at an epoch's start, and may read the state then, as a curriculum does. Asked
+    again after a resume, with the later state, it would give another order.
+    """
+
+    name = "order"
+    layout = Layout(fingerprinted=False, immutable=True)  # it shows in the journal's batches
+
+    def __init__(self) -> None:
+        self.orders: Orders = {}  # the source keeps them here
+        self._packed: dict[tuple[int, int], tuple[Tensor, Tensor] | None] = {}
+
+    def read(self, state: State) -> Encoded:
+        progress = state.progress
+        goes_on = progress.pass_goes_on(state.config)
+        if not goes_on or not overrides(state.trainer, "batches"):  # the default reads no state
+            return Encoded.of({}, self.name)
+        packed, room = {}, _MOST_INDICES
+        for which in sorted(self.orders):
+            if which >= (progress.task, progress.data_pass):
+                if which not in self._packed:
+                    self._packed[which] = _pack(self.orders[which], room)
+                if (tensors := self._packed[which]) is None:
+                    break
+                packed[which], room = tensors, room - len(tensors[0])
+        self._packed = {which: kept for which, kept in self._packed.items() if which in self.orders}
+        return Encoded.of(packed, self.name)
+
+    def load(self, state: State, checkpoint: Checkpoint) -> None:
+        for which, (indices, sizes) in checkpoint.part(self.name).items():
+            self.orders[which] = indices.split(sizes.tolist())
+
+
+def _pack(order: Order, room: int) -> tuple[Tensor, Tensor] | None:
+    """Return all indices end to end, and the batches' sizes; None if too many or no numbers."""
+    if len(order) * len(_as_list(order[0])) > room:
+        return None
+    batches = [_as_list(batch) for batch in order]
+    indices = [index for batch in batches for index in batch]
+    if not all(map(_is_whole_number, indices)):
+        return None
+    sizes = [len(batch) for batch in batches]
+    return torch.tensor([*map(int, indices)], dtype=torch.int64), torch.tensor(sizes)
+
+
+def _is_whole_number(index: object) -> bool:
+    if isinstance(index, Tensor):
+        return index.dim() == 0 and index.dtype in (torch.int32, torch.int64)
+    return type(index) is int or isinstance(index, np.integer)

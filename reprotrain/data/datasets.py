@@ -48,10 +48,11 @@ class Data:
                 data = trainer.train_data() if split == "train" else trainer.eval_data(split)
                 if digest(generator_states(_CPU)) != before:
                     self._drawn.add((task, split))
-            is_stream = split == "train" and not is_indexed(data)
-            self._sets[task, split] = (
-                Stream(trainer, task, data) if is_stream else _checked(data, split)
-            )
+            if split == "train" and not is_indexed(data):
+                data = Stream(trainer, task, data)
+            elif split == "train" or data is not None:
+                _check(data, split)
+            self._sets[task, split] = data
         return self._sets[task, split]
 
     def by_name(self) -> dict[str, Any]:
@@ -66,7 +67,7 @@ class Data:
         return [each for each in self._sets.values() if isinstance(each, Stream)]
 
     def was_drawn(self, task: int, split: str) -> bool:
-        """Whether building a split took random numbers."""
+        """Tell whether building a split took random numbers."""
         return self.get(task, split) is not None and (task, split) in self._drawn
 
 
@@ -79,9 +80,7 @@ def method_of(split: str) -> str:
     return "train_data()" if split == "train" else f"eval_data('{split}')"
 
 
-def _checked(data: Any, split: str) -> Any:
-    if data is None and split != "train":
-        return None
+def _check(data: Any, split: str) -> None:
     method = method_of(split)
     if not is_indexed(data):
         raise ReprotrainError(
@@ -91,4 +90,3 @@ def _checked(data: Any, split: str) -> Any:
     if not len(data):
         way_out = "" if split == "train" else " Return None instead."
         raise ReprotrainError(f"{method} has no examples.{way_out}")
-    return data

@@ -50,7 +50,7 @@ class Shard(NamedTuple):
 
 
 class Taken(NamedTuple):
-    """A batch that a source has handed out."""
+    """Describes a batch that a source has handed out."""
 
     indices: list[int]
     after: Position
@@ -59,13 +59,13 @@ class Taken(NamedTuple):
 
 
 def shard_of(indices: Sequence[int], shards: int, number: int) -> Sequence[int]:
-    """One of the fixed pieces of a batch. Some are empty if the batch is small."""
+    """Return one of the fixed pieces of a batch. Some are empty if the batch is small."""
     size, up = len(indices), shards - 1  # adding `up` makes the division round up
     return indices[(number * size + up) // shards : ((number + 1) * size + up) // shards]
 
 
 def default_batch(examples: list[Any]) -> Any:
-    """Torch's `default_collate`. The usual tuples of tensors skip its search for their types."""
+    """Collate as torch's `default_collate` does, but more quickly for tuples of tensors."""
     first = examples[0]
     if type(first) is tuple and all(type(x) is Tensor and x.layout is torch.strided for x in first):
         return [torch.stack(column) for column in zip(*examples, strict=True)]
@@ -73,7 +73,7 @@ def default_batch(examples: list[Any]) -> Any:
 
 
 def collate(trainer: TrainerProtocol, data: Any, indices: Sequence[int]) -> tuple[Any, Counts]:
-    """Return a batch and its counts. Call it inside the door."""
+    """Return a batch and its counts. Use it within `calling`."""
     if type(data) is TensorDataset and not overrides(trainer, "collate"):
         # What the default would stack from single rows, by one lookup in each tensor.
         rows = torch.from_numpy(np.asarray(indices, np.int64))
@@ -101,7 +101,7 @@ class Loader:
     def reading(
         self, batches: Iterable[Batch], count: int, is_stale: Callable[[], bool] | None
     ) -> Iterator[Iterator[Taken]]:
-        """Without workers, a batch is loaded only when its shards are asked for.
+        """Load batches ahead in `count` workers or, without any, as each is asked for.
 
         A worker has the state of the moment at which it was forked. Once `is_stale` says that
         loading would see another, the rest is loaded here. So is then an epoch's first batch: if
@@ -109,7 +109,7 @@ class Loader:
         """
         numbered = enumerate(batches, self.counters.step)
         if count:
-            with Workers(count, self._load_in_worker) as workers:
+            with contextlib.closing(Workers(count, self._load_in_worker)) as workers:
                 first = self._here(itertools.islice(numbered, 1 if is_stale else 0))
                 rest = self._ahead(workers, numbered, 2 * count, is_stale or bool)
                 yield itertools.chain(first, rest)
@@ -130,7 +130,7 @@ class Loader:
             torch.set_num_threads(self.config.threads)
 
     def examples(self, step: int, indices: Sequence[int]) -> list[Any]:
-        """The examples that `load` would collate, with the same random draws."""
+        """Return the examples that `load` would collate, with the same random draws."""
         examples = []
         for number, piece in self._pieces(indices):
             with self._calling(step, number, piece):
@@ -164,7 +164,7 @@ class Loader:
     def _calling(
         self, step: int, number: int, piece: Sequence[int]
     ) -> contextlib.AbstractContextManager[object]:
-        """What is logged here is dropped, since a worker's could not reach the meter."""
+        """Key a shard's loading. What it logs is dropped, as a worker's could not be counted."""
         counters = Counters(step, self.counters.epoch, self.counters.task)
         key = step * self.config.shards + number
         return calling(self.trainer, counters, "load", key, examples=len(piece), keys="host")

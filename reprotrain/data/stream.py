@@ -21,7 +21,7 @@ from .loader import shard_of
 
 @dataclasses.dataclass
 class Lanes:
-    """Streams that are read side by side. Lane i feeds shard i mod `trainer.shards`.
+    """Holds streams that are read side by side. Lane i feeds shard i mod `trainer.shards`.
 
     A process reads only its own shards' lanes, and a shard takes from its lanes in turn.
     """
@@ -42,7 +42,7 @@ def saves_its_place(lane: Any) -> bool:
 
 
 class Stream:
-    """A task's stream. `first` is what `train_data` first returned, and is not read."""
+    """Opens a task's stream. `first` is what `train_data` first returned, and is not read."""
 
     def __init__(self, trainer: TrainerProtocol, task: int, first: Any) -> None:
         self.trainer, self.task, self.first = trainer, task, first
@@ -52,27 +52,21 @@ class Stream:
 
     @property
     def pieces(self) -> int:
-        """How many parts of a batch are read apart from each other."""
+        """Count the parts of a batch that are read apart from each other."""
         return self.trainer.config.trainer.shards if self.has_lanes else 1
-
-    @property
-    def has_digest(self) -> bool:
-        return all(callable(getattr(lane, "digest", None)) for lane in _lanes_of(self.first))
 
     @property
     def saves_its_place(self) -> bool:
         return all(map(saves_its_place, _lanes_of(self.first)))
 
     def of(self, trainer: TrainerProtocol) -> "Stream":
-        """The same for a twin of the trainer, whose hooks change the twin's attributes."""
-        if trainer is self.trainer:
-            return self
-        twins = copy.copy(self)
-        twins.trainer = trainer
-        return twins
+        """Return this stream as read by a trainer, which may be a copy with other attributes."""
+        theirs = copy.copy(self)
+        theirs.trainer = trainer
+        return theirs
 
     def stated_batches(self) -> int | None:
-        """Those of a pass, if all lanes have a length. It only sets a schedule, so may be wrong."""
+        """Count a pass's batches, if all lanes have a length. Only a schedule relies on it."""
         try:
             lengths = [len(lane) for lane in _lanes_of(self.first)]
         except TypeError:  # a wrapper may pass the question on to a stream that has no answer
@@ -82,10 +76,13 @@ class Stream:
         return math.ceil(max(shares))
 
     def own_digest(self) -> list[Any] | None:
-        return [lane.digest() for lane in _lanes_of(self.first)] if self.has_digest else None
+        """Return what the lanes' own `digest` methods give, if all have one."""
+        lanes = _lanes_of(self.first)
+        has_digest = all(callable(getattr(lane, "digest", None)) for lane in lanes)
+        return [lane.digest() for lane in lanes] if has_digest else None
 
     def open(self, data_pass: int) -> list[list[Any]]:
-        """For each piece, its lanes as they are at the start of a pass."""
+        """Return each piece's lanes, as they are at the start of a pass."""
         counters = Counters(0, data_pass, self.task)
         variant = f"/{data_pass}" if data_pass > 1 else ""
         with calling(self.trainer, counters, "data/train", self.task, variant=variant):
@@ -96,7 +93,7 @@ class Stream:
         return [lanes[piece :: self.pieces] for piece in range(self.pieces)]
 
     def _rewound(self, lane: Any) -> Any:
-        """The trainer may hold one object, and return it each time."""
+        """Return a lane at its start. The trainer may hold one object, and return it each time."""
         if not any(lane is known for known in _lanes_of(self.first)):
             return lane
         if not saves_its_place(lane):

@@ -21,20 +21,19 @@ from .batches import WatchLoading
 from .datasets import Data
 from .loader import Loader, Taken, shard_of
 from .stream import Stream
-from .stream_place import Pass, StreamPass
-from .stream_reader import Advance, Place
+from .stream_place import Advance, Pass, Place, StreamPass
 
 HEAD = 64  # the first examples, by which a stream is known
 
 
 class StreamSource:
-    def __init__(self, state: State, data: Data, stream: Stream) -> None:
-        self.state, self.data, self.stream = state, data, stream.of(state.trainer)
+    def __init__(self, state: State, stream: Stream) -> None:
+        self.state, self.stream = state, stream.of(state.trainer)
         self.progress, self.config = state.progress, state.config.trainer
         self.part = state.part(StreamPass)
 
     def epoch_length(self, data_pass: int) -> int | None:
-        """None if only the stream's end will tell."""
+        """Return the steps of an epoch, or None if only the stream's end will tell."""
         return self.config.steps_per_epoch
 
     def epoch_goes_on(self) -> bool:
@@ -51,7 +50,7 @@ class StreamSource:
         yield (functools.partial(self._take, group) for _ in while_there_are)
 
     def _current(self) -> Pass | None:
-        """The pass that the progress is in, if it has been opened."""
+        """Return the pass that the progress is in, if it has been opened."""
         current, progress = self.part.current, self.progress
         is_it = current and (current.task, current.number) == (progress.task, progress.data_pass)
         return current if is_it else None
@@ -60,10 +59,8 @@ class StreamSource:
         shards = group.share(self.config.shards)
         pieces = shards if self.stream.has_lanes else range(1)
         current = self._at_the_next_batch(pieces)
-        batch, first = (
-            current.places[0].point.batches,
-            sum(p.point.examples for p in current.places),
-        )
+        batch = current.places[0].point.batches
+        first = sum(place.point.examples for place in current.places)
         if current.sizes[-1][1] != self.config.batch_size:
             current.sizes.append((batch, self.config.batch_size))
         try:
@@ -94,7 +91,7 @@ class StreamSource:
         return Taken([*examples], Position(current.number, batch + 1), load, [*examples.values()])
 
     def _at_the_next_batch(self, pieces: range) -> Pass:
-        """The pass that has it, with a reader for each of the pieces."""
+        """Return the pass that has the next batch, with a reader open for each of the pieces."""
         part, progress, current = self.part, self.progress, self._current()
         if current is None or current.has_ended:
             number = progress.data_pass + (current is not None)

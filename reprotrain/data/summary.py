@@ -66,7 +66,7 @@ def splits_of(data: Data, task: int) -> dict[str, Any]:
 
 
 def what_was_read(data: Data) -> Iterator[str]:
-    """What cannot be meant is logged as a warning, on the way."""
+    """Yield the lines in which the data sets describe themselves. They may also warn."""
     tasks = data.trainer.config.trainer.tasks
     for task, name in enumerate(tasks):
         splits = splits_of(data, task)
@@ -83,6 +83,6 @@ def tell_what_was_read(data: Data) -> None:
 
 
 def shortened(text: str) -> str:
-    """As one line. The middle is left out, since an example's label comes last."""
+    """Shorten text to one line. The middle is left out, since an example's label comes last."""
     text, half = " ".join(text.split()), _LONGEST // 2
     return text if len(text) <= _LONGEST else f"{text[:half]} ... {text[-half:]}"

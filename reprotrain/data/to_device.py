@@ -20,14 +20,14 @@ def to_device(value: Any, device: torch.device) -> Any:
 
 
 def copied(value: Any) -> Any:
-    """The same with a copy of each."""
+    """Return `value` with a copy of each of its tensors."""
     return _mapped(
         lambda leaf: leaf.clone() if torch.is_tensor(leaf) else copy.deepcopy(leaf), value
     )
 
 
 class Upload:
-    """A batch on its way to a GPU. It is copied on a stream of its own, beside earlier work."""
+    """Copies a batch to a GPU on a CUDA stream of its own, beside earlier work."""
 
     def __init__(self, batch: Any, device: torch.device) -> None:
         self.device, self.tensors = device, list[Tensor]()
@@ -38,7 +38,7 @@ class Upload:
         self.is_used = False
 
     def arrived(self) -> Any:
-        """The batch, for work that is queued from now on. The GPU waits for it, not the host."""
+        """Return the batch, for work queued from now on. The GPU waits for it, not the host."""
         stream, self.is_used = torch.cuda.current_stream(self.device), True
         stream.wait_event(self.event)
         for tensor in self.tensors:
@@ -60,7 +60,7 @@ def _upload_stream(device: torch.device) -> Any:
 
 
 def _filled_copy(value: Any, **fields: Any) -> Any:
-    """Unlike `dataclasses.replace` it calls no `__post_init__`, which `to_device` will."""
+    """Copy a dataclass with other fields, but leave its `__post_init__` for `to_device`."""
     changed = copy.copy(value)
     for name, item in fields.items():
         object.__setattr__(changed, name, item)

@@ -10,15 +10,14 @@ import os
 from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from types import TracebackType
-from typing import Any, Generic, NoReturn, Self, TypeVar
+from typing import Any, Generic, NoReturn, TypeVar
 
 import cloudpickle
 import torch
 
 from ..errors import ProcessLost
 from ..processes import signals
-from ..processes.open_files import reopen_files
+from ..processes.local import reopen_files
 
 T = TypeVar("T")
 _function: Callable[..., Any]  # in a worker. It comes with the fork, so it need not be picklable
@@ -33,10 +32,7 @@ class Workers(Generic[T]):
             self._pool.submit(int)
         self._processes = set(multiprocessing.active_children()) - others
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: object, trace: TracebackType | None) -> None:
+    def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
     def submit(self, *arguments: Any) -> Callable[[], T]:

@@ -6,7 +6,6 @@ differ from one process to the next.
 """
 
 import dataclasses
-import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -40,7 +39,7 @@ def digest(value: Any) -> str:
 
 
 class WeightsDigest:
-    """Cheap enough for each step: it reads small tensors whole, and a sample of each large one."""
+    """Hashes the weights cheaply, for each step: small tensors whole, and a sample of the large."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         self.tensors = list(tensors)
@@ -70,17 +69,17 @@ class WeightsDigest:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """The first 256 elements of each of 64 equal slices."""
+    """Return the first 256 elements of each of 64 equal slices."""
     flat = tensor.detach().reshape(-1)
     return flat[: len(flat) - len(flat) % 64].view(64, -1)[:, :256]
 
 
 def _feed(hasher: xxhash.xxh3_64, value: Any, within: tuple[int, ...]) -> None:
-    """`within` has the ids of the containers around the value, so that a cycle ends."""
+    """Hash a value. `within` has the ids of the containers around it, so that a cycle ends."""
     if isinstance(value, Tensor):
         if value.layout is not torch.strided:
             value = value.to_dense()
-        hasher.update(_header(value.dtype, value.shape))
+        hasher.update(f"{value.dtype}{tuple(value.shape)}".encode())
         hasher.update(raw_bytes(value))
     elif value is None or isinstance(value, _SCALARS):
         hasher.update(f"{value!a},".encode())
@@ -93,11 +92,6 @@ def _feed(hasher: xxhash.xxh3_64, value: Any, within: tuple[int, ...]) -> None:
         for item in _contents(value):
             _feed(hasher, item, within)
         hasher.update(b")")
-
-
-@functools.lru_cache(maxsize=1024)
-def _header(dtype: torch.dtype, shape: torch.Size) -> bytes:
-    return f"{dtype}{tuple(shape)}".encode()
 
 
 def _contents(value: Any) -> Iterable[Any]:

@@ -8,6 +8,7 @@ before the caller's own code goes on.
 import contextlib
 import functools
 import operator
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +16,6 @@ import torch
 
 from ..config import TrainerConfig, is_universal
 from ..errors import ReprotrainError
-from ..gpu import cublas
 from ..torch_private import (
     attention_order,
     lacks_deterministic_kernel,
@@ -33,11 +33,16 @@ This operation may give other bits each time, so it cannot be part of a run. The
   cross_entropy over [N, C, ...]: give it logits.movedim(1, -1).flatten(0, -2) and target.flatten()
   adaptive pooling: mean or amax over the dimensions, or pooling with a fixed kernel
   any other, such as ctc_loss or grid_sample: compute it on .cpu() tensors, and move that back"""
+_WORKSPACE, _USUAL = "CUBLAS_WORKSPACE_CONFIG", ":4096:8"
+_WORKSPACE_CURE = (
+    f"The program has used the GPU before it created a trainer. Set {_WORKSPACE}={_USUAL} before "
+    "Python starts, or create the trainer first."
+)
 
 
 def choose_device(name: str, offset: int = 0) -> torch.device:
-    """`offset` is the number of processes that have the GPUs before this one's."""
-    cublas.fix_workspace()
+    """Return the named device. `offset` counts the processes that have the GPUs before it."""
+    fix_cublas_workspace()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
@@ -55,7 +60,7 @@ def choose_device(name: str, offset: int = 0) -> torch.device:
 
 
 def likely_device(name: str, local_rank: int) -> torch.device:
-    """Until it is known whether a launcher's processes name a GPU each, or all the first."""
+    """Guess the device, until it is known whether a launcher's processes name a GPU each."""
     named = choose_device(name)
     if named.type == "cpu" or named.index == local_rank:
         return named
@@ -94,12 +99,11 @@ def deterministic_mode(config: TrainerConfig, device: torch.device) -> Iterator[
         try:
             yield
         except RuntimeError as error:
-            if lacks_deterministic_kernel(error) and _REWRITES not in getattr(
-                error, "__notes__", []
-            ):
+            notes = getattr(error, "__notes__", [])
+            if lacks_deterministic_kernel(error) and _REWRITES not in notes:
                 error.add_note(_REWRITES)
             if misses_cublas_workspace(error):
-                error.add_note(cublas.CURE)
+                error.add_note(_WORKSPACE_CURE)
             raise
 
 
@@ -139,7 +143,7 @@ def _settings(config: TrainerConfig, device: torch.device) -> Iterator[Setting]:
 
 
 class _Float32(NamedTuple):
-    """How float32 products are rounded. Torch has an old and a new set of flags for this.
+    """Says how float32 products are rounded. Torch has an old and a new set of flags for this.
 
     Reading an old one raises unless both sets agree, and `torch.compile` and `cudnn.flags` do read
     them. So we set both: first the old ones, which overwrite the new.
@@ -167,7 +171,7 @@ class _Float32(NamedTuple):
         )
 
     def write(self) -> None:
-        """An old flag that could not be read goes back to torch's default."""
+        """Set the flags. An old one that could not be read goes back to torch's default."""
         torch.set_float32_matmul_precision(self.old_matmul or "highest")
         torch.backends.cudnn.allow_tf32 = self.old_cudnn is not False
         for flag, precision in zip(_PRECISIONS, self.new, strict=True):
@@ -189,7 +193,7 @@ def _blas_library() -> str:
 
 
 def _algorithms() -> tuple[bool, bool]:
-    """Whether deterministic algorithms are asked for, and whether only with a warning."""
+    """Tell whether deterministic algorithms are asked for, and whether only with a warning."""
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     return torch.are_deterministic_algorithms_enabled(), warn_only
 
@@ -202,3 +206,15 @@ def _set_algorithms(mode: tuple[bool, bool]) -> None:
 def _flushes_denormals() -> bool:
     smallest = float.fromhex("0x1p-1074")
     return smallest * 2 == 0
+
+
+@functools.cache
+def fix_cublas_workspace() -> str:
+    """Set the size of cuBLAS's workspace if there is still time, and return what is in force.
+
+    It decides the kernels, and so a GPU's bits. Torch reads the variable once, at the first matrix
+    product, so unlike the other flags it cannot be set for a while.
+    """
+    is_late = _WORKSPACE not in os.environ and torch.cuda.is_initialized()
+    value = os.environ.setdefault(_WORKSPACE, _USUAL)
+    return f"{value}, set after CUDA had started" if is_late else value

@@ -5,7 +5,7 @@ stream, an extra validation shifts every later draw, and each process has a stre
 Here no stream is carried from one unit of work to the next. Each has a *key*: the run's seed, a
 purpose such as "compute", and a counter such as the shard's number within the run.
 
-The purposes are part of the bits. Renaming one would lock out every stored run.
+The purposes are part of the bits. Renaming one changes every result (see `arithmetic.py`).
 """
 
 import contextlib
@@ -47,7 +47,7 @@ def seeds(seed: int, purpose: str, counter: int) -> tuple[int, int, int]:
 
 @functools.lru_cache(maxsize=256)
 def _constants(seed: int, purpose: str) -> tuple[int, ...]:
-    """An offset for the counter, then a mask for each generator.
+    """Return an offset for the counter, then a mask for each generator.
 
     All three are Mersenne Twisters, and would give one stream from one seed.
     """
@@ -57,6 +57,7 @@ def _constants(seed: int, purpose: str) -> tuple[int, ...]:
 
 @contextlib.contextmanager
 def generators_restored(device: torch.device) -> Iterator[None]:
+    """Put the global generators back afterwards, so that the caller's draws are not disturbed."""
     states = generator_states(device)
     try:
         yield

@@ -8,6 +8,7 @@ from typing import SupportsFloat
 
 
 def added(values: Iterable[float]) -> float:
+    """Add floats from left to right."""
     total = 0.0
     for value in values:
         total += value
@@ -19,7 +20,7 @@ Reading = tuple[str, SupportsFloat, SupportsFloat]
 
 
 class Meter(dict[str, tuple[float, float]]):
-    """For each name, a weighted sum and the sum of the weights."""
+    """Keeps running means: for each name, a weighted sum and the sum of the weights."""
 
     def add(self, readings: Iterable[Reading]) -> None:
         for name, value, count in readings:

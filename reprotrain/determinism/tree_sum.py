@@ -141,11 +141,10 @@ class TreeSum:
         """Sum a bucket's tensors, laid end to end. Each process adds one slice, for all."""
         group, peers, first = self.group, self.peers, self.parameters[bucket[0]]
         size = sum(self.parameters[index].numel() for index in bucket)
-        portions = [
-            slice(r.start, r.stop) for r in (group.share(size, k) for k in range(group.size))
-        ]
+        shares = [group.share(size, rank) for rank in range(group.size)]
+        portions = [slice(share.start, share.stop) for share in shares]
         own = portions[group.rank]
-        flats, slices = [], {}
+        flats, slices = [], {}  # this process's subtrees, and its slice of everyone's
         sends: list[Transfer] = []
         receives: list[Transfer] = []
         for rank, outline in enumerate(self.outlines):
@@ -159,7 +158,7 @@ class TreeSum:
                 else:
                     slices[span] = first.new_empty(own.stop - own.start)
                     receives.append((slices[span], rank))
-        group.transfer(sends, receives)
+        group.transfer(sends, receives)  # in effect, a reduce-scatter begins here
 
         result = flats[0] if flats else first.new_empty(size)
         target = result[own]
@@ -172,6 +171,7 @@ class TreeSum:
         total = fold(self.root, slices.get, add)
         if total is not None and total.data_ptr() != home:
             target.copy_(total)
+        # And this is the all-gather.
         group.transfer([(target, p) for p in peers], [(result[portions[p]], p) for p in peers])
         return result
 

@@ -1,1 +1,1 @@
-"""A GPU needs few waits for the host, and a fixed workspace, to be quick and to repeat."""
+"""A GPU is quick only while the host seldom waits for it."""

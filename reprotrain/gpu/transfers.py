@@ -26,7 +26,7 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:
-    """`tensor.to(device)` by way of pinned memory, which needs no wait."""
+    """Return `tensor.to(device)` by way of pinned memory, which needs no wait."""
     is_plain = type(tensor) is Tensor and is_dense(tensor) and not tensor.requires_grad
     if device.type != "cuda" or not tensor.is_cpu or not is_plain:
         return tensor.to(device)
@@ -46,7 +46,7 @@ def ask_for(tensors: Iterable[Tensor]) -> None:
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """A tensor's values on the CPU, only to be read. For one from a batch, this needs no wait."""
+    """Return a tensor's values on the CPU, only to be read. One from a batch needs no wait."""
     if tensor.is_cpu or not is_dense(tensor):
         return tensor.cpu()
     if tensor in _asked:
@@ -56,7 +56,7 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def fetched(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Dense tensors on the CPU, in one wait, which also brings all that was asked for."""
+    """Copy dense tensors to the CPU in one wait, which also brings all that was asked for."""
     asked = list(_asked)
     _asked.clear()
     every = [*tensors, *asked]
@@ -74,7 +74,7 @@ def fetched(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 class Later(Generic[T]):
-    """A value that needs a wait, and so is not computed until it is used or pickled."""
+    """Puts off computing a value that needs a wait, until it is used or pickled."""
 
     def __init__(self, compute: Callable[[], T], at_once: bool = False) -> None:
         self._compute: Callable[[], T] | None = compute
@@ -94,7 +94,7 @@ class Later(Generic[T]):
 
 
 def number_in(tensor: Tensor) -> SupportsFloat:
-    """The one value in a tensor, as it is now."""
+    """Return the one value that a tensor has now, without waiting for a GPU."""
     if tensor.is_cpu:
         return tensor.item()
     copy = tensor.detach().clone()
@@ -103,7 +103,7 @@ def number_in(tensor: Tensor) -> SupportsFloat:
 
 
 def numbers_in(scalars: Sequence[Tensor]) -> list[float]:
-    """On a CPU, stacking them would cost more than it saves."""
+    """Return the values of scalars. On a CPU, stacking them would cost more than it saves."""
     if scalars[0].is_cpu:
         return [scalar.item() for scalar in scalars]
     return fetched([torch.stack(list(scalars))])[0].tolist()

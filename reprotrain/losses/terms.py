@@ -22,17 +22,14 @@ def terms_of(output: Any) -> Terms:
     is_named = not isinstance(output, Tensor) and isinstance(output, Mapping)
     terms: Terms = output if is_named else {"loss": output}
     for name, term in terms.items():
-        if not isinstance(term, Tensor):
-            raise _no_mean(name, f"a {type(term).__name__}")
-        if term.numel() != 1:
-            raise _no_mean(name, f"shape {list(term.shape)}")
+        is_tensor = isinstance(term, Tensor)
+        if not is_tensor or term.numel() != 1:
+            found = f"shape {list(term.shape)}" if is_tensor else f"a {type(term).__name__}"
+            raise ReprotrainError(
+                "loss() must return a mean as a scalar tensor, or a dict of them; "
+                f"'{name}' is {found}."
+            )
     return terms
-
-
-def _no_mean(name: str, found: str) -> ReprotrainError:
-    return ReprotrainError(
-        f"loss() must return a mean as a scalar tensor, or a dict of them; '{name}' is {found}."
-    )
 
 
 def check_weights(config: TrainerConfig, names: set[str]) -> None:
@@ -64,7 +61,7 @@ def has_nothing(counts: Counts) -> bool:
 
 
 def work_in(shards: list[Counts], unit: str) -> float:
-    """How much a batch holds, for a progress bar: the count named `unit`, or else the largest."""
+    """Count a batch for a progress bar: by the count named `unit`, or else by the largest."""
     return sum([n.get(unit, max(n.values())) if isinstance(n, dict) else n for n in shards])
 
 
@@ -72,9 +69,7 @@ def with_total(means: Mapping[str, float], config: TrainerConfig) -> dict[str, f
     """Return the terms' means, and their weighted sum as "loss"."""
     weights = config.loss_weights
     total = added([weights.get(name, 1.0) * mean for name, mean in means.items()])
-    values = {"loss": total, **means}
-    values["loss"] = total  # first, and in place of a term of that name
-    return values
+    return {"loss": total} | {name: mean for name, mean in means.items() if name != "loss"}
 
 
 def as_readings(values: Mapping[str, float], terms: Meter) -> list[Reading]:

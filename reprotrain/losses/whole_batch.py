@@ -21,7 +21,7 @@ Function = Callable[..., Tensor | Mapping[str, Tensor]]
 
 
 class Piece(NamedTuple):
-    """A shard's part of one argument."""
+    """Holds a shard's part of one argument."""
 
     tensor: Tensor
     is_in_graph: bool
@@ -33,7 +33,7 @@ Rows = list[Piece]
 
 
 class WholeBatch:
-    """What `loss` returns to have `function` applied to all shards' tensors, joined by rows.
+    """Return this from `loss` to have `function` applied to all shards' tensors, joined by rows.
 
     A parameter, or a tensor without rows such as a temperature, is passed on once.
     """
@@ -48,7 +48,7 @@ class WholeBatch:
 
 
 def resolved(loss: Any) -> Any:
-    """For a batch that has not been cut into shards."""
+    """Apply a `WholeBatch` at once, for a batch that has not been cut into shards."""
     return loss.function(*loss.tensors) if isinstance(loss, WholeBatch) else loss
 
 
@@ -73,7 +73,7 @@ def as_leaves(rows: Rows) -> list[Tensor]:
 def joined(
     shards: Sequence[Rows], leaves: Sequence[list[Tensor]], device: torch.device
 ) -> list[Tensor]:
-    """The function's arguments. A backward pass leaves a gradient on each shard's leaves."""
+    """Return the function's arguments. A backward pass leaves a gradient on each shard's leaves."""
     arguments = []
     for place, pieces in enumerate(zip(*shards, strict=True)):
         if fault := _why_not_joined(pieces):
@@ -84,7 +84,7 @@ def joined(
 
 
 def _why_not_joined(pieces: Sequence[Piece]) -> str | None:
-    """Any of these would make the loss depend on the number of shards."""
+    """Say why the joined pieces would make the loss depend on the number of shards, if so."""
     first, *others = pieces
     are_equal = all(same(on_host(first.tensor), on_host(other.tensor)) for other in others)
     if first.is_whole:
@@ -100,15 +100,12 @@ def _why_not_joined(pieces: Sequence[Piece]) -> str | None:
 
 
 def pass_back(loss: WholeBatch, gradients: Sequence[Tensor | None]) -> None:
-    pairs = [
-        (t, g.to(t.device)) for t, g in zip(loss.tensors, gradients, strict=True) if g is not None
-    ]
-    if pairs:
-        torch.autograd.backward([t for t, _ in pairs], [g for _, g in pairs])
+    if pairs := [(t, g) for t, g in zip(loss.tensors, gradients, strict=True) if g is not None]:
+        torch.autograd.backward([t for t, _ in pairs], [g.to(t.device) for t, g in pairs])
 
 
 def check_passes(first: Rows, second: Rows) -> None:
-    """Of one shard."""
+    """Refuse a shard whose second pass gave other rows than its first."""
     for a, b in zip(first, second, strict=True):
         if not same(on_host(a.tensor), on_host(b.tensor)):
             raise ReprotrainError(

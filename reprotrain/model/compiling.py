@@ -26,7 +26,7 @@ _MANY_GRAPHS = 24
 
 
 class Compiled:
-    """A model that is compiled only while it trains. Evaluation's shapes are seldom worth it.
+    """Compiles a model only while it trains. Evaluation's shapes are seldom worth it.
 
     `loss` may call the model, or only its layers. Whichever it calls is compiled, as one piece.
     """
@@ -37,7 +37,7 @@ class Compiled:
 
     @contextlib.contextmanager
     def training(self) -> Iterator[None]:
-        """The backward pass belongs inside: it is compiled when it is first run."""
+        """Use the compiled model. The backward pass belongs inside, as it compiles on first use."""
         self._switch(on=True)
         try:
             with compiler_pinned():

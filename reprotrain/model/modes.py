@@ -10,7 +10,7 @@ from ..log import log
 
 
 def back_to_train_mode(model: nn.Module, after: str, warns: bool) -> None:
-    """`after` names the user's method that has just had the model."""
+    """Put the model in train mode after the user's method named `after` has had it."""
     chosen = _chosen_for_eval(model, after) if warns else {}
     model.train()
     if undone := [name for name, layer in chosen.items() if layer.training]:

@@ -15,7 +15,7 @@ from .weights import plain
 
 
 def masked(model: nn.Module) -> list[list[str]]:
-    """Each pruned parameter's layer and name, in the order in which the layer has them."""
+    """List each pruned parameter's layer and name, in the order in which the layer has them."""
     return [
         [plain(path), name.removesuffix("_orig")]
         for path, layer in model.named_modules()

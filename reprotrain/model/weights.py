@@ -21,12 +21,12 @@ def plain(name: str) -> str:
 
 
 def parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Each parameter once, tied ones under their first name."""
+    """Return each parameter once, tied ones under their first name."""
     return {plain(name): parameter for name, parameter in model.named_parameters()}
 
 
 def buffer_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
-    """Where each buffer lives, the non-persistent and the still empty included."""
+    """Say where each buffer lives, the non-persistent and the still empty included."""
     return {
         plain(f"{path}.{name}" if path else name): (module, name)
         for path, module in model.named_modules()
@@ -38,9 +38,7 @@ def read(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Return the dense tensors of `state_dict`, and the rest of the model's state."""
     state = {plain(name): value for name, value in model.state_dict().items()}
     weights = {k: v for k, v in state.items() if isinstance(v, Tensor) and not v.is_sparse}
-    buffers = {
-        key: buffer_table(module)[name] for key, (module, name) in buffer_slots(model).items()
-    }
+    buffers = {k: buffer_table(module)[name] for k, (module, name) in buffer_slots(model).items()}
     return weights, {k: v for k, v in (state | buffers).items() if k not in weights}
 
 
@@ -50,7 +48,12 @@ def write(model: nn.Module, stored: Mapping[str, Any], device: torch.device) -> 
         if key in stored:
             set_buffer(module, name, stored[key], device)
     state = model.state_dict()
-    _check_names({*map(plain, state), *buffer_slots(model)}, set(stored))
+    if (wanted := {*map(plain, state), *buffer_slots(model)}) != (given := set(stored)):
+        raise ReprotrainError(
+            "The checkpoint does not fit the model. "
+            f"Only in the model: {', '.join(sorted(wanted - given)) or 'nothing'}. "
+            f"Only in the checkpoint: {', '.join(sorted(given - wanted)) or 'nothing'}."
+        )
     for name, value in state.items():
         new = stored[plain(name)]
         if isinstance(value, Tensor) and (value.shape, value.dtype) != (new.shape, new.dtype):
@@ -110,7 +113,7 @@ def grown(old: Tensor, new: Tensor) -> Tensor:
 
 
 def _check_ties(parameters: Mapping[str, Tensor], stored: Mapping[str, Any]) -> None:
-    """One parameter under two names can take only one value."""
+    """Refuse tied parameters whose stored values differ, since they can take only one."""
     first_names: dict[Tensor, str] = {}
     for name, parameter in parameters.items():
         first = first_names.setdefault(parameter, name) if name in stored else name
@@ -119,15 +122,6 @@ def _check_ties(parameters: Mapping[str, Tensor], stored: Mapping[str, Any]) -> 
                 f"'{first}' and '{name}' are tied in this model, but differ in the one that it "
                 "starts from, so one of them would be lost. Untie them here, or tie them there."
             )
-
-
-def _check_names(wanted: set[str], stored: set[str]) -> None:
-    if wanted != stored:
-        raise ReprotrainError(
-            "The checkpoint does not fit the model. "
-            f"Only in the model: {', '.join(sorted(wanted - stored)) or 'nothing'}. "
-            f"Only in the checkpoint: {', '.join(sorted(stored - wanted)) or 'nothing'}."
-        )
 
 
 def _misfit(name: str, stored: Tensor, wanted: Tensor) -> ReprotrainError:

@@ -113,11 +113,8 @@ class Group:
 
     @property
     def ends_together(self) -> bool:
-        return (
-            self.is_done
-            and not self._broken
-            and not (self._links and self._links.heartbeat.failure)
-        )
+        has_failed = self._broken or (self._links and self._links.heartbeat.failure)
+        return self.is_done and not has_failed
 
     def close(self) -> None:
         if (links := self._links) is not None:

@@ -10,6 +10,7 @@ import math
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import tempfile
@@ -30,8 +31,8 @@ from . import heartbeat, signals, slurm
 from .group import Group
 from .heartbeat import lost_at_start, patience, silence
 from .launcher import on_loopback
-from .open_files import reopen_files
 
+Serve = Callable[[Group, torch.device], None]
 _FEWEST_STEPS = 10  # steps below which starting processes costs more than it saves
 _POLL_SECONDS = 0.005  # seconds between two looks at the processes that are starting
 _BOOTSTRAP = """
@@ -126,12 +127,7 @@ class LocalProcesses:
                 _serve(serve, group, place)
         self._meet(group, own, others)
 
-    def spawn(
-        self,
-        group: Group,
-        devices: Sequence[torch.device],
-        serve: Callable[[Group, torch.device], None],
-    ) -> None:
+    def spawn(self, group: Group, devices: Sequence[torch.device], serve: Serve) -> None:
         """Start new interpreters. `serve` is sent to them by cloudpickle."""
         own, *others = self._plan(devices)
         for place in others:
@@ -233,7 +229,7 @@ def run_fresh(
         )
 
 
-def _serve_spawned(serve: Callable[[Group, torch.device], None], place: _Rendezvous) -> None:
+def _serve_spawned(serve: Serve, place: _Rendezvous) -> None:
     group = Group()
     _serve(lambda: serve(group, place.device), group, place)
 
@@ -256,3 +252,22 @@ def _serve(serve: Callable[[], None], group: Group, place: _Rendezvous) -> NoRet
         with contextlib.suppress(OSError, ValueError):
             sys.stdout.flush()
         os._exit(0)  # a fork must not return into its parent's program
+
+
+def reopen_files() -> None:
+    """Give a new fork its own position in each file that is open only for reading.
+
+    A fork shares its parent's position, so two processes that seek and read would get each other's
+    examples. Opening a file on first use does not help, since the parent has used it by then.
+    """
+    import fcntl  # which Windows lacks
+
+    for link in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):  # such as the listing's own descriptor, closed by now
+            number = int(link.name)
+            only_reads = fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY
+            if only_reads and stat.S_ISREG(os.fstat(number).st_mode):
+                own = os.open(link, os.O_RDONLY)
+                os.lseek(own, os.lseek(number, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, number, inheritable=os.get_inheritable(number))
+                os.close(own)

@@ -4,7 +4,7 @@ Over loopback every byte goes into the kernel and out again, and each message wa
 threads. Here each pair of processes has a little common memory, and a socket on which a single byte
 says that a piece is ready. The socket also closes when its process dies.
 
-The bytes are the same by either way, so the choice changes no bit.
+A small model's step takes 8 to 10% longer over gloo. The bytes, and so the bits, are the same.
 """
 
 import contextlib
@@ -17,9 +17,7 @@ from collections.abc import Sequence
 
 from .channel import Channel, Transfer, Unreachable, bytes_in
 
-_ROUND_BYTES = (
-    1 << 21
-)  # bytes that a process hands to all others in one round; they stay in the cache
+_ROUND_BYTES = 1 << 21  # what a process hands to all others in one round; it stays in the cache
 _NOTHING = memoryview(bytearray())
 
 

@@ -26,7 +26,7 @@ _CONTAINERS = (dict, list, set, collections.deque)
 
 @dataclass
 class Entry:
-    """One registered object."""
+    """Reads and writes one registered object."""
 
     target: Any
     merge: Merge | None = None
@@ -109,20 +109,16 @@ class Registry(dict[str, Entry]):
 
     def untrained_copy(self, memo: dict[int, Any]) -> "Registry":
         """Copy the objects that outlive the model. `memo` is `deepcopy`'s, and gains the copies."""
-        twin = Registry()
+        copies = Registry()
         for name, entry in self.items():
             if entry.untrained is not _NOT_NOTED:
                 target = copy.deepcopy(entry.target, memo)
-                twin[name] = Entry(target, entry.merge, untrained=entry.untrained)
-        twin.reset()
-        return twin
+                copies[name] = Entry(target, entry.merge, untrained=entry.untrained)
+        copies.reset()
+        return copies
 
     def target_ids(self) -> set[int]:
         return {id(entry.target) for entry in self.values()}
-
-    def tensors(self) -> set[Tensor]:
-        """The registered tensors, and the parameters of the registered modules."""
-        return {tensor for entry in self.values() for tensor in tensors_of(entry.target)}
 
     def read(self) -> dict[str, Any]:
         return {name: self[name].read() for name in sorted(self)}
@@ -138,22 +134,19 @@ class Registry(dict[str, Entry]):
 
 
 def tensors_of(target: Any) -> list[Tensor]:
-    """Those of a registered object that an optimizer could train."""
+    """List the tensors of a registered object that an optimizer could train."""
     if isinstance(target, nn.Module):
         return list(target.parameters())
     return [target] if isinstance(target, Tensor) else []
 
 
 def _load_in_place(optimizer: Optimizer, stored: dict[str, Any]) -> None:
-    """Torch makes new groups and states, and an optimizer that wraps another shares the old."""
+    """Load an optimizer into its own groups and states, which one that wraps it may share."""
     groups, states = optimizer.param_groups, optimizer.state
     optimizer.load_state_dict(stored)
     if type(optimizer).load_state_dict is Optimizer.load_state_dict:
-        pairs: list[Any] = [
-            *zip(groups, optimizer.param_groups, strict=True),
-            (states, optimizer.state),
-        ]
-        for old, new in pairs:
+        olds: list[Any] = [states, *groups]
+        for old, new in zip(olds, [optimizer.state, *optimizer.param_groups], strict=True):
             old.clear()
             old.update(new)
         optimizer.param_groups, optimizer.state = groups, states

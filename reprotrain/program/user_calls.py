@@ -9,7 +9,8 @@ what is logged.
 engine knows a trainer by `TrainerProtocol`. `trainer.py` describes its methods.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Protocol, SupportsFloat, TypeVar
 
@@ -41,7 +42,7 @@ class Counters:
 
 @dataclass(slots=True)
 class Call:
-    """The call into the user's code that is under way."""
+    """Describes the call into the user's code that is under way."""
 
     purpose: str = ""
     counter: int = 0
@@ -51,7 +52,7 @@ class Call:
 
 @dataclass
 class Listeners:
-    """Who hears of training, besides the console."""
+    """Lists who hears of training, besides the console."""
 
     functions: list[Callable[[events.Event], object]] = field(default_factory=list)
     is_absent: bool = False  # in a trial, which no logger is to take for a run
@@ -62,6 +63,8 @@ class Listeners:
 
 @dataclass
 class Scope:
+    """Holds all that the engine keeps on a trainer, under one attribute."""
+
     counters: Counters = field(default_factory=Counters)
     call: Call = field(default_factory=Call)
     batch_counts: Sequence[Counts] = ()  # of the last evaluation, for the default `score`
@@ -73,7 +76,7 @@ class Scope:
     assets: Mapping[str, Any] = field(default_factory=dict)
     listeners: Listeners = field(default_factory=Listeners)
     device: torch.device | None = None  # chosen on first use
-    original: "Scope | None" = None  # in a twin: that of the trainer which it stands in for
+    original: "Scope | None" = None  # in a copy of a trainer: the original's scope
     optimizer_names: tuple[str, ...] = ()  # if there are several, for the default `eval_step`
     reserved_metrics: tuple[str, ...] = ("loss",)
 
@@ -135,10 +138,6 @@ class TrainerProtocol(Protocol):
     def score(self, outputs: list[Any]) -> Mapping[str, Any]: ...
     def derived_metrics(self, metrics: Mapping[str, float]) -> Mapping[str, float]: ...
     def predict(self, model: Any, inputs: list[Any]) -> Sequence[Any]: ...
-
-    def on_epoch_start(self, model: Any) -> None: ...
-    def on_step_end(self, model: Any, metrics: Mapping[str, float]) -> None: ...
-    def on_epoch_end(self, model: Any, metrics: Mapping[str, float]) -> None: ...
     def on_finish(self, model: Any, result: Mapping[str, Any]) -> None: ...
 
 
@@ -153,55 +152,43 @@ def holds_the_defaults(cls: C) -> C:
 
 
 def overrides(trainer: TrainerProtocol, method: str) -> bool:
-    """Whether the user has replaced a method. If not, the work around it can often be skipped."""
+    """Tell whether the user has replaced a method. If not, work around it can often be skipped."""
     return getattr(getattr(trainer, method), "__func__", None) not in _defaults
 
 
-class calling:
-    """Keys a call by (seed, purpose, counter). `with` gives the list that `log` fills.
+@contextlib.contextmanager
+def calling(
+    trainer: TrainerProtocol,
+    counters: Counters,
+    purpose: str,
+    counter: int = 0,
+    *,
+    examples: int = 1,
+    keys: Literal["all", "host", "none"] = "all",
+    logs: bool = True,
+    variant: str = "",
+) -> Iterator[list[Reading]]:
+    """Key a call by (seed, purpose, counter), and yield the list that `log` fills.
 
     `keys="host"` leaves a GPU's generator alone, which a loader worker must not touch.
     `keys="none"` is for a call that goes on from the draws of the keyed call just before it.
     `variant` tells apart the calls of one purpose within a step, as its phases make them.
     """
-
-    def __init__(
-        self,
-        trainer: TrainerProtocol,
-        counters: Counters,
-        purpose: str,
-        counter: int = 0,
-        *,
-        examples: int = 1,
-        batch_counts: Sequence[Counts] | None = None,
-        keys: Literal["all", "host", "none"] = "all",
-        logs: bool = True,
-        variant: str = "",
-    ) -> None:
-        self.trainer, self.counters, self.keys = trainer, counters, keys
-        self.variant = variant
-        self.readings: list[Reading] = []
-        self.call = Call(purpose, counter, examples, self.readings if logs else None)
-        self.scope = scope_of(trainer)
-        self.outer, self.originals_counters = self.scope.call, counters
-        if batch_counts is not None:
-            self.scope.batch_counts = batch_counts
-
-    def __enter__(self) -> list[Reading]:
-        trainer, call = self.trainer, self.call
-        self.scope.counters, self.scope.call = self.counters, call
-        if (original := self.scope.original) is not None:
-            # A data set may hold the trainer that built it, and ask that one for the step.
-            self.originals_counters, original.counters = original.counters, self.counters
-        if self.keys != "none":
-            device = trainer.device if self.keys == "all" else None
-            key_generators(trainer.config.seed, call.purpose + self.variant, call.counter, device)
-        return self.readings
-
-    def __exit__(self, *error: object) -> None:
-        self.scope.call = self.outer
-        if (original := self.scope.original) is not None:
-            original.counters = self.originals_counters
+    scope, readings = scope_of(trainer), list[Reading]()
+    outer, scope.call = scope.call, Call(purpose, counter, examples, readings if logs else None)
+    scope.counters = counters
+    if (original := scope.original) is not None:
+        # A data set may hold the trainer that built it, and ask that one for the step.
+        originals_counters, original.counters = original.counters, counters
+    try:
+        if keys != "none":
+            device = trainer.device if keys == "all" else None
+            key_generators(trainer.config.seed, purpose + variant, counter, device)
+        yield readings
+    finally:
+        scope.call = outer
+        if original is not None:
+            original.counters = originals_counters
 
 
 def show(trainer: TrainerProtocol, counters: Counters) -> None:

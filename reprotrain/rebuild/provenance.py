@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ..gpu import cublas
+from ..determinism.flags import fix_cublas_workspace
 from ..installation import VERSION
 from ..program.code import is_users
 from ..torch_private import mkl_mode
@@ -54,7 +54,7 @@ def hardware(device: torch.device, portable: bool) -> dict[str, Any]:
     if device.type == "cuda":
         name, cudnn = torch.cuda.get_device_name(device), torch.backends.cudnn.version()
         # The CPU counts too: it draws the initial weights, and loads the data.
-        libraries = {"cuda": torch.version.cuda, "cudnn": cudnn, "cublas": cublas.fix_workspace()}
+        libraries = {"cuda": torch.version.cuda, "cudnn": cudnn, "cublas": fix_cublas_workspace()}
         return {"device": name, **libraries, "host": _cpu_name()}
     return {
         "device": "any x86-64 CPU with AVX2" if portable else _cpu_name(),

@@ -66,7 +66,7 @@ class Average(Extension):
 
     @torch.no_grad()
     def _move(self, state: State, share: float) -> None:
-        """In float32 at least: in bf16, so small a change would be rounded away."""
+        """Move the means, in float32 at least: bf16 would round so small a change away."""
         means = {}
         for name, parameter in weights.parameters(state.model).items():
             mean = self.means.get(name)
@@ -91,7 +91,7 @@ class Average(Extension):
 
 
 def final_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """A checkpoint's dense weights, with the averaged ones in their places."""
+    """Return a checkpoint's dense weights, with the averaged ones in their places."""
     stored = checkpoint.tensors("model")
     if checkpoint.has(Average.name):
         means = checkpoint.tensors(Average.name)

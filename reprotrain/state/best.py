@@ -32,7 +32,7 @@ class Validation(TypedDict):
 
 
 def maximizes(config: Config, metric: str | None = None) -> bool:
-    """Whether more is better: of `validation.metric`, or of another that stands in for it."""
+    """Tell whether more is better: of `validation.metric`, or of another in its place."""
     if metric is None and config.validation.mode != "auto":
         return config.validation.mode == "max"
     return usual_mode(config.validation.metric if metric is None else metric) != "min"
@@ -40,7 +40,7 @@ def maximizes(config: Config, metric: str | None = None) -> bool:
 
 @functools.cache
 def usual_mode(metric: str) -> Literal["min", "max"] | None:
-    """Which way a metric is better, by the words of its name. None if they do not tell."""
+    """Tell which way a metric is better, by the words of its name. None if they do not say."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", metric)  # valLoss
     words = set(re.findall(r"[a-z]+", spaced.lower()))
     if words & _LOSSES:
@@ -51,13 +51,13 @@ def usual_mode(metric: str) -> Literal["min", "max"] | None:
 
 
 def _gains(config: Config, validations: Sequence[Validation]) -> list[float]:
-    """The scores, turned so that more is better."""
+    """Return the scores, turned so that more is better."""
     sign = 1 if maximizes(config) else -1
     return [sign * v["metrics"].get(config.validation.metric, math.nan) for v in validations]
 
 
 def best_of(config: Config, validations: Sequence[Validation]) -> Validation | None:
-    """The earliest validation with the best score. NaN is never the best."""
+    """Return the earliest validation with the best score. NaN is never the best."""
     pairs = zip(_gains(config, validations), validations, strict=True)
     rated = [(gain, v) for gain, v in pairs if not v["warmup"] and not math.isnan(gain)]
     return max(rated, key=lambda pair: pair[0])[1] if rated else None
@@ -69,7 +69,7 @@ def out_of_patience(config: Config, validations: Sequence[Validation]) -> bool:
 
 
 def decisive(config: Config, validations: Sequence[Validation]) -> list[Validation]:
-    """Those of a task's validations that can still matter to any answer here."""
+    """Return those of a task's validations that can still matter to any answer here."""
     regular = [v for v in validations if not v["extra"]]
     needed = [best_of(config, validations), best_of(config, regular), *validations[-2:]]
     if config.validation.patience is not None:
@@ -82,7 +82,7 @@ def decisive(config: Config, validations: Sequence[Validation]) -> list[Validati
 def _since_the_record(
     config: Config, validations: Sequence[Validation]
 ) -> tuple[Validation | None, list[Validation]]:
-    """The last validation that improved by `min_delta`, and the bad ones after it."""
+    """Return the last validation that improved by `min_delta`, and the bad ones after it."""
     counted = [v for v in validations if not v["warmup"] and not v["extra"]]
     record, place = -math.inf, -1
     for number, gain in enumerate(_gains(config, counted)):

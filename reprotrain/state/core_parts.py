@@ -13,10 +13,9 @@ from torch.optim import Optimizer
 from ..determinism.keys import generator_states
 from ..errors import ReprotrainError
 from ..model import pruning, weights
-from ..optim.carry_over import take_moments
 from ..optim.clipping import LossScale
 from ..optim.optimization import ONLY, Optimization, by_name, one_or_all
-from ..optim.optimizers import parameters_of, regroup
+from ..optim.optimizers import parameters_of, regroup, take_moments
 from ..program.registered import Entry, tensors_of
 from ..program.user_calls import scope_of
 from ..storage.checkpoint import Checkpoint
@@ -27,7 +26,7 @@ from .state import Part, State
 
 
 class Generators(Part):
-    """For readers of the format. Nothing loads them: each call is keyed anew."""
+    """Saves the RNG states for readers of the format. None is loaded: each call is keyed anew."""
 
     name = "generators"
     layout = Layout(fingerprinted=False)
@@ -37,7 +36,7 @@ class Generators(Part):
 
 
 class Registered(Part):
-    """What the user has declared with `self.register`."""
+    """Saves what the user has declared with `self.register`."""
 
     name = "registered"
     for_prediction = True
@@ -71,7 +70,7 @@ class Registered(Part):
 
 
 class Weights(Part):
-    """The dense tensors of the model's `state_dict`, under their own names."""
+    """Saves the dense tensors of the model's `state_dict`, under their own names."""
 
     name = "model"
     layout = Layout(own_file=True)
@@ -91,15 +90,13 @@ class Weights(Part):
 
 
 class Buffers(Part):
-    """The rest of the model's state, and which parameters are frozen."""
+    """Saves the rest of the model's state, and which parameters are frozen."""
 
     name = "buffers"
     for_prediction = True
 
     def read(self, state: State) -> Encoded:
-        frozen = [
-            name for name, p in weights.parameters(state.model).items() if not p.requires_grad
-        ]
+        frozen = [k for k, p in weights.parameters(state.model).items() if not p.requires_grad]
         encoded = Encoded.of({"values": weights.read(state.model)[1], "frozen": frozen}, self.name)
         encoded.frozen = set(encoded.tensors)  # masks and tables of positions, as a rule
         return encoded
@@ -111,32 +108,34 @@ class Buffers(Part):
 
 
 def model_state(checkpoint: Checkpoint, is_final: bool = False) -> dict[str, Any]:
-    """Both parts of the model as one, since a strict load needs all its names at once."""
+    """Return both parts of the model as one, since a strict load needs all names at once."""
     values: dict[str, Any] = checkpoint.part(Buffers.name)["values"]
     return (final_weights(checkpoint) if is_final else checkpoint.tensors(Weights.name)) | values
 
 
 class OptimizerState(Part):
-    """The optimizer's `state_dict`, or each one's under its name."""
+    """Saves the optimizer's `state_dict`, or each one's under its name."""
 
     name = "optimizer"
     layout = Layout(own_file=True)
 
     def read(self, state: State) -> Encoded:
-        def moments(optimizer: Optimizer) -> dict[str, Any]:
-            return {"kind": type(optimizer).__name__, **optimizer.state_dict()}
+        def moments(each: Optimization) -> dict[str, Any]:
+            return {"kind": type(each.optimizer).__name__, **each.optimizer.state_dict()}
 
-        encoded = Encoded.of(_of_each(state, lambda each: moments(each.optimizer)), self.name)
+        encoded = Encoded.of(_of_each(state, moments), self.name)
         # A `state_dict` only numbers the parameters, and training may have added some.
         groups = _of_each(state, lambda each: group_names(state, each.optimizer))
-        encoded.notes = {"parameter_groups": groups, "optimizers": optimizer_names(state)}
+        names = [name for name in state.optimizations if name != ONLY]
+        encoded.notes = {"parameter_groups": groups, "optimizers": names}
         return encoded
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
-        if (stored := checkpoint.state["optimizers"]) != optimizer_names(state):
+        names = [name for name in state.optimizations if name != ONLY]
+        if (stored := checkpoint.state["optimizers"]) != names:
             raise ReprotrainError(
                 f"{checkpoint.path} holds {stored or 'one optimizer'}, but build_optimizer() "
-                f"returns {optimizer_names(state) or 'one optimizer'}."
+                f"returns {names or 'one optimizer'}."
             )
         for each, groups in _paired(state, checkpoint.state["parameter_groups"]):
             if groups:
@@ -162,29 +161,24 @@ class OptimizerState(Part):
             take_moments(each.optimizer, stored["state"])
 
 
-def optimizer_names(state: State) -> list[str]:
-    """Empty if there is one."""
-    return [name for name in state.optimizations if name != ONLY]
-
-
 def _of_each(state: State, read: Callable[[Optimization], Any]) -> Any:
     return one_or_all({name: read(each) for name, each in state.optimizations.items()})
 
 
 def _paired(state: State, stored: Any) -> list[tuple[Optimization, Any]]:
-    """Each optimization with its share of what `_of_each` gave."""
+    """Pair each optimization with its share of what `_of_each` gave."""
     shares = by_name(stored, ONLY in state.optimizations)
     return [(each, shares[name]) for name, each in state.optimizations.items()]
 
 
 def group_names(state: State, optimizer: Optimizer) -> list[list[str | None]]:
-    """The parameters of each of an optimizer's groups, by name."""
+    """Name the parameters of each of an optimizer's groups."""
     names = {parameter: name for name, parameter in trainable(state, state.model).items()}
     return [[names.get(p) for p in group["params"]] for group in optimizer.param_groups]
 
 
 def trainable(state: State, model: nn.Module) -> dict[str, Tensor]:
-    """The tensors that an optimizer may hold, each under a name that a later start knows too."""
+    """Return the tensors that an optimizer may hold, under names that a later start knows too."""
     registered = {
         f"registered/{name}/{place}": tensor
         for name, entry in state.registry.items()
@@ -220,7 +214,7 @@ class Scaler(Part):
 
 
 class SavedProgress(Part):
-    """It is read before the state is built, since the task decides the model."""
+    """Saves the counters. They are read before the state is built: the task decides the model."""
 
     name = "progress"
     layout = Layout(fingerprinted=False)
@@ -234,7 +228,7 @@ class SavedProgress(Part):
 
 
 class Assets(Part):
-    """What `prepare` returned. Training prepares them again; `load` and a later run read these."""
+    """Saves what `prepare` returned, for `load` and for a later run. A resume prepares again."""
 
     name = "assets"
     layout = Layout(fingerprinted=False)  # they are in the identity

@@ -26,7 +26,7 @@ class GpuForwardState(ForwardState):
         self.size = sum(copy.nbytes for copies in self.copies.values() for copy in copies)
 
     def rewind(self) -> Changes:
-        """With one wait: a first comparison only asks for the answers that a second one uses."""
+        """Rewind with one wait: a first comparison asks for the answers that a second uses."""
         now, answers = self._read(), dict[int, Tensor]()
 
         def ask(a: Tensor, start: Tensor) -> bool:
@@ -75,7 +75,7 @@ def _equal_on_host(a: Tensor, b: Tensor) -> bool:
 
 
 def _on_gpu(state: Any) -> list[Tensor]:
-    """The dense tensors that `same` compares, in its order."""
+    """List the dense GPU tensors that `same` compares, in its order."""
     if isinstance(state, dict | Sequence) and not isinstance(state, str | bytes):
         items = state.values() if isinstance(state, dict) else state
         return [tensor for item in items for tensor in _on_gpu(item)]
@@ -91,6 +91,6 @@ def _places(tensors: list[Tensor]) -> list[tuple[int, tuple[int, ...]]]:
 
 
 def _first_of_repeats(tensor: Tensor, like: Tensor | None = None) -> Tensor:
-    """An expanded tensor cannot be written to."""
+    """Return a view without the repeats of an expanded tensor, which cannot be written to."""
     strides = (tensor if like is None else like).stride()
     return tensor.detach()[tuple(slice(None if stride else 1) for stride in strides)]

@@ -17,14 +17,14 @@ from .state import State
 
 
 def free_unused(device: torch.device) -> None:
-    """A model and its optimizer refer to themselves, so they outlive their last use."""
+    """Free the GPU memory of an earlier model and optimizer, which cycles keep alive."""
     if device.type == "cuda":
         gc.collect()
 
 
 @contextlib.contextmanager
 def offloaded(state: State) -> Iterator[None]:
-    """The tensors keep their values, but no address or gradient. So no step may follow."""
+    """Keep a state on the CPU for a while. It loses its gradients, so no step may follow."""
     for parameter in state.parameters():
         parameter.grad = None
     places = {tensor: tensor.device for tensor in _tensors(state) if tensor.is_cuda}

@@ -25,7 +25,7 @@ Scores = dict[str, dict[str, dict[str, float]]]  # by split, then by task, the m
 
 
 class Position(NamedTuple):
-    """A place in the training data."""
+    """Names a place in the training data."""
 
     data_pass: int
     cursor: int  # batches taken from this pass
@@ -74,7 +74,7 @@ class Progress:
         return Position(self.data_pass, self.cursor)
 
     def pass_goes_on(self, config: Config) -> bool:
-        """Whether the next step may take its batch from the present pass."""
+        """Tell whether the next step may take its batch from the present pass."""
         return self.phase == "open" or self.cut or config.trainer.steps_per_epoch is not None
 
     def begin_next_task(self) -> None:
@@ -105,7 +105,7 @@ class Progress:
         self.keep_decisive(config)
 
     def keep_decisive(self, config: Config) -> None:
-        """Of each task's epochs, that is the last two: `reopen` may take one back."""
+        """Drop the records that decide nothing. `reopen` may take an epoch back, so two stay."""
         tasks = range(self.task + 1)
         by_task = [[e for e in self.epochs if e["task"] == config.trainer.tasks[t]] for t in tasks]
         self.epochs = [record for records in by_task for record in records[-2:]]
@@ -113,12 +113,12 @@ class Progress:
         self.validations = [validation for each in needed for validation in each]
 
     def first_step_of_task(self, config: Config) -> int:
-        """The steps that were finished when it began."""
+        """Count the steps that were finished when this task began."""
         name = config.trainer.tasks[self.task]
         return max((record["step"] for record in self.epochs if record["task"] != name), default=0)
 
     def steps_left(self, epoch_length: int | None, config: Config) -> int | None:
-        """In this epoch. None if nothing but the data's end will stop it."""
+        """Count the steps left in this epoch. None if only the data's end will stop it."""
         limits = (epoch_length, self.epoch_steps), (config.trainer.max_steps, self.step)
         return min((most - made for most, made in limits if most is not None), default=None)
 
@@ -130,7 +130,7 @@ class Progress:
         return best_of(config, self.task_validations(config, task))
 
     def best_step(self, config: Config, task: int | None = None) -> int:
-        """The step of a task's best validation or, without one, its last step."""
+        """Return the step of a task's best validation or, without one, its last step."""
         if best := self.best(config, task):
             return best["step"]
         if task is None or task == self.task:
@@ -138,7 +138,7 @@ class Progress:
         return max(e["step"] for e in self.epochs if e["task"] == config.trainer.tasks[task])
 
     def steps_to_keep(self, config: Config) -> list[int]:
-        """The steps whose checkpoints are needed again: each task's best."""
+        """List the steps whose checkpoints are needed again: each task's best."""
         steps = [self.best_step(config, task) for task in range(self.task + 1)]
         # An extended run forgets its last, extra validation, and falls back on the best before it.
         regular = [v for v in self.task_validations(config) if not v["extra"]]
@@ -153,7 +153,7 @@ class Progress:
         return config.trainer.max_steps is not None and self.step >= config.trainer.max_steps
 
     def task_over(self, config: Config) -> bool:
-        """Whether the task ends with the current epoch."""
+        """Tell whether the task ends with the current epoch."""
         epochs = limits_of(config.trainer)["epochs"]
         enough = epochs is not None and self.task_epochs >= epochs and not self.cut
         return enough or self.at_max_steps(config) or self.stopped_early(config)

@@ -46,11 +46,11 @@ class _ExtraState(Entry):
 
 
 class _Items(dict[Any, Any]):
-    """The changed items of a dict: the rest need not travel between processes."""
+    """Holds the changed items of a dict. The rest need not travel between processes."""
 
 
 class ForwardState:
-    """Call `begin`, then `put_aside` after each shard, then `merge` on what those returned."""
+    """Undoes each shard's changes. Call `begin`, `put_aside` after each shard, then `merge`."""
 
     def __init__(self, model: nn.Module, registry: Registry, device: torch.device) -> None:
         self.device = device
@@ -72,7 +72,7 @@ class ForwardState:
         self.start: dict[str, Any] = {}
 
     def include_renormed_tables(self, model: nn.Module) -> None:
-        """An embedding with `max_norm` shortens, in place, each row that it looks up."""
+        """Also watch embeddings with `max_norm`, which shorten each row that they look up."""
         for path, module in model.named_modules():
             if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
                 self.entries[f"table '{path}'"] = Entry(module.weight)
@@ -85,7 +85,7 @@ class ForwardState:
         return self._undone(changes_between(self.start, self._read(), equal))
 
     def put_aside(self, shards: int) -> Later[Changes]:
-        """The same, for a caller that needs the changes only after so many shards."""
+        """Rewind, for a caller that needs the changes only after so many shards."""
         return Later(self.rewind, at_once=True)
 
     def merge(self, shards: Sequence[tuple[int, Changes]]) -> None:
@@ -152,7 +152,7 @@ def changes_between(starts: Mapping[str, Any], states: Mapping[str, Any], equal:
 
 
 def equal(a: Tensor, b: Tensor) -> bool:
-    """For two of one shape and type."""
+    """Compare two tensors of one shape and dtype, NaN being equal to NaN."""
     if a.is_sparse:
         a, b = a.coalesce(), b.coalesce()
         return same(a.indices(), b.indices()) and same(a.values(), b.values())
@@ -162,7 +162,7 @@ def equal(a: Tensor, b: Tensor) -> bool:
 
 
 def same(a: Any, b: Any, equal: Equal = equal) -> bool:
-    """Whether two states are equal, NaN being equal to NaN."""
+    """Tell whether two states are equal, NaN being equal to NaN."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) and equal(a, b)
     if type(a) is not type(b):
@@ -186,12 +186,12 @@ def _whole(start: Any, change: Any) -> Any:
 
 
 def copied(state: Any) -> Any:
-    """A deep copy whose tensors have no autograd history."""
+    """Return a deep copy whose tensors have no autograd history."""
     if isinstance(state, Tensor):
         return state.detach().clone()
     if isinstance(state, dict):
-        twin = copy.copy(state)
+        result = copy.copy(state)
         for key, value in state.items():
-            twin[key] = copied(value)
-        return twin
+            result[key] = copied(value)
+        return result
     return [copied(item) for item in state] if type(state) is list else copy.deepcopy(state)

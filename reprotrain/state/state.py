@@ -3,11 +3,11 @@
 A resume drifts when something that training changes is not saved, or is saved and not loaded. That
 happens wherever the things to save are listed by hand, once for each use. Here each is a `Part`,
 which says how it is read and loaded. Saving, loading, the fingerprint and `export` all walk the one
-table of them, in `parts.py`.
+table of them, in `training/parts.py`.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, ClassVar, SupportsFloat, TypeVar
 
@@ -19,8 +19,8 @@ from ..errors import ReprotrainError
 from ..optim.optimization import Optimization, one_or_all
 from ..optim.optimizers import parameters_of
 from ..processes.group import Group
-from ..program import user_calls
-from ..program.user_calls import TrainerProtocol, scope_of
+from ..program.registered import tensors_of
+from ..program.user_calls import TrainerProtocol, calling, scope_of
 from ..storage.checkpoint import Checkpoint
 from ..storage.snapshot import Encoded, Layout, Snapshot
 from .gpu_shard_merge import GpuForwardState
@@ -31,7 +31,7 @@ P = TypeVar("P", bound="Part")
 
 
 class Part:
-    """One named part of the state. Each state has an instance of its own."""
+    """Reads and loads one named part of the state. Each state has an instance of its own."""
 
     name: ClassVar[str]
     layout: ClassVar[Layout] = Layout()
@@ -53,7 +53,7 @@ class Part:
 
 
 class Extension(Part):
-    """A part that also has a say in training. The step and the loop call each one that there is."""
+    """Adds a say in training to a part. The step and the loop call each one that there is."""
 
     title: ClassVar[str]  # for messages
     # A part that is made from a task's best checkpoint is newer than that checkpoint. So a later
@@ -62,7 +62,7 @@ class Extension(Part):
     made_from_the_best: ClassVar[bool] = False
 
     def begin_task(self, state: "State") -> None:
-        """The state has the weights that a task starts from. Not called when it is only loaded."""
+        """Start from the weights that a task begins with. A loaded state does not call this."""
 
     def check(self, state: "State") -> None:
         """Refuse, before the first step, what would fail later."""
@@ -75,18 +75,18 @@ class Extension(Part):
         return None
 
     def tensors(self) -> list[Tensor]:
-        """Those that it keeps on the device, so that they can make room."""
+        """List the tensors that it keeps on the device, so that they can be offloaded."""
         return []
 
     def after_update(self, state: "State") -> None:
-        """The weights have just changed. Change the part, alike on every process."""
+        """Follow an update of the weights, alike on every process."""
 
     def evaluating(self, state: "State") -> AbstractContextManager[None]:
         """Put other weights into the model while it is scored, and then the trained ones back."""
         return contextlib.nullcontext()
 
     def work_at_task_end(self, config: Config) -> str | None:
-        """What `end_task` is about to do, for the log; None if it need not be called."""
+        """Name the work of `end_task` for the log, or return None if it need not be called."""
         return None
 
     def end_task(self, best: "State", data: Any, group: Group) -> None:
@@ -97,38 +97,30 @@ class Extension(Part):
 
 
 class State:
-    """`building.py` makes one. A trainer has one at a time, as it holds registered objects."""
+    """Holds a run's state, as `building.py` makes it. A trainer can have one at a time."""
 
     def __init__(
-        self,
-        trainer: TrainerProtocol,
-        progress: Progress,
-        model: nn.Module,
-        parts: Iterable[Part],
+        self, trainer: TrainerProtocol, progress: Progress, model: nn.Module, parts: list[Part]
     ) -> None:
         self.trainer, self.config, self.device = trainer, trainer.config, trainer.device
-        self.progress = progress
-        self.model = model
+        self.progress, self.model, self.parts = progress, model, parts
         self.optimizations: dict[str, Optimization] = {}  # they are built for the model, so later
         self.registry = scope_of(trainer).registry
-        self.parts = list(parts)
         self.extensions = [part for part in self.parts if isinstance(part, Extension)]
         # Surrounds the work that processes share, where `shared_work.py` may watch it.
         self.sharing: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
         self.calls_loss_twice = False  # for one shard of a step
-        scope_of(trainer).reserved_metrics = (
-            "loss",
-            *(part.name for part in self.extensions if type(part).penalty is not Extension.penalty),
-        )
+        penalties = [e.name for e in self.extensions if type(e).penalty is not Extension.penalty]
+        scope_of(trainer).reserved_metrics = ("loss", *penalties)
 
     @property
     def optimization(self) -> Optimization:
-        """The only one, or the first."""
+        """Return the only optimization, or the first."""
         assert self.optimizations, "this state was loaded only to predict"
         return next(iter(self.optimizations.values()))
 
     def optimizers(self) -> Any:
-        """As `build_optimizer` returned them: one, or a dict."""
+        """Return the optimizers as `build_optimizer` did: one, or a dict."""
         return one_or_all({name: each.optimizer for name, each in self.optimizations.items()})
 
     def optimized(self) -> list[Tensor]:
@@ -137,7 +129,7 @@ class State:
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """With the weights that are to be scored, which an extension may choose."""
+        """Put in the weights that are to be scored, which an extension may choose."""
         with contextlib.ExitStack() as stack:
             for extension in self.extensions:
                 stack.enter_context(extension.evaluating(self))
@@ -167,20 +159,18 @@ class State:
     def calling(
         self, purpose: str, counter: int = 0, *, task: int | None = None, **options: Any
     ) -> AbstractContextManager[list[Reading]]:
-        """The door, at this state's counters. `task` names an earlier one, to be evaluated."""
-        return user_calls.calling(
-            self.trainer, self.progress.counters(task), purpose, counter, **options
-        )
+        """Key a call at this state's counters. `task` names an earlier one, to be evaluated."""
+        return calling(self.trainer, self.progress.counters(task), purpose, counter, **options)
 
     def forward_state(self) -> ForwardState:
         kind = GpuForwardState if self.device.type == "cuda" else ForwardState
         return kind(self.model, self.registry, self.device)
 
     def parameters(self) -> list[Tensor]:
-        """The model's parameters, then any others that the optimizer has."""
+        """List the model's parameters, then any others that an optimizer has."""
         own = dict.fromkeys(self.model.parameters())
         others = [p for p in self.optimized() if p not in own]
-        registered = self.registry.tensors() if others else set()
+        registered = {t for entry in self.registry.values() for t in tensors_of(entry.target)}
         if lost := [list(p.shape) for p in others if p not in registered]:
             raise ReprotrainError(
                 f"The optimizer trains tensors of shapes {lost} that are not in the model, so no "
@@ -189,7 +179,7 @@ class State:
         return [*own, *others]
 
     def reopen(self) -> None:
-        """If the run has been extended, forget what was done only because it ended here."""
+        """Forget what was done only because the run ended here, if it has been extended."""
         if self.progress.step and self.progress.reopen(self.config):
             for extension in self.extensions:
                 extension.reopen_task(self)

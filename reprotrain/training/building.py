@@ -20,16 +20,15 @@ from ..errors import ReprotrainError
 from ..log import log
 from ..model import weights
 from ..model.modes import back_to_train_mode
-from ..optim.carry_over import kind_of, take_moments
 from ..optim.optimization import ONLY, Optimization
-from ..optim.optimizers import parameters_of
+from ..optim.optimizers import kind_of, parameters_of, take_moments
 from ..program.inventory import Inventory
 from ..program.user_calls import TrainerProtocol, calling, scope_of
 from ..state.attributes import Attributes
 from ..state.core_parts import Registered, model_state
 from ..state.offload import free_unused
 from ..state.progress import Progress
-from ..state.state import Part, State
+from ..state.state import State
 from ..storage.checkpoint import Checkpoint
 from ..storage.snapshot import Encoded
 from ..torch_private import tree_map_only
@@ -41,11 +40,10 @@ _in_use: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary(
 
 
 def initial_state(trainer: TrainerProtocol, data: Data, parent: Checkpoint | None) -> State:
-    """The state before the first step, from the seed and the parent, if there is one."""
-    state = _with_model(trainer, Progress())
-    if parent is not None and (
-        new := weights.inherit(state.model, model_state(parent), state.device)
-    ):
+    """Build the state before the first step, from the seed and the parent, if there is one."""
+    state = _new_state(trainer, Progress())
+    new = [] if parent is None else weights.inherit(state.model, model_state(parent), state.device)
+    if new:
         log.warning(f"Not in the parent run, so newly initialised: {', '.join(new)}.")
     state.progress.horizon = planned_steps(trainer, state.progress, data)
     state.optimizations = _build_optimizations(state)
@@ -60,7 +58,7 @@ def initial_state(trainer: TrainerProtocol, data: Data, parent: Checkpoint | Non
 def restored_state(
     trainer: TrainerProtocol, checkpoint: Checkpoint, data: Data | None = None, drifts: bool = False
 ) -> State:
-    """The state that a checkpoint holds. With `data`, the trainer gets its attributes back too.
+    """Build the state that a checkpoint holds. With `data`, the trainer's attributes come too.
 
     `drifts` accepts a stream that has changed.
     """
@@ -79,7 +77,7 @@ def reloaded_state(
         untrained.part(Attributes).leave_task(untrained)
         untrained.model, untrained.optimizations = nn.Module(), {}  # to make room on the device
         return restored_state(trainer, checkpoint, data, drifts)
-    state = State(trainer, progress, untrained.model, _new_parts(trainer))
+    state = _new_state(trainer, progress, untrained.model)
     if progress.horizon != untrained.progress.horizon and schedule_reads_length(trainer):
         state.registry.unseal(building=True)
         state.optimizations = _build_optimizations(state)
@@ -110,15 +108,15 @@ def _loaded(
 
 
 def blank_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
-    """A state with a checkpoint's counters, and a model and an optimizer as newly built."""
-    state = _with_model(trainer, Progress.from_plain(checkpoint.progress()))
+    """Build a state with a checkpoint's counters, but an untrained model and optimizer."""
+    state = _new_state(trainer, Progress.from_plain(checkpoint.progress()))
     state.optimizations = _build_optimizations(state)
     return state
 
 
 def predicting_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
-    """What a forward pass needs of a checkpoint or an export. It has no optimizer."""
-    state = _with_model(trainer, Progress.from_plain(checkpoint.progress()))
+    """Build what a forward pass needs from a checkpoint or an export. It has no optimizer."""
+    state = _new_state(trainer, Progress.from_plain(checkpoint.progress()))
     scope_of(trainer).optimizer_names = tuple(checkpoint.state["optimizers"])
     state.part(Attributes).watch(state, None)
     state.load(checkpoint, only_for_prediction=True)
@@ -126,7 +124,7 @@ def predicting_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
 
 
 class PreviousTask(NamedTuple):
-    """What a task's best state leaves to the next. The weights and moments are on the host."""
+    """Holds what a task's best state leaves to the next, with weights and moments on the CPU."""
 
     weights: dict[str, Any]
     registered: Any
@@ -160,12 +158,10 @@ def begin_next_task(state: State, previous: PreviousTask, data: Data) -> None:
     _begin_task(state, data)
 
 
-def _with_model(trainer: TrainerProtocol, progress: Progress) -> State:
-    return State(trainer, progress, _build_model(trainer, progress), _new_parts(trainer))
-
-
-def _new_parts(trainer: TrainerProtocol) -> list[Part]:
-    return [part() for part in PARTS if part.is_used(trainer)]
+def _new_state(trainer: TrainerProtocol, progress: Progress, model: Any = None) -> State:
+    """Return a state without optimizers. Its model is newly built, unless one is given."""
+    model = _build_model(trainer, progress) if model is None else model
+    return State(trainer, progress, model, [part() for part in PARTS if part.is_used(trainer)])
 
 
 def _begin_task(state: State, data: Data) -> None:
@@ -179,9 +175,8 @@ def _build_model(trainer: TrainerProtocol, progress: Progress) -> nn.Module:
     with calling(trainer, progress.counters(), "model", progress.task):
         model = trainer.build_model()
     if not isinstance(model, nn.Module):
-        raise ReprotrainError(
-            f"build_model() must return an nn.Module, not a {type(model).__name__}."
-        )
+        found = type(model).__name__
+        raise ReprotrainError(f"build_model() must return an nn.Module, not a {found}.")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ReprotrainError(
             "The model has lazy parameters. Run a batch through it in build_model()."
@@ -212,7 +207,7 @@ def _build_optimizations(state: State) -> dict[str, Optimization]:
 
 
 def optimizers_for(trainer: TrainerProtocol, model: nn.Module) -> dict[str, Optimizer]:
-    """Call it inside the door."""
+    """Call `build_optimizer`, and return its optimizers by name. Use it within `calling`."""
     built = trainer.build_optimizer(model)
     if isinstance(built, Optimizer):
         return {ONLY: built}

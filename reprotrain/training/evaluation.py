@@ -31,7 +31,7 @@ _ROUND = 4  # batches that a process evaluates between two looks for a signal
 
 
 class NamedLosses(dict[str, Any]):
-    """What the default `eval_step` returns for a dict of losses. A subclass may add to it."""
+    """Marks the dict of losses that the default `eval_step` returns. A subclass may add to it."""
 
     def __init__(self, terms: Mapping[str, Any]) -> None:
         super().__init__(terms)
@@ -112,8 +112,8 @@ def _copied(output: Any) -> Any:
 def _score(
     state: State, done: list[_Evaluated], earlier: list[Reading], examples: int, task: int | None
 ) -> dict[str, float]:
-    counts = [each.counts for each in done]
-    with state.calling("eval/score", task=task, examples=examples, batch_counts=counts) as logged:
+    scope_of(state.trainer).batch_counts = [each.counts for each in done]
+    with state.calling("eval/score", task=task, examples=examples) as logged:
         scores = state.trainer.score([each.output for each in done])
     if not isinstance(scores, Mapping):
         raise ReprotrainError(
@@ -135,7 +135,7 @@ def with_derived(
 
 
 def losses_of(trainer: TrainerProtocol, model: Any, batch: Any) -> Any:
-    """The default `eval_step`: the loss or, with several optimizers, each one's."""
+    """Return the loss or, with several optimizers, each one's. It is the default `eval_step`."""
     if not (names := scope_of(trainer).optimizer_names):
         loss = resolved(trainer.loss(model, batch))
         return NamedLosses(loss) if type(loss) is dict else loss
@@ -147,7 +147,7 @@ def losses_of(trainer: TrainerProtocol, model: Any, batch: Any) -> Any:
 
 
 def mean_of(trainer: TrainerProtocol, outputs: list[Any]) -> dict[str, float]:
-    """The default score: the mean of each named output, weighted by the batches' counts."""
+    """Return each named output's mean, weighted by the counts. It is the default `score`."""
     meter = Meter()
     for output, counts in zip(outputs, scope_of(trainer).batch_counts, strict=True):
         if isinstance(output, list | tuple):
@@ -170,5 +170,5 @@ def mean_of(trainer: TrainerProtocol, outputs: list[Any]) -> dict[str, float]:
 
 
 def _weight(counts: Counts, name: str) -> float:
-    """An output that has no count of its own, such as an accuracy, goes by the first."""
+    """Return an output's count. One that has none, such as an accuracy, goes by the first."""
     return counts.get(name, next(iter(counts.values()))) if isinstance(counts, dict) else counts

@@ -9,7 +9,7 @@ gradients are added in one fixed tree. A process is only a place where some of t
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,7 +24,7 @@ from ..determinism.tree_sum import Gradients, TreeSum
 from ..errors import ReprotrainError
 from ..gpu.transfers import Later, ask_for, number_in
 from ..losses import whole_batch
-from ..losses.terms import count_of, has_nothing, terms_of, total_counts
+from ..losses.terms import count_of, terms_of, total_counts
 from ..losses.whole_batch import Function, Rows, WholeBatch
 from ..model import compiling
 from ..processes.group import Group
@@ -42,9 +42,9 @@ _LONE_EXAMPLE = (
 
 @dataclass(slots=True)
 class SharedBatch:
-    """This process's shards of a batch, and what all processes know of the whole."""
+    """Holds this process's shards of a batch, and what all processes know of the whole."""
 
-    shards: list[Shard]
+    mine: dict[int, Shard]  # by number, those that have anything to compute
     counts: list[Counts]  # of every shard that has examples, in order
     last: int | None  # the number of the last shard that has anything to compute
     digest: str
@@ -52,29 +52,28 @@ class SharedBatch:
 
 @dataclass(slots=True)
 class ShardReport:
-    """What the other processes learn of a shard, its gradient aside."""
+    """Holds what the other processes learn of a shard, its gradient aside."""
 
     number: int
     indices: Sequence[int]
-    terms: list[Reading]
-    logged: list[Reading]
-    changes: Later[Changes]
+    changes: Later[Changes]  # to buffers and registered state
     generators: dict[str, Any] | None  # as the last shard left them
+    terms: Sequence[Reading] = ()
+    logged: Sequence[Reading] = ()
     rows: Rows | None = None  # if the loss is a `WholeBatch`
     checks: Sequence[Later[None]] = ()  # each may refuse the step, so call them before an update
 
 
 class Backward:
-    """With `repeatable`, `gradients` never changes the state, so it may be called again.
+    """Computes a batch's gradient, shard by shard.
 
+    With `repeatable`, `gradients` never changes the state, so a closure may call it again.
     Otherwise a step's only shard changes buffers in place, which spares a copy of them.
     """
 
     def __init__(self, state: State, group: Group, repeatable: bool) -> None:
-        self.state, self.group = state, group
-        self.trainer = state.trainer
+        self.state, self.group, self.parameters = state, group, state.parameters()
         self.config = config = state.config.trainer
-        self.parameters = state.parameters()
         self.autocast = autocast(config, state.device)
         self.compiled: Callable[[], contextlib.AbstractContextManager[None]] = (
             compiling.Compiled(state.model).training if config.compile else contextlib.nullcontext
@@ -87,25 +86,21 @@ class Backward:
 
     def gradients(self, batch: SharedBatch, phase: Phase) -> list[ShardReport]:
         """Leave the whole batch's gradient on the parameters. Return every shard's report."""
-        mine = {s.number: s for s in batch.shards if not has_nothing(s.counts)}
         functions: list[Function] = []  # of this process's `WholeBatch`es
         self._clear_gradients()
         if self.rewinds:
             self.forward_state.begin()
         with phase.others_frozen() if phase.others else contextlib.nullcontext():
             if self.config.shards == 1:  # nothing to add, so the gradient may stay where it is
-                return [self._shard(shard, batch, phase, functions) for shard in mine.values()]
-            reports = self._summed(mine, lambda shard: self._shard(shard, batch, phase, functions))
+                return [self._shard(s, batch, phase, functions) for s in batch.mine.values()]
+            reports = self._summed(batch, lambda shard: self._shard(shard, batch, phase, functions))
             if any(report.rows is not None for report in reports):
                 self.state.calls_loss_twice = True
-                self._through_the_function(functions, mine, reports, batch, phase)
-            self._hand_over(reports)
+                self._second_pass(functions, reports, batch, phase)
+            # Go on from the last shard's draws, as an optimizer's hook would in a plain loop.
+            if reports and reports[-1].generators is not None:
+                set_generator_states(reports[-1].generators, self.state.device)
             return reports
-
-    def _hand_over(self, reports: list[ShardReport]) -> None:
-        """Go on from the last shard's draws, as an optimizer's hook would in a plain loop."""
-        if reports and reports[-1].generators is not None:
-            set_generator_states(reports[-1].generators, self.state.device)
 
     def merge(self, reports: list[ShardReport]) -> list[Reading]:
         """Take over the changes that the shards made to the state."""
@@ -120,14 +115,15 @@ class Backward:
         return logged
 
     def _summed(
-        self, mine: dict[int, Shard], compute: Callable[[Shard], ShardReport]
+        self, batch: SharedBatch, compute: Callable[[Shard], ShardReport]
     ) -> list[ShardReport]:
+        """Compute this process's shards, and add all processes' gradients in the fixed tree."""
         reports: list[ShardReport] = []
 
         def leaf(number: int) -> Gradients | None:
-            if number not in mine:
+            if number not in batch.mine:
                 return None
-            reports.append(compute(mine[number]))
+            reports.append(compute(batch.mine[number]))
             gradients = Gradients.of([parameter.grad for parameter in self.parameters])
             self._clear_gradients()
             return gradients
@@ -142,94 +138,37 @@ class Backward:
     def _shard(
         self, shard: Shard, batch: SharedBatch, phase: Phase, functions: list[Function]
     ) -> ShardReport:
-        rows, values = None, []
+        """Run one shard forward and backward. Of several, a `WholeBatch` only gives its rows."""
+        rows, terms = None, []
         with self._computing(shard, phase) as (loss, logged):
             if not isinstance(loss, WholeBatch):
-                values = self._backward(loss, shard.counts, batch, phase)
+                terms = self._backward(loss, shard.counts, batch, phase)
             elif self.config.shards == 1:
-                values = self._apply(loss.function, loss.tensors, batch, phase, logged)
+                terms, own = self._apply(loss.function, loss.tensors, batch, phase)
+                logged += own
             else:
                 rows = whole_batch.rows_of(loss, len(shard.indices))
                 functions.append(loss.function)
-        return self._report(shard, batch, values, logged, rows)
-
-    def _through_the_function(
-        self,
-        functions: list[Function],
-        mine: dict[int, Shard],
-        reports: list[ShardReport],
-        batch: SharedBatch,
-        phase: Phase,
-    ) -> None:
-        """The process that has the first shard applies it. Its parameters count to that shard."""
-        rows = {report.number: report.rows for report in reports if report.rows is not None}
-        if len(rows) < len(reports):
-            raise ReprotrainError(
-                "loss() must return a WholeBatch for all of a step's shards, or none."
-            )
-        found: Any = None
-        if reports[0].number in mine:
-            logged: list[Reading] = []
-            leaves = {number: whole_batch.as_leaves(each) for number, each in rows.items()}
-            arguments = whole_batch.joined([*rows.values()], [*leaves.values()], self.state.device)
-            values = self._apply(functions[0], arguments, batch, phase, logged)
-            checks = self._check(whole_batch.check_function, self._put_aside())
-            gradients = {n: [leaf.grad for leaf in each] for n, each in leaves.items()}
-            if self.group.size > 1:
-                ask_for(g for each in gradients.values() for g in each if g is not None)
-            found = values, logged, checks, gradients
-        [(reports[0].terms, logged, checks, wanted)] = filter(None, self.group.gather(found))
-        reports[0].logged += logged
-
-        def again(shard: Shard) -> ShardReport:
-            with self._computing(shard, phase) as (loss, _):
-                second = whole_batch.rows_of(loss, len(shard.indices))
-                check = self._check(whole_batch.check_passes, rows[shard.number], second)
-                whole_batch.pass_back(loss, wanted[shard.number])
-            return replace(self._report(shard, batch, [], [], None), checks=check)
-
-        second = self._summed(mine, again)
-        reports[0].checks = [*checks, *(check for report in second for check in report.checks)]
-        reports[-1].generators = second[-1].generators
-
-    def _check(self, check: Callable[..., None], *arguments: Any) -> list[Later[None]]:
-        return [Later(functools.partial(check, *arguments), at_once=not self.on_gpu)]
-
-    def _apply(
-        self,
-        function: Function,
-        arguments: Sequence[Tensor],
-        batch: SharedBatch,
-        phase: Phase,
-        logged: list[Reading],
-    ) -> list[Reading]:
-        """A `WholeBatch`'s function, forward and backward."""
-        key, variant = self.state.progress.step * self.config.shards, f"{phase.key}/whole"
-        examples = max(len(argument) if argument.dim() else 1 for argument in arguments)
-        with self.state.calling("compute", key, examples=examples, variant=variant) as own:
-            with self.autocast():
-                loss = function(*arguments)
-            values = self._backward(loss, total_counts(batch.counts), batch, phase)
-        logged += own
-        return values
+        return self._report(shard, batch, terms=terms, logged=logged, rows=rows)
 
     @contextlib.contextmanager
     def _computing(self, shard: Shard, phase: Phase) -> Iterator[tuple[Any, list[Reading]]]:
         """Call `loss`. The backward pass belongs inside, under the same key."""
         state, examples = self.state, len(shard.indices)
         key = state.progress.step * self.config.shards + shard.number
+        named = [phase.name] if phase.name else []  # with several optimizers
         try:
             if self.on_gpu:
-                ahead = shard.upload and not shard.upload.is_used and shard.upload
+                ahead = shard.upload if shard.upload and not shard.upload.is_used else None
                 inputs = (ahead or Upload(shard.batch, state.device)).arrived()
-            else:  # `loss` may change its batch in place
-                inputs = copied(shard.batch) if phase.shares_its_batch else shard.batch
+            else:  # `loss` may change its batch in place, and another call may need it
+                inputs = copied(shard.batch) if named or phase.has_closure else shard.batch
             with (
                 state.calling("compute", key, examples=examples, variant=phase.key) as logged,
                 self.compiled(),
             ):
                 with self.autocast():
-                    loss = self.trainer.loss(state.model, inputs, *phase.arguments)
+                    loss = state.trainer.loss(state.model, inputs, *named)
                 yield loss, logged
         except Exception as error:
             where = f"step {state.progress.step + 1}, {phase.name and phase.name + ', '}"
@@ -256,25 +195,73 @@ class Backward:
             objective.backward()
         return [(name, number_in(t), count_of(own, name)) for name, t in terms.items()]
 
-    def _report(
-        self,
-        shard: Shard,
-        batch: SharedBatch,
-        values: list[Reading],
-        logged: list[Reading],
-        rows: Rows | None,
-    ) -> ShardReport:
+    def _report(self, shard: Shard, batch: SharedBatch, **found: Any) -> ShardReport:
+        """Put a shard's changes to the state aside, and describe it for the other processes."""
         changes = self._put_aside()
         hands_over = self.group.size > 1 and shard.number == batch.last
         generators = generator_states(self.state.device) if hands_over else None
-        return ShardReport(shard.number, shard.indices, values, logged, changes, generators, rows)
+        return ShardReport(shard.number, shard.indices, changes, generators, **found)
 
     def _put_aside(self) -> Later[Changes]:
+        """Undo what a shard has changed in the state, and return those changes."""
         return self.forward_state.put_aside(self.config.shards) if self.rewinds else _NO_CHANGES
 
     def _clear_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None
+
+    # The rest is for a loss over the whole batch, which `losses/whole_batch.py` explains.
+
+    def _second_pass(
+        self, applied: list[Function], reports: list[ShardReport], batch: SharedBatch, phase: Phase
+    ) -> None:
+        """Differentiate the function on all rows, and pass each shard's rows' gradient back.
+
+        The process with the first shard applies it, and its parameters count to that shard.
+        """
+        rows = {report.number: report.rows for report in reports if report.rows is not None}
+        if len(rows) < len(reports):
+            raise ReprotrainError(
+                "loss() must return a WholeBatch for all of a step's shards, or none."
+            )
+        found: Any = None
+        if reports[0].number in batch.mine:
+            leaves = {number: whole_batch.as_leaves(each) for number, each in rows.items()}
+            arguments = whole_batch.joined([*rows.values()], [*leaves.values()], self.state.device)
+            terms, logged = self._apply(applied[0], arguments, batch, phase)
+            checks = self._check(whole_batch.check_function, self._put_aside())
+            gradients = {n: [leaf.grad for leaf in each] for n, each in leaves.items()}
+            if self.group.size > 1:
+                ask_for(g for each in gradients.values() for g in each if g is not None)
+            found = terms, logged, checks, gradients
+        [(reports[0].terms, logged, checks, wanted)] = filter(None, self.group.gather(found))
+        reports[0].logged = [*reports[0].logged, *logged]
+
+        def again(shard: Shard) -> ShardReport:
+            with self._computing(shard, phase) as (loss, _):
+                second = whole_batch.rows_of(loss, len(shard.indices))
+                check = self._check(whole_batch.check_passes, rows[shard.number], second)
+                whole_batch.pass_back(loss, wanted[shard.number])
+            return self._report(shard, batch, checks=check)
+
+        second = self._summed(batch, again)
+        reports[0].checks = [*checks, *(check for report in second for check in report.checks)]
+        reports[-1].generators = second[-1].generators
+
+    def _check(self, check: Callable[..., None], *arguments: Any) -> list[Later[None]]:
+        """Run a check now or, on a GPU, once the host has to wait anyway."""
+        return [Later(functools.partial(check, *arguments), at_once=not self.on_gpu)]
+
+    def _apply(
+        self, function: Function, arguments: Sequence[Tensor], batch: SharedBatch, phase: Phase
+    ) -> tuple[list[Reading], list[Reading]]:
+        """Run a `WholeBatch`'s function both ways. Return its terms, and what it has logged."""
+        key, variant = self.state.progress.step * self.config.shards, f"{phase.key}/whole"
+        examples = max(len(argument) if argument.dim() else 1 for argument in arguments)
+        with self.state.calling("compute", key, examples=examples, variant=variant) as logged:
+            with self.autocast():
+                loss = function(*arguments)
+            return self._backward(loss, total_counts(batch.counts), batch, phase), logged
 
 
 def some_of(indices: Sequence[int], most: int = 64) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator
 
 from ..storage import journal
 from .loop_events import BetweenSteps, EpochBegan, Event, StepBegins, Stepped
-from .stages import Stages
+from .stages import Stages, source_of
 from .step import Step
 
 
@@ -29,8 +29,9 @@ def run_epoch(stages: Stages) -> Generator[Event, None, None]:
 
 
 def _steps(stages: Stages) -> Iterator[Event]:
+    """Train the steps that the open epoch has left, and validate where that is due."""
     state, progress, group = stages.state, stages.state.progress, stages.group
-    source = stages.source()
+    source = source_of(state, stages.data)
     steps = progress.steps_left(source.epoch_length(progress.data_pass), state.config)
     yield EpochBegan(None if steps is None else progress.epoch_steps + steps)
     if stages.validation_is_due():  # a kill may have come between a step and its validation
@@ -38,7 +39,7 @@ def _steps(stages: Stages) -> Iterator[Event]:
 
     step = Step(state, group)
     with source.reading(steps, group, stages.workers, stages.watch_loading) as upcoming:
-        for take in upcoming:
+        for take in upcoming:  # a stream is read only at `take`, after a checkpoint may be made
             if stages.stopped_early:
                 break
             yield BetweenSteps()
@@ -49,7 +50,7 @@ def _steps(stages: Stages) -> Iterator[Event]:
             result = step(shards)
             line = journal.line_of(result.record)
             progress.count_step(batch.after, line, result.meter)
-            stages.end_step(result)
+            stages.call_hook("on_step_end", progress.step, result.meter.means)
             if "on_step_end" in stages.hooks and step.is_outdated():
                 step = Step(state, group)
             yield Stepped(result, line)

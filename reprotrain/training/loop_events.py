@@ -11,7 +11,7 @@ from .step import StepResult
 
 @dataclass(slots=True)
 class EpochBegan:
-    """Also when a resumed run goes on within one."""
+    """An epoch has begun, or a resumed run goes on within one."""
 
     steps: int | None  # that it will have at its end; None if only a stream's end will tell
 
@@ -55,18 +55,10 @@ class EpochClosed:
 
 @dataclass(slots=True)
 class Finished:
-    """Not from the loop, but from its driver, after the final test."""
+    """The final test is done. This comes from the loop's driver, not from the loop."""
 
     result: dict[str, Any]
 
 
-Event = (
-    EpochBegan
-    | BetweenSteps
-    | StepBegins
-    | Stepped
-    | Validated
-    | TaskEnding
-    | EpochClosed
-    | Finished
-)
+_StepEvent = BetweenSteps | StepBegins | Stepped
+Event = EpochBegan | _StepEvent | Validated | TaskEnding | EpochClosed | Finished

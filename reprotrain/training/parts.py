@@ -7,37 +7,27 @@ namespace.
 """
 
 from ..continual.consolidation import Consolidation
-from ..data.saved_orders import SavedOrders
+from ..data.batches import SavedOrders
 from ..data.stream_place import StreamPass
+from ..state import core_parts as core
 from ..state.attributes import Attributes
 from ..state.averaging import Average
-from ..state.core_parts import (
-    Assets,
-    Buffers,
-    Generators,
-    OptimizerState,
-    Registered,
-    SavedProgress,
-    Scaler,
-    Schedule,
-    Weights,
-)
 from ..state.state import Part
 
 # In the order of loading. A registered module may be within the model, whose own values come last.
 PARTS: list[type[Part]] = [
-    Generators,
-    Registered,
-    Weights,
-    Buffers,
-    OptimizerState,
-    Schedule,
-    Scaler,
-    Consolidation,
-    Average,
-    SavedProgress,
-    SavedOrders,
-    StreamPass,
-    Attributes,
-    Assets,
+    core.Generators,  # the RNG states, for readers of the format
+    core.Registered,  # what the user has passed to `self.register`
+    core.Weights,  # the model's `state_dict`
+    core.Buffers,  # what that leaves out, and which parameters are frozen
+    core.OptimizerState,
+    core.Schedule,
+    core.Scaler,  # fp16's loss scale
+    Consolidation,  # EWC's Fisher information and weights, for each finished task
+    Average,  # the moving average of the weights
+    core.SavedProgress,  # the counters, the epoch's running means and the best validation
+    SavedOrders,  # the batches that the epoch has left
+    StreamPass,  # the place in a stream
+    Attributes,  # whatever else training has changed in the trainer, the model or the data
+    core.Assets,  # what `prepare` returned, such as a vocabulary
 ]

@@ -25,19 +25,9 @@ class Phase:
     name: str  # its optimizer's
     optimization: Optimization
     parameters: list[Tensor]
-    others: list[Tensor]
-    key: str = ""  # is added to the purpose of each call
-    has_closure: bool = False
-
-    @property
-    def shares_its_batch(self) -> bool:
-        """With other phases, or between the calls of its closure."""
-        return self.name != ONLY or self.has_closure
-
-    @property
-    def arguments(self) -> tuple[str, ...]:
-        """Those of `loss`, after the batch."""
-        return () if self.name == ONLY else (self.name,)
+    others: list[Tensor]  # the parameters that its optimizer does not hold
+    key: str  # is added to the purpose of each call
+    has_closure: bool
 
     @contextlib.contextmanager
     def others_frozen(self) -> Iterator[None]:
@@ -52,51 +42,40 @@ class Phase:
                 parameter.requires_grad_(True)
 
 
-class Phases:
-    def __init__(self, state: State, parameters: list[Tensor]) -> None:
-        self.state, self.parameters = state, parameters
-        self.with_closure = {
-            name
-            for name, each in state.optimizations.items()
-            if _gets_closure(state, each.optimizer)
-        }
-
-    def of_this_step(self) -> list[Phase]:
-        if (only := self.state.optimizations.get(ONLY)) is not None:
-            return [Phase(ONLY, only, self.parameters, [], "", bool(self.with_closure))]
-        return [self._phase(name, number) for number, name in enumerate(self._names())]
-
-    def _phase(self, name: str, number: int) -> Phase:
-        """Made for each step, since an optimizer may have been given more parameters."""
-        optimization = self.state.optimizations[name]
+def phases_of(state: State, parameters: list[Tensor], with_closure: set[str]) -> list[Phase]:
+    """Return the coming step's phases. An optimizer may have gained parameters since the last."""
+    if (only := state.optimizations.get(ONLY)) is not None:
+        return [Phase(ONLY, only, parameters, [], "", ONLY in with_closure)]
+    phases = []
+    for number, name in enumerate(_names(state)):
+        optimization = state.optimizations[name]
         held = set(parameters_of(optimization.optimizer))
-        own = [parameter for parameter in self.parameters if parameter in held]
-        others = [parameter for parameter in self.parameters if parameter not in held]
-        return Phase(name, optimization, own, others, f"/{number}", name in self.with_closure)
-
-    def _names(self) -> list[str]:
-        state = self.state
-        with state.calling("phases", state.progress.step):
-            given = state.trainer.phases
-            names: Any = given() if callable(given) else given
-            names = [] if isinstance(names, str) or names is None else list(names)
-        if not names:
-            raise ReprotrainError("phases() must return a list of one or more optimizers' names.")
-        for name in names:
-            if name not in state.optimizations:
-                raise ReprotrainError(
-                    f"phases() names '{name}', which build_optimizer() did not return. "
-                    + suggestion(str(name), state.optimizations)
-                )
-        return list(names)
+        own = [parameter for parameter in parameters if parameter in held]
+        others = [parameter for parameter in parameters if parameter not in held]
+        phases.append(Phase(name, optimization, own, others, f"/{number}", name in with_closure))
+    return phases
 
 
-def _gets_closure(state: State, optimizer: torch.optim.Optimizer) -> bool:
+def _names(state: State) -> list[str]:
+    with state.calling("phases", state.progress.step):
+        given = state.trainer.phases
+        names: Any = given() if callable(given) else given
+        names = [] if isinstance(names, str) or names is None else list(names)
+    if not names:
+        raise ReprotrainError("phases() must return a list of one or more optimizers' names.")
+    for name in names:
+        if name not in state.optimizations:
+            raise ReprotrainError(
+                f"phases() names '{name}', which build_optimizer() did not return. "
+                + suggestion(str(name), state.optimizations)
+            )
+    return list(names)
+
+
+def gets_closure(state: State, optimizer: torch.optim.Optimizer) -> bool:
     """Tell whether each `step` gets a closure. The user's own `update` may make its own."""
-    is_ours_to_call = isinstance(optimizer, torch.optim.LBFGS) or not overrides(
-        state.trainer, "update"
-    )
-    if not (is_ours_to_call and needs_closure(optimizer)):
+    is_users = overrides(state.trainer, "update") and not isinstance(optimizer, torch.optim.LBFGS)
+    if is_users or not needs_closure(optimizer):
         return False
     if state.config.trainer.precision == "fp16":
         raise ReprotrainError(

@@ -8,15 +8,14 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
-from ..data.batches import BatchSource, Source, WatchLoading
+from ..data.batches import BatchSource, SavedOrders, Source, WatchLoading
 from ..data.datasets import Data
-from ..data.saved_orders import SavedOrders
 from ..data.stream import Stream
 from ..data.stream_batches import StreamSource
 from ..errors import ReprotrainError, suggestion
 from ..log import log
 from ..model.modes import back_to_train_mode
-from ..optim.optimization import Optimization
+from ..optim.optimization import Interval, Optimization
 from ..processes.group import Group
 from ..program.user_calls import overrides
 from ..state.best import Validation
@@ -26,26 +25,21 @@ from ..state.state import State
 from .building import PreviousTask, begin_next_task
 from .evaluation import evaluate, with_derived
 from .loop_events import EpochClosed, Event, TaskEnding, Validated
-from .step import StepResult
 
 T = TypeVar("T")
 _HOOKS = ("on_epoch_start", "on_step_end", "on_epoch_end")
 
 
 class Stages:
-    """`state_at` gives the state of an earlier step. The best one is needed at a task's end."""
+    """Does the work around the steps. `state_at` returns the state of an earlier step."""
 
     def __init__(
-        self,
-        state: State,
-        data: Data,
-        group: Group,
-        state_at: Callable[[int], State],
+        self, state: State, data: Data, group: Group, state_at: Callable[[int], State]
     ) -> None:
         self.state, self.data, self.group = state, data, group
         self.state_at = state_at
         self.workers = 0
-        self.watch_loading: WatchLoading | None = None  # if the user's code may mislead them
+        self.watch_loading: WatchLoading | None = None  # if a step may change what they read
         self.progress, self.config = state.progress, state.config
         self.hooks = {name for name in _HOOKS if overrides(state.trainer, name)}
         # Kept, since reading it off the validations at each step would slow a long run.
@@ -63,9 +57,6 @@ class Stages:
         for extension in self.state.extensions:
             extension.check(self.state)
 
-    def source(self) -> Source:
-        return source_of(self.state, self.data)
-
     def with_best(self, work: Callable[[State], T]) -> T:
         """Call a function on the state at the best step, once a task's steps are over."""
         step = self.progress.best_step(self.config)
@@ -75,21 +66,19 @@ class Stages:
             return work(self.state_at(step))
 
     def begin_epoch(self) -> None:
+        """Open the next epoch, and first the next task if the last is over."""
         if self.progress.task_over(self.config):
             begin_next_task(self.state, self.with_best(PreviousTask.of), self.data)
             self.stopped_early = False
         self.progress.begin_epoch(self.config)
-        self._call_hook("on_epoch_start", self.progress.epoch)
-
-    def end_step(self, result: StepResult) -> None:
-        self._call_hook("on_step_end", self.progress.step, result.meter.means)
+        self.call_hook("on_epoch_start", self.progress.epoch)
 
     def validation_is_due(self) -> bool:
         every = self.config.validation.every_steps
         return bool(every and self.progress.epoch_steps and self.progress.step % every == 0)
 
     def validate(self, extra: bool = False) -> Iterator[Event]:
-        """Unless this step has its validation. An `extra` one is made only as the task ends."""
+        """Validate, unless this step has been. An `extra` one is made only as the task ends."""
         progress, rule = self.progress, self.config.validation
         done = progress.validations and progress.validations[-1]["step"] == progress.step
         if done or self.data.get(progress.task, "valid") is None:
@@ -128,7 +117,7 @@ class Stages:
         if (rule.every_epochs or rule.every_steps) and progress.task_over(self.config):
             yield from self.validate(extra=True)
         if not progress.cut:  # else the epoch is not over, and an extended run will finish it
-            self._call_hook("on_epoch_end", progress.epoch, self._epoch_metrics)
+            self.call_hook("on_epoch_end", progress.epoch, self._epoch_metrics)
             for optimization in self._moving_by("epoch"):
                 self._move_schedule(optimization, self._epoch_metrics())
         progress.phase = "ended"
@@ -156,6 +145,7 @@ class Stages:
             self.progress.matrix[self.state.task_name] = scores
 
     def close_epoch(self) -> EpochClosed:
+        """Take the state's fingerprint, and record the epoch."""
         progress = self.progress
         progress.phase = "closed"
         snapshot = self.state.capture()
@@ -183,8 +173,8 @@ class Stages:
                     scores.setdefault(split, {})[name] = metrics
         return scores
 
-    def _moving_by(self, *intervals: str) -> list[Optimization]:
-        return [each for each in self.state.optimizations.values() if each.interval in intervals]
+    def _moving_by(self, interval: Interval) -> list[Optimization]:
+        return [each for each in self.state.optimizations.values() if each.interval == interval]
 
     def _move_schedule(self, optimization: Optimization, metrics: Mapping[str, float]) -> None:
         watched = f"valid/{self.config.validation.metric}"
@@ -201,8 +191,8 @@ class Stages:
             metrics |= {f"valid/{k}": v for k, v in progress.validations[-1]["metrics"].items()}
         return metrics
 
-    def _call_hook(self, name: str, counter: int, metrics: Callable[[], Any] | None = None) -> None:
-        """A hook is keyed by its method's name."""
+    def call_hook(self, name: str, counter: int, metrics: Callable[[], Any] | None = None) -> None:
+        """Call a hook under its own name's key, if the user has defined it."""
         state = self.state
         if name in self.hooks:
             arguments = [] if metrics is None else [metrics()]
@@ -214,10 +204,9 @@ class Stages:
 
 
 def source_of(state: State, data: Data, keeps_orders: bool = True) -> Source:
-    """A caller that only looks ahead keeps no orders: training may ask under another state."""
+    """Return the task's source of batches. A caller that only looks ahead keeps no orders."""
     if isinstance(stream := data.get(state.progress.task, "train"), Stream):
-        return StreamSource(state, data, stream)
+        return StreamSource(state, stream)
     orders = state.part(SavedOrders).orders
-    return BatchSource(
-        state.trainer, state.progress, data, orders if keeps_orders else dict(orders)
-    )
+    orders = orders if keeps_orders else dict(orders)  # training may ask under another state
+    return BatchSource(state.trainer, state.progress, data, orders)

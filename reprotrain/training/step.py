@@ -1,11 +1,14 @@
 """One training step: a pure function of the state, the batch and the step's number.
 
-A step is `gradients()`, then `update()`; with several optimizers, once for each of its phases. All
-that it reports, and each decision in it, comes from values that every process has alike.
+If processes decided by what each has seen, one would skip an overflowed step that another makes.
+Here all that a step reports, and each decision in it, comes from values that all have alike.
+
+A step computes the gradient (`gradients.py`), clips it and updates the weights. With several
+optimizers it does so once for each of its phases (`phases.py`).
 """
 
-import contextlib
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -25,7 +28,7 @@ from ..program.user_calls import overrides, scope_of
 from ..state.state import State
 from ..storage.journal import Record
 from .gradients import Backward, ShardReport, SharedBatch, some_of
-from .phases import Phase, Phases
+from .phases import Phase, gets_closure, phases_of
 
 
 @dataclass(slots=True)
@@ -36,8 +39,8 @@ class StepResult:
 
 
 @dataclass(slots=True)
-class _Passed:
-    """What a phase has found."""
+class _Losses:
+    """Holds the losses and the gradient's norm of one phase."""
 
     name: str
     values: dict[str, float]  # "loss", its terms, and the penalties
@@ -47,102 +50,114 @@ class _Passed:
 
 
 class Step:
-    """Built for each epoch, since a hook may have changed what is trained."""
+    """Makes training steps. One is built for each epoch, as a hook may change what is trained."""
 
     def __init__(self, state: State, group: Group) -> None:
         self.state, self.group, self.trainer = state, group, state.trainer
         self.config = state.config.trainer
         self.parameters = state.parameters()
-        self.phases = Phases(state, self.parameters)
-        self.backward = Backward(state, group, bool(self.phases.with_closure))
+        optimizers = {name: each.optimizer for name, each in state.optimizations.items()}
+        self.with_closure = {name for name, o in optimizers.items() if gets_closure(state, o)}
+        self.backward = Backward(state, group, repeatable=bool(self.with_closure))
         self.weights_digest = WeightsDigest(self.parameters)
         penalties = {part.name: part.penalty(state) for part in state.extensions}
         self.penalties = {name: add for name, add in penalties.items() if add is not None}
-        # An update of the user's own has a key.
-        are_plain = all(is_plain(each.optimizer) for each in state.optimizations.values())
+        # The user's own `update` or optimizer may draw random numbers, so it needs a key.
+        are_plain = all(map(is_plain, optimizers.values()))
         self.keys_update = overrides(self.trainer, "update") or not are_plain
         self.has_updated = False  # in the step under way
 
     def __call__(self, shards: list[Shard]) -> StepResult:
         """Make the step on this process's shards. The counters are the loop's to move."""
-        batch, logged, rate = self.share(shards), list[Reading](), self.state.optimization.rate
-        phases, self.has_updated = self.phases.of_this_step(), False
-        passed = [self._pass(batch, phase, logged, phase is phases[-1]) for phase in phases]
+        batch, logged, lr = self._share(shards), list[Reading](), self.state.optimization.rate
+        phases = phases_of(self.state, self.parameters, self.with_closure)
+        self.has_updated = False
+        found = [self._run_phase(batch, phase, logged, phase is phases[-1]) for phase in phases]
         self.state.calls_loss_twice |= len(phases) > 1 and self.config.shards > 1
-        whole = passed[0] if passed[0].name == ONLY else _combined(passed)
-        if not self.state.progress.step and batch.last is not None:
-            self._check_weights(passed)
-        weights, meter = self.weights_digest(), Meter()  # the wait for one brings the other
+        # A loss's name may belong to a phase that the first step does not have.
+        is_first = not self.state.progress.step and batch.last is not None
+        if is_first and {phase.name for phase in phases} == self.state.optimizations.keys():
+            check_weights(self.config, {name for each in found for name in each.names})
+
+        whole = found[0] if found[0].name == ONLY else _combined(found)
+        weights, meter = self.weights_digest(), Meter()  # a GPU's wait for it brings `logged` too
         meter.add(logged)
-        record = self._record(batch, whole, meter, weights, rate)
+        record = self._record(batch, whole, meter, weights, lr)
         meter.add(as_readings(whole.values, whole.terms))
         return StepResult(record, meter, work_in(batch.counts, self.trainer.unit))
 
     def is_outdated(self) -> bool:
-        """Whether a hook has added or replaced a parameter."""
+        """Tell whether a hook has added or replaced a parameter."""
         return [*map(id, self.state.parameters())] != [*map(id, self.parameters)]
 
-    def share(self, shards: list[Shard]) -> SharedBatch:
+    def _share(self, shards: list[Shard]) -> SharedBatch:
         """Exchange the counts, since a shard's weight is its share of the whole batch."""
+        progress, inputs = self.state.progress, scope_of(self.trainer).inputs
         outline = [(shard.number, shard.counts, shard.digest) for shard in shards]
-        inputs = scope_of(self.trainer).inputs
-        messages = self.group.gather((self.state.progress.journal_digest, outline, inputs.unsent()))
-        if self.group.size > 1:
-            self._check_agreement([journal for journal, _, _ in messages])
-            inputs.add(each for _, _, read in messages for each in read)
+        messages = self.group.gather((progress.journal_digest, outline, inputs.unsent()))
         every, last, digests = [], None, ""
-        for _, theirs, _ in messages:
+        for rank, (journal, theirs, read) in enumerate(messages):
+            if journal != messages[0][0]:
+                raise ReprotrainError(
+                    f"After step {progress.step}, the weights on process {rank} differ from those "
+                    "on process 0. A hook or update() must do the same on every process."
+                )
+            if self.group.size > 1:
+                inputs.add(read)
             for number, counts, digest in theirs:
                 every.append(counts)
                 last = last if has_nothing(counts) else number
                 digests += digest
-        return SharedBatch(shards, every, last, xxhash.xxh3_64_hexdigest(digests.encode()))
+        mine = {shard.number: shard for shard in shards if not has_nothing(shard.counts)}
+        return SharedBatch(mine, every, last, xxhash.xxh3_64_hexdigest(digests.encode()))
 
-    def update(
-        self, batch: SharedBatch, phase: Phase, reports: list[ShardReport], ends_step: bool
-    ) -> tuple[_Passed, list[Reading]]:
-        """Unscale, add the penalties, clip, and change the weights. Return what was logged too."""
-        state, scale = self.state, phase.optimization.loss_scale
-        keys = "all" if self.keys_update or not reports else "none"
-        with state.calling("update", state.progress.step, keys=keys, variant=phase.key) as logged:
-            passed = self._measure(phase, reports, must_have_some=bool(reports))
-            self._check_loss(passed, reports)
-            if math.isfinite(passed.norm):
-                with self._closure_for(batch, phase):
-                    self.trainer.update(state.model, phase.optimization.optimizer)
-                self.has_updated = True
-            elif scale is None or not scale.can_back_off:
-                raise self._not_finite(f"The gradient's norm is {passed.norm}", reports)
-            if scale is not None:
-                scale.update(overflowed=not math.isfinite(passed.norm))
-            if ends_step:
-                self._end_step()
-        return passed, logged
-
-    def _end_step(self) -> None:
-        """Under the last update's key, since a user's schedule may draw."""
-        for extension in self.state.extensions if self.has_updated else ():
-            extension.after_update(self.state)
-        for optimization in self.state.optimizations.values():
-            optimization.end_step()
-
-    def _pass(
-        self, batch: SharedBatch, phase: Phase, logged: list[Reading], ends_step: bool
-    ) -> _Passed:
-        """A closure's calls must all see the buffers alike, so they are changed afterwards."""
-        with self.state.sharing():
+    def _run_phase(
+        self, batch: SharedBatch, phase: Phase, logged: list[Reading], is_last: bool
+    ) -> _Losses:
+        """Compute the gradient for one optimizer, and update. Add what is logged to `logged`."""
+        state = self.state
+        with state.sharing():
             reports = self.backward.gradients(batch, phase)
         logged += [reading for report in reports for reading in report.logged]
         if not phase.has_closure:
             logged += self.backward.merge(reports)
-        passed, in_update = self.update(batch, phase, reports, ends_step)
-        logged += in_update
-        if phase.has_closure:
+        keys = "all" if self.keys_update or not reports else "none"
+        with state.calling("update", state.progress.step, keys=keys, variant=phase.key) as own:
+            found = self._update(batch, phase, reports)
+            if is_last:  # under the update's key, since a user's schedule may draw
+                for extension in state.extensions if self.has_updated else ():
+                    extension.after_update(state)
+                for optimization in state.optimizations.values():
+                    optimization.end_step()
+        logged += own
+        if phase.has_closure:  # only now, since all of its calls must see the same buffers
             logged += self.backward.merge(reports)
-        return passed
+        return found
 
-    def _measure(self, phase: Phase, reports: list[ShardReport], must_have_some: bool) -> _Passed:
-        """Finish the gradient. Its norm is read first, since that wait brings the losses along."""
+    def _update(self, batch: SharedBatch, phase: Phase, reports: list[ShardReport]) -> _Losses:
+        """Change the weights, unless an fp16 gradient has overflowed."""
+        optimizer, scale = phase.optimization.optimizer, phase.optimization.loss_scale
+
+        def closure() -> Tensor:
+            """Compute again under the same keys, so that a line search sees one function."""
+            with torch.enable_grad():
+                again = self._measure(phase, self.backward.gradients(batch, phase), False)
+            return torch.tensor(again.values["loss"], dtype=torch.float64)
+
+        found = self._measure(phase, reports, must_have_some=bool(reports))
+        self._check_loss(found, reports)
+        if math.isfinite(found.norm):
+            with giving_closure(optimizer, closure) if phase.has_closure else nullcontext():
+                self.trainer.update(self.state.model, optimizer)
+            self.has_updated = True
+        elif scale is None or not scale.can_back_off:
+            raise self._not_finite(f"The gradient's norm is {found.norm}", reports)
+        if scale is not None:
+            scale.update(overflowed=not math.isfinite(found.norm))
+        return found
+
+    def _measure(self, phase: Phase, reports: list[ShardReport], must_have_some: bool) -> _Losses:
+        """Unscale the gradient, add the penalties and clip. Return the losses and the norm."""
         gradients = gradient_values(phase.parameters)
         if must_have_some and not gradients and not self.state.progress.step:
             whose = f" of '{phase.name}'" if phase.name else ""
@@ -153,6 +168,7 @@ class Step:
             phase.optimization.loss_scale.unscale(gradients)
         if penalties := {name: add() for name, add in self.penalties.items()}:
             gradients = gradient_values(phase.parameters)  # more may have one now
+        # The norm is read first, since on a GPU that wait brings the losses along.
         norm, terms = clip(gradients, self.config.clip_norm, self.config.clip_value), Meter()
         for report in reports:
             terms.add(report.terms)
@@ -162,48 +178,31 @@ class Step:
         for name, penalty in penalties.items():
             values[name] = float(penalty)
             values["loss"] += values[name]
-        return _Passed(phase.name, values, terms, norm, {n for r in reports for n, _, _ in r.terms})
+        names = {name for report in reports for name, _, _ in report.terms}
+        return _Losses(phase.name, values, terms, norm, names)
 
-    def _closure_for(
-        self, batch: SharedBatch, phase: Phase
-    ) -> contextlib.AbstractContextManager[None]:
-        """Each call has the same keys, so a line search sees one function, dropout and all."""
-        if not phase.has_closure:
-            return _NOTHING
-
-        @torch.enable_grad()
-        def closure() -> Tensor:
-            passed = self._measure(phase, self.backward.gradients(batch, phase), False)
-            return torch.tensor(passed.values["loss"], dtype=torch.float64)
-
-        return giving_closure(phase.optimization.optimizer, closure)
-
-    def _check_weights(self, passed: list[_Passed]) -> None:
-        """A name may belong to a phase that the first step does not have."""
-        if {each.name for each in passed} == self.state.optimizations.keys():
-            check_weights(self.config, {name for each in passed for name in each.names})
-
-    def _check_loss(self, passed: _Passed, reports: list[ShardReport]) -> None:
-        """Without the penalties, which only the gradient's norm judges."""
-        loss = passed.values["loss"]
+    def _check_loss(self, found: _Losses, reports: list[ShardReport]) -> None:
+        """Refuse a loss that is not finite. Penalties are judged by the gradient's norm alone."""
+        loss = found.values["loss"]
         if self.penalties:
-            loss = with_total(passed.terms.means(), self.config)["loss"]
+            loss = with_total(found.terms.means(), self.config)["loss"]
         if not math.isfinite(loss):
             finite = [all(math.isfinite(v) for _, v, n in r.terms if n) for r in reports]
             bad = [report for report, is_so in zip(reports, finite, strict=True) if not is_so]
             raise self._not_finite(f"The loss is {loss}", bad or reports)
 
     def _record(
-        self, batch: SharedBatch, passed: _Passed, logged: Meter, weights: str, rate: float
+        self, batch: SharedBatch, found: _Losses, logged: Meter, weights: str, lr: float
     ) -> Record:
-        values = passed.values
+        """Return the step's line of the journal."""
+        values = found.values
         record = {
             "step": self.state.progress.step + 1,
             "epoch": self.state.progress.epoch,
             "batch": batch.digest,
             "loss": values["loss"],
-            "grad_norm": passed.norm,
-            "lr": rate,
+            "grad_norm": found.norm,
+            "lr": lr,
             "weights": weights,
         }
         if len(values) > 1 or logged:
@@ -211,13 +210,6 @@ class Step:
         if (scale := self.state.optimization.loss_scale) is not None:
             record["loss_scale"] = scale.scale
         return record
-
-    def _check_agreement(self, journals: list[str]) -> None:
-        if strays := [rank for rank, journal in enumerate(journals) if journal != journals[0]]:
-            raise ReprotrainError(
-                f"After step {self.state.progress.step}, the weights on process {strays[0]} differ "
-                "from those on process 0. A hook or update() must do the same on every process."
-            )
 
     def _not_finite(self, fault: str, reports: list[ShardReport]) -> ReprotrainError:
         step = self.state.progress.step + 1
@@ -229,23 +221,15 @@ class Step:
         )
 
 
-_NOTHING = contextlib.nullcontext()
-
-
-def _combined(passed: list[_Passed]) -> _Passed:
-    """Each optimizer's mean over its phases, as "critic" and "critic/term", and their sum."""
+def _combined(found: list[_Losses]) -> _Losses:
+    """Join the phases' losses: each optimizer's mean, as "critic" and "critic/term", and a sum."""
     means = Meter()
-    for each in passed:
+    for each in found:
         for name, value in each.values.items():
             means.add([(each.name if name == "loss" else f"{each.name}/{name}", value, 1)])
-    values, norms = means.means(), {each.name: each.norm for each in passed}
+    values, norms = means.means(), {each.name: each.norm for each in found}
     total = added(values[name] for name in norms)
     # In an epoch's means, all of these weigh as much as the first phase's first term.
-    first = Meter({"": next(iter(passed[0].terms.values()), (0.0, 0.0))})
-    return _Passed(
-        ONLY,
-        {"loss": total} | values,
-        first,
-        math.sqrt(added(n * n for n in norms.values())),
-        set(),
-    )
+    first = Meter({"": next(iter(found[0].terms.values()), (0.0, 0.0))})
+    norm = math.sqrt(added(n * n for n in norms.values()))
+    return _Losses(ONLY, {"loss": total} | values, first, norm, set())

@@ -92,12 +92,8 @@ def _targets(
     classes = target.long().reshape(*x.shape[:dim], 1, *x.shape[dim + 1 :])
     is_used = classes != ignored
     classes = classes * is_used
-    return (
-        dim,
-        classes,
-        is_used,
-        is_used.to(x.dtype) if weight is None else weight[classes] * is_used,
-    )
+    weights = is_used.to(x.dtype) if weight is None else weight[classes] * is_used
+    return dim, classes, is_used, weights
 
 
 @kernel("nll_loss_forward nll_loss2d_forward")

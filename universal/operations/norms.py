@@ -82,9 +82,8 @@ def _group_norm(
     groups: int,
     eps: float,
 ) -> tuple[Tensor, ...]:
-    centred, middle, variance = _moments(
-        x.contiguous().view(rows, groups, channels // groups * size), [2]
-    )
+    grouped = x.contiguous().view(rows, groups, channels // groups * size)
+    centred, middle, variance = _moments(grouped, [2])
     scale = rsqrt(variance.add_(eps))
     y = _affine(centred.mul_(scale).view(rows, channels, size), weight, bias, (-1, 1))
     return y.view(x.shape), middle[..., 0], scale[..., 0]

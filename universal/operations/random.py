@@ -109,9 +109,8 @@ def _multinomial(generator: Generator, weights: Tensor, count: int, again: bool 
         return top(weights / draws.exponential(weights, generator), count)[1]
     shares = weights / weights.amax(-1, keepdim=True) * (2**62 // weights.shape[-1])
     ends = shares.long().cumsum(-1)
-    points = (
-        draws.uniform(weights.new_empty(*weights.shape[:-1], count), generator) * ends[..., -1:]
-    )
+    points = draws.uniform(weights.new_empty(*weights.shape[:-1], count), generator)
+    points = points * ends[..., -1:]
     return torch.searchsorted(ends, points.long().clamp_(max=ends[..., -1:] - 1), right=True)
 
 

@@ -102,9 +102,8 @@ def _fold(patches: Tensor, sizes: Sequence[int], *settings: Any) -> Tensor:
     """Sum overlapping patches. The padding has index 0, which is then dropped."""
     shape = *patches.shape[:-2], patches.shape[-2] // math.prod(settings[0]), *sizes
     places = torch.ops.aten.im2col(places_in(shape, patches).double() + 1, *settings).long()
-    return (
-        added_at(patches.new_zeros(1 + math.prod(shape)), places, patches)[1:].view(shape).clone()
-    )
+    sums = added_at(patches.new_zeros(1 + math.prod(shape)), places, patches)
+    return sums[1:].view(shape).clone()
 
 
 @kernel("put", is_exact=lambda *given: not any(given[3:4]))
