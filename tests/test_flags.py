@@ -8,7 +8,7 @@ import torch
 from processes import Child
 from toys import Toy
 
-from reprotrain.gpu import cublas
+from reprotrain.determinism.flags import fix_cublas_workspace
 
 backends = torch.backends
 
@@ -109,7 +109,7 @@ def test_a_gpu_that_was_used_before_its_workspace_was_fixed_is_recorded_and_expl
     def late():
         os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
         with mock.patch("torch.cuda.is_initialized", return_value=True):
-            assert "after CUDA had started" in cublas.fix_workspace()
+            assert "after CUDA had started" in fix_cublas_workspace()
         Early().fit()
 
     assert "create the trainer first" in Child(late).wait().err

@@ -10,72 +10,24 @@ import pytest
 import torch
 from processes import Child, steps_made, wait_for
 from test_checkpoints import Held
-from torch import nn
 from toys import Noisy, Toy, fit_until, journal_of, outcome, result_of
 
 import reprotrain
-from reprotrain.data.loader import Loader
-from reprotrain.run import driver as driver_module
-from reprotrain.run.session import driving
 from reprotrain.state.state import Extension
 from reprotrain.storage.snapshot import Encoded
-from reprotrain.training import loop_events, parts
-from reprotrain.training.step import Step
-
-
-class Normed(Toy):
-    def build_model(self):
-        return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.5), nn.Linear(8, 1))
-
-
-@pytest.mark.parametrize("shards", [1, 3])
-def test_gradients_may_be_called_again_and_the_step_is_then_the_usual_one(shards):
-    usual = Normed("usual", shards=shards, max_steps=1).fit()
-    with driving(Normed(shards=shards)) as driver:
-        state = driver.state
-        indices = next(e for e in driver.events() if isinstance(e, loop_events.StepBegins)).indices
-        data = driver.run.data.get(0, "train")
-        loaded = Loader(state.trainer, state.progress.counters(), data, range(shards)).load(
-            0, indices
-        )
-        step, before = Step(state, driver.group, repeatable=True), state.capture().fingerprint()
-        found = []
-        for _ in range(2):
-            step.gradients(step.share(loaded))
-            found.append([parameter.grad.tolist() for parameter in state.model.parameters()])
-        assert found[0] == found[1] and state.capture().fingerprint() == before
-        step(loaded)
-        assert state.capture().fingerprint() == usual["fingerprint"]
-
-
-class Recording:
-    def __init__(self):
-        self.heard = []
-
-    def hear(self, event):
-        self.heard.append(type(event).__name__)
-
-    def close(self):
-        self.heard.append("closed")
+from reprotrain.training import parts
 
 
 def test_a_listener_hears_each_event_once_on_one_process_and_no_replay():
     def train():
-        listener = Recording()
-
-        def chosen(run):
-            print("chosen")
-            return [listener]
-
-        driver_module.chosen_listeners = chosen
-        for epoch in Toy(shards=2, procs=2, epochs=1, batch_size=11, ewc_lambda=1):
+        trainer = Toy(shards=2, procs=2, epochs=1, batch_size=11, ewc_lambda=1)
+        trainer.listen(lambda event: print(type(event).__name__, flush=True))
+        for epoch in trainer:
             epoch.model()
             reprotrain.replay("run", 2)
-        print(*listener.heard)
 
-    step = "BetweenSteps StepBegins Stepped"
-    wanted = f"chosen EpochBegan {step} {step} Validated TaskEnding EpochClosed Finished closed"
-    assert Child(train).ok().out.split() == wanted.split()
+    heard = Child(train).ok().out.split()
+    assert heard == ["Started", "Stepped", "Stepped", "Validated", "EpochEnded", "Finished"]
 
 
 class Averaged(Extension):

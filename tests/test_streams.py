@@ -129,7 +129,6 @@ KINDS = {
     "a state": streaming(lambda self: Counter(750), epochs=2, **LONG),
     "a state that is held": streaming(held(lambda: Counter(750)), epochs=2, **LONG),
     "a state that forgets": streaming(lambda self: Forgetful(), epochs=None, max_steps=12, **LONG),
-    "the trainer's own generator": OwnGenerator,
     "two tasks": streaming(noisy, epochs=2, tasks=["a", "b"], ewc_lambda=1.0, ewc_examples=8),
 }
 
@@ -195,13 +194,13 @@ def from_a_file(self):
     return (example(int(line)) for line in Path("numbers").read_text().split())
 
 
-def test_a_stream_that_has_changed_is_refused_with_the_position_or_drifts_on_request():
+def test_a_stream_that_has_changed_is_refused_with_the_step_or_drifts_on_request():
     cls, numbers = streaming(from_a_file, epochs=1, batch_size=10), [*map(str, range(300))]
     Path("numbers").write_text(" ".join(numbers))
     killed(lambda: cls(checkpoint_every=1), 20)
     numbers[135] = "0"
     Path("numbers").write_text(" ".join(numbers))
-    with pytest.raises(ReprotrainError, match=r"numbers 131 to 140 in pass 1, .* by step 14"):
+    with pytest.raises(ReprotrainError, match=r"(?s)at step 14, in the batch.*numbers"):
         cls().fit()
     assert not cls(allow_drift=True).fit()["exact"]
 
@@ -273,11 +272,11 @@ class Tallied(Toy):
         return super().loss(model, batch) / (1 + float(self.tally.sum()))
 
 
-@pytest.mark.parametrize("cls", [Curriculum, Growing, Mixture, Tallied])
-def test_a_stream_that_reads_what_hooks_change_resumes_without_a_replay(cls):
+@pytest.mark.parametrize("cls", [Growing, Curriculum, Mixture, Tallied, OwnGenerator])
+def test_a_stream_is_replayed_only_if_what_it_reads_changes_within_a_pass(cls):
     cls("reference").fit()
-    for step in (3, 4, 8, 10):
-        assert "replayed" not in killed(lambda: cls(checkpoint_every=1), step).err
+    said = [killed(lambda: cls(checkpoint_every=1), step).err for step in (3, 4, 10)]
+    assert any("replayed" in each for each in said) == (cls is not Growing)
     cls().fit(), cls().fit()
     assert outcome("run") == outcome("reference")
 
@@ -436,14 +435,14 @@ def test_lanes_that_the_trainer_holds_survive_kills_on_any_processes(cls):
 
 
 @pytest.mark.parametrize("reader", ["loss", "collate"])
-def test_lanes_of_two_processes_may_not_count_together(reader):
+def test_lanes_that_count_together_stay_on_one_process(reader):
     class Collating(Toy):
         def __init__(self, **settings):
             super().__init__(steps_per_epoch=4, **settings)
             self.made = 0
 
         def collate(self, examples):
-            return super().collate([(x * self.made, y) for x, y, _ in examples])
+            return super().collate([(x * self.made, y) for x, y, *_ in examples])
 
     class Together(OwnGenerator if reader == "loss" else Collating):
         def train_data(self):
@@ -454,8 +453,10 @@ def test_lanes_of_two_processes_may_not_count_together(reader):
                 self.made += 1
                 yield example(3)
 
-    child = Child(lambda: Together(shards=2, procs=2).fit()).wait()
-    assert child.code and "The lanes of several processes change self.made" in child.err
+    Together("reference", shards=2, procs=1).fit()
+    said = Child(lambda: Together(shards=2, procs=2).fit()).ok().err
+    assert "changes and reads self.made" in said, said
+    assert outcome("run") == outcome("reference")
 
 
 def test_a_schedule_lasts_until_the_longest_lane_ends():

@@ -343,32 +343,32 @@ def test_what_cannot_work_is_refused_by_name():
             trainer.fit()
 
 
-def test_a_released_subclass_keeps_its_own_names():
+def test_a_setting_of_ours_may_not_be_given_another_type():
     @dataclass(frozen=True)
     class OwnTrainerConfig(TrainerConfig):
         compile: str = "mine"
-        ema_decay: float = 0.5
 
     @dataclass(frozen=True)
     class InASection(Config):
         trainer: OwnTrainerConfig = OwnTrainerConfig()
 
+    class Clashing(Toy):
+        config: InASection
+
+    with pytest.raises(ReprotrainError, match=r"OwnTrainerConfig\.compile must be true or false"):
+        Clashing()
+
+
+def test_a_keyword_that_is_both_the_users_setting_and_ours_means_the_users():
     @dataclass(frozen=True)
     class AtTheTop(Config):
         compile: bool = False
         ema_decay: float = 0.0
 
-    class First(Toy):
-        config: InASection
-
-        def phases(self):
-            raise AssertionError
-
-    class Second(Toy):
+    class Own(Toy):
         config: AtTheTop
-        phases, phase = 3, "warm-up"
+        phases, phase = 3, "warm-up"  # with one optimizer, nothing asks for the phases
 
-    second = Second("second", compile=True, ema_decay=0.9)
-    assert second.config.compile and second.config.trainer == Toy().config.trainer
-    results = [each.fit() for each in (First("first"), second, Toy())]
-    assert len({(r["fingerprint"], r["metrics"]["test"]["loss"]) for r in results}) == 1
+    own = Own("own", compile=True, ema_decay=0.9)
+    assert own.config.compile and own.config.trainer == Toy().config.trainer
+    assert own.fit()["fingerprint"] == Toy().fit()["fingerprint"]
