@@ -31,8 +31,9 @@ _WAITING = {
     *"nonzero argwhere unique unique_consecutive masked_select bincount".split(),
 }
 _MAY_MIX = {"_has_compatible_shallow_copy_type", "__deepcopy__", "backward", "grad", "_parse_to"}
+_PACKING = {"_pack_padded_sequence", "_pad_packed_sequence", "lstm"}  # lengths stay on the host
 _ASKS_ONLY = {"__len__", "size", "dim", "numel", "stride", "data_ptr", "is_inference", "__hash__"}
-_PLUMBING = re.compile(r"/(site-packages|transfers\.py|moving\.py|cuda_stand_in\.py)")
+_PLUMBING = re.compile(r"/(site-packages|transfers\.py|to_device\.py|cuda_stand_in\.py)")
 
 
 class Gpu:
@@ -163,7 +164,9 @@ class _Rules(TorchFunctionMode):
             self.gpu.wait("a copy to the host")
             return function(*args, **kwargs).copy()
         on_host = [tensor for tensor in inputs if _place(tensor) is None and tensor.dim()]
-        if name in _WAITING:
+        if name in _PACKING:
+            on_host = [tensor for tensor in on_host if tensor.is_floating_point()]
+        elif name in _WAITING:
             self.gpu.wait(name)
         elif name == "coalesce" and not args[0].is_coalesced():
             self.gpu.wait("a sparse gradient")
@@ -176,7 +179,8 @@ class _Rules(TorchFunctionMode):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {name}")
         result, given = function(*args, **kwargs), {id(_storage(tensor)) for tensor in inputs}
         for tensor in _tensors(result):
-            if id(_storage(tensor)) not in given:
+            is_length = name in _PACKING and not tensor.is_floating_point()
+            if id(_storage(tensor)) not in given and not is_length:
                 self.gpu.label(tensor, min(numbers))
         return result
 

@@ -54,7 +54,7 @@ def test_recipes_and_examples_use_only_documented_names():
     assert {n for _, n in used if n not in reference and not n.endswith("Config")} == set()
 
 
-NOT_FOREIGN = "self", "super()", "os", "sys"
+NOT_FOREIGN = "self", "cls", "super()", "os", "sys", "Recorder"
 
 
 def foreign_private_names(node):
@@ -67,7 +67,7 @@ def foreign_private_names(node):
         names = [node.attr]
     else:
         return []
-    harmless = ("_make", "_asdict", "_replace", "_reprotrain_scope")
+    harmless = ("_make", "_asdict", "_fields", "_replace", "_reprotrain_scope")
     return [name for name in names if is_private(name) and name not in harmless]
 
 
@@ -75,7 +75,11 @@ def test_torchs_private_names_are_in_one_module():
     nodes = nodes_in("reprotrain", "universal", "recipes", "examples")
     found = [(path.name, node) for path, node in nodes if foreign_private_names(node)]
     # Hydra's plugins can only be started through two classes that it does not export.
-    others = [(name, node.module) for name, node in found if name != "torch_private.py"]
+    others = [
+        (name, getattr(node, "module", None) or ast.unparse(node))
+        for name, node in found
+        if name != "torch_private.py"
+    ]
     assert others == [
         ("hydra_runner.py", "hydra._internal.config_loader_impl"),
         ("hydra_runner.py", "hydra._internal.hydra"),

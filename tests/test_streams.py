@@ -437,8 +437,8 @@ def test_lanes_that_the_trainer_holds_survive_kills_on_any_processes(cls):
 @pytest.mark.parametrize("reader", ["loss", "collate"])
 def test_lanes_that_count_together_stay_on_one_process(reader):
     class Collating(Toy):
-        def __init__(self, **settings):
-            super().__init__(steps_per_epoch=4, **settings)
+        def __init__(self, run_dir="run", **settings):
+            super().__init__(run_dir, steps_per_epoch=4, **settings)
             self.made = 0
 
         def collate(self, examples):
@@ -455,7 +455,7 @@ def test_lanes_that_count_together_stay_on_one_process(reader):
 
     Together("reference", shards=2, procs=1).fit()
     said = Child(lambda: Together(shards=2, procs=2).fit()).ok().err
-    assert "changes and reads self.made" in said, said
+    assert "changes and reads self.made" in said
     assert outcome("run") == outcome("reference")
 
 
