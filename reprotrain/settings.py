@@ -148,11 +148,12 @@ def _fields(section: Any) -> dict[str, Any]:
 
 @functools.cache
 def _hints(cls: Any) -> dict[str, Any]:
-    """Return each setting's type. A subclass may narrow one of ours, but not give it another."""
+    """Return each setting's type. A subclass may only narrow one of ours, or allow it None."""
     hints = typing.get_type_hints(cls, include_extras=True)
     for base in (base for base in cls.__mro__[1:] if base.__module__ == "reprotrain.config"):
         for name, ours in _hints(base).items():
-            if not all(issubclass(each, _classes(ours)) for each in _classes(hints[name])):
+            allowed = (*_classes(ours), types.NoneType)
+            if not all(issubclass(each, allowed) for each in _classes(hints[name])):
                 raise ReprotrainError(
                     f"{cls.__name__}.{name} must be {_describe(ours)}, since {base.__name__} has "
                     "a setting of that name. Give yours another name."

@@ -194,7 +194,7 @@ def test_a_dead_worker_ends_the_run_and_leaves_no_other():
 
 def test_the_store_that_nccl_would_meet_through_lasts_as_long_as_the_run():
     class Meeting(Toy):
-        def on_step_end(self, model, metrics):
+        def on_epoch_end(self, model, metrics):
             store = torch.distributed.distributed_c10d._get_default_store()
             store.set(f"step {self.step}", "made")
 

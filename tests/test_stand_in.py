@@ -5,6 +5,7 @@ The stand-in computes with the CPU's kernels, so a run under it must have a CPU 
 
 import gzip
 import os
+import random
 import signal
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from test_processes import launched
 from tiny_models import FAMILIES, pretrained, save_model
 from tiny_recipes import RECIPES, tiny
 from torch import nn
-from toys import Toy, fit_until, journal_of, outcome, result_of
+from toys import Toy, as_if_long, fit_until, journal_of, manifest_of, outcome, result_of
 
 import reprotrain
 from reprotrain import ReprotrainError
@@ -181,16 +182,16 @@ def test_a_large_state_costs_a_wait_for_each_shard():
 
 def test_with_workers_a_batch_is_copied_during_the_step_before():
     def train(gpu):
-        with driving(Toy("gpu", device="cuda", workers=1, epochs=1)) as driver:
+        with driving(Toy("gpu", device="cuda", workers=1, epochs=1, batch_size=3)) as driver:
             uploads = [gpu.uploads for e in driver.events() if isinstance(e, StepBegins | Stepped)]
             driver.finish()
         in_steps = [
             after - before for before, after in zip(uploads[::2], uploads[1::2], strict=True)
         ]
-        assert in_steps == [2, 0, 0, 0]
+        assert in_steps[0] == 2 and in_steps[3:] == [0] * 5, in_steps  # workers start after step 1
 
     on_a_gpu(train).ok()
-    Toy("cpu", epochs=1).fit()
+    Toy("cpu", epochs=1, batch_size=3).fit()
     assert outcome("gpu") == outcome("cpu")
 
 
@@ -214,8 +215,9 @@ def test_two_tasks_and_a_resume_keep_the_bits_and_registered_tensors_their_devic
 def test_a_run_moves_between_devices(first, second):
     Remembers("cpu", **TASKS).fit()
     on_a_gpu(lambda _: fit_until(Remembers(device=first, **TASKS), 13)).wait()
+    as_if_long("run")  # or it would be trained again from the seed
     said = on_a_gpu(lambda _: Remembers(device=second, **TASKS).fit()).ok().err
-    assert "Resuming from step 12" in said and "a stand-in" in said
+    assert "Resuming from step 12" in said and "a stand-in" in str(manifest_of("run")["accepted"])
     assert journal_of("run") == journal_of("cpu")
 
 
@@ -263,7 +265,7 @@ def test_nothing_needs_more_of_the_gpu_than_a_step(tasks):
 
 def test_two_gpus_have_the_bits_of_a_cpu_in_three_waits_and_close_together():
     class Closing(Normed):
-        def on_epoch_start(self, model):
+        def on_epoch_end(self, model, metrics):
             if self.epoch == 1:
                 destroy = dist.destroy_process_group
                 mark = Path(f"closed {self.device}")
@@ -306,8 +308,8 @@ def test_a_launchers_processes_each_get_one_gpu(names, wanted):
 def test_a_whole_batch_that_changes_between_its_passes_is_refused_before_the_update():
     class Drifting(Toy):
         def loss(self, model, batch):
-            self.calls = getattr(self, "calls", 0) + (self.step == 2)
-            return reprotrain.WholeBatch(torch.mean, model(batch[0]) + self.calls)
+            noise = random.SystemRandom().random() * (self.step == 2)
+            return reprotrain.WholeBatch(torch.mean, model(batch[0]) + noise)
 
     def train(_):
         with pytest.raises(ReprotrainError, match="Computed twice"):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import xxhash
 from torch import nn
 
 from reprotrain import Trainer
@@ -56,6 +57,19 @@ def fit_until(trainer, step, number=signal.SIGKILL):
             if isinstance(event, Stepped) and driver.state.progress.step == step:
                 driver.checkpointer.saver.wait()
                 os.kill(os.getpid(), number)
+
+
+def as_if_long(folder="."):
+    """Make the runs under a folder say that they have trained for an hour."""
+    for path in Path(folder).rglob("checkpoints/step-*/state.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"seconds": 3600.0}))
+        sums = json.loads(path.with_name("checksums.json").read_text())
+        sums["state.json"] = xxhash.xxh3_128_hexdigest(path.read_bytes())
+        path.with_name("checksums.json").write_text(json.dumps(sums))
+
+
+def manifest_of(run):
+    return json.loads(Path(run, "manifest.json").read_text())
 
 
 def result_of(run):

@@ -64,6 +64,10 @@ class Entry:
         elif isinstance(target, np.ndarray):
             target[...] = state
         elif state is not target:
+            if isinstance(target, dict):
+                state = {key: _in_place(target.get(key), item) for key, item in state.items()}
+            elif isinstance(target, list) and isinstance(state, list):
+                state = [*map(_in_place, target, state), *state[len(target) :]]
             target.clear()
             fill = target.update if isinstance(target, dict | set) else target.extend
             fill(state)
@@ -138,6 +142,14 @@ def tensors_of(target: Any) -> list[Tensor]:
     if isinstance(target, nn.Module):
         return list(target.parameters())
     return [target] if isinstance(target, Tensor) else []
+
+
+def _in_place(live: Any, item: Any) -> Any:
+    """Return a container's new item. A parameter stays the object that the model trains."""
+    if isinstance(live, nn.Parameter) and isinstance(item, Tensor) and live.shape == item.shape:
+        live.detach().copy_(item)
+        return live
+    return item
 
 
 def _load_in_place(optimizer: Optimizer, stored: dict[str, Any]) -> None:

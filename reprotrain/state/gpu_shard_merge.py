@@ -52,7 +52,7 @@ class GpuForwardState(ForwardState):
             tensors = _on_gpu(now[name])
             if name in certain or _places(tensors) != _places(self.live[name]):
                 self.entries[name].write(copied(start))
-            else:  # in place: `write` would part a list's parameters from their optimizer
+            else:  # in place: `write` would replace the tensors in a container
                 for tensor, copy in zip(tensors, self.copies[name], strict=True):
                     _first_of_repeats(tensor).copy_(_first_of_repeats(copy, like=tensor))
         return Later(functools.partial(changes_between, self.start, kept, _equal_on_host))
