@@ -111,7 +111,8 @@ def test_under_a_launcher_a_process_leaves_a_stopped_peer(monkeypatch):
     port, work = free_port(), lambda _: StopsOnce(shards=3).fit()
     first, second = (on_the_clock(_launched, rank, port, work) for rank in (0, 1))
     try:
-        assert first.wait(60).code == 3 and "Process 1 of this run has given no sign" in first.err
+        assert first.wait(60).code == 3, first.err
+        assert "Process 1 of this run has given no sign" in first.err
     finally:
         os.kill(second.pid, signal.SIGKILL)
     goes_on_to_the_same_bits()

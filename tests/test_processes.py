@@ -92,7 +92,7 @@ def test_traffic_stays_near_an_all_reduces():
             transfer(self, sends, receives)
 
         Group.transfer = counting
-        Mixed(shards=16, procs=4, batch_size=22, epochs=1).fit()
+        Mixed(shards=16, procs=4, batch_size=22, epochs=2).fit()  # the others join for step 2
         print(sum(sent))
 
     all_reduce = 2 * (3 / 4) * 4 * 4 * 70_001
@@ -316,7 +316,7 @@ def test_the_portable_functions_are_torchs_to_rounding_and_the_root_is_exact():
 
 def test_a_second_ctrl_c_ends_a_run_that_waits_for_a_stopped_peer():
     child = Child(lambda: Toy(shards=2, procs=2, steps_per_epoch=10**4).fit())
-    wait_for(lambda: steps_made("run") > 0)
+    wait_for(lambda: steps_made("run") > 1)  # the first is made before the others start
     os.kill(max(set(child.group()) - {child.pid}), signal.SIGSTOP)
     for pause in (0.5, 2.5):  # until it waits; and until another signal is no echo of the first
         time.sleep(pause)
