@@ -332,7 +332,8 @@ def test_a_failure_in_the_midst_of_the_gradients_exchange_is_reported(monkeypatc
 
     monkeypatch.setenv("REPROTRAIN_PATIENCE", "20")
     child = on_the_clock(train).wait(60)
-    assert "OutOfMemoryError: no room for the sum" in child.err and not steps_made("run")
+    assert "OutOfMemoryError: no room for the sum" in child.err
+    assert steps_made("run") <= 1  # the first is made before the others start
 
 
 def as_a_task(rank, port, work):

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from reprotrain import torch_private
 from reprotrain.errors import ReprotrainError
-from reprotrain.installation import PACKAGE
+from reprotrain.installation import PACKAGE, UNIVERSAL
 
 from . import products, scalars
 from .operations import COMPOSITES, EXACT_OPERATIONS, KERNELS
@@ -211,7 +211,7 @@ def _is_float(tensor: Tensor) -> bool:
 
 def _refusal(operation: Any, case: str) -> ReprotrainError:
     """Build the error, naming the innermost line that is neither torch's nor ours."""
-    folders = Path(torch.__file__).parent, PACKAGE
+    folders = Path(torch.__file__).parent, PACKAGE, UNIVERSAL
     lines = [each for each in traceback.extract_stack() if each.filename != contextlib.__file__]
     others = [each for each in lines if not any(map(Path(each.filename).is_relative_to, folders))]
     line = (others or lines)[-1]
