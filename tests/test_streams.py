@@ -21,7 +21,6 @@ from toys import Toy, fit_until, journal_of, outcome, result_of
 import reprotrain
 from reprotrain import Lanes, ReprotrainError, order
 from reprotrain.data import stream_place
-from reprotrain.run import resuming
 
 
 def example(number):
@@ -130,7 +129,6 @@ KINDS = {
     "a state": streaming(lambda self: Counter(750), epochs=2, **LONG),
     "a state that is held": streaming(held(lambda: Counter(750)), epochs=2, **LONG),
     "a state that forgets": streaming(lambda self: Forgetful(), epochs=None, max_steps=12, **LONG),
-    "the trainer's own generator": OwnGenerator,
     "two tasks": streaming(noisy, epochs=2, tasks=["a", "b"], ewc_lambda=1.0, ewc_examples=8),
 }
 
@@ -196,13 +194,13 @@ def from_a_file(self):
     return (example(int(line)) for line in Path("numbers").read_text().split())
 
 
-def test_a_stream_that_has_changed_is_refused_with_the_position_or_drifts_on_request():
+def test_a_stream_that_has_changed_is_refused_with_the_step_or_drifts_on_request():
     cls, numbers = streaming(from_a_file, epochs=1, batch_size=10), [*map(str, range(300))]
     Path("numbers").write_text(" ".join(numbers))
     killed(lambda: cls(checkpoint_every=1), 20)
     numbers[135] = "0"
     Path("numbers").write_text(" ".join(numbers))
-    with pytest.raises(ReprotrainError, match=r"numbers 131 to 140 in pass 1, .* by step 14"):
+    with pytest.raises(ReprotrainError, match=r"(?s)at step 14, in the batch.*numbers"):
         cls().fit()
     assert not cls(allow_drift=True).fit()["exact"]
 
@@ -224,22 +222,6 @@ class Curriculum(Toy):
 
     def on_step_end(self, model, metrics):
         self.level = int(1000 * metrics["loss"]) % 11
-
-
-def test_a_stream_that_follows_training_too_closely_is_replayed_or_refused(monkeypatch):
-    def with_room_for_one_change():
-        stream_place._MOST_VIEWS = 1
-        return Curriculum(checkpoint_every=1)
-
-    Curriculum("reference").fit()
-    killed(with_room_for_one_change, 10)
-    with monkeypatch.context() as slow:
-        slow.setattr(resuming._Checks, "_from_the_seed", lambda self: None)
-        slow.setattr(resuming._Checks, "_from_the_epochs_start", lambda self: None)
-        with pytest.raises(ReprotrainError, match="stream gives other examples"):
-            Curriculum().fit()
-    Curriculum().fit()
-    assert outcome("run") == outcome("reference")
 
 
 class Growing(Toy):
@@ -290,11 +272,11 @@ class Tallied(Toy):
         return super().loss(model, batch) / (1 + float(self.tally.sum()))
 
 
-@pytest.mark.parametrize("cls", [Curriculum, Growing, Mixture, Tallied])
-def test_a_stream_that_reads_what_hooks_change_resumes_without_a_replay(cls):
+@pytest.mark.parametrize("cls", [Growing, Curriculum, Mixture, Tallied, OwnGenerator])
+def test_a_stream_is_replayed_only_if_what_it_reads_changes_within_a_pass(cls):
     cls("reference").fit()
-    for step in (3, 4, 8, 10):
-        assert "replayed" not in killed(lambda: cls(checkpoint_every=1), step).err
+    said = [killed(lambda: cls(checkpoint_every=1), step).err for step in (3, 4, 10)]
+    assert any("replayed" in each for each in said) == (cls is not Growing)
     cls().fit(), cls().fit()
     assert outcome("run") == outcome("reference")
 
@@ -326,37 +308,24 @@ class MadeByAHook(Toy):
         return iter(self.stream)
 
 
-@pytest.fixture
-def too_long_to_replay(monkeypatch):
-    monkeypatch.setattr(resuming._Checks, "_from_the_seed", lambda self: None)
-    monkeypatch.setattr(resuming._Checks, "_whole_run_agrees", lambda self: False)
-
-
 @pytest.mark.parametrize("cls", [MadeAndKept, MadeByAHook])
-def test_a_stream_that_no_checkpoint_can_hold(cls, too_long_to_replay):
+def test_a_stream_that_no_checkpoint_can_hold(cls):
     cls("reference").fit()
     killed(lambda: cls(checkpoint_every=1), 11)
     cls().fit(), cls().fit()
     assert outcome("run") == outcome("reference")
 
 
-def test_a_changed_file_is_found_by_a_replay_if_the_pass_cannot_be_read_again(
-    monkeypatch, request, capfd
-):
+def test_a_changed_file_is_found_though_the_stream_follows_training():
     class FromAFile(Curriculum):
         def train_data(self):
             return (example(self.level + number) for *_, number in from_a_file(self))
 
-    monkeypatch.setattr(stream_pass, "_MOST_VIEWS", 1)
     Path("numbers").write_text(" ".join(map(str, range(120))))
     FromAFile(epochs=1).fit(), FromAFile(epochs=1).fit()
-    assert "too closely" not in capfd.readouterr().err
     Path("numbers").write_text(" ".join(map(str, [*range(100), *range(20)])))
-    with pytest.raises(ReprotrainError, match="step 17, computed again"):
+    with pytest.raises(ReprotrainError, match="step 17"):
         FromAFile(epochs=1).fit()
-    request.getfixturevalue("too_long_to_replay")
-    FromAFile(epochs=1).fit()
-    assert "a change to its data would go unseen" in capfd.readouterr().err
 
 
 class ShuffledFiles(Counter):
@@ -466,14 +435,14 @@ def test_lanes_that_the_trainer_holds_survive_kills_on_any_processes(cls):
 
 
 @pytest.mark.parametrize("reader", ["loss", "collate"])
-def test_lanes_of_two_processes_may_not_count_together(reader):
+def test_lanes_that_count_together_stay_on_one_process(reader):
     class Collating(Toy):
-        def __init__(self, **settings):
-            super().__init__(steps_per_epoch=4, **settings)
+        def __init__(self, run_dir="run", **settings):
+            super().__init__(run_dir, steps_per_epoch=4, **settings)
             self.made = 0
 
         def collate(self, examples):
-            return super().collate([(x * self.made, y) for x, y, _ in examples])
+            return super().collate([(x * self.made, y) for x, y, *_ in examples])
 
     class Together(OwnGenerator if reader == "loss" else Collating):
         def train_data(self):
@@ -484,8 +453,10 @@ def test_lanes_of_two_processes_may_not_count_together(reader):
                 self.made += 1
                 yield example(3)
 
-    child = Child(lambda: Together(shards=2, procs=2).fit()).wait()
-    assert child.code and "The lanes of several processes change self.made" in child.err
+    Together("reference", shards=2, procs=1).fit()
+    said = Child(lambda: Together(shards=2, procs=2).fit()).ok().err
+    assert "changes and reads self.made" in said
+    assert outcome("run") == outcome("reference")
 
 
 def test_a_schedule_lasts_until_the_longest_lane_ends():

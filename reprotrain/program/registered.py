@@ -26,7 +26,7 @@ _CONTAINERS = (dict, list, set, collections.deque)
 
 @dataclass
 class Entry:
-    """One registered object."""
+    """Reads and writes one registered object."""
 
     target: Any
     merge: Merge | None = None
@@ -64,6 +64,10 @@ class Entry:
         elif isinstance(target, np.ndarray):
             target[...] = state
         elif state is not target:
+            if isinstance(target, dict):
+                state = {key: _in_place(target.get(key), item) for key, item in state.items()}
+            elif isinstance(target, list) and isinstance(state, list):
+                state = [*map(_in_place, target, state), *state[len(target) :]]
             target.clear()
             fill = target.update if isinstance(target, dict | set) else target.extend
             fill(state)
@@ -109,20 +113,16 @@ class Registry(dict[str, Entry]):
 
     def untrained_copy(self, memo: dict[int, Any]) -> "Registry":
         """Copy the objects that outlive the model. `memo` is `deepcopy`'s, and gains the copies."""
-        twin = Registry()
+        copies = Registry()
         for name, entry in self.items():
             if entry.untrained is not _NOT_NOTED:
                 target = copy.deepcopy(entry.target, memo)
-                twin[name] = Entry(target, entry.merge, untrained=entry.untrained)
-        twin.reset()
-        return twin
+                copies[name] = Entry(target, entry.merge, untrained=entry.untrained)
+        copies.reset()
+        return copies
 
     def target_ids(self) -> set[int]:
         return {id(entry.target) for entry in self.values()}
-
-    def tensors(self) -> set[Tensor]:
-        """The registered tensors, and the parameters of the registered modules."""
-        return {tensor for entry in self.values() for tensor in tensors_of(entry.target)}
 
     def read(self) -> dict[str, Any]:
         return {name: self[name].read() for name in sorted(self)}
@@ -138,22 +138,27 @@ class Registry(dict[str, Entry]):
 
 
 def tensors_of(target: Any) -> list[Tensor]:
-    """Those of a registered object that an optimizer could train."""
+    """List the tensors of a registered object that an optimizer could train."""
     if isinstance(target, nn.Module):
         return list(target.parameters())
     return [target] if isinstance(target, Tensor) else []
 
 
+def _in_place(live: Any, item: Any) -> Any:
+    """Return a container's new item. A parameter stays the object that the model trains."""
+    if isinstance(live, nn.Parameter) and isinstance(item, Tensor) and live.shape == item.shape:
+        live.detach().copy_(item)
+        return live
+    return item
+
+
 def _load_in_place(optimizer: Optimizer, stored: dict[str, Any]) -> None:
-    """Torch makes new groups and states, and an optimizer that wraps another shares the old."""
+    """Load an optimizer into its own groups and states, which one that wraps it may share."""
     groups, states = optimizer.param_groups, optimizer.state
     optimizer.load_state_dict(stored)
     if type(optimizer).load_state_dict is Optimizer.load_state_dict:
-        pairs: list[Any] = [
-            *zip(groups, optimizer.param_groups, strict=True),
-            (states, optimizer.state),
-        ]
-        for old, new in pairs:
+        olds: list[Any] = [states, *groups]
+        for old, new in zip(olds, [optimizer.state, *optimizer.param_groups], strict=True):
             old.clear()
             old.update(new)
         optimizer.param_groups, optimizer.state = groups, states
