@@ -26,6 +26,7 @@ COMPILED_CHILD = "_orig_mod"  # what `torch.compile` calls the module that it wr
 COMPILER_MODULE = "torch._dynamo"  # which every optimizer imports, slowly
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
 _MKL_BRANCH = 1  # asks MKL which family of kernels it uses
 _INDUCTOR_BY_RULE: dict[str, Any] = {

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from reprotrain import on_host
 
@@ -52,8 +51,20 @@ class BiLSTM(nn.Module):
 
 
 def _run(lstm: nn.Module, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Run one LSTM over padded rows; return outputs and the state at each row's end."""
-    packed = pack_padded_sequence(x.float(), on_host(lengths), True, enforce_sorted=False)
-    with torch.autocast(x.device.type, enabled=False):  # not every CPU has a half LSTM
-        outputs, (h, c) = lstm(packed)
-    return pad_packed_sequence(outputs, True, total_length=x.shape[1])[0], h[0], c[0]
+    """Run one LSTM over padded rows; return outputs and the state at each row's end.
+
+    A packed sequence would do, but on a CPU it leaves the fused kernel for a loop that
+    is about half as fast. So the kernel runs from each distinct length to the next.
+    """
+    outputs, state, start = [], None, 0
+    h_end = c_end = x.new_zeros(())
+    for stop in sorted(set(on_host(lengths).tolist())):
+        with torch.autocast(x.device.type, enabled=False):  # not every CPU has a half LSTM
+            output, state = lstm(x[:, start:stop].float(), state)
+        ends_here = (lengths == stop)[:, None]
+        h_end = torch.where(ends_here, state[0][0], h_end)
+        c_end = torch.where(ends_here, state[1][0], c_end)
+        outputs.append(output)
+        start = stop
+    padding = (0, 0, 0, x.shape[1] - start)
+    return nn.functional.pad(torch.cat(outputs, 1), padding), h_end, c_end

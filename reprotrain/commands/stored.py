@@ -17,10 +17,10 @@ from ..log import log_level
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..rebuild.origin import changed_since, origin_of, plain_attributes
 from ..rebuild.trainers import Factory, create, header_of, rebuild, reconfigure
-from ..run.refusals import AnotherRun
 from ..run.changes import changed_rows, check_settings, other_arithmetic
 from ..run.history import History
 from ..run.identity import Description, describe_run
+from ..run.refusals import AnotherRun
 from ..settings import flatten, to_plain, with_keywords
 from ..state.state import State
 from ..storage.checkpoint import Checkpoint

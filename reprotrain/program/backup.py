@@ -40,7 +40,7 @@ class Backup:
 
     def copy(self, paths: Collection[str]) -> None:
         """Copy the content of further rows, which must still be as they were."""
-        for row in (self.rows[path] for path in paths if path in self.rows):
+        for row in (self.rows[path] for path in (self.rows.keys() & paths) - self.copies.keys()):
             if not (type(row.value) in SCALARS or row.has_rows or row.covered_by or row.alias_of):
                 with contextlib.suppress(ReprotrainError, RecursionError):
                     self.copies[row.path] = Encoded.of(Encoded.of(row.value, "").decoded_copy(), "")

@@ -22,7 +22,7 @@ from ..config import CheckpointConfig, RunConfig
 from ..model import pruning
 from ..storage.encoding import is_storable_kind
 from ..storage.rows import OPAQUE, UNREAD, is_ignored
-from ..torch_private import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES
+from ..torch_private import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES, OPTIMIZER_HOOKS
 from . import left_out
 from .code_rows import CodeRows
 from .rows import ABSENT, Row
@@ -30,7 +30,7 @@ from .values import CODE, SCALARS, Digester, Opaque, has_own_digest, reduced
 
 SINK = "only written to"
 _MOST_ROWS = 1000  # a longer container of objects is one row. It is digested in full all the same
-_OF_ANY_OPTIMIZER = ("state", "param_groups", "defaults", "step")
+_OF_ANY_OPTIMIZER = ("state", "param_groups", "defaults", "step", *OPTIMIZER_HOOKS)
 
 
 @dataclass
@@ -121,10 +121,8 @@ class Inventory:
             return type(value), self._attributes(row, own)
         if isinstance(value, nn.Module):
             return self._module(row)
-        if id(value) in self.walk.declared:  # an optimizer, whose own state is saved as such
-            is_own = self.code.is_users(type(value))
-            own = {k: v for k, v in vars(value).items() if k not in _OF_ANY_OPTIMIZER}
-            return type(value), self._attributes(row, own if is_own else {})
+        if id(value) in self.walk.declared:
+            return self._optimizer(row)
         if isinstance(value, Tensor):
             learns = value.is_leaf and value.requires_grad and not row.covered_by
             return value, self._attributes(row, {"grad": value.grad}) if learns else None
@@ -166,6 +164,14 @@ class Inventory:
             pruning.unmasked(members),
             hooks,
         ], parts
+
+    def _optimizer(self, row: Row) -> tuple[Any, Iterable[Row]]:
+        """Take apart what an optimizer has besides its `state_dict`, which is saved as such."""
+        own, is_users = vars(row.value), self.code.is_users(type(row.value))
+        names = (name for name in own if is_users or not name.startswith("_"))
+        plain = {name: own[name] for name in names if name not in _OF_ANY_OPTIMIZER}
+        hooks = [list(own.get(name, {}).values()) for name in OPTIMIZER_HOOKS]
+        return [type(row.value), hooks], self._attributes(row, plain)
 
     def _attributes(self, row: Row, attributes: Mapping[str, Any]) -> Iterator[Row]:
         for name, value in attributes.items():

@@ -183,11 +183,9 @@ class Checkpointer:
             self.whole_at = self.state.progress.step
         if new := sorted({*tree["worth_telling"], *tree["by_both"]} - self.told_of):
             self.told_of.update(new)
-            name = new[0].removeprefix("self.")
             log.warning(
                 f"No checkpoint can give back {', '.join(shortened(new))}, so a resume will have "
-                f"to replay steps. To spare that, make it once and declare it: "
-                f'self.register("{name}", ...). Or if it changes no result: self.ignore("{name}").'
+                f"to replay steps. To spare that, {_cure(new[0], tree)}."
             )
 
     def _save(self, path: Path, snapshot: Snapshot, background: bool, hurries: bool) -> None:
@@ -224,3 +222,15 @@ class Checkpointer:
         else:
             commit()
         self.newest, self.saved_at = path, time.monotonic()
+
+
+def _cure(path: str, tree: dict[str, Any]) -> str:
+    name = path.removeprefix("self.")
+    if path in tree["by_both"]:
+        return "change it in on_epoch_end, and not in the body of your loop"
+    if any(entry["path"] == path for entry in tree["changed"]):  # saved, but a stream reads it
+        return "give the stream that reads it a state_dict and a load_state_dict"
+    return (
+        f'make it once and declare it: self.register("{name}", ...). '
+        f'Or if it changes no result: self.ignore("{name}")'
+    )

@@ -112,8 +112,7 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     scope.backup = Backup(built)
 
     for split in splits.values():
-        rows = [each for path, each in inventory.items() if is_ignored(path, [split["row"]])]
-        split.setdefault("digest", digest([each.rpartition("~")[2] for each in rows]))
+        split.setdefault("digest", _digest_of_data(split["row"], built, inventory))
     streams = {split["row"]: split["digest"] for split in splits.values() if split.get("streamed")}
     shown = _public_attributes(trainer, built)
     assets = {name: value for name, value in scope.assets.items() if name != PROVENANCE}
@@ -190,6 +189,14 @@ def _limits_that_matter(trainer: TrainerProtocol, built: Inventory) -> dict[str,
     if sees_its_end or schedule_reads_length(trainer) or is_read:
         return {f"trainer.{name}": str(value) for name, value in limits.items()}
     return {"trainer.epochs": str(limits["epochs"])} if len(config.tasks) > 1 else {}
+
+
+def _digest_of_data(root: str, built: Inventory, inventory: dict[str, str]) -> str:
+    """Digest a data set's values. Its classes are code, whose names follow the trainer's file."""
+    paths = (path for path, row in built.rows.items() if path in inventory and not row.has_rows)
+    return digest(
+        [inventory[path].rpartition("~")[2] for path in paths if is_ignored(path, [root])]
+    )
 
 
 def _is_data(row: Row, inventory: dict[str, str]) -> bool:

@@ -30,7 +30,7 @@ def resume(history: History, newest: Checkpoint, description: Description) -> St
     """Return the state that a checkpoint was saved from, or raise `Diverged`."""
     if newest.state["step"] <= history.drifted_at:  # another program's, so nothing to compare with
         return as_stored(newest, description, drifts=True)
-    scope_of(description.trainer).backup.copy([each["path"] for each in _tree(newest)["changed"]])
+    _back_up(newest, description)
     lacking = lost_in(newest)
     if not lacking:
         try:
@@ -53,6 +53,7 @@ def resume(history: History, newest: Checkpoint, description: Description) -> St
 def as_stored(checkpoint: Checkpoint, description: Description, drifts: bool = False) -> State:
     """Load a checkpoint, and compare nothing."""
     untrained = description.untrained_state(will_train=False)
+    _back_up(checkpoint, description)
     return building.reloaded_state(untrained, checkpoint, description.data, drifts)
 
 
@@ -123,6 +124,12 @@ def _replayed(
         raise Diverged(Divergence(goal.step, f"the state ({', '.join(other)})"))
     vars(state.progress).update(vars(goal))  # with its metrics as they were first measured
     return state
+
+
+def _back_up(checkpoint: Checkpoint, description: Description) -> None:
+    """Copy the untrained values that a checkpoint will overwrite, in case a replay needs them."""
+    paths = [entry["path"] for entry in _tree(checkpoint)["changed"]]
+    scope_of(description.trainer).backup.copy(paths)
 
 
 def _tree(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -119,7 +119,7 @@ class Attributes(ChangedRows, Part):
         if row.alias_of:
             return entry | {"alias_of": row.alias_of}
         own, value, built = dict[str, Tensor](), row.value, self.built.rows.get(row.path)
-        if isinstance(value, Optimizer) and built and built.value is value:
+        if isinstance(value, Optimizer) and not row.has_rows and built and built.value is value:
             value, entry["is_state"] = value.state_dict(), True
         try:
             entry["value"] = encode(value, f"{self.name}/{row.path}", own)

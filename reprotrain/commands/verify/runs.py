@@ -8,10 +8,10 @@ from ...errors import ReprotrainError
 from ...log import log
 from ...progress_bars import showing_progress
 from ...rebuild.trainers import Factory
-from ...run.refusals import AnotherRun
 from ...run.changes import platform_changes, program_changes
 from ...run.comparison import Diverged
 from ...run.history import History
+from ...run.refusals import AnotherRun
 from ...run.resume import whole_before
 from ...storage.checkpoint import Checkpoint, Damaged, step_of
 from ...storage.differences import listed
