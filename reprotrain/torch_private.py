@@ -81,6 +81,12 @@ def fused_adam_on_cpu(
     )
 
 
+def hooks_of(tensor: Tensor) -> list[Any]:
+    """List the functions that have been registered on a tensor's gradient."""
+    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return [hook for table in tables for hook in (table or {}).values()]
+
+
 def times_written(tensor: Tensor) -> int:
     """Return autograd's count of the operations in place. It misses those through `.data`."""
     return 0 if tensor.is_inference() else tensor._version

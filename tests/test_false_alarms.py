@@ -131,5 +131,5 @@ def test_it_resumes_although_it_holds_this_and_a_print_was_added(name):
 
 def test_so_does_a_run_that_has_really_taken_a_minute():
     imports, made, used = HELD["timer"]
-    pause = "if sys.argv[2] == 'killed' and self.step == 1: time.sleep(61)"
+    pause = "if run_dir == 'run' and self.step == 1: time.sleep(61)"
     resumes_without_a_replay((imports, made, f"{used}\n{pause}"), lambda: None)

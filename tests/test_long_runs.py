@@ -37,7 +37,7 @@ def test_the_decisive_validations_decide_as_all_would(scores, patience, min_delt
         validation = {"step": step, "metrics": {"loss": score}, "warmup": step < warmup}
         every.append(validation | {"extra": step == len(scores) - 1})
         kept = best.decisive(config, [*kept, every[-1]])
-        for decide in best.best, best.out_of_patience:
+        for decide in best.best_of, best.out_of_patience:
             assert decide(config, kept) == decide(config, every)
     assert best.best_of(config, kept[:-1]) == best.best_of(config, every[:-1])
 

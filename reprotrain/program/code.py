@@ -5,6 +5,7 @@ So a function is known by its syntax tree, less what `left_out.py` lists.
 """
 
 import ast
+import collections
 import contextlib
 import copy
 import dis
@@ -16,14 +17,13 @@ import sys
 import sysconfig
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from importlib.machinery import PathFinder
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ..determinism.digests import digest
 from ..installation import PACKAGE, RECIPES, UNIVERSAL
-from .left_out import only_reports
+from .left_out import is_sink, only_reports
 
 _PYTHONS = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_PYTHONS, PACKAGE, RECIPES, UNIVERSAL))
@@ -38,8 +38,9 @@ class Summary(NamedTuple):
     digest: str
     names: frozenset[str]  # the attributes, variables and strings that it mentions
     reads: frozenset[str]  # those of them that it does more with than to set them or add to them
+    dotted: frozenset[tuple[str, str]] = frozenset()  # as ("sys", "argv")
     imports: frozenset[str] = frozenset()
-    logs: Mapping[str, str] = {}  # a digest of its `self.log` calls, by the metric's name
+    logs: Mapping[str, list[ast.stmt]] = {}  # its `self.log` statements, by the metric's name
     is_empty: bool = False
 
 
@@ -102,10 +103,11 @@ def is_generated(function: FunctionType) -> bool:
     )
 
 
-def summary_of(function: FunctionType) -> Summary:
-    key = function.__code__, function.__code__.co_filename
+def summary_of(function: FunctionType, sinks: frozenset[str] = frozenset()) -> Summary:
+    """Summarize a function. `sinks` names the attributes of its `self` that are only written to."""
+    key = function.__code__, function.__code__.co_filename, sinks
     if key not in _summaries:
-        _summaries[key] = _summarize(function.__code__, function.__globals__)
+        _summaries[key] = _summarize(function.__code__, function.__globals__, sinks)
     return _summaries[key]
 
 
@@ -131,87 +133,81 @@ def globals_in(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL")))
 
 
-@functools.cache  # until a run is opened, so that an edit during training goes unheeded
-def imported_files(modules: frozenset[str]) -> dict[str, Summary]:
-    """Summarize those of the modules that are the user's, and theirs in turn, importing none."""
-    waiting, found = sorted(modules), dict[str, Summary]()
-    while waiting:
-        name = waiting.pop()
-        with contextlib.suppress(ImportError, OSError, SyntaxError, ValueError):
-            if name not in found and (file := _file_of(name)) and is_users(file):
-                tree = _Normalizer({}, ()).visit(ast.parse(Path(file).read_bytes()))
-                found[name] = Summary(digest(ast.unparse(tree)), *_names_in_tree(tree))
-                is_package = Path(file).stem == "__init__"
-                waiting += _imports(tree, name if is_package else name.rpartition(".")[0])
-    return found
+@functools.cache
+def users_module(name: str) -> ModuleType | None:
+    """Import a module that a function would import when it is called, if it is the user's."""
+    with contextlib.suppress(Exception):  # it may be no module, or fail where it is never needed
+        spec = importlib.util.find_spec(name.partition(".")[0])
+        places = [spec.origin] if spec and spec.has_location else []
+        if spec and any(map(is_users, places or spec.submodule_search_locations or ())):
+            return importlib.import_module(name)
+    return None
 
 
-_summaries: dict[tuple[CodeType, str], Summary] = {}
+_summaries: dict[tuple[CodeType, str, frozenset[str]], Summary] = {}
 
 
-def _summarize(code: CodeType, variables: dict[str, Any]) -> Summary:
-    if not (trees := _trees_of(code, variables)):
-        compiled = [
-            (inner.co_code, inner.co_names, [c for c in inner.co_consts if type(c) is not CodeType])
-            for inner in _nested(code)
-        ]
-        return Summary(digest(compiled), names_in(code), names_in(code))
+def _summarize(code: CodeType, variables: dict[str, Any], sinks: frozenset[str]) -> Summary:
+    linecache.checkcache(code.co_filename)
+    source = "".join(linecache.getlines(code.co_filename, variables))
+    if not (trees := _definitions(source).get(_shape(code))):  # it is gone, or has been edited
+        return Summary(digest(_shape(code)), names_in(code), names_in(code))
     arguments = {node.arg for t in trees for node in ast.walk(t) if isinstance(node, ast.arg)}
     outer = {*globals_in(code), *code.co_freevars}
     own = {name for inner in _nested(code) for name in inner.co_varnames + inner.co_cellvars}
-    normalizer = _Normalizer(variables, own - arguments - outer)
+    sinks |= {name for name in outer if is_sink(variables.get(name))}
+    normalizer = _Normalizer(sinks, own - arguments - outer)
     tree = ast.Module([normalizer.visit(copy.deepcopy(each)) for each in trees], [])
-    names, reads = _names_in_tree(tree)
     return Summary(
         digest(ast.unparse(tree)),
-        names,
-        reads,
+        *_names_in_tree(tree),
         _imports(tree, variables.get("__package__")),
         normalizer.logs,
         is_empty=all(getattr(each, "body", None) == [] for each in tree.body),
     )
 
 
-def _trees_of(code: CodeType, variables: dict[str, Any]) -> list[ast.AST]:
-    """Find a function's source, unless that has been edited since it was compiled.
-
-    There are several trees if several lambdas share a line.
-    """
-    linecache.checkcache(code.co_filename)
-    text = "".join(linecache.getlines(code.co_filename, variables))
-    compiled, definitions = _parsed(text)
-    return definitions.get((code.co_name, code.co_firstlineno), []) if code in compiled else []
+def _shape(code: CodeType) -> str:
+    """Describe compiled code without its line numbers, which a comment above it would move."""
+    parts = []
+    for inner in _nested(code):
+        values = (each for each in inner.co_consts if type(each) is not CodeType)
+        constants = [sorted(map(repr, c)) if type(c) is frozenset else c for c in values]
+        parts.append((inner.co_qualname, inner.co_code, inner.co_names, constants))
+    return repr(parts)
 
 
 @functools.lru_cache(maxsize=64)
-def _parsed(text: str) -> tuple[set[CodeType], dict[tuple[str, int], list[ast.AST]]]:
+def _definitions(source: str) -> dict[str, list[ast.AST]]:
+    """Find the syntax trees of a file's functions, by their shapes. Lambdas may share a line."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(text)
-            compiled = set(_nested(compile(tree, "", "exec", dont_inherit=True)))
+            tree = ast.parse(source)
+            compiled = [*_nested(compile(tree, "", "exec", dont_inherit=True))][1:]
     except (SyntaxError, ValueError):
-        return set(), {}
-    definitions: dict[tuple[str, int], list[ast.AST]] = {}
+        return {}
+    trees = collections.defaultdict[tuple[str, int], list[ast.AST]](list)
     for node in ast.walk(tree):
         if isinstance(node, _Definition):
             first = min(each.lineno for each in [node, *getattr(node, "decorator_list", ())])
-            definitions.setdefault((getattr(node, "name", "<lambda>"), first), []).append(node)
-    return compiled, definitions
+            trees[getattr(node, "name", "<lambda>"), first].append(node)
+    found = ((code, trees[code.co_name, code.co_firstlineno]) for code in compiled)
+    return {_shape(code): each for code, each in found if each}
 
 
 class _Normalizer(ast.NodeTransformer):
     """Takes out of a tree what cannot change a result, and numbers its local variables."""
 
-    def __init__(self, variables: Mapping[str, Any], local_names: Collection[str]) -> None:
-        self.variables, self.local_names = variables, local_names
+    def __init__(self, sinks: Collection[str], local_names: Collection[str]) -> None:
+        self.sinks, self.local_names = sinks, local_names
         self.numbers: dict[str, int] = {}
-        self.logs: dict[str, str] = {}
+        self.logs: dict[str, list[ast.stmt]] = {}
 
     def visit(self, node: ast.AST) -> Any:
         match node:
             case ast.Pass() | ast.Expr(ast.Constant()) | ast.AnnAssign(value=None):
                 return None
-            case ast.stmt() if only_reports(node, self.variables) and self._note_logs(node):
+            case ast.stmt() if only_reports(node, self.sinks) and self._note_logs(node):
                 return None
             case ast.AnnAssign(target, _, ast.expr() as value):
                 node = ast.Assign([target], value, lineno=node.lineno)
@@ -225,19 +221,24 @@ class _Normalizer(ast.NodeTransformer):
 
     def _note_logs(self, statement: ast.stmt) -> bool:
         """Note the metrics that a statement logs. Return False if their names are computed."""
-        for node in ast.walk(statement):
+        for node in ast.walk(statement := copy.deepcopy(statement)):
             match node:
                 case ast.Call(
                     ast.Attribute(ast.Name("self"), "log"), [ast.Constant(str(name)), *_]
                 ):
-                    self.logs[name] = digest([self.logs.get(name), ast.unparse(statement)])
+                    self.logs.setdefault(name, []).append(statement)
+                case ast.Name(name) if name in self.numbers:
+                    node.id = f"_{self.numbers[name]}"
                 case ast.Call(ast.Attribute(ast.Name("self"), "log")):
                     return False
         return True
 
 
-def _names_in_tree(tree: ast.AST) -> tuple[frozenset[str], frozenset[str]]:
-    names, reads, only_added_to = set(), set(), set()
+def _names_in_tree(
+    tree: ast.AST,
+) -> tuple[frozenset[str], frozenset[str], frozenset[tuple[str, str]]]:
+    """Find a summary's `names`, `reads` and `dotted`."""
+    names, reads, dotted, only_added_to = set(), set(), set(), set()
     for node in ast.walk(tree):  # which comes to a statement before its parts
         match node:
             case ast.Expr(ast.Call(ast.Attribute(container, method))) if method in _ADDING:
@@ -246,10 +247,12 @@ def _names_in_tree(tree: ast.AST) -> tuple[frozenset[str], frozenset[str]]:
                 names.add(name)
                 if isinstance(context, ast.Load) and node not in only_added_to:
                     reads.add(name)
-            case ast.Constant(str(text)):
+                if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
+                    dotted.add((node.value.id, name))
+            case ast.Constant(str(text)) | ast.alias(text):
                 names.add(text)
                 reads.add(text)
-    return frozenset(names), frozenset(reads)
+    return frozenset(names), frozenset(reads), frozenset(dotted)
 
 
 def _imports(tree: ast.AST, package: str | None) -> frozenset[str]:
@@ -261,15 +264,6 @@ def _imports(tree: ast.AST, package: str | None) -> frozenset[str]:
             name = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             found |= {name, *(f"{name}.{alias.name}" for alias in node.names)}
     return frozenset(found)
-
-
-def _file_of(module: str) -> str | None:
-    first, *rest = module.split(".")
-    spec = importlib.util.find_spec(first)
-    for part in rest:
-        folders = spec.submodule_search_locations if spec else None
-        spec = PathFinder.find_spec(part, list(folders)) if folders else None
-    return spec.origin if spec and spec.has_location else None
 
 
 def _nested(code: CodeType) -> Iterator[CodeType]:

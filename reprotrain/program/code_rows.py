@@ -5,21 +5,21 @@ known by its name, and by the library's version. A method that no code names can
 its row waits until some code does.
 """
 
+import ast
 import builtins
 import collections
 import dataclasses
 import functools
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
 from torch import nn
 
 from ..config import Config
-from ..determinism.digests import digest
 from . import code
-from .left_out import NEVER_CALLED
+from .left_out import NEVER_CALLED, OF_THE_PROCESS
 from .rows import ABSENT, Row, value_at
 
 _HOOKS = ("on_epoch_start", "on_step_end", "on_epoch_end")
@@ -28,9 +28,13 @@ _HOOKS = ("on_epoch_start", "on_step_end", "on_epoch_end")
 class CodeRows:
     """Finds further rows, and puts them into `waiting` for the inventory to digest."""
 
-    def __init__(self, trainer: object, waiting: collections.deque[Row]) -> None:
-        self.trainer_class, self.waiting = type(trainer), waiting
-        self.digests: dict[str, str] = {}  # of functions and of modules that they import
+    def __init__(
+        self, trainer: Any, sinks: frozenset[str], waiting: collections.deque[Row]
+    ) -> None:
+        self.trainer_class, self.sinks, self.waiting = type(trainer), sinks, waiting
+        self.settings = {base for cls in _sections(trainer.config) for base in cls.__mro__}
+        self.digests: dict[str, str] = {}  # of the functions
+        self.logs = collections.defaultdict[str, list[Any]](list)  # what makes each logged metric
         self.functions = code.Functions()
         self.names: set[str] = set()  # all that the code mentions
         self.reads: set[str] = set()
@@ -55,12 +59,7 @@ class CodeRows:
 
     def note_function(self, function: FunctionType, called_as: Any) -> code.Summary:
         """Note what one of the user's functions mentions, under a name that it is called by."""
-        summary = code.summary_of(function)
-        # What it imports may not be imported yet, so those files count as a whole.
-        for module, whole in code.imported_files(summary.imports).items():
-            self.digests[f"the module {module}"] = whole.digest
-            names, reads = summary.names | whole.names, summary.reads | whole.reads
-            summary = summary._replace(names=names, reads=reads)
+        summary = self._summary_of(function)
         if called_as == "__init__":
             called_as = function.__qualname__.split(".")[-2:][0]
         if summary not in (known := self.functions.setdefault(str(called_as), [])):
@@ -68,12 +67,14 @@ class CodeRows:
             self._mention(summary.names, summary.reads)
         return summary
 
-    def metrics_that_count(self, chosen: str) -> dict[str, str]:
-        """Digest the `self.log` calls whose metric a hook may read, or that picks the best step."""
-        summaries = [summary for each in self.functions.values() for summary in each]
-        wanted = sorted({name.removeprefix("valid/") for name in self.names} | {chosen})
-        logs = {name: {s.logs[name] for s in summaries if name in s.logs} for name in wanted}
-        return {f"the metric {name}": digest(each) for name, each in logs.items() if each}
+    def is_idle_hook(self, name: str) -> bool:
+        """Tell whether a hook does nothing but report, and hides no other than `Trainer`'s."""
+        function = getattr(self.trainer_class, name, None) if name in _HOOKS else None
+        return (
+            isinstance(function, FunctionType)
+            and self._summary_of(function).is_empty
+            and sum(name in vars(cls) for cls in self.trainer_class.__mro__) == 2
+        )
 
     def is_users(self, value: Any) -> bool:
         """Tell whether code is the user's. The trainer's package is, even if it is installed."""
@@ -87,12 +88,18 @@ class CodeRows:
         variables = [_variable(f"{name}.{k}", value_at(cell, k), cell, k) for k, cell in cells]
         if not self.is_users(function):  # it may wrap one that is
             wrapped = vars(function).get("__wrapped__")
-            self.waiting += [_variable(f"{name}()", wrapped)] if wrapped else variables
+            inner = [wrapped, *vars(function).get("registry", {}).values()]  # singledispatch's
+            self.waiting += [_variable(f"{name}()", inner)] if wrapped else variables
             return
         summary = self.note_function(function, function.__name__)
         while f"the code of {name}" in self.digests:  # two functions of one name
             name += "'"
         self.digests[f"the code of {name}"] = summary.digest
+        self._note_logs(function)
+        for key, value in vars(function).items():
+            self.waiting.append(_variable(f"{name}.{key}", value, function, key))
+        for imported in filter(None, map(code.users_module, sorted(summary.imports))):
+            self.visit(imported)
         if defaults := [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]:
             self.waiting.append(_variable(f"the defaults of {name}", defaults))
         module, prefix = function.__globals__, self._prefix(_module_of(function))
@@ -101,8 +108,26 @@ class CodeRows:
             if key in summary.names and not is_builtin and (id(module), key) not in self._globals:
                 self._globals.add((id(module), key))
                 variables.append(_variable(prefix + key, module.get(key, ABSENT), module, key))
+        for library, key in sorted(summary.dotted):
+            self._add_library_variable(module.get(library), key)
         for row in variables:
             (self.waiting if row.key in self.reads else self._unread[row.key]).append(row)
+
+    def _add_library_variable(self, module: Any, key: str) -> None:
+        """Add what code reads of a library's own globals, such as `sys.argv` or `wandb.config`."""
+        if isinstance(module, ModuleType) and (id(module), key) not in self._globals:
+            self._globals.add((id(module), key))
+            path, value = f"{module.__name__}.{key}", vars(module).get(key)
+            is_code = value is None or callable(value) or isinstance(value, ModuleType)
+            if not (is_code or path in OF_THE_PROCESS or self.is_users(module)):
+                self.waiting.append(_variable(path, value))
+
+    def _note_logs(self, function: FunctionType) -> None:
+        """Note each `self.log` that was left out of a function, with the globals that it reads."""
+        for metric, statements in self._summary_of(function).logs.items():
+            names = (n.id for s in statements for n in ast.walk(s) if isinstance(n, ast.Name))
+            values = [function.__globals__.get(name) for name in names]
+            self.logs[metric].append((statements, values))
 
     def _add_class(self, cls: type, name: str) -> None:
         """Find a class's members. Of a trainer, a config or a layer, only named methods count."""
@@ -115,15 +140,23 @@ class CodeRows:
         libraries = [base for base in cls.__mro__ if not self.is_users(base)]
         is_trainer = issubclass(self.trainer_class, cls)
         has_idle_methods = is_trainer or issubclass(cls, nn.Module | Config)
-        # What these do shows in the attributes and in the settings.
         fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+        # What these do shows in the attributes and in the settings.
         skipped = {each.name for each in fields} | ({"__init__", "name"} if is_trainer else set())
         self.waiting.append(_variable(f"the bases of {name}", cls.__bases__))
+        for each in fields if cls not in self.settings else ():
+            defaults = [
+                d for d in (each.default, each.default_factory) if d is not dataclasses.MISSING
+            ]
+            self.waiting.append(_variable(f"the default of {name}.{each.name}", defaults))
         for key, member in vars(cls).items():
             value = _unwrapped(member)
             is_function = isinstance(value, FunctionType) and not code.is_generated(value)
             is_own = is_function or not key.startswith(("__", "_abc_"))
-            if key in skipped or value is ABSENT or not is_own or self._is_idle_hook(key, value):
+            if key in skipped or value is ABSENT or not is_own:
+                continue
+            if is_trainer and self.is_idle_hook(key):
+                self._note_logs(value)
                 continue
             row = _variable(f"{name}.{key}", value, cls, key)
             overrides = key.startswith("__") or any(key in vars(base) for base in libraries)
@@ -133,14 +166,12 @@ class CodeRows:
             else:
                 self._add_once_named(row)
 
-    def _is_idle_hook(self, name: str, function: Any) -> bool:
-        """Tell whether a hook does nothing but report, and hides no other than `Trainer`'s."""
-        return (
-            name in _HOOKS
-            and isinstance(function, FunctionType)
-            and code.summary_of(function).is_empty
-            and sum(name in vars(cls) for cls in self.trainer_class.__mro__) == 2
+    def _summary_of(self, function: FunctionType) -> code.Summary:
+        is_method = any(
+            function.__qualname__.startswith(f"{cls.__qualname__}.")
+            for cls in self.trainer_class.__mro__
         )
+        return code.summary_of(function, self.sinks if is_method else frozenset())
 
     def _add_once_named(self, row: Row) -> None:
         is_method = isinstance(row.owner, type)
@@ -168,6 +199,14 @@ class CodeRows:
     def _prefix(self, module: str) -> str:
         """Name a module, but not the script: that has the same rows if it is run or imported."""
         return "" if module in ("__main__", self.trainer_class.__module__) else f"{module}."
+
+
+def _sections(config: Any) -> Iterator[type]:
+    """Yield the classes of a config and of its sections."""
+    if dataclasses.is_dataclass(config):
+        yield type(config)
+        for each in dataclasses.fields(config):
+            yield from _sections(getattr(config, each.name))
 
 
 def _variable(path: str, value: Any, owner: Any = None, key: Any = None) -> Row:

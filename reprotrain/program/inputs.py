@@ -6,6 +6,7 @@ then on known by its size and times, as git knows it.
 """
 
 import contextlib
+import glob
 import os
 import stat
 import sys
@@ -18,6 +19,9 @@ from ..storage.files import checksum
 from ..storage.inputs import ABSENT, WRITTEN, Input
 from .code import is_users, is_users_module
 
+# Python's audit events for files, each with what turns its path into the pattern of a listing.
+_EVENTS = {"open": "", "glob.glob": "", "os.listdir": "/*"}
+_EVENTS |= {"pathlib.Path.glob": "/{1}", "pathlib.Path.rglob": "/**/{1}"}
 _NOT_FOR_THE_USER = ("importlib", "_frozen_importlib", "linecache", "torch._dynamo", "torch._induc")
 
 
@@ -32,7 +36,7 @@ class Recorder:
         self.known: dict[str, Input] = {}
         self.unsaved: list[Input] = []  # process 0 takes them from here
         self._unsent: list[Input] = []
-        self.own_folders: tuple[str, ...] = ()
+        self.own_files: tuple[str, ...] = ()  # of the run folder
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recorder, ()  # a copy of the trainer has read nothing
@@ -53,7 +57,7 @@ class Recorder:
         """Take in what this or another process has noted. The first reading is the one to keep."""
         for each in inputs:
             known = self.known.get(each.name)
-            if known is None or (each.digest == WRITTEN != known.digest):
+            if known is None or _rank(each) > _rank(known):
                 self.known[each.name] = each
                 self.unsaved.append(each)
 
@@ -68,17 +72,20 @@ class Recorder:
 
     def hold(self, paths: Iterable[str]) -> None:
         """Note the files whose paths the program holds, since C code may read them unseen."""
-        for path in paths:
-            if path not in self.known and os.path.isfile(path) and self._is_users_file(path):
-                self.add([file_now(path)._replace(is_held=True)])
+        self.add(
+            file_now(path)._replace(is_held=True) for path in filter(self._is_users_file, paths)
+        )
 
     def release_outputs(self) -> None:
-        """Drop the held files that have changed while the run trained: it writes them."""
-        held = [each for each in self.known.values() if each.is_held]
-        self.add(Input(each.name, WRITTEN) for each in held if _stamp(each.name) != each.stamp)
+        """Drop the held files and listings that have changed in training: it writes them."""
+        unsure = [each for each in self.known.values() if each.is_held or "*" in each.name]
+        changed = (each for each in unsure if each.digest != WRITTEN and _has_changed(each))
+        self.add(Input(each.name, WRITTEN) for each in changed)
 
     def note_file(self, path: str, writes: bool) -> None:
-        is_new = path not in self.known or (writes and self.known[path].digest != WRITTEN)
+        """Note a file that is opened, or the pattern of a listing."""
+        known = self.known.get(path)
+        is_new = known is None or known.is_held or (writes and known.digest != WRITTEN)
         if is_new and self._is_for_the_user(directly=False) and self._is_users_file(path):
             self._note(lambda: Input(path, WRITTEN) if writes else file_now(path))
 
@@ -95,7 +102,7 @@ class Recorder:
 
     def _is_users_file(self, path: str) -> bool:
         whole = os.path.abspath(path)
-        is_elsewhere = not whole.startswith(("/dev/", "/proc/", "/sys/", *self.own_folders))
+        is_elsewhere = not whole.startswith(("/proc/", "/sys/", *self.own_files))
         return is_elsewhere and is_users.__wrapped__(whole)
 
     def _is_for_the_user(self, directly: bool) -> bool:
@@ -121,10 +128,21 @@ def now(stored: Input, path: str | None = None) -> Input:
 
 
 def file_now(path: str) -> Input:
+    if "*" in path:
+        return Input(path, digest(sorted(glob.glob(path, recursive=True))))
     with contextlib.suppress(OSError):
         if stamp := _stamp(path):
             return Input(path, checksum(path), stamp)
     return Input(path, ABSENT)
+
+
+def _has_changed(old: Input) -> bool:
+    return _stamp(old.name) != old.stamp if old.is_held else file_now(old.name) != old
+
+
+def _rank(each: Input) -> int:
+    """Order what is known of a file: that it is written overrules a read, and that a held path."""
+    return 2 if each.digest == WRITTEN else 0 if each.is_held else 1
 
 
 def _variable_now(name: str) -> Input:
@@ -140,9 +158,10 @@ def _stamp(path: str) -> str | None:
 
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    if event == "open" and Recorder.active and not isinstance(arguments[0], int):
-        path, _, flags = arguments
-        Recorder.active.note_file(os.fsdecode(path), bool(flags & (os.O_TRUNC | os.O_CREAT)))
+    if Recorder.active and event in _EVENTS and not isinstance(arguments[0], int | None):
+        path = os.fsdecode(arguments[0]) + _EVENTS[event].format(*arguments)
+        writes = event == "open" and bool(arguments[2] & (os.O_TRUNC | os.O_CREAT))
+        Recorder.active.note_file(path, writes)
 
 
 class _RecordedEnvironment(type(os.environ)):  # type: ignore[misc]

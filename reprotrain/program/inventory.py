@@ -22,7 +22,7 @@ from ..config import CheckpointConfig, RunConfig
 from ..model import pruning
 from ..storage.encoding import is_storable_kind
 from ..storage.rows import OPAQUE, UNREAD, is_ignored
-from ..torch_private import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES, OPTIMIZER_HOOKS
+from ..torch_private import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES, OPTIMIZER_HOOKS, hooks_of
 from . import left_out
 from .code_rows import CodeRows
 from .rows import ABSENT, Row
@@ -42,7 +42,7 @@ class Walk:
     registered: Collection[int] = ()
     ignored: Collection[str] = ()
     places: Mapping[str, str] = field(default_factory=dict)  # see `Digester`
-    metric: str = ""  # that picks the best epoch
+    sinks: frozenset[str] = frozenset()  # attributes that are only written to, as "self.logger"
     unread: Mapping[str, Row] = field(default_factory=dict)  # for lack of time, as last read
 
 
@@ -56,12 +56,12 @@ class Inventory:
         self.homes = {id(row.value): row for row in reversed(walk.roots)}  # each object's first row
         self._trainer = next(row.value for row in walk.roots if row.path == "self")
         self._waiting = collections.deque[Row]()
-        self.code = CodeRows(self._trainer, self._waiting)
+        self.code = CodeRows(self._trainer, walk.sinks, self._waiting)
         for root in walk.roots:  # one after the other, so that data keeps its own rows
             self._waiting.append(root)
             while self._waiting:
                 self._add(self._waiting.popleft())
-        self.digests |= self.code.digests | self.code.metrics_that_count(walk.metric)
+        self.digests |= self.code.digests
 
     def _add(self, row: Row) -> None:
         if is_ignored(row.path, self.walk.ignored):
@@ -145,6 +145,7 @@ class Inventory:
         own = vars(module)
         tables = {name: dict(own[name].items()) for name in MODULE_TABLES}
         hooks = [pruning.without_masks(own[name].values()) for name in MODULE_HOOKS if name in own]
+        hooks += [hooks_of(each) for each in module.parameters(recurse=False)]
         is_wrapper = type(module).__module__.startswith(("torch.jit", "torch._dynamo"))
         plain = {k: v for k, v in own.items() if k not in MODULE_INTERNALS and not is_wrapper}
         members = {k: v for table in tables.values() for k, v in table.items()}
@@ -177,7 +178,7 @@ class Inventory:
         for name, value in attributes.items():
             part = row.part(f".{name}", name, value)
             if isinstance(getattr(type(row.value), name, None), functools.cached_property):
-                part.covered_by = "cache"
+                part.covered_by = None if isinstance(value, nn.Module) else "cache"  # drawn anew
             yield part
 
     def _scalars(self, row: Row) -> Iterator[Row]:

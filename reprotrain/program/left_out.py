@@ -11,7 +11,7 @@ import datetime
 import io
 import json
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any
 
@@ -22,50 +22,53 @@ _SINKS = (
 )
 # What a `print` or a log call may apply to what it shows.
 _READING_FUNCTIONS = set("abs float format int len max min repr round str sum type".split())
-_READING_METHODS = set(
-    "abs cpu detach float format get item max mean min norm numel size std sum tolist".split()
-)
+_READING_METHODS = {
+    *"abs argmax cpu detach exp float format get item max mean min norm numel size".split(),
+    *"sqrt std sum tolist monotonic now perf_counter time".split(),
+}
 # Methods that training does not call, unless the user's own code names them.
 NEVER_CALLED = {"predict", "read_inputs", "on_finish", "__repr__", "__str__", "extra_repr"}
+# A library's variables that describe the process. What is read of the first is an input.
+OF_THE_PROCESS = {"os.environ", "sys.modules", "sys.path"}
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
 _names: dict[type, list[str]] = {}
-_BEGAN = [clock() - 60 for clock in _CLOCKS]  # a script may read one before it imports us
+_BEGAN = [max(1, clock() - 60) for clock in _CLOCKS]  # a script may read one before it imports us
 
 
 def is_sink(value: Any) -> bool:
     """Tell whether a value is a logger, a progress bar, a dashboard or a file open for writing."""
     if isinstance(value, io.IOBase):
-        return value.closed or not value.readable()
+        is_log = str(getattr(value, "mode", "")).startswith(("a", "w"))
+        return value.closed or is_log or not value.readable()
     if isinstance(value, ModuleType):
         return f"{value.__name__}.".startswith(_SINKS)
-    return any(name.startswith(_SINKS) for name in _class_names(value))
+    return not stand_in(value) and any(name.startswith(_SINKS) for name in _class_names(value))
 
 
 def is_clock_reading(value: Any) -> bool:
     """Tell whether a clock has shown this value since the program began."""
     if type(value) is datetime.datetime:
-        return value.year > 1970 and _BEGAN[0] <= value.timestamp() <= time.time()
+        return 1970 < value.year < 3000 and _BEGAN[0] <= value.timestamp() <= time.time()
     if type(value) is int:
-        return any(_BEGAN[0] <= value / unit <= time.time() for unit in (1, 10**9))
+        return any(_BEGAN[0] * unit <= value <= time.time() * unit for unit in (1, 10**9))
     return (
         type(value) is float
-        and value != round(value, 3)  # which a person has typed
+        and value != float(f"{value:.8g}")  # which a person has typed
         and any(began <= value <= clock() for began, clock in zip(_BEGAN, _CLOCKS, strict=True))
     )
 
 
-def only_reports(statement: ast.stmt, variables: Mapping[str, Any]) -> bool:
+def only_reports(statement: ast.stmt, sinks: Collection[str]) -> bool:
     """Tell whether a statement prints or logs plain reads, or calls `self.ignore`."""
     match statement:
         case ast.Expr(ast.Call(function, arguments, keywords)):
             name = ast.unparse(function)
-            owner = variables.get(name.partition(".")[0])
-            is_sinks = is_sink(owner) or name == "tqdm.write"
+            is_sinks = name.startswith(tuple(f"{each}." for each in (*sinks, "tqdm")))
             is_report = name in ("print", "self.log", "self.ignore") or is_sinks
             return is_report and all(map(_is_plain_read, [*arguments, *keywords]))
         case ast.If(test, body, otherwise):
             return _is_plain_read(test) and all(
-                only_reports(each, variables) for each in body + otherwise
+                only_reports(each, sinks) for each in body + otherwise
             )
     return False
 
@@ -117,5 +120,9 @@ _STAND_INS: dict[str, Callable[[Any], Any]] = {
     "datasets.iterable_dataset.IterableDataset.": _table_stream,
     "datasets.iterable_dataset._BaseExamplesIterable.": _table_stream,
     "datasets.builder.DatasetBuilder.": lambda builder: builder.config_id,
+    "wandb.sdk.wandb_config.Config.": lambda config: config.as_dict(),
+    **dict.fromkeys(["builtins.dict_keys.", "builtins.dict_values.", "builtins.dict_items."], list),
+    **dict.fromkeys(["torch.finfo.", "torch.iinfo."], repr),
+    "torch.jit.ScriptFunction.": lambda function: function.code,
     "gymnasium.utils.ezpickle.EzPickle.": vars,  # its pickle has only its constructor's arguments
 }

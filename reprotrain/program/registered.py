@@ -6,6 +6,7 @@ saved, fingerprinted, and loaded back in place, so the user's own references to 
 
 import collections
 import copy
+import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,8 @@ class Entry:
             return target.state_dict()
         if isinstance(target, GENERATORS):
             return generator_state(target)
+        if isinstance(target, io.IOBase):
+            return target.tell()
         return target.detach() if isinstance(target, Tensor) else target
 
     def write(self, state: Any) -> None:
@@ -54,6 +57,8 @@ class Entry:
             _load_in_place(target, state)
         elif hasattr(target, "state_dict"):
             target.load_state_dict(state)
+        elif isinstance(target, io.IOBase):
+            target.seek(state)
         elif isinstance(target, GENERATORS):
             set_generator_state(target, state)
         elif isinstance(target, Tensor):

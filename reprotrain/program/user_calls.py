@@ -70,6 +70,7 @@ class Scope:
     batch_counts: Sequence[Counts] = ()  # of the last evaluation, for the default `score`
     registry: Registry = field(default_factory=Registry)
     ignored: set[str] = field(default_factory=set)
+    sinks: frozenset[str] | None = None  # its loggers and the like, at the first inventory
     backup: Backup = field(default_factory=Backup)  # of the trainer and its data, as built
     inputs: Recorder = field(default_factory=Recorder)
     is_looping: bool = False  # in `for epoch in trainer`, whose body runs again after a resume

@@ -33,7 +33,7 @@ from .registered import Entry
 SCALARS = (type(None), bool, int, float, complex, str, bytes)
 CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _BULK = 256  # items from which a container is first offered to pickle's C code
-_LIKE_A_PATH = re.compile(r"/[^\n\0]{1,1000}|[^\n\0]{0,1000}[^\s.]\.\w{1,12}")
+is_like_a_path = re.compile(r"/[^\n\0]{1,1000}|[^\n\0]{0,1000}[^\s.]\.\w{1,12}").fullmatch
 _END = object()
 
 
@@ -82,7 +82,7 @@ class Digester:
             if self.blanks_clocks:
                 return "the time"
         kind = type(value)
-        if isinstance(value, PurePath) or (kind is str and _LIKE_A_PATH.fullmatch(value)):
+        if isinstance(value, PurePath) or (kind is str and is_like_a_path(value)):
             return ascii(self._placed(os.fspath(value)))
         if kind in SCALARS:
             return hex(value) if kind is int else ascii(value)
@@ -92,8 +92,6 @@ class Digester:
             return name
         if isinstance(value, CODE):
             return getattr(value, "__qualname__", value.__name__)
-        if isinstance(value, enum.Enum):
-            return f"{kind.__name__}.{value.name}"
         if isinstance(value, torch.device):  # whose number follows the process
             return value.type
         return "only written to" if left_out.is_sink(value) else None
@@ -120,7 +118,15 @@ class Digester:
 
     def _parts_of_object(self, value: Any) -> Iterable[Any]:
         if isinstance(value, np.memmap) and value.mode == "r" and value.filename:
-            return [PurePath(value.filename), value.offset, value.shape, value.dtype.str]
+            return [
+                PurePath(value.filename),
+                _offset(value),
+                value.strides,
+                value.shape,
+                value.dtype.str,
+            ]
+        if isinstance(value, enum.Enum):
+            return [type(value), value.name, value.value]
         if isinstance(value, Tensor) or (type(value) is np.ndarray and not value.dtype.hasobject):
             self.size += (
                 value.element_size() * value.numel() if torch.is_tensor(value) else value.nbytes
@@ -180,6 +186,14 @@ def reduced(value: Any) -> Any:
     """Ask an object what pickle would ask it: how to make it, its state, and its items."""
     reducer = copyreg.dispatch_table.get(type(value))
     return reducer(value) if reducer else value.__reduce_ex__(4)
+
+
+def _offset(view: Any) -> int:
+    """Find where a memory map's values begin in its file. A slice has the `offset` of the whole."""
+    whole = view
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    return int(view.offset + view.ctypes.data - whole.ctypes.data)
 
 
 class _Hasher:

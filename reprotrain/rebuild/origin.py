@@ -5,6 +5,7 @@ same object would be another run the second time that it is used. So we note the
 session leaves them, and count only what the user has changed since.
 """
 
+import collections
 import copy
 import enum
 import sys
@@ -22,6 +23,7 @@ from ..program.user_calls import TrainerProtocol, scope_of
 from ..program.values import content_digest
 
 _PLAIN = str | int | float | bytes | range | PurePath | enum.Enum | np.generic | torch.dtype | None
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 # Each checkpoint has the plain attributes, so that `load` can set them again. What is long and
 # comes from the constructor is data, which the constructor makes again.
 _FEW_ITEMS, _MOST_ITEMS = 1_000, 1_000_000
@@ -87,7 +89,7 @@ def _is_plain(value: Any, most: int) -> bool:
     waiting, count = [value], 0
     while waiting and count < most:
         value, count = waiting.pop(), count + 1
-        if isinstance(value, list | tuple | set | frozenset | dict):
+        if isinstance(value, list | tuple | set | frozenset) or type(value) in _DICTS:
             waiting += value.items() if isinstance(value, dict) else value
         elif not isinstance(value, _PLAIN):
             return False

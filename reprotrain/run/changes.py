@@ -14,7 +14,7 @@ from ..storage.inputs import WRITTEN, Input, read_inputs
 from ..storage.limits import limits_of, lowered
 from ..storage.manifest import Manifest
 from ..storage.rows import differing, is_ignored, is_opaque
-from .identity import Description, arithmetic_of, provenance_of, settings_of
+from .identity import METRIC, Description, arithmetic_of, provenance_of, settings_of
 from .init_from import late_parts_that_differ
 from .refusals import AnotherRun
 
@@ -52,8 +52,11 @@ def changed_settings(manifest: Manifest, config: Config) -> list[Change]:
 
 
 def changed_rows(manifest: Manifest, description: Description) -> list[str]:
-    ignored = scope_of(description.trainer).ignored
-    return differing(manifest.inventory, description.inventory, ignored)
+    """List the rows that differ. A logged metric may come or go, unless a hook may read it."""
+    before, now = manifest.inventory, description.inventory
+    metrics = (path for path in before.keys() ^ now.keys() if path.startswith(METRIC))
+    idle = [path for path in metrics if path.removeprefix(METRIC) not in description.read_metrics]
+    return differing(before, now, [*scope_of(description.trainer).ignored, *idle])
 
 
 def program_changes(folder: RunFolder, manifest: Manifest, description: Description) -> list[str]:

@@ -22,7 +22,7 @@ from ..rebuild.source_copy import keep_source
 from ..rebuild.trainers import header_of
 from ..reporting.result import ResultFile
 from ..state.attributes import Attributes
-from ..storage.checkpoint import step_of
+from ..storage.checkpoint import list_checkpoints, step_of
 from ..storage.frozen import FrozenFiles
 from ..storage.inputs import InputsFile
 from ..storage.journal import Journal
@@ -59,6 +59,9 @@ class Checkpointer:
         self.saved_size = self.journal.size
         # These steps are computed again anyway, and show what an object's pickle has left out.
         self.tail = Comparison(record for record, _ in self.journal.tail if run.is_unchanged)
+        # A recheck that agrees replaces the stored checkpoints, so it keeps one for each of them.
+        stored = list_checkpoints(run.home.checkpoints) if run.recheck else []
+        self.kept_before = [*map(step_of, stored)]
         self.inputs_file = InputsFile(run.folder.inputs)
         records = run.records()
         self.records = RecordsFile(run.folder.records, records, vars(run.state.progress))
@@ -168,10 +171,7 @@ class Checkpointer:
         late = [name for name in new - self.modules_at_the_start if name in sys.modules]
         files = {name: getattr(sys.modules[name], "__dict__", {}).get("__file__") for name in late}
         own = {name: str(file) for name, file in files.items() if is_users(file)}
-        unknown = (
-            file for name, file in own.items() if f"the module {name}" not in manifest.inventory
-        )
-        self.inputs.add(map(file_now, unknown))
+        self.inputs.add(map(file_now, own.values()))
         if packages or own:
             manifest.environment.packages |= packages
             if not self.is_rechecking:
@@ -203,7 +203,7 @@ class Checkpointer:
         snapshot.notes |= self.header | {"journal_bytes": self.journal.size, "seconds": seconds}
         ends_epoch = progress.phase == "closed"
         kept, summary = progress.steps_to_keep(self.config), self.results.summarize()
-        kept += [self.manifest.forked_at, self.whole_at]
+        kept += [self.manifest.forked_at, self.whole_at, *self.kept_before]
 
         def commit() -> None:
             self.journal.sync()

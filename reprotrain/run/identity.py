@@ -5,6 +5,7 @@ served its result. So each opening builds the program, without training it, and 
 settings, its inventory and its platform. `changes.py` compares those with a stored run's.
 """
 
+import ast
 import math
 import os
 import sys
@@ -19,12 +20,11 @@ from ..data.summary import Described, describe_data
 from ..determinism.arithmetic import ARITHMETIC
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
-from ..program import code
 from ..program.backup import Backup
 from ..program.inventory import Inventory
 from ..program.rows import Row
 from ..program.user_calls import PROVENANCE, TrainerProtocol, overrides, scope_of
-from ..program.values import content_digest
+from ..program.values import content_digest, is_like_a_path
 from ..rebuild import provenance
 from ..rebuild.origin import note_attributes, origin_of
 from ..rebuild.trainers import blueprint_of
@@ -37,9 +37,11 @@ from ..storage.checkpoint import FORMAT, Checkpoint
 from ..storage.limits import limits_of
 from ..storage.manifest import Environment, Identity, Manifest, Parent
 from ..storage.rows import is_ignored, is_opaque
+from ..torch_private import tree_leaves
 from ..training import building
 from .init_from import find_parent
 
+METRIC = "the metric "  # begins the row of a `self.log`
 _LONGEST_SHOWN = 80
 _INITIAL_PARTS = ("model", "buffers", "optimizer", "schedule")
 
@@ -57,6 +59,7 @@ class Description:
     inventory: dict[str, str]
     identifying: set[str]  # the rows that tell one run from another, as settings do
     held_paths: list[str]
+    read_metrics: set[str]  # names that a hook may look up in its metrics
     initial_digests: dict[str, str]
     has_code: bool  # of the user's own
     _untrained: State | None
@@ -95,7 +98,6 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     """Build the program: the assets, the data, the model and the optimizer."""
     config, scope = trainer.config, scope_of(trainer)
     note_attributes(trainer)
-    code.imported_files.cache_clear()
     earlier, trained = scope.backup, _undo_training(trainer)
     parent, splits = prepare_data(trainer, data)
     scope.registry.note_untrained()
@@ -108,7 +110,10 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     spent = [path for path, each in trained.items() if inventory.get(path) == each]
     inventory |= {path: earlier.digests[path] for path in spent if path in earlier.digests}
     inventory |= {f"the initial {part}": initial[part] for part in _INITIAL_PARTS}
-    limits = _limits_that_matter(trainer, built)
+    limits = _limits_that_matter(trainer, built) | _paths_that_are_set(config, built)
+    inventory |= {
+        f"{METRIC}{name}": _digest_of_logs(each) for name, each in built.code.logs.items()
+    }
     scope.backup = Backup(built)
 
     for split in splits.values():
@@ -141,7 +146,8 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
             *streams,
             *limits,
         },
-        held_paths=_held_paths(config, built),
+        held_paths=_held_paths(config, attributes),
+        read_metrics={name.removeprefix("valid/") for name in built.code.names},
         initial_digests=initial,
         has_code=bool(built.code.functions),
         _untrained=state,
@@ -183,7 +189,8 @@ def _limits_that_matter(trainer: TrainerProtocol, built: Inventory) -> dict[str,
     config, rule = trainer.config.trainer, trainer.config.validation
     # A run's last epoch is validated in any case, and its hook is shown those scores.
     validates_more = rule.every_epochs != 1 and bool(rule.every_epochs or rule.every_steps)
-    sees_its_end = validates_more and overrides(trainer, "on_epoch_end")
+    has_hook = overrides(trainer, "on_epoch_end") and not built.code.is_idle_hook("on_epoch_end")
+    sees_its_end = validates_more and has_hook
     limits = limits_of(config)
     is_read = not built.code.functions.reads().isdisjoint(limits)
     if sees_its_end or schedule_reads_length(trainer) or is_read:
@@ -221,14 +228,39 @@ def _public_attributes(trainer: TrainerProtocol, built: Inventory) -> dict[str, 
     return shown
 
 
-def _held_paths(config: Config, built: Inventory) -> list[str]:
-    """List the text that may name a file: in values, in code, and in settings that code names."""
-    if not (functions := built.code.functions):
-        return []
-    reads = functions.reads()
-    settings = [v for key, v in paths_in(config).items() if key.rpartition(".")[2] in reads]
-    values = [path for row in built.rows.values() if not row.covered_by for path in row.paths]
-    return [p for p in dict.fromkeys([*values, *sorted(reads), *settings]) if isinstance(p, str)]
+def _named_paths(config: Config, built: Inventory) -> dict[str, Any]:
+    """Return the settings that say where something is, if the user's code names them."""
+    reads = built.code.functions.reads()
+    paths = paths_in(config).items()
+    return {k: v for k, v in paths if k.rpartition(".")[2] in reads and not k.startswith("run.")}
+
+
+def _paths_that_are_set(config: Config, built: Inventory) -> dict[str, str]:
+    """Return a row for each. Where a file lies does not count, but whether there is one does."""
+    paths = _named_paths(config, built).items()
+    return {key: str(len(each) if isinstance(each, list) else 1) for key, each in paths if each}
+
+
+def _held_paths(config: Config, attributes: Attributes) -> list[str]:
+    """List the files that training may name: in values, in code, and in settings."""
+    built = attributes.built
+    reads = built.code.functions.reads()
+    rows = [row for row in built.rows.values() if reads and attributes.matters(row.path)]
+    settings = tree_leaves([*_named_paths(config, built).values()])
+    texts = [*(path for row in rows for path in row.paths), *sorted(reads), *settings]
+    # A file that is not there counts only if the code may ask whether it is.
+    may_ask = not reads.isdisjoint(("exists", "isfile", "is_file"))
+    return [
+        text
+        for text in dict.fromkeys(texts)
+        if isinstance(text, str) and not text.endswith(".py") and "*" not in text
+        if os.path.isfile(text) or (may_ask and is_like_a_path(text))
+    ]
+
+
+def _digest_of_logs(logs: list[Any]) -> str:
+    each = ([*map(ast.unparse, statements), *values] for statements, values in logs)
+    return digest({*map(content_digest, each)})
 
 
 def new_manifest(description: Description) -> Manifest:

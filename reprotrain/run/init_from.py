@@ -55,10 +55,6 @@ class _BestWithLateParts(Checkpoint):
         return self.newest.file(name) if name in self.late_files else super().file(name)
 
 
-def late_parts_digest(parent: Checkpoint) -> str:
-    return "".join(_checksum(parent, part) for part in _LATE_PARTS)
-
-
 def late_parts_that_differ(folder: RunFolder, parent: Checkpoint | None) -> list[str]:
     """If a run began from the same weights as `parent`, name the late parts that were others."""
     if parent is None or not folder.parent.exists():

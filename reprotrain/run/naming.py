@@ -14,6 +14,7 @@ from pathlib import Path
 
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
+from ..log import log
 from ..program.user_calls import TrainerProtocol
 from ..rebuild.trainers import reconfigure
 from ..settings import flatten, with_changes
@@ -28,17 +29,25 @@ def choose_folder(description: Description) -> RunFolder:
     trainer = description.trainer
     if trainer.config.run.dir is not None:
         return RunFolder(trainer.config.run.dir)
-    found = []
+    found, others = [], []
     for folder, manifest in _default_runs(trainer):
+        if other_run(folder, manifest, description):
+            continue
         is_comparable = not other_arithmetic(manifest, trainer)
         rows = changed_rows(manifest, description) if is_comparable else ()
-        if description.identifying.isdisjoint(rows) and not other_run(
-            folder, manifest, description
-        ):
-            changes = len(program_changes(folder, manifest, description))
-            if not changes or any(folder.checkpoints.glob("step-*")):
-                found.append((not is_comparable, changes, -folder.manifest.stat().st_mtime, folder))
-    return min(found, key=lambda each: each[:3])[3] if found else new_folder(description)
+        has_steps = any(folder.checkpoints.glob("step-*"))
+        if telling := sorted(description.identifying.intersection(rows)):
+            is_unfinished = has_steps and folder.read_result().get("status") != "finished"
+            others += [
+                f"{folder.path} is unfinished, but has another {telling[0]}."
+            ] * is_unfinished
+        elif not (changes := len(program_changes(folder, manifest, description))) or has_steps:
+            found.append((not is_comparable, changes, -folder.manifest.stat().st_mtime, folder))
+    if found:
+        return min(found, key=lambda each: each[:3])[3]
+    if others:
+        log.info(f"{others[-1]} So this is a new run.")
+    return new_folder(description)
 
 
 def new_folder(description: Description) -> RunFolder:

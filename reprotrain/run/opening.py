@@ -22,7 +22,7 @@ from ..storage.checkpoint import Checkpoint
 from ..storage.differences import changes_between, listed
 from ..storage.folder import InUse, RunFolder
 from ..storage.manifest import Manifest
-from ..storage.rows import is_opaque
+from ..storage.rows import is_ignored, is_opaque
 from . import changes
 from .comparison import Diverged
 from .history import History
@@ -31,10 +31,10 @@ from .init_from import keep_parent
 from .naming import choose_folder, new_folder
 from .open_run import Run, Stored
 from .recheck import Recheck
-from .refusals import RECHECK, UNSEEN, AnotherRun, ProgramDiffers, changes_at, note_drift
+from .refusals import IGNORE, RECHECK, UNSEEN, AnotherRun, ProgramDiffers, changes_at, note_drift
 from .resume import as_stored, check_last_steps, lost_in, resume
 
-QUICK = 60.0  # seconds. A run that has taken less is rechecked without being asked
+SHORT = 60.0  # seconds. A run that has taken less is rechecked without being asked
 
 
 def open_run(description: Description, read_only: bool) -> Run:
@@ -103,41 +103,34 @@ def _reopen(
 ) -> Run:
     """Apply the table at the top of this file."""
     trainer, rule = description.trainer, description.trainer.config.run
-    history = History(trainer, description.data, folder, manifest)
     rows, platform = changes.program_changes(folder, manifest, description), []
     is_finished = Progress.from_plain(newest.progress()).finished(trainer.config)
-    is_quick = newest.state["seconds"] is not None and newest.state["seconds"] < QUICK
-    is_cheap = is_quick or (is_finished and rule.dir is None)
-    if not (rows or read_only or rule.recheck == "all"):
+    is_short = newest.state["seconds"] is not None and newest.state["seconds"] < SHORT
+    must_recheck = rule.recheck == "all"
+    if not (rows or read_only or must_recheck):
         platform = changes.platform_changes(manifest, description)
-        if newest.state["step"] > history.drifted_at and _needs_all_steps(newest, description):
-            return _rechecked(Recheck(folder, manifest, newest, []), description)
-    if platform and is_quick and not (manifest.drift or rule.allow_drift):
-        rows = platform
-    elif platform and not lost_in(newest):  # or those steps are replayed anyway
-        try:
-            check_last_steps(history, newest, description)
-        except Diverged as error:
-            rows = [*platform, f"and so does {error.divergence}"]
+        if unknown := _only_training_shows(manifest, newest, description):
+            rows, must_recheck = (unknown, False) if rule.allow_drift else ([], True)
+        elif platform and is_short and not (manifest.drift or rule.allow_drift):
+            rows = platform
+        elif platform and not lost_in(newest, trainer):  # or those steps are replayed anyway
+            history = History(trainer, description.data, folder, manifest)
+            if divergence := check_last_steps(history, newest, description):
+                rows = [*platform, f"and so does {divergence}"]
 
-    if rule.recheck == "all" and not read_only:
+    is_cheap = is_short or (is_finished and rule.dir is None)
+    if not read_only and (must_recheck or (rows and is_cheap and not rule.allow_drift)):
         return _rechecked(Recheck(folder, manifest, newest, rows), description)
     if rows and rule.allow_drift:
         _drift(folder, manifest, newest, description, rows)
     elif rows and read_only and rule.dir is None:
         return _begin(new_folder(description), description, None)
-    elif rows and is_cheap and not read_only:
-        return _rechecked(Recheck(folder, manifest, newest, rows), description)
     elif rows:
-        raise ProgramDiffers(
-            folder,
-            f"has {newest.state['step']:,} steps, which this program may not compute",
-            rows,
-            RECHECK,
-            'self.ignore("name") in __init__ leaves out a value that changes no result',
-        )
+        finding = f"has {newest.state['step']:,} steps, which this program may not compute"
+        raise ProgramDiffers(folder, finding, rows, RECHECK, IGNORE)
     elif platform:
         manifest.accepted.append(changes_at(newest.state["step"], platform))
+    manifest.inventory = description.inventory | manifest.inventory  # with any added metric
     return _go_on(folder, manifest, newest, description, read_only, not (rows or rule.allow_drift))
 
 
@@ -180,11 +173,16 @@ def _resumed(
     return state
 
 
-def _needs_all_steps(newest: Checkpoint, description: Description) -> bool:
-    """Tell whether only training again, with the body of the user's loop, gives the state back."""
-    is_steered = newest.tree(Attributes.name)["by_loop"] and lost_in(newest)
-    is_opaque_as_built = any(map(is_opaque, description.inventory.values()))
-    return bool(is_opaque_as_built or is_steered or newest.tree(Attributes.name)["by_both"])
+def _only_training_shows(
+    manifest: Manifest, newest: Checkpoint, description: Description
+) -> list[str]:
+    """List the rows that neither a comparison nor a replay without the user's loop answers for."""
+    if manifest.drift and newest.state["step"] <= manifest.drift[-1]["step"]:
+        return []
+    tree, ignored = newest.tree(Attributes.name), scope_of(description.trainer).ignored
+    steered = lost_in(newest, description.trainer) if tree["by_loop"] else []
+    opaque = [path for path, each in description.inventory.items() if is_opaque(each)]
+    return [path for path in (*opaque, *steered, *tree["by_both"]) if not is_ignored(path, ignored)]
 
 
 def _rechecked(recheck: Recheck, description: Description) -> Run:

@@ -46,7 +46,8 @@ class Recheck:
 
     def begin(self, description: Description) -> tuple[RunFolder, Manifest, Checkpoint | None]:
         """Make the hidden folder, with its manifest. A fork's gets its parent's past."""
-        causes = self.changes or [f"{path}, which cannot be saved" for path in lost_in(self.newest)]
+        lost = lost_in(self.newest, description.trainer)
+        causes = self.changes or [f"{path}, which cannot be saved" for path in lost]
         because = f" That is for:\n{listed(shortened(causes))}" if causes else ""
         path, stored, manifest = self.folder.path, self.manifest, new_manifest(description)
         log.info(f"Training the {self.step:,} steps of {path} again, to compare.{because}")
@@ -78,7 +79,9 @@ class Recheck:
         if self.divergence is None:
             log.info("Every step has the same bits, so this is the same run.")
             manifest.starts, manifest.implied = stored.starts + manifest.starts, stored.implied
-            accepted = [changes_at(self.step, self.changes)] if self.changes else []
+            scores = folder.read_result().get("metrics", {}).get("test")
+            changes = self.changes + [f"the test, which gave {scores}"] * bool(scores)
+            accepted = [changes_at(self.step, changes)] if self.changes else []
             manifest.accepted = stored.accepted + accepted
             hidden.write_manifest(manifest)
             folder.adopt_rechecked()

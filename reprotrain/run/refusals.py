@@ -7,6 +7,7 @@ from ..storage.folder import RunFolder
 from ..storage.manifest import Drift, Manifest, time_stamp
 
 RECHECK = "run.recheck=all trains all steps again, and goes on if they agree"
+IGNORE = 'self.ignore("name") in __init__ leaves out a value that changes no result'
 UNSEEN = (
     "cannot go on to the same bits. Its program seems the same, but parts from the record at {}. "
     "`python -m reprotrain verify` looks for the cause"

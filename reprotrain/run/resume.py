@@ -10,7 +10,7 @@ from typing import Any
 
 from ..errors import ReprotrainError
 from ..log import log
-from ..program.user_calls import scope_of
+from ..program.user_calls import TrainerProtocol, scope_of
 from ..state.attributes import Attributes
 from ..state.progress import Progress
 from ..state.state import State
@@ -31,7 +31,7 @@ def resume(history: History, newest: Checkpoint, description: Description) -> St
     if newest.state["step"] <= history.drifted_at:  # another program's, so nothing to compare with
         return as_stored(newest, description, drifts=True)
     _back_up(newest, description)
-    lacking = lost_in(newest)
+    lacking = lost_in(newest, history.trainer)
     if not lacking:
         try:
             state = as_stored(newest, description)
@@ -57,19 +57,26 @@ def as_stored(checkpoint: Checkpoint, description: Description, drifts: bool = F
     return building.reloaded_state(untrained, checkpoint, description.data, drifts)
 
 
-def lost_in(checkpoint: Checkpoint) -> list[str]:
+def lost_in(checkpoint: Checkpoint, trainer: TrainerProtocol) -> list[str]:
     """List the rows that a checkpoint is known not to give back."""
-    return [*_tree(checkpoint)["lost"], *_tree(checkpoint)["unread"]]
+    paths = [*_tree(checkpoint)["lost"], *_tree(checkpoint)["unread"]]
+    return [path for path in paths if not is_ignored(path, scope_of(trainer).ignored)]
 
 
-def check_last_steps(history: History, newest: Checkpoint, description: Description) -> None:
-    """Repeat a few steps from the checkpoint before the newest. Raise `Diverged` if they differ."""
+def check_last_steps(
+    history: History, newest: Checkpoint, description: Description
+) -> Divergence | None:
+    """Repeat a few steps from the checkpoint before the newest. Return where they differ."""
     step = newest.state["step"]
     if step > history.first_step:
         start = whole_before(history, step)
         state = as_stored(start, description) if start else description.untrained_state()
-        for _ in history.replay(state, min(step, state.progress.step + _SAMPLE)):
-            pass
+        try:
+            for _ in history.replay(state, min(step, state.progress.step + _SAMPLE)):
+                pass
+        except Diverged as error:
+            return error.divergence
+    return None
 
 
 def _starts(history: History, newest: Checkpoint) -> list[Checkpoint | None]:
@@ -88,7 +95,7 @@ def whole_before(history: History, step: int) -> Checkpoint | None:
     """Find the newest checkpoint before a step that has lost nothing. None stands for the seed."""
     while checkpoint := history.checkpoint_before(step - 1):
         step = checkpoint.state["step"]
-        if not lost_in(checkpoint) or step <= history.first_step:
+        if not lost_in(checkpoint, history.trainer) or step <= history.first_step:
             break
     return checkpoint
 
@@ -116,7 +123,8 @@ def _replayed(
     digests = state.capture().digests().items()
     other = [k for k, each in digests if k not in taken_back and each != newest.state["digests"][k]]
     # A start that was known to lack nothing needs no check. Other rows may hold what was timed.
-    is_trusted = start is None or (lost_in(newest) and not lost_in(start))
+    trainer = history.trainer
+    is_trusted = start is None or (lost_in(newest, trainer) and not lost_in(start, trainer))
     if not is_trusted and first > history.first_step:
         rows = state.part(Attributes).differences(state, newest)
         other += [path for path in rows if is_ignored(path, lacking)]

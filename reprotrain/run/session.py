@@ -8,7 +8,6 @@ order of its numbered stages, and in `all_go_on` and `close`.
 import contextlib
 import functools
 import logging
-import os
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -223,7 +222,7 @@ class Session:
 
     def _introduce(self, run: Run, procs: int) -> None:
         Stages(run.state, run.data, self.group, run.history().state_at).check()
-        scope_of(self.trainer).inputs.own_folders = (f"{run.home.path}{os.sep}",)
+        scope_of(self.trainer).inputs.own_files = run.home.own_files()
         run.note_start(procs)
         introduce(run, procs)
         if not run.state.progress.step:
@@ -303,7 +302,7 @@ class Session:
         stored: Stored = self.group.from_main(None if run is None else run.stored)
         if run is None:
             # A replay reads all lanes.
-            is_whole = stored.newest is None or not lost_in(stored.newest)
+            is_whole = stored.newest is None or not lost_in(stored.newest, self.trainer)
             shards = self.group.share(self.trainer.config.trainer.shards)
             self.data.own_shards = shards if is_whole else None
             run = follow_run(description, stored)

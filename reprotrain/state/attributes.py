@@ -5,6 +5,7 @@ attribute. A resume would build that anew, at its first value. So a changed row 
 tensors can hold it. Otherwise it is *lost*, and a resume must replay steps to bring it back.
 """
 
+import io
 from typing import Any
 
 from torch import Tensor
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from ..errors import ReprotrainError
 from ..program.backup import overwritten
 from ..program.inventory import SINK, Inventory
+from ..program.left_out import is_sink
 from ..program.registered import Entry
 from ..program.rows import ABSENT, Row, assign, value_at
 from ..program.user_calls import scope_of
@@ -119,8 +121,11 @@ class Attributes(ChangedRows, Part):
         if row.alias_of:
             return entry | {"alias_of": row.alias_of}
         own, value, built = dict[str, Tensor](), row.value, self.built.rows.get(row.path)
-        if isinstance(value, Optimizer) and not row.has_rows and built and built.value is value:
-            value, entry["is_state"] = value.state_dict(), True
+        is_whole = not row.has_rows and not is_opaque(self.latest.digests[row.path])
+        if isinstance(value, Optimizer | io.IOBase) and is_whole and built and built.value is value:
+            if is_sink(value):
+                return None
+            value, entry["is_state"] = Entry(value).read(), True
         try:
             entry["value"] = encode(value, f"{self.name}/{row.path}", own)
         except (ReprotrainError, RecursionError):

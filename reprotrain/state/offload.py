@@ -42,7 +42,7 @@ def offloaded(state: State) -> Iterator[None]:
 
 def _tensors(state: State) -> list[Tensor]:
     moments = [[*each.optimizer.state.values()] for each in state.optimizations.values()]
-    # What was registered before the model stays, since a twin of the trainer copies it from here.
+    # What was registered before the model stays, since a copy of the trainer takes it from here.
     built = [tensors_of(entry.target) for entry in state.registry.values() if entry.with_model]
     own = [*state.model.parameters(), *state.model.buffers(), built]
     held = tree_leaves([own, moments, [part.tensors() for part in state.extensions]])

@@ -6,13 +6,16 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Protocol
 
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..model import weights
 from ..program.backup import Backup
 from ..program.inventory import Inventory, Walk
+from ..program.left_out import is_sink
 from ..program.rows import Row
 from ..program.user_calls import PROVENANCE, TrainerProtocol, scope_of
 from ..settings import paths_in
+from ..torch_private import tree_leaves
 from .state import State
 
 
@@ -39,8 +42,10 @@ def inventory_of(
     classes = [cls for cls in sections if dataclasses.is_dataclass(cls)]
     roots += [Row("self", trainer, "self"), Row("the settings' classes", classes, "code")]
     places = {path: key for key, path in paths_in(config).items() if isinstance(path, str)}
-    registered, metric = scope.registry.target_ids(), config.validation.metric
-    return Inventory(Walk(roots, declared, registered, scope.ignored, places, metric, unread))
+    if scope.sinks is None:
+        scope.sinks = frozenset(f"self.{k}" for k, each in vars(trainer).items() if is_sink(each))
+    registered = scope.registry.target_ids()
+    return Inventory(Walk(roots, declared, registered, scope.ignored, places, scope.sinks, unread))
 
 
 @contextlib.contextmanager
@@ -65,4 +70,15 @@ def _of_the_model(state: State, declared: dict[int, str]) -> Iterator[Row]:
         declared[id(optimizer)] = f"optimizer.{number}"
         if each.scheduler is not None:
             declared[id(each.scheduler)] = f"schedule {number}"
+            yield Row(f"schedule.{number}", [*_code_of(each.scheduler)], "model")
         yield Row(f"optimizer.{number}", optimizer, "model")
+
+
+def _code_of(scheduler: Any) -> Iterator[Any]:
+    """Yield a scheduler's class and functions, which its `state_dict` leaves out."""
+    yield type(scheduler)
+    for each in tree_leaves(getattr(scheduler, "__dict__", {})):
+        if isinstance(each, LRScheduler):
+            yield from _code_of(each)
+        elif callable(each):
+            yield each

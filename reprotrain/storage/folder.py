@@ -51,6 +51,11 @@ class RunFolder:
         """Return the hidden folder in which this run is trained again, to be compared."""
         return RunFolder(self.path / ".recheck")
 
+    def own_files(self) -> tuple[str, ...]:
+        """List the files and folders that we write. A user may keep others beside them."""
+        own = (*vars(self).values(), self.rechecked.path)
+        return tuple(str(path) for path in own if path != self.path)
+
     def ancestor(self, number: int) -> "RunFolder":
         """Return the folder with the manifest and source of a fork's ancestor. 0 is the oldest."""
         return RunFolder(self.path / "ancestors" / str(number + 1))
