@@ -69,7 +69,6 @@ def hook(line):
         added("print(f'{self.step}: {out.item():.2f}', out.max().item())"),
         added("logger.info('%s', out)"),
         added("if self.step % 10 == 0:", "    print(out)"),
-        added("self.log('right', (out.argmax() == batch[1]).float().mean())"),
         hook("print(x)"),
         ("out =", "out: torch.Tensor ="),
         ("hits =", "hits   =  "),

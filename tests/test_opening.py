@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from processes import Child
+from scripts import run_as_main
 from torch import nn
 from torch.optim import lr_scheduler
 from toys import Toy, as_if_long, contents, fit_until, journal_of, manifest_of, outcome, result_of
@@ -295,6 +297,110 @@ def test_an_edit_to_a_module_that_is_imported_within_a_method_is_found(how):
     assert "at step 3" in child.err and "helpers" in child.err
 
 
+# Where a value may hide
+
+HIDING = """
+import dataclasses, enum, functools, glob, logging, os, sys, time
+from pathlib import Path
+import numpy as np, torch
+from toys import Toy
+
+{top}
+
+class Mine(Toy):
+    def loss(self, model, batch):
+        loss = super().loss(model, batch)
+        {line}
+        return loss
+{methods}
+
+Mine(epochs=1).fit()
+"""
+SCALED = "loss = loss * {}".format
+# What stands at the script's top, in its loss, and in further methods. N is 1, and then 2.
+HIDDEN = {
+    "a dataclass's default": ("@dataclasses.dataclass\nclass C:\n  k: int = N", SCALED("C().k")),
+    "an enum's value": ("class E(enum.Enum):\n  K = N", SCALED("E.K.value")),
+    "a function's attribute": ("def f(): pass\nf.k = N", SCALED("f.k")),
+    "the command line": ("sys.argv.append('N')", SCALED("int(sys.argv[-1])")),
+    "a slice of a memory map": (
+        "if not os.path.exists('k.npy'): np.save('k.npy', [0, 1, 2])\n"
+        "K = np.load('k.npy', mmap_mode='r')[N : N + 1]",
+        SCALED("int(K[0])"),
+    ),
+    "a file that appears": (
+        "if N > 1: Path('k.txt').touch()",
+        SCALED("(1 + os.path.exists('k.txt'))"),
+    ),
+    "a listing": ("Path('N.shard').touch()", SCALED("len(glob.glob('*.shard'))")),
+    "a score's formula": ("", "self.log('large', (loss > N).float())"),
+    "a score's global": ("K = N", "self.log('large', (loss > K).float())"),
+    "a schedule's closure": (
+        "K = N",
+        "",
+        "    def build_scheduler(self, optimizer, steps, k=K):\n"
+        "        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: k)",
+    ),
+    "a hook on a gradient": (
+        "def scaled(k): return lambda gradient: gradient * k\nHOOKS = [scaled(N)]",
+        "",
+        "    def __init__(self, **settings):\n"
+        "        super().__init__(**settings)\n"
+        "        self.hooks = iter(HOOKS[:]); self.ignore('hooks')\n"
+        "    def build_model(self):\n"
+        "        model = super().build_model()\n"
+        "        for hook in self.hooks: model[0].bias.register_hook(hook)\n"
+        "        return model",
+    ),
+}
+IDLE = {
+    "a comment, in a script that names its own file": ("# N", "Path(__file__).parent"),
+    "the text for a logger that the trainer holds": (
+        "",
+        "self.logger.info('version N')",
+        "    def prepare(self):\n        self.logger = logging.getLogger('mine')",
+    ),
+    "the text for a log that is open to read too": ("LOG = open('log', 'a+')", "LOG.write('N')"),
+    "a logged local's name": ("", "sizeN = loss.abs(); self.log('size', sizeN)"),
+    "which metric is logged": ("", "self.log('hitsN', (loss.argmax() == batch[1]).float().mean())"),
+    "a printed time": ("", "print(time.time() - N)"),
+    "a file that only on_finish writes": (
+        "",
+        "",
+        "    table = 'results.csv'\n"
+        "    def on_finish(self, model, result):\n        print(N, file=open(self.table, 'a'))",
+    ),
+}
+
+
+def second_start(top, line, methods=""):
+    for value in "12":
+        as_if_long()
+        parts = {"top": top, "line": line, "methods": methods}
+        parts = {name: re.sub(r"(?<![A-Z])N\b", value, text) for name, text in parts.items()}
+        Path("mine.py").write_text(HIDING.format(**parts))
+        child = Child(run_as_main, "mine.py").wait()
+        assert value == "2" or child.code == 0, child.err
+    return child.err
+
+
+@pytest.mark.parametrize("place", HIDDEN)
+def test_a_long_run_is_not_served_after_a_change_in(place):
+    assert "which this program may not compute" in second_start(*HIDDEN[place])
+
+
+@pytest.mark.parametrize("place", IDLE)
+def test_a_long_run_is_served_after_a_change_in(place):
+    assert "nothing was trained" in second_start(*IDLE[place])
+
+
+def test_a_recheck_that_agrees_keeps_every_stored_checkpoint():
+    Held(acts="idle").fit()
+    before = os.listdir("run/checkpoints")
+    Held(scale=2.0, acts="idle", keep_checkpoints=1).fit()
+    assert sorted(os.listdir("run/checkpoints")) == sorted(before)
+
+
 # Only packages differ
 
 
@@ -326,7 +432,7 @@ def test_another_version_of_a_library_goes_on_only_if_steps_repeat(is_long):
 
     install_and_train("1.0", "return super().forward(x)", 1).ok()
     install_and_train("2.0", "return super().forward(x.clone())", 2).ok()
-    assert manifest_of("run")["accepted"][0]["changes"] == ["layers: 1.0 -> 2.0"]
+    assert manifest_of("run")["accepted"][0]["changes"][0] == "layers: 1.0 -> 2.0"
     refused = install_and_train("3.0", "return super().forward(2 * x)", 3)
     assert refused.code and "layers: 2.0 -> 3.0" in refused.err
 

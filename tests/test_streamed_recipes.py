@@ -169,16 +169,16 @@ def test_batches_cut_from_pools_have_like_lengths():
     ("corpus", "file"), [(texts_folder, "corpus/c.jsonl"), (dataset, "set/train-2.jsonl")]
 )
 def test_other_text_of_the_same_size_makes_another_run(corpus, file):
-    settings = "data.sample=300 trainer.max_steps=1 run.dir=run generation.tokens=1"
+    settings = "data.sample=300 trainer.max_steps=1 generation.tokens=1"
     command = f"{LM} {corpus()} {settings}"
 
     def before_and_after():
         trainer_of(command).fit()
         Path(file).write_text(Path(file).read_text().replace("899 of", "898 of"))
-        with pytest.raises(ReprotrainError, match=r"assets\.stream"):
-            trainer_of(command).fit()
+        trainer_of(command).fit()
 
     Child(before_and_after).ok()
+    assert len([*Path("runs").iterdir()]) == 2
 
 
 def test_a_large_corpus_is_known_by_blocks_from_all_over_it(monkeypatch):

@@ -176,6 +176,8 @@ class Inventory:
 
     def _attributes(self, row: Row, attributes: Mapping[str, Any]) -> Iterator[Row]:
         for name, value in attributes.items():
+            if name.endswith(left_out.WHERE_FROM) and not self.code.is_users(type(row.value)):
+                continue
             part = row.part(f".{name}", name, value)
             if isinstance(getattr(type(row.value), name, None), functools.cached_property):
                 part.covered_by = None if isinstance(value, nn.Module) else "cache"  # drawn anew
