@@ -4,6 +4,13 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+# The files of `make quick`. The others start many processes, or import large libraries.
+QUICK = """
+architecture downloads epochs ewc formats frozen hydra inventory language_model layers listing
+long_runs losses migrations opening ordinary_programs properties ranker ranker_files resuming
+scripts tagger universal_operations
+""".split()
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -30,6 +37,12 @@ def private_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.stem.removeprefix("test_") not in QUICK:
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

@@ -34,6 +34,9 @@ from reprotrain import Trainer
 
 
 class Mine(Trainer):
+    def prepare(self):
+        self.ignore("hold")
+
     def build_model(self):
         return torch.nn.Linear(2, 1)
 

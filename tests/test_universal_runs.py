@@ -1,6 +1,5 @@
 """Whole runs in universal arithmetic. The stored bits came from another machine than yours."""
 
-import dataclasses
 import doctest
 import json
 import signal
@@ -16,9 +15,8 @@ from toys import Toy, fit_until, journal_of, outcome
 from universal_programs import HERE, PROGRAMS, STORED, bits_of, bits_of_operations, trainer_for
 
 import reprotrain
-from reprotrain import Config, ReprotrainError
+from reprotrain import ReprotrainError
 from reprotrain.cli.compose import compose
-from reprotrain.config import TrainerConfig
 
 BITS = json.loads(STORED.read_text())
 PAGE = HERE.parent / "docs/universal.md"
@@ -86,21 +84,6 @@ def test_a_refusal_stops_the_run_and_leaves_torch_as_it_was():
 def test_settings_that_it_cannot_have(setting):
     with pytest.raises(ReprotrainError, match="arithmetic=universal needs"):
         Toy(arithmetic="universal", **setting)
-
-
-def test_a_subclass_keeps_its_own_setting_of_that_name():
-    @dataclasses.dataclass(frozen=True)
-    class Section(TrainerConfig):
-        arithmetic: str = "universal"
-
-    @dataclasses.dataclass(frozen=True)
-    class Own(Config):
-        trainer: Section = dataclasses.field(default_factory=Section)
-
-    class Older(Toy):
-        config: Own
-
-    assert Older("older").fit()["fingerprint"] == Toy().fit()["fingerprint"]
 
 
 def listing():

@@ -45,7 +45,7 @@ def other_run(folder: RunFolder, manifest: Manifest, description: Description) -
 def changed_settings(manifest: Manifest, config: Config) -> list[Change]:
     """List the settings that differ. One that was added since counts as having had its default."""
     now, defaults = settings_of(config), settings_of(type(config)())
-    stored = defaults | manifest.identity.settings
+    stored = {k: v for k, v in defaults.items() if k in now} | manifest.identity.settings
     # One that has been taken out of the config class is gone, unlike an item of a dict.
     kept = {k: v for k, v in stored.items() if k in now or k in defaults or _is_item(k, config)}
     return changes_between(kept, now)
