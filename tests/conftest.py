@@ -6,9 +6,8 @@ from hypothesis import HealthCheck, settings
 
 # The files of `make quick`. The others start many processes, or import large libraries.
 QUICK = """
-architecture downloads epochs ewc formats frozen hydra inventory language_model layers listing
-long_runs losses migrations opening ordinary_programs properties ranker ranker_files resuming
-scripts tagger universal_operations
+architecture downloads epochs formats frozen inventory layers listing long_runs losses migrations
+opening properties ranker ranker_files resuming scripts tagger universal_operations
 """.split()
 
 settings.register_profile(
