@@ -78,6 +78,8 @@ class Checkpointer:
         self.step_is_done = False  # else a save is "pending": a validation or a task's end is due
         self.step_is_best = False
         self.has_reserved = False
+        # A script that waits for the journal may expect all processes to have started by then.
+        self.holds_next_line, self.unwritten = False, b""
         if not run.finished:
             self.results.write("interrupted")  # true if this process is killed
 
@@ -93,7 +95,10 @@ class Checkpointer:
                     self.journal.cut_back(self.saved_size, with_tail=True)
                     raise ProgramDiffers(self.folder, UNSEEN.format(divergence), [], RECHECK)
                 self._write_inputs()
-                self.journal.append(event.line)
+                self.unwritten += event.line
+                if not self.holds_next_line:
+                    self._write_journal()
+                self.holds_next_line = False
             case EpochBegan():
                 self.step_is_done = False
                 is_best = progress.best_step(self.config) == progress.step
@@ -156,6 +161,10 @@ class Checkpointer:
         if step and self.newest not in (path, self.folder.checkpoint_path(step)):
             self._save(path, self.state.capture(), background, hurries=background)
 
+    def _write_journal(self) -> None:
+        self.journal.append(self.unwritten)
+        self.unwritten = b""
+
     def _write_inputs(self) -> None:
         if self.inputs.unsaved:
             self.inputs_file.add(self.inputs.unsaved)
@@ -199,6 +208,7 @@ class Checkpointer:
         self._note_late_imports()
         self.inputs.release_outputs()
         self._write_inputs()
+        self._write_journal()
         seconds, self.saved_size = round(time.monotonic() - self.began, 1), self.journal.size
         snapshot.notes |= self.header | {"journal_bytes": self.journal.size, "seconds": seconds}
         ends_epoch = progress.phase == "closed"

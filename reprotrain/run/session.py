@@ -125,7 +125,8 @@ class Session:
                 stack.enter_context(scope_of(self.trainer).inputs.recording())
             if defer_signals or self.driver is not None:
                 stack.enter_context(self.group.request.listening())
-            if self.group.is_main and self.local_processes:
+            may_start_some = self.driver is not None and self.driver.spread_out is not None
+            if self.group.is_main and (self.local_processes or may_start_some):
                 stack.enter_context(self.group.request.unblocking(self.local_processes.kill))
             try:
                 yield
@@ -244,6 +245,8 @@ class Session:
             stages.workers = watch.workers = workers
         elif procs > 1 or workers:
             driver.spread_out = functools.partial(self._spread_out, driver, procs, workers)
+            if driver.checkpointer is not None and procs > 1:
+                driver.checkpointer.holds_next_line = True
 
     def _spread_out(self, driver: Driver, procs: int, workers: int) -> None:
         run, watch = driver.run, driver.shared_work
