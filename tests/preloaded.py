@@ -2,9 +2,15 @@
 
 import gc
 import importlib
+import inspect
+import itertools
+import sys
 
+import generated
+import toys
 from reprotrain.recipes.text import cache
 
+from reprotrain.program import code
 from reprotrain.rebuild import provenance
 
 for (
@@ -18,4 +24,11 @@ for name in "bert.modeling_bert gpt2.modeling_gpt2 auto.tokenization_auto".split
 importlib.import_module("peft")
 provenance.packages()
 cache._code_digest()
+for module in list(sys.modules.values()):
+    code.is_users(getattr(module, "__dict__", {}).get("__file__"))
+for cls in generated.Generated, generated.Model, generated.Examples, toys.Toy, toys.Noisy:
+    for function in filter(inspect.isfunction, vars(cls).values()):
+        code.summary_of(function)
+for function in filter(inspect.isfunction, itertools.chain(*generated.HOMES.values())):
+    code.summary_of(function)
 gc.freeze()  # a collection in a child would copy every page that it shares
