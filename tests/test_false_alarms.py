@@ -5,10 +5,13 @@ import textwrap
 from pathlib import Path
 
 import pytest
-from processes import Child
+from processes import Child, cli
 from scripts import run_as_main
 from tiny_models import save_model
-from toys import as_if_long, outcome
+from tiny_recipes import RECIPES, tiny
+from toys import as_if_long, fit_until, outcome
+
+from reprotrain.cli.compose import compose
 
 SCRIPT = """
 import functools, logging, os, sys, time
@@ -133,3 +136,12 @@ def test_so_does_a_run_that_has_really_taken_a_minute():
     imports, made, used = HELD["timer"]
     pause = "if run_dir == 'run' and self.step == 1: time.sleep(61)"
     resumes_without_a_replay((imports, made, f"{used}\n{pause}"), lambda: None)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_so_does_each_recipe(recipe):
+    command = [*tiny(recipe), "run.dir=run", "run.procs=1", "checkpoint.every_steps=1"]
+    assert Child(lambda: fit_until(compose(command).trainer(), 3)).wait().code == -signal.SIGKILL
+    as_if_long()
+    said = cli(*command).ok().err
+    assert "Resuming from step 2" in said and "replay" not in said and "again" not in said
