@@ -9,7 +9,7 @@ from ..storage.differences import changes_between
 from ..storage.folder import PathLike
 from ..storage.journal import Divergence, divergence_of
 from ..storage.manifest import Manifest, describe_fork
-from ..storage.rows import is_ignored
+from ..storage.rows import is_ignored, without_clocks
 from .inspect import Overview
 
 
@@ -61,7 +61,7 @@ def _facts(manifest: Manifest) -> dict[str, dict[str, Any]]:
     splits = [split.get("row", "") for split in manifest.data.values()]
     elsewhere = [*splits, "assets", "trainer", *identity.attributes]
     code = {
-        path: each.rpartition("~")[2]  # without the clock's readings
+        path: without_clocks(each)
         for path, each in manifest.inventory.items()
         if not (is_ignored(path, elsewhere) or path.startswith("the initial "))
     }

@@ -99,7 +99,7 @@ class Digester:
     def _placed(self, path: str) -> str:
         self.paths.append(path)
         for place, name in self.places.items():
-            if path == place or path.startswith(place + os.sep):
+            if is_within(path, place):
                 return name + path[len(place) :]
         return path
 
@@ -176,6 +176,10 @@ def content_digest(value: Any) -> str:
         return Digester().digest(value)
     except Opaque:
         return type(value).__name__
+
+
+def is_within(path: str, place: str) -> bool:
+    return path == place or path.startswith(place + os.sep)
 
 
 def has_own_digest(value: Any) -> bool:

@@ -1,12 +1,12 @@
 """These functions compare the program at hand with a stored run: settings, inventory, inputs."""
 
 import dataclasses
-import os
 from typing import Any
 
 from ..config import Config
 from ..program import inputs
 from ..program.user_calls import TrainerProtocol, scope_of
+from ..program.values import is_within
 from ..rebuild import provenance
 from ..storage.differences import Change, changes_between, listed
 from ..storage.folder import RunFolder
@@ -99,7 +99,7 @@ def inputs_then_and_now(
     held, pairs = set(description.held_paths), []
     ignored = scope_of(description.trainer).ignored
     for old in read_inputs(folder.inputs)[0].values():
-        moved = (new + old.name[len(at) :] for at, new in moves if _is_within(old.name, at))
+        moved = (new + old.name[len(at) :] for at, new in moves if is_within(old.name, at))
         name = next(moved, old.name)
         if not is_ignored(name, ignored) and (name in held or not old.is_held):
             new = old if old.digest == WRITTEN else inputs.now(old, name)
@@ -128,7 +128,3 @@ def _is_item(key: str, config: Config) -> bool:
             return section is not _GONE
         section = getattr(section, name, _GONE)
     return False
-
-
-def _is_within(path: str, place: str) -> bool:
-    return path == place or path.startswith(place + os.sep)

@@ -45,7 +45,7 @@ class History:
     ) -> None:
         self.trainer, self.data, self.folder = trainer, data, folder
         self.manifest, self.forked_at = manifest, manifest.forked_at
-        self.drifted_at = manifest.drift[-1]["step"] if manifest.drift else 0
+        self.drifted_at = manifest.drifted_at
         self.first_step = max(self.forked_at, self.drifted_at)  # of the present program
 
     def origin(self) -> Checkpoint | None:

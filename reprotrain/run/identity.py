@@ -36,7 +36,7 @@ from ..state.state import State
 from ..storage.checkpoint import FORMAT, Checkpoint
 from ..storage.limits import limits_of
 from ..storage.manifest import Environment, Identity, Manifest, Parent
-from ..storage.rows import is_ignored, is_opaque
+from ..storage.rows import is_ignored, is_opaque, without_clocks
 from ..torch_private import tree_leaves
 from ..training import building
 from .init_from import find_parent
@@ -201,9 +201,7 @@ def _limits_that_matter(trainer: TrainerProtocol, built: Inventory) -> dict[str,
 def _digest_of_data(root: str, built: Inventory, inventory: dict[str, str]) -> str:
     """Digest a data set's values. Its classes are code, whose names follow the trainer's file."""
     paths = (path for path, row in built.rows.items() if path in inventory and not row.has_rows)
-    return digest(
-        [inventory[path].rpartition("~")[2] for path in paths if is_ignored(path, [root])]
-    )
+    return digest([without_clocks(inventory[path]) for path in paths if is_ignored(path, [root])])
 
 
 def _is_data(row: Row, inventory: dict[str, str]) -> bool:

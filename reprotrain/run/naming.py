@@ -20,6 +20,7 @@ from ..rebuild.trainers import reconfigure
 from ..settings import flatten, with_changes
 from ..storage.folder import RunFolder
 from ..storage.manifest import Manifest
+from ..storage.rows import without_clocks
 from .changes import changed_rows, changed_settings, other_arithmetic, other_run, program_changes
 from .identity import Description, settings_of
 
@@ -37,10 +38,8 @@ def choose_folder(description: Description) -> RunFolder:
         rows = changed_rows(manifest, description) if is_comparable else ()
         has_steps = any(folder.checkpoints.glob("step-*"))
         if telling := sorted(description.identifying.intersection(rows)):
-            is_unfinished = has_steps and folder.read_result().get("status") != "finished"
-            others += [
-                f"{folder.path} is unfinished, but has another {telling[0]}."
-            ] * is_unfinished
+            if has_steps and folder.read_result().get("status") != "finished":
+                others.append(f"{folder.path} is unfinished, but has another {telling[0]}.")
         elif not (changes := len(program_changes(folder, manifest, description))) or has_steps:
             found.append((not is_comparable, changes, -folder.manifest.stat().st_mtime, folder))
     if found:
@@ -55,7 +54,7 @@ def new_folder(description: Description) -> RunFolder:
     config, inventory = description.trainer.config, description.inventory
     defaults = settings_of(type(config)())
     settings = {k: v for k, v in description.identity.settings.items() if defaults.get(k, ()) != v}
-    timeless = {path: each.rpartition("~")[2] for path, each in inventory.items()}
+    timeless = {path: without_clocks(each) for path, each in inventory.items()}
     identifying = {path: timeless.get(path) for path in description.identifying}
     basis: object = [settings, identifying, description.identity.parent]
     for number in itertools.count():

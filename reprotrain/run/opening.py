@@ -177,7 +177,7 @@ def _only_training_shows(
     manifest: Manifest, newest: Checkpoint, description: Description
 ) -> list[str]:
     """List the rows that neither a comparison nor a replay without the user's loop answers for."""
-    if manifest.drift and newest.state["step"] <= manifest.drift[-1]["step"]:
+    if manifest.drift and newest.state["step"] <= manifest.drifted_at:
         return []
     tree, ignored = newest.tree(Attributes.name), scope_of(description.trainer).ignored
     steered = lost_in(newest, description.trainer) if tree["by_loop"] else []

@@ -114,6 +114,11 @@ class Manifest:
         return self.lineage[-1]["step"] if self.lineage else 0
 
     @property
+    def drifted_at(self) -> int:
+        """Return the last step at which `run.allow_drift` has let another program go on."""
+        return self.drift[-1]["step"] if self.drift else 0
+
+    @property
     def device_kind(self) -> str:
         """Return the `run.device` on which the run's steps can be computed again."""
         return "cpu" if self.starts and self.starts[-1]["device"] == "cpu" else "auto"

@@ -21,6 +21,11 @@ def are_equal(a: str | None, b: str | None) -> bool:
     return exact == other or timeless == also_timeless != ""
 
 
+def without_clocks(digest: str) -> str:
+    """Return the part of a row's digest that is the same at any time."""
+    return digest.rpartition("~")[2]
+
+
 def is_opaque(digest: str | None) -> bool:
     return digest is not None and digest.startswith(OPAQUE)
 

@@ -21,6 +21,7 @@ from ...storage.differences import listed
 from ...storage.folder import PathLike, RunFolder
 from ...storage.limits import limits_of
 from ...storage.manifest import Fork
+from ...storage.rows import without_clocks
 from ...trainer import Trainer
 from ..stored import changed_trainer, later_attributes
 from .parent_state import ParentProgram
@@ -73,7 +74,7 @@ def _folder_of_the_fork(
         description = writer.description
         entry = Fork(run=str(parent.path), step=step, past=past, changes=writer.changes.every)
         # The code counts too, or two edits would ask for one folder.
-        rows = {path: each.rpartition("~")[2] for path, each in description.inventory.items()}
+        rows = {path: without_clocks(each) for path, each in description.inventory.items()}
         own = vars(description.identity), limits_of(trainer.config.trainer), rows, program.edited
         name = f"{parent.path.name}-fork-{digest([past, *own])[:8]}"
         folder = RunFolder(Path(given).expanduser() if given else parent.path.with_name(name))
