@@ -145,3 +145,19 @@ def test_so_does_each_recipe(recipe):
     as_if_long()
     said = cli(*command).ok().err
     assert "Resuming from step 2" in said and "replay" not in said and "again" not in said
+
+
+def test_a_dashboards_settings_count_if_training_reads_them():
+    def held(rate, used):
+        return "import wandb", f"self.board = wandb.init(config={{'rate': {rate}}})", used
+
+    for used, counts in (
+        ("self.board.log({'a': 1})", False),
+        (NUDGE + "self.board.config.rate", True),
+    ):
+        write_script(*held(1, used))
+        start(f"run-{counts}", "to the end").ok()
+        as_if_long()
+        write_script(*held(2, used))
+        again = start(f"run-{counts}", "to the end")
+        assert (again.code != 0) == ("self.board.config" in again.err) == counts, again.err

@@ -197,3 +197,12 @@ def test_a_large_value_that_never_changes_is_not_read_at_every_save(capsys):
     Holding().fit()
     assert "warning" not in capsys.readouterr().err  # nor is the code within it missed
     assert 0 < Costly.readings < 10  # of 40 saves
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_function_is_known_by_its_code():
+    def scripted(factor):
+        Path(f"times{factor}.py").write_text(f"def scale(x):\n    return x * {factor}\n")
+        return content_digest(torch.jit.script(runpy.run_path(f"times{factor}.py")["scale"]))
+
+    assert scripted(2) == scripted(2) != scripted(3)

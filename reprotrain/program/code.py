@@ -247,8 +247,9 @@ def _names_in_tree(
                 names.add(name)
                 if isinstance(context, ast.Load) and node not in only_added_to:
                     reads.add(name)
-                if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
-                    dotted.add((node.value.id, name))
+                match node:
+                    case ast.Attribute(ast.Name(owner) | ast.Attribute(_, owner)):
+                        dotted.add((owner, name))
             case ast.Constant(str(text)) | ast.alias(text):
                 names.add(text)
                 reads.add(text)

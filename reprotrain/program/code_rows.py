@@ -64,8 +64,12 @@ class CodeRows:
             called_as = function.__qualname__.split(".")[-2:][0]
         if summary not in (known := self.functions.setdefault(str(called_as), [])):
             known.append(summary)
-            self._mention(summary.names, summary.reads)
+            self._mention(summary.names, summary.reads.union(map(".".join, summary.dotted)))
         return summary
+
+    def add_once_read(self, row: Row, name: str) -> None:
+        """Add a row as soon as any code reads a name, or a pair such as "run.config"."""
+        (self.waiting if name in self.reads else self._unread[name]).append(row)
 
     def is_idle_hook(self, name: str) -> bool:
         """Tell whether a hook does nothing but report, and hides no other than `Trainer`'s."""
@@ -111,7 +115,7 @@ class CodeRows:
         for library, key in sorted(summary.dotted):
             self._add_library_variable(module.get(library), key)
         for row in variables:
-            (self.waiting if row.key in self.reads else self._unread[row.key]).append(row)
+            self.add_once_read(row, row.key)
 
     def _add_library_variable(self, module: Any, key: str) -> None:
         """Add what code reads of a library's own globals, such as `sys.argv` or `wandb.config`."""
@@ -151,8 +155,8 @@ class CodeRows:
             self.waiting.append(_variable(f"the default of {name}.{each.name}", defaults))
         for key, member in vars(cls).items():
             value = _unwrapped(member)
-            is_function = isinstance(value, FunctionType) and not code.is_generated(value)
-            is_own = is_function or not key.startswith(("__", "_abc_"))
+            is_generated = isinstance(value, FunctionType) and code.is_generated(value)
+            is_own = (callable(value) and not is_generated) or not key.startswith(("__", "_abc_"))
             if key in skipped or value is ABSENT or not is_own:
                 continue
             if is_trainer and self.is_idle_hook(key):

@@ -9,6 +9,7 @@ trainer, the model and the data gets a *row*, and two programs or states are equ
 import collections
 import copyreg
 import functools
+import inspect
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ from .values import CODE, SCALARS, Digester, Opaque, has_own_digest, reduced
 
 SINK = "only written to"
 _MOST_ROWS = 1000  # a longer container of objects is one row. It is digested in full all the same
+_CACHED = type(functools.cache(id))
 _OF_ANY_OPTIMIZER = ("state", "param_groups", "defaults", "step", *OPTIMIZER_HOOKS)
 
 
@@ -54,6 +56,7 @@ class Inventory:
         self.rows: dict[str, Row] = {}
         self.digests: dict[str, str] = {}
         self.homes = {id(row.value): row for row in reversed(walk.roots)}  # each object's first row
+        self.caches: dict[str, Any] = {}  # the user's cached functions, by their rows
         self._trainer = next(row.value for row in walk.roots if row.path == "self")
         self._waiting = collections.deque[Row]()
         self.code = CodeRows(self._trainer, walk.sinks, self._waiting)
@@ -62,6 +65,19 @@ class Inventory:
             while self._waiting:
                 self._add(self._waiting.popleft())
         self.digests |= self.code.digests
+
+    def path_of(self, value: Any) -> str:
+        """Find the first row that holds an object, or raise `LookupError`."""
+        classes = (row for row in self.rows.values() if row.value is value)  # which have no homes
+        if row := self.homes.get(id(value)) or next(classes, None):
+            return row.path
+        raise LookupError(type(value).__name__)
+
+    def note_cache(self, function: Any, path: str) -> None:
+        if self.code.is_users(inspect.unwrap(function)) and function not in self.caches.values():
+            while path in self.caches:  # several in one row
+                path += "'"
+            self.caches[path] = function
 
     def _add(self, row: Row) -> None:
         if is_ignored(row.path, self.walk.ignored):
@@ -91,6 +107,9 @@ class Inventory:
         if type(value) in SCALARS or isinstance(value, CODE):
             return self._digest(value, row)
         if left_out.is_sink(value):
+            if name := left_out.settings_in(value):
+                part = row.part(f".{name}", name, getattr(value, name))
+                self.code.add_once_read(part, ".".join(part.path.split(".")[-2:]))
             return SINK
         if id(value) in self.walk.declared and not isinstance(value, Optimizer):
             return self.walk.declared[id(value)]
@@ -201,6 +220,8 @@ class _RowDigester(Digester):
 
     def known(self, value: Any) -> str | None:
         inventory = self.inventory
+        if type(value) is _CACHED:
+            inventory.note_cache(value, self.row.path)
         if isinstance(value, CODE):
             is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | type | None)
             if is_bound:

@@ -46,6 +46,11 @@ def is_sink(value: Any) -> bool:
     return not stand_in(value) and any(name.startswith(_SINKS) for name in _class_names(value))
 
 
+def settings_in(sink: Any) -> str | None:
+    """Name the attribute in which a dashboard hands out settings, and so is read after all."""
+    return "config" if "wandb.sdk.wandb_run.Run." in _class_names(sink) else None
+
+
 def is_clock_reading(value: Any) -> bool:
     """Tell whether a clock has shown this value since the program began."""
     if type(value) is datetime.datetime:

@@ -8,6 +8,7 @@ from ..program import inputs
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..program.values import is_within
 from ..rebuild import provenance
+from ..state.changed_rows import CACHE
 from ..storage.differences import Change, changes_between, listed
 from ..storage.folder import RunFolder
 from ..storage.inputs import WRITTEN, Input, read_inputs
@@ -52,10 +53,11 @@ def changed_settings(manifest: Manifest, config: Config) -> list[Change]:
 
 
 def changed_rows(manifest: Manifest, description: Description) -> list[str]:
-    """List the rows that differ. A logged metric may come or go, unless a hook may read it."""
+    """List the rows that differ. A cache may come or go, and a metric unless a hook may read it."""
     before, now = manifest.inventory, description.inventory
     metrics = (path for path in before.keys() ^ now.keys() if path.startswith(METRIC))
     idle = [path for path in metrics if path.removeprefix(METRIC) not in description.read_metrics]
+    idle += [path for path in before.keys() ^ now.keys() if path.startswith(CACHE)]
     return differing(before, now, [*scope_of(description.trainer).ignored, *idle])
 
 

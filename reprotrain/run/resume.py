@@ -12,6 +12,7 @@ from ..errors import ReprotrainError
 from ..log import log
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..state.attributes import Attributes
+from ..state.cached_calls import CachedCalls
 from ..state.progress import Progress
 from ..state.state import State
 from ..storage.checkpoint import Checkpoint, Damaged
@@ -35,7 +36,9 @@ def resume(history: History, newest: Checkpoint, description: Description) -> St
     if not lacking:
         try:
             state = as_stored(newest, description)
-            if not (lacking := state.part(Attributes).differences(state, newest)):
+            lacking = state.part(CachedCalls).refill(state, newest)
+            lacking += state.part(Attributes).differences(state, newest)
+            if not lacking:
                 return state
         except Damaged:
             raise
@@ -109,6 +112,9 @@ def _replayed(
 ) -> State:
     state = as_stored(start, description) if start else description.untrained_state()
     description.check_unspent()
+    forgotten = state.part(CachedCalls).refill(state, start) if start else []
+    if forgotten and state.progress.step > history.first_step:
+        raise Diverged(Divergence(state.progress.step, f"the state ({', '.join(forgotten)})"))
     goal, first = Progress.from_plain(newest.progress()), state.progress.step
     is_extended = goal.reopen(state.config)
     log.info(

@@ -9,12 +9,14 @@ import time
 from collections.abc import Collection, Mapping
 
 from ..program import code
+from ..program.caches import Cache
 from ..program.inventory import Inventory
 from ..program.rows import Row
 from ..storage.rows import differing, is_ignored, is_opaque
 from .roots import DataSets, inventory_of
 from .state import State
 
+CACHE = "the cache of "  # begins the row of what a function had answered before training
 _SLOW = 0.05  # seconds, from which a row that has never changed is not read at every look
 _PATIENCE = 100  # so that reading such rows takes a hundredth of the time at most
 
@@ -29,6 +31,7 @@ class ChangedRows:
         self.rebuilt: set[str] = set()  # rows that a later task's `build_` methods have changed
         self.by_loop: dict[str, str | None] = {}  # as the body of the user's loop has left them
         self.by_both: set[str] = set()  # rows that training changes as well as that body
+        self.caches: dict[str, Cache] = {}
         self._before_the_build: dict[str, tuple[str | None, int]] = {}
         self._slow: dict[str, Row] = {}
         self._read_all_at = 0.0
@@ -38,6 +41,10 @@ class ChangedRows:
         self.data, before = data, self._before_the_build
         self.built = self.latest = built = built or inventory_of(state.trainer, data, state)
         self._slow = _slow_rows(built)
+        for path, function in built.caches.items() if data else ():
+            if path not in self.caches or self.caches[path].function is not function:
+                self.caches[path] = Cache(function, built)
+            self.caches[path].built = built
         for path in {**before, **built.digests} if before else ():
             (digest, identity), row = before.get(path, (None, 0)), built.rows.get(path)
             if is_changed := digest != built.digests.get(path):
@@ -56,6 +63,8 @@ class ChangedRows:
             for path, digest in now.digests.items()
         }
         del self.built, self.latest  # which would keep the model on its device
+        for cache in self.caches.values():
+            del cache.built
 
     def look(self, state: State, *, hurries: bool = False) -> Inventory:
         """Take the inventory as it is now. In a hurry, pass over large rows that never changed."""
@@ -73,7 +82,12 @@ class ChangedRows:
     def program(self) -> dict[str, str]:
         """Return the digests that describe the program as it was built."""
         rows = self.built.rows
-        return {
+        answers = {
+            f"{CACHE}{path} ({cache.digest(cache.as_built)})": cache.digest_as_built
+            for path, cache in self.caches.items()
+            if cache.as_built
+        }
+        return answers | {
             path: each
             for path, each in self.built.digests.items()
             if path not in rows or rows[path].covered_by in (None, "registered")

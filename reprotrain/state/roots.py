@@ -50,7 +50,7 @@ def inventory_of(
 
 @contextlib.contextmanager
 def restored_afterwards(
-    trainer: TrainerProtocol, data: DataSets, large: Collection[str] = ()
+    trainer: TrainerProtocol, data: DataSets | None, large: Collection[str] = ()
 ) -> Iterator[None]:
     """Put back what a block changes in the trainer and the data, as far as a `Backup` can."""
     backup = Backup(inventory_of(trainer, data), large)

@@ -12,6 +12,7 @@ from ..data.stream_place import StreamPass
 from ..state import core_parts as core
 from ..state.attributes import Attributes
 from ..state.averaging import Average
+from ..state.cached_calls import CachedCalls
 from ..state.state import Part
 
 # In the order of loading. A registered module may be within the model, whose own values come last.
@@ -29,5 +30,6 @@ PARTS: list[type[Part]] = [
     SavedOrders,  # the batches that the epoch has left
     StreamPass,  # the place in a stream
     Attributes,  # whatever else training has changed in the trainer, the model or the data
+    CachedCalls,  # what the user's cached functions have been asked
     core.Assets,  # what `prepare` returned, such as a vocabulary
 ]

@@ -17,7 +17,10 @@ from ..program import code
 from ..program.inventory import Inventory
 from ..program.rows import ABSENT, Row
 from ..program.values import Digester, Opaque
+from ..state import cached_calls
 from ..state.attributes import STREAMING, Attributes
+from ..state.cached_calls import CachedCalls
+from ..state.changed_rows import CACHE
 from ..state.state import State
 from ..storage.rows import is_ignored, is_opaque
 from ..torch_private import times_written
@@ -42,8 +45,9 @@ class SharedWork:
         self.state, self.attributes = state, state.part(Attributes)
         self.procs, self.workers = 1, 0
         functions = self.attributes.built.code.functions
-        self.loading = functions.names(_LOADING)
-        self.shared = functions.names([*_LOADING, *_COMPUTING, *(STREAMING if has_lanes else ())])
+        shared = [*_LOADING, *_COMPUTING, *(STREAMING if has_lanes else ())]
+        self.loading = functions.names(_LOADING).union(_LOADING)
+        self.shared = functions.names(shared).union(shared)
         self.alike = functions.names([*_ON_ALL_ALIKE, *(() if has_lanes else STREAMING)])
         self.reads = functions.names([*_LOADING, *_COMPUTING, *_ON_ALL_ALIKE], only_reads=True)
         self._caught: dict[str, Row] = {}
@@ -72,23 +76,34 @@ class SharedWork:
 
     def allowed(self, procs: int, workers: int) -> tuple[int, int]:
         """Return how many of the processes and workers that were asked for may share the work."""
-        if not (rows := self.feedback()):
+        if not (rows := self.feedback() + self._unshareable_caches()):
             return procs, workers
         has_loading = bool(workers) and self._is_in_loading(rows)
         if procs > 1 or has_loading:
             paths, how = ", ".join(row.path for row in rows), ", without workers" * has_loading
             log.warning(
                 f"Within a step, the program changes and reads {paths}. "
-                f"To keep the bits, it trains on one process{how}. {CURE}"
+                f"To keep the bits, it trains on one process{how}. {_cure(rows)}"
             )
         return 1, 0 if has_loading else workers
+
+    def _unshareable_caches(self) -> list[Row]:
+        """List the shared work's caches that each process would fill with other answers."""
+        state, rows = self.state, self.attributes.built.rows
+        names = {path: rows[path.rstrip("'")].names for path in self.attributes.built.caches}
+        return [
+            Row(CACHE + path, None, "code", names=each)
+            for path, each in names.items()
+            if each & self.shared and state.part(CachedCalls).unshareable(state, path)
+        ]
 
     def _is_in_loading(self, rows: list[Row]) -> bool:
         return any(row.root != "model" and row.names & self.loading for row in rows)
 
     def check(self) -> None:
         """Refuse to go on, and to save, if the work has been shared although it may not be."""
-        if not (rows := self.feedback()):
+        is_shared = self.procs > 1 or self.workers
+        if not (rows := self.feedback() + (self._unshareable_caches() if is_shared else [])):
             return
         paths = ", ".join(row.path for row in rows)
         if self.state.calls_loss_twice:
@@ -100,8 +115,8 @@ class SharedWork:
         if self.procs > 1 or (self.workers and self._is_in_loading(rows)):
             raise NotShareable(
                 f"Within a step, the program changes and reads {paths}. Each process or worker has "
-                f"had its own, so the steps since the last checkpoint are not kept. {CURE} "
-                "Or go on with run.procs=1 run.workers=0."
+                f"had its own, so the steps since the last checkpoint are not kept. "
+                f"{_cure(rows)} Or go on with run.procs=1 run.workers=0."
             )
 
     def watch_loading(self) -> Callable[[], bool]:
@@ -153,6 +168,10 @@ class SharedWork:
         chosen = {path: row for path, row in rows.items() if is_wanted(row)}
         outermost = (row for row in chosen.values() if row.parent not in chosen)
         return [row for row in outermost if not is_ignored(row.path, latest.walk.ignored)]
+
+
+def _cure(rows: list[Row]) -> str:
+    return cached_calls.CURE if all(row.path.startswith(CACHE) for row in rows) else CURE
 
 
 class NotShareable(ReprotrainError):

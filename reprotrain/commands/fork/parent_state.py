@@ -20,6 +20,7 @@ from ...run.resume import whole_before
 from ...settings import flatten, to_plain
 from ...state.attributes import Attributes
 from ...state.best import best_of
+from ...state.cached_calls import CachedCalls
 from ...state.progress import Progress
 from ...storage.checkpoint import Checkpoint, name_of
 from ...storage.differences import listed
@@ -57,7 +58,7 @@ def parent_state(
             )
         checkpoint = _checkpoint_at(history, step, scratch)
         # A resume brings back by a replay what was not saved. A fork has no such steps of its own.
-        if lost := checkpoint.tree(Attributes.name)["lost"]:
+        if lost := checkpoint.tree(Attributes.name)["lost"] or _forgotten(history, checkpoint):
             raise ReprotrainError(
                 f"{folder.path} cannot be forked: training changes {', '.join(lost)}, which no "
                 "checkpoint holds. Declare that with self.register."
@@ -70,6 +71,15 @@ def parent_state(
             blank = building.blank_state(trainer, checkpoint)
             length = planned_length(blank, history.data)
             return ParentState(checkpoint.path, earlier, initial_setup(blank), length)
+
+
+def _forgotten(history: History, checkpoint: Checkpoint) -> list[str]:
+    """List the caches that a fork could not fill as its parent had them."""
+    if not (checkpoint.has(CachedCalls.name) and checkpoint.tree(CachedCalls.name)):
+        return []
+    with history.rehearsal():
+        state = history.own_state(checkpoint)
+        return state.part(CachedCalls).refill(state, checkpoint)
 
 
 def _checkpoint_at(history: History, step: int, scratch: Path) -> Checkpoint:

@@ -22,6 +22,7 @@ from ...run.history import History
 from ...run.identity import Description, new_manifest
 from ...run.recheck import copy_past
 from ...settings import with_changes
+from ...state.cached_calls import CachedCalls
 from ...state.core_parts import OptimizerState, Schedule
 from ...state.progress import Progress
 from ...storage import journal
@@ -105,6 +106,7 @@ class ForkWriter:
         if self.changes.every and self.data.streams():
             self._adapt_stream(base)
         state = building.restored_state(self.trainer, base, self.data)
+        state.part(CachedCalls).refill(state, base)  # an edited function may answer otherwise
         state.reopen()
         if state.progress.finished(state.config):
             self.changes.check_there_are_none(state.progress.step)
