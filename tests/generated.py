@@ -4,6 +4,7 @@ import argparse
 import array
 import collections
 import copy
+import functools
 import importlib.util
 import itertools
 import os
@@ -53,6 +54,21 @@ def in_a_variable(scale):
     os.environ["SCALE"] = str(scale)
 
 
+@functools.cache
+def read_once(name):
+    return float(Path(name).with_suffix(".txt").read_text())
+
+
+def in_a_cache(scale):
+    in_a_file(scale)
+    read_once("scale")
+
+
+@functools.lru_cache(2)
+def remembered(number, draws):
+    return torch.rand(()) if draws else torch.tensor(number / 10)
+
+
 def in_a_long_list(scale):
     return [{"scale": scale if row == 2718 else 1.0} for row in range(3000)]
 
@@ -71,14 +87,15 @@ HOMES = {
     "file": (in_a_file, lambda kept: float(Path(kept).read_text())),
     "file read by a library": (in_a_file, lambda kept: float(np.loadtxt(kept))),
     "variable": (in_a_variable, lambda kept: float(os.environ["SCALE"])),
+    "cache": (in_a_cache, lambda kept: read_once("scale")),
     "long list": (in_a_long_list, lambda kept: kept[2718]["scale"]),
     "distribution": (lambda scale: Normal(0.0, scale), lambda kept: float(kept.stddev)),
 }
 ACTS = "loss", "late", "collate", "on_epoch_end", "validation"  # where that setting is read
 DECLARED = "level", "buffer", "thaw", "count", "loaded_level"
 UNDECLARED = "dropout temperature history calls generator mode prune group data_noise".split()
-UNDECLARED += ["replay_buffer", "array", "sobol", "timer"]
-UNSAVABLE = "teacher", "iterator", "global"
+UNDECLARED += ["replay_buffer", "array", "sobol", "timer", "cached value"]
+UNSAVABLE = "teacher", "iterator", "global", "cached draw"
 OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.02, momentum=0.9),
     "rmsprop": lambda parameters: torch.optim.RMSprop(parameters, 0.005),
@@ -247,6 +264,8 @@ class Generated(Trainer):
             CALLS["loss"] += 1
         drawn = self.generator.random() if self.has("generator") else 0
         ticket = next(self.tickets) if self.has("iterator") else 0
+        if self.has("cached value") or self.has("cached draw"):
+            drawn += remembered(self.step // 3, draws=self.has("cached draw")).item()
         return 0.01 * (self.calls + CALLS["loss"] + drawn + ticket)
 
     def update(self, model, optimizer):
