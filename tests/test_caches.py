@@ -31,7 +31,7 @@ class Mine(Toy):
 
 def start(run_dir, how="", **settings):
     trainer = Mine(run_dir, checkpoint_every=2, shards=2, **settings)
-    fit_until(trainer, 7) if how == "killed" else trainer.fit()
+    fit_until(trainer, 6, 15) if how == "killed" else trainer.fit()
 
 if __name__ == "__main__":
     exec(sys.argv[1])
@@ -47,7 +47,8 @@ def run(statement):
 
 
 def first_step_after_a_kill():
-    assert run("start('run', 'killed')").code == -signal.SIGKILL
+    """The signal leaves no journal lines after the checkpoint, which would show a difference."""
+    assert run("start('run', 'killed')").code == 128 + signal.SIGTERM
     as_if_long()
     resumed = run("start('run')").ok()
     run("start('reference')").ok()
@@ -77,6 +78,18 @@ STATEFUL = {
         "@functools.lru_cache\ndef anchor(model): return model[0].weight.detach().abs().sum()",
         "anchor(model)",
     ),
+    "it draws early, and again later": (*DRAWS, "scale(0)"),
+    "it is cleared at each epoch": (
+        "@functools.cache\ndef scale(): return torch.rand(())\n"
+        "Toy.on_epoch_start = lambda self, model: scale.cache_clear()",
+        "scale()",
+        "scale()",
+    ),
+    "an early draw is pushed out": (
+        "@functools.lru_cache(1)\ndef scale(n): return torch.rand(())",
+        "scale(self.step // 3 % 2)",
+        "scale(0)",
+    ),
     "it draws for another": (
         DRAWS[0] + "\n@functools.cache\ndef twice(): return 2 * scale(0)",
         "twice()",
@@ -96,6 +109,10 @@ REPEATABLE = {
         "@functools.cache\ndef teacher():\n    layer = torch.nn.Linear(1, 1, bias=False)\n"
         "    torch.nn.init.ones_(layer.weight)\n    return layer.requires_grad_(False)",
         "teacher().weight.sum()",
+    ),
+    "a slice of a parameter": (
+        "@functools.lru_cache\ndef first(model, n): return model[0].bias[:n]",
+        "(1 + first(model, np.int64(2)).sum().abs())",
     ),
     "a draw as the model is built": (DRAWS[0], "scale(0)", "scale(0)"),
 }
@@ -132,27 +149,42 @@ def test_workers_do_not_fill_caches_of_their_own_with_random_examples():
 
 
 READS = "@functools.cache\ndef scale(name): return float(open(name + '.' + 'txt').read())"
+BOTH = "scale('scale') * drawn()"
 
 
 def test_a_file_that_was_read_before_training_counts_by_the_answer():
     write_script(READS + "\nscale('scale')", "scale('scale')")
     Path("scale.txt").write_text("1")
+    Path("other.txt").write_text("1")
     run("start('run')").ok()
     as_if_long()
-    assert run("start('run')").ok().out == ""
+    assert run("scale('other'); start('run')").ok().out == ""
     Path("scale.txt").write_text("2")
-    assert "the cache of scale" in run("start('run')").err
+    assert "the cache of scale" in run("scale('other'); start('run')").err
 
 
-def test_so_does_one_that_an_earlier_run_of_the_process_has_read():
-    write_script(READS, "scale('scale')")
+def test_a_run_gets_nothing_from_an_earlier_one_of_its_process():
+    write_script(f"{READS}\n@functools.cache\ndef drawn(): return torch.rand(())", BOTH)
     Path("scale.txt").write_text("1")
     run("start('first'); start('second', seed=1)").ok()
+    run("start('alone', seed=1)").ok()
+    assert outcome("second") == outcome("alone")
     as_if_long()
     Path("scale.txt").write_text("2")
-    assert "cannot go on to the same bits" in run("start('second', seed=1)").err
-    Path("scale.txt").write_text("1")
-    assert run("start('second', seed=1)").ok().out == ""
+    assert "the file scale.txt" in run("start('second', seed=1)").err
+
+
+def test_a_cached_log_is_opened_once():
+    log = "@functools.cache\ndef log(): return open('log.txt', 'w', buffering=1)"
+    write_script(log, "log().write('a\\n')")
+    said = run("start('first', workers=1); start('second')").ok()
+    assert Path("log.txt").read_text() == "a\n" * said.out.count("step") != ""
+
+
+def test_the_calls_of_other_copies_of_the_model_do_not_count():
+    write_script("@functools.lru_cache\ndef mask(model): return torch.ones(())", "mask(model)")
+    said = run("start('run', tasks=['a', 'b']); reprotrain.fork('run', 16, run_dir='fork')").ok()
+    assert "warning" not in said.err and outcome("fork")[1:] == outcome("run")[1:]
 
 
 def test_a_fork_gets_its_parents_answers_or_is_refused():
@@ -161,5 +193,5 @@ def test_a_fork_gets_its_parents_answers_or_is_refused():
     run("reprotrain.fork('run', 4, run_dir='fork')").ok()
     assert outcome("fork")[1:] == outcome("run")[1:]
     write_script(*DRAWS)
-    run("start('drawn')").ok()
-    assert "the cache of scale" in run("reprotrain.fork('drawn', 4)").err
+    refused = run("start('drawn'); reprotrain.fork('drawn', 12)")
+    assert "cannot be forked: training changes the cache of scale" in refused.err

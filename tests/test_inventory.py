@@ -12,6 +12,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import typing
 from pathlib import Path
 
 import numpy as np
@@ -206,3 +207,14 @@ def test_a_scripted_function_is_known_by_its_code():
         return content_digest(torch.jit.script(runpy.run_path(f"times{factor}.py")["scale"]))
 
     assert scripted(2) == scripted(2) != scripted(3)
+
+
+def test_training_may_name_a_typed_dict():
+    class Batch(typing.TypedDict):
+        x: torch.Tensor
+
+    class Typed(Toy):
+        def loss(self, model, batch):
+            return model(Batch(x=batch[0])["x"]).mean()
+
+    assert Typed().fit()["exact"]

@@ -8,55 +8,111 @@ but only a comparison can tell. So we note the calls that each has answered, and
 import gc
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor
 
 from ..storage.rows import OPAQUE
-from .inventory import Inventory
+from .inventory import MOST_ROWS, Inventory
+from .left_out import is_sink
+from .rows import ABSENT
 from .values import Digester, Opaque
 
-# For each function, the hashes of the calls that it had answered before any run of this process.
-_before_training = weakref.WeakKeyDictionary[Any, set[int]]()
+CACHE = "the cache of "  # begins the name of a cache's rows
 
 
 class Call(NamedTuple):
     arguments: tuple[Any, ...]
     keywords: tuple[tuple[str, Any], ...]
 
+    def values(self) -> list[Any]:
+        return [*self.arguments, *(value for _, value in self.keywords)]
+
     def on(self, function: Any) -> Any:
         return function(*self.arguments, **dict(self.keywords))
+
+
+class Answer(NamedTuple):
+    digest: str
+    has_graph: bool  # gradients flow through it, as through a slice of a parameter
+    has_sink: bool
 
 
 class Cache:
     """Tells a function's answers from before training, which are the program's, from later ones."""
 
-    def __init__(self, function: Any, built: Inventory) -> None:
-        self.function, self.built = function, built
-        held = remembered(function)
-        self._early = _before_training.setdefault(function, {*map(hash, held)})
-        early = sorted((call for call in held if hash(call) in self._early), key=repr)
-        self.as_built = {call: held[call] for call in early}
-        self.is_inherited = len(early) < len(held)  # from another run of this process
-        self.digest_as_built = self.digest(self.as_built.values())
+    def __init__(self, name: str, function: Any, built: Inventory) -> None:
+        self.name, self.function, self.built = CACHE + name, function, built
+        self.early = dict(sorted(self.held().items(), key=lambda each: repr(each[0])))
+        self._early_digest = self.describe([*self.early.values()]).digest
 
-    def later(self) -> dict[Call, Any]:
-        """Return the answers that training has added."""
-        held = remembered(self.function).items()
-        return {call: answer for call, answer in held if hash(call) not in self._early}
+    def rows(self) -> dict[str, str]:
+        """Return the early answers as rows of the program. Another start may have other calls."""
+        if len(self.early) > MOST_ROWS:
+            return {self.name: self._early_digest}
+        return {
+            f"{self.name} ({self.describe(call).digest})": self.describe(answer).digest
+            for call, answer in self.early.items()
+        }
+
+    def held(self) -> dict[Call, Any]:
+        """Return what it remembers, but for loggers and the like, and for other models' calls."""
+        kinds = {type(row.value) for row in self.built.homes.values() if row.has_rows}
+
+        def is_another_copy(value: Any) -> bool:
+            is_by_identity = type(value) in kinds and hash(value) == object.__hash__(value)
+            return is_by_identity and id(value) not in self.built.homes
+
+        return {
+            call: answer
+            for call, answer in remembered(self.function).items()
+            if not (is_sink(answer) or any(map(is_another_copy, call.values())))
+        }
+
+    def later(self) -> tuple[bool, dict[Call, Any]]:
+        """Tell whether an early answer is gone. Return all that is held if so, and else the new."""
+        held = self.held()
+        if any(held.get(call, ABSENT) is not answer for call, answer in self.early.items()):
+            return True, held
+        return False, {call: answer for call, answer in held.items() if call not in self.early}
 
     def is_as_built(self) -> bool:
         """Tell whether the early answers are unchanged. A list or a generator may not be."""
-        return self.digest(self.as_built.values()) == self.digest_as_built
+        return self.describe([*self.early.values()]).digest == self._early_digest
+
+    def describe(self, value: Any) -> Answer:
+        digester = _BesideTheInventory(self.built)
+        try:
+            found = digester.digest(value)
+        except Opaque as error:
+            found = f"{OPAQUE} {error}"
+        return Answer(found, digester.has_graph, digester.has_sink)
+
+
+class Additions:
+    """Takes back what is added to some caches from now on, by emptying them.
+
+    What one run has left there would be hidden from the next: its draws, and the files it read.
+    """
+
+    _of_ended_runs: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
+
+    def __init__(self, functions: Iterable[Any]) -> None:
+        self.before = {function: remembered(function) for function in functions}
+
+    def forget_later(self) -> None:
+        """Leave them until `forget` is next called, since the trained model may still need them."""
+        for function, before in self.before.items():
+            now = remembered(function).items()
+            if any(before.get(call, ABSENT) is not answer for call, answer in now):
+                self._of_ended_runs.add(function)
 
     def forget(self) -> None:
-        """Put it back as it was before training, which can only be done if it was empty."""
-        if not self._early:
-            self.function.cache_clear()
-
-    def digest(self, values: Iterable[Any]) -> str:
-        try:
-            return _BesideTheInventory(self.built).digest([*values])
-        except Opaque as error:
-            return f"{OPAQUE} {error}"
+        self.forget_later()
+        while self._of_ended_runs:
+            function = self._of_ended_runs.pop()
+            if not any(map(is_sink, remembered(function).values())):  # or a log is opened again
+                function.cache_clear()
 
 
 def remembered(function: Any) -> dict[Call, Any]:
@@ -91,7 +147,10 @@ class _BesideTheInventory(Digester):
     def __init__(self, built: Inventory) -> None:
         super().__init__(built.walk.places, blanks_clocks=True)
         self.built = built
+        self.has_graph = self.has_sink = False
 
     def known(self, value: Any) -> str | None:
+        self.has_graph |= isinstance(value, Tensor) and value.grad_fn is not None
+        self.has_sink |= is_sink(value)
         home = self.built.homes.get(id(value))
         return home.path if home else self.built.walk.declared.get(id(value))

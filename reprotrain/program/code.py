@@ -25,6 +25,7 @@ from ..determinism.digests import digest
 from ..installation import PACKAGE, RECIPES, UNIVERSAL
 from .left_out import is_sink, only_reports
 
+CACHED = type(functools.cache(id))  # which has no public name
 _PYTHONS = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_PYTHONS, PACKAGE, RECIPES, UNIVERSAL))
 _ADDING = ("append", "extend", "add")  # as a statement, such a call tells its caller nothing

@@ -64,11 +64,12 @@ class CodeRows:
             called_as = function.__qualname__.split(".")[-2:][0]
         if summary not in (known := self.functions.setdefault(str(called_as), [])):
             known.append(summary)
-            self._mention(summary.names, summary.reads.union(map(".".join, summary.dotted)))
+            of_others = {f".{name}" for owner, name in summary.dotted if owner != "self"}
+            self._mention(summary.names, summary.reads | of_others)
         return summary
 
     def add_once_read(self, row: Row, name: str) -> None:
-        """Add a row as soon as any code reads a name, or a pair such as "run.config"."""
+        """Add a row as soon as any code reads a name, or ".name" of anything but `self`."""
         (self.waiting if name in self.reads else self._unread[name]).append(row)
 
     def is_idle_hook(self, name: str) -> bool:
@@ -142,7 +143,7 @@ class CodeRows:
                 self._mention(names, names)
             return
         libraries = [base for base in cls.__mro__ if not self.is_users(base)]
-        is_trainer = issubclass(self.trainer_class, cls)
+        is_trainer = cls in self.trainer_class.__mro__
         has_idle_methods = is_trainer or issubclass(cls, nn.Module | Config)
         fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
         # What these do shows in the attributes and in the settings.
@@ -155,8 +156,10 @@ class CodeRows:
             self.waiting.append(_variable(f"the default of {name}.{each.name}", defaults))
         for key, member in vars(cls).items():
             value = _unwrapped(member)
-            is_generated = isinstance(value, FunctionType) and code.is_generated(value)
-            is_own = (callable(value) and not is_generated) or not key.startswith(("__", "_abc_"))
+            inner = inspect.unwrap(value) if type(value) is code.CACHED else value
+            is_function = isinstance(inner, FunctionType) and not code.is_generated(inner)
+            is_pythons = key.startswith(("__", "_abc_")) and not self.is_users(type(value))
+            is_own = is_function or not is_pythons
             if key in skipped or value is ABSENT or not is_own:
                 continue
             if is_trainer and self.is_idle_hook(key):

@@ -25,13 +25,13 @@ from ..storage.encoding import is_storable_kind
 from ..storage.rows import OPAQUE, UNREAD, is_ignored
 from ..torch_private import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES, OPTIMIZER_HOOKS, hooks_of
 from . import left_out
+from .code import CACHED
 from .code_rows import CodeRows
 from .rows import ABSENT, Row
 from .values import CODE, SCALARS, Digester, Opaque, has_own_digest, reduced
 
 SINK = "only written to"
-_MOST_ROWS = 1000  # a longer container of objects is one row. It is digested in full all the same
-_CACHED = type(functools.cache(id))
+MOST_ROWS = 1000  # a longer container of objects is one row. It is digested in full all the same
 _OF_ANY_OPTIMIZER = ("state", "param_groups", "defaults", "step", *OPTIMIZER_HOOKS)
 
 
@@ -56,7 +56,8 @@ class Inventory:
         self.rows: dict[str, Row] = {}
         self.digests: dict[str, str] = {}
         self.homes = {id(row.value): row for row in reversed(walk.roots)}  # each object's first row
-        self.caches: dict[str, Any] = {}  # the user's cached functions, by their rows
+        self.caches: dict[str, Any] = {}  # the user's cached functions, by name
+        self.called_as: dict[Any, frozenset[str]] = {}  # for each of those, as `Row.names`
         self._trainer = next(row.value for row in walk.roots if row.path == "self")
         self._waiting = collections.deque[Row]()
         self.code = CodeRows(self._trainer, walk.sinks, self._waiting)
@@ -73,11 +74,17 @@ class Inventory:
             return row.path
         raise LookupError(type(value).__name__)
 
-    def note_cache(self, function: Any, path: str) -> None:
-        if self.code.is_users(inspect.unwrap(function)) and function not in self.caches.values():
-            while path in self.caches:  # several in one row
-                path += "'"
-            self.caches[path] = function
+    def note_cache(self, function: Any, row: Row) -> None:
+        """Note a cached function that a row holds, if it is the user's."""
+        if not self.code.is_users(inner := inspect.unwrap(function)):
+            return
+        name = getattr(inner, "__qualname__", row.path)
+        if function not in self.called_as:
+            while name in self.caches:  # two functions of one name
+                name += "'"
+            self.caches[name] = function
+        own = {getattr(inner, "__name__", ""), *row.names}
+        self.called_as[function] = self.called_as.get(function, frozenset()) | own
 
     def _add(self, row: Row) -> None:
         if is_ignored(row.path, self.walk.ignored):
@@ -109,7 +116,7 @@ class Inventory:
         if left_out.is_sink(value):
             if name := left_out.settings_in(value):
                 part = row.part(f".{name}", name, getattr(value, name))
-                self.code.add_once_read(part, ".".join(part.path.split(".")[-2:]))
+                self.code.add_once_read(part, f".{name}")
             return SINK
         if id(value) in self.walk.declared and not isinstance(value, Optimizer):
             return self.walk.declared[id(value)]
@@ -149,7 +156,7 @@ class Inventory:
             return value, None
         if has_own_digest(value):
             return value, self._scalars(row)
-        if type(value) in (list, tuple, dict) and len(value) <= _MOST_ROWS:
+        if type(value) in (list, tuple, dict) and len(value) <= MOST_ROWS:
             items = value if type(value) is dict else dict(enumerate(value))
             are_named = all(type(key) in (str, int) for key in items)
             if are_named and not all(map(is_storable_kind, items.values())):
@@ -220,8 +227,8 @@ class _RowDigester(Digester):
 
     def known(self, value: Any) -> str | None:
         inventory = self.inventory
-        if type(value) is _CACHED:
-            inventory.note_cache(value, self.row.path)
+        if type(value) is CACHED:
+            inventory.note_cache(value, self.row)
         if isinstance(value, CODE):
             is_bound = not isinstance(getattr(value, "__self__", None), ModuleType | type | None)
             if is_bound:

@@ -5,10 +5,10 @@ from typing import Any
 
 from ..config import Config
 from ..program import inputs
+from ..program.caches import CACHE
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..program.values import is_within
 from ..rebuild import provenance
-from ..state.changed_rows import CACHE
 from ..storage.differences import Change, changes_between, listed
 from ..storage.folder import RunFolder
 from ..storage.inputs import WRITTEN, Input, read_inputs

@@ -14,6 +14,7 @@ from typing import Any
 
 from ..errors import ReprotrainError
 from ..log import log
+from ..program.caches import CACHE
 from ..program.code import is_users
 from ..program.inputs import file_now
 from ..program.user_calls import scope_of
@@ -21,6 +22,7 @@ from ..rebuild import provenance
 from ..rebuild.source_copy import keep_source
 from ..rebuild.trainers import header_of
 from ..reporting.result import ResultFile
+from ..state import cached_calls
 from ..state.attributes import Attributes
 from ..storage.checkpoint import list_checkpoints, step_of
 from ..storage.frozen import FrozenFiles
@@ -236,6 +238,8 @@ class Checkpointer:
 
 def _cure(path: str, tree: dict[str, Any]) -> str:
     name = path.removeprefix("self.")
+    if path.startswith(CACHE):
+        return cached_calls.CURE
     if path in tree["by_both"]:
         return "change it in on_epoch_end, and not in the body of your loop"
     if any(entry["path"] == path for entry in tree["changed"]):  # saved, but a stream reads it

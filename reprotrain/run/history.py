@@ -19,6 +19,7 @@ from ..log import log, log_level
 from ..optim.optimization import one_or_all
 from ..optim.optimizers import regroup
 from ..processes.group import Group
+from ..program.caches import Additions
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..progress_bars import counting
 from ..rebuild.trainers import untrained_copy
@@ -78,10 +79,12 @@ class History:
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
         """Surround the use of an `own_state`, so that the trainer can have another afterwards."""
+        additions = Additions(inventory_of(self.trainer, self.data).caches.values())
         try:
             with restored_afterwards(self.trainer, self.data, self._changing_rows()):
                 yield
         finally:
+            additions.forget()
             scope_of(self.trainer).registry.reset()
 
     def replay(self, state: State, last: int) -> Generator[Event, None, None]:

@@ -21,7 +21,7 @@ from ..determinism.arithmetic import ARITHMETIC
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
 from ..program.backup import Backup
-from ..program.caches import Cache
+from ..program.caches import Additions
 from ..program.inventory import Inventory
 from ..program.rows import Row
 from ..program.user_calls import PROVENANCE, TrainerProtocol, overrides, scope_of
@@ -63,7 +63,7 @@ class Description:
     read_metrics: set[str]  # names that a hook may look up in its metrics
     initial_digests: dict[str, str]
     has_code: bool  # of the user's own
-    caches: list[Cache]
+    additions: Additions  # to the user's caches, since the program was built
     _untrained: State | None
     spent: list[str] = field(default_factory=list)  # rows that an earlier use has left trained
 
@@ -74,8 +74,7 @@ class Description:
             scope = scope_of(self.trainer)
             scope.backup.restore(inventory_of(self.trainer, self.data))
             scope.registry.reset()
-            for cache in self.caches:
-                cache.forget()
+            self.additions.forget()
             state = building.initial_state(self.trainer, self.data, self.parent)
             self.spent += state.part(Attributes).not_as_built(scope.backup.digests)
         if will_train:
@@ -102,6 +101,7 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     """Build the program: the assets, the data, the model and the optimizer."""
     config, scope = trainer.config, scope_of(trainer)
     note_attributes(trainer)
+    Additions(()).forget()  # those of earlier runs
     earlier, trained = scope.backup, _undo_training(trainer)
     parent, splits = prepare_data(trainer, data)
     scope.registry.note_untrained()
@@ -154,7 +154,7 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
         read_metrics={name.removeprefix("valid/") for name in built.code.names},
         initial_digests=initial,
         has_code=bool(built.code.functions),
-        caches=[*attributes.caches.values()],
+        additions=Additions(built.caches.values()),
         _untrained=state,
         spent=spent,
     )

@@ -16,7 +16,6 @@ from ..errors import ReprotrainError
 from ..program.user_calls import scope_of
 from ..rebuild import provenance
 from ..state.attributes import Attributes
-from ..state.cached_calls import CachedCalls
 from ..state.progress import Progress
 from ..state.state import State
 from ..storage.checkpoint import Checkpoint
@@ -169,10 +168,6 @@ def _resumed(
     if read_only or (is_finished and history.manifest.test_digest):
         with contextlib.suppress(ReprotrainError) if not read_only else contextlib.nullcontext():
             state = as_stored(newest, description)
-    if state and not read_only:
-        # What another run had left in a cache is in neither the inventory nor this run's inputs.
-        is_stale = state.part(CachedCalls).refill(state, newest, only_inherited=True)
-        state = None if is_stale else state
     state = state or resume(history, newest, description)
     state.reopen()
     return state

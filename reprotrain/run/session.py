@@ -202,7 +202,9 @@ class Session:
         self.resources.callback(registry.unseal)
         self.resources.callback(note_end_of_training, self.trainer)
         take_implied_settings(self.trainer)
-        return describe_run(self.trainer, self.data)
+        description = describe_run(self.trainer, self.data)
+        self.resources.callback(description.additions.forget_later)
+        return description
 
     def _leave(self, run: Run) -> None:
         """Note what training has changed, so that the same trainer can open a run again."""

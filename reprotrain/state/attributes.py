@@ -6,6 +6,7 @@ tensors can hold it. Otherwise it is *lost*, and a resume must replay steps to b
 """
 
 import io
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
@@ -39,6 +40,8 @@ class Attributes(ChangedRows, Part):
     at_pass_start: dict[str, str] | None = None  # while a stream cannot save its place
     has_remote_lanes = False  # whose changes to the trainer this process never sees
     may_hurry = False  # at the next save
+    lost_caches: Collection[str] = ()  # these two are `CachedCalls`' findings at this save
+    unread_caches: Collection[str] = ()
 
     def watch(self, state: State, data: DataSets | None, built: Inventory | None = None) -> None:
         super().watch(state, data, built)
@@ -61,6 +64,8 @@ class Attributes(ChangedRows, Part):
         unread = [path for path, digest in now.digests.items() if digest == UNREAD]
         opaque = [path for path, each in now.digests.items() if is_opaque(each)]
         unknown = [*filter(self.matters, opaque), *self._changed_under_the_stream()]
+        unknown += self.lost_caches
+        unread += self.unread_caches
         compared = sorted(filter(self.matters, {*changed, *self.rebuilt}))
         tree = {
             "changed": entries,

@@ -9,16 +9,15 @@ import time
 from collections.abc import Collection, Mapping
 
 from ..program import code
-from ..program.caches import Cache
+from ..program.caches import CACHE, Cache
 from ..program.inventory import Inventory
 from ..program.rows import Row
 from ..storage.rows import differing, is_ignored, is_opaque
 from .roots import DataSets, inventory_of
 from .state import State
 
-CACHE = "the cache of "  # begins the row of what a function had answered before training
-_SLOW = 0.05  # seconds, from which a row that has never changed is not read at every look
-_PATIENCE = 100  # so that reading such rows takes a hundredth of the time at most
+SLOW = 0.05  # seconds, from which a row that has never changed is not read at every look
+PATIENCE = 100  # so that reading such rows takes a hundredth of the time at most
 
 
 class ChangedRows:
@@ -41,10 +40,14 @@ class ChangedRows:
         self.data, before = data, self._before_the_build
         self.built = self.latest = built = built or inventory_of(state.trainer, data, state)
         self._slow = _slow_rows(built)
-        for path, function in built.caches.items() if data else ():
-            if path not in self.caches or self.caches[path].function is not function:
-                self.caches[path] = Cache(function, built)
-            self.caches[path].built = built
+        known = {cache.function: cache for cache in self.caches.values()}  # of the last task
+        self.caches = {
+            name: known.get(function) or Cache(name, function, built)
+            for name, function in (built.caches.items() if data else ())
+            if not is_ignored(CACHE + name, built.walk.ignored)
+        }
+        for cache in self.caches.values():
+            cache.built = built
         for path in {**before, **built.digests} if before else ():
             (digest, identity), row = before.get(path, (None, 0)), built.rows.get(path)
             if is_changed := digest != built.digests.get(path):
@@ -77,16 +80,12 @@ class ChangedRows:
 
     def has_read_all_lately(self) -> bool:
         seconds = sum(row.seconds for row in self._slow.values())
-        return time.monotonic() - self._read_all_at < _PATIENCE * seconds
+        return time.monotonic() - self._read_all_at < PATIENCE * seconds
 
     def program(self) -> dict[str, str]:
         """Return the digests that describe the program as it was built."""
         rows = self.built.rows
-        answers = {
-            f"{CACHE}{path} ({cache.digest(cache.as_built)})": cache.digest_as_built
-            for path, cache in self.caches.items()
-            if cache.as_built
-        }
+        answers = {k: v for cache in self.caches.values() for k, v in cache.rows().items()}
         return answers | {
             path: each
             for path, each in self.built.digests.items()
@@ -146,7 +145,7 @@ class ChangedRows:
 
 def _slow_rows(inventory: Inventory) -> dict[str, Row]:
     rows = inventory.rows.values()
-    return {row.path: row for row in rows if row.seconds > _SLOW and not row.has_rows}
+    return {row.path: row for row in rows if row.seconds > SLOW and not row.has_rows}
 
 
 def _changes(before: Inventory, now: Inventory) -> list[str]:

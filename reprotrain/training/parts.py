@@ -29,7 +29,7 @@ PARTS: list[type[Part]] = [
     core.SavedProgress,  # the counters, the epoch's running means and the best validation
     SavedOrders,  # the batches that the epoch has left
     StreamPass,  # the place in a stream
-    Attributes,  # whatever else training has changed in the trainer, the model or the data
     CachedCalls,  # what the user's cached functions have been asked
+    Attributes,  # whatever else training has changed in the trainer, the model or the data
     core.Assets,  # what `prepare` returned, such as a vocabulary
 ]

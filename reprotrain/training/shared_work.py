@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from ..errors import ReprotrainError
 from ..log import log
 from ..program import code
+from ..program.caches import CACHE
 from ..program.inventory import Inventory
 from ..program.rows import ABSENT, Row
 from ..program.values import Digester, Opaque
 from ..state import cached_calls
 from ..state.attributes import STREAMING, Attributes
 from ..state.cached_calls import CachedCalls
-from ..state.changed_rows import CACHE
 from ..state.state import State
 from ..storage.rows import is_ignored, is_opaque
 from ..torch_private import times_written
@@ -89,13 +89,12 @@ class SharedWork:
 
     def _unshareable_caches(self) -> list[Row]:
         """List the shared work's caches that each process would fill with other answers."""
-        state, rows = self.state, self.attributes.built.rows
-        names = {path: rows[path.rstrip("'")].names for path in self.attributes.built.caches}
-        return [
-            Row(CACHE + path, None, "code", names=each)
-            for path, each in names.items()
-            if each & self.shared and state.part(CachedCalls).unshareable(state, path)
-        ]
+        part, found = self.state.part(CachedCalls), []
+        for cache in self.attributes.caches.values():
+            names = self.attributes.built.called_as[cache.function]
+            if names & self.shared and not part.is_shareable(self.state, cache):
+                found.append(Row(cache.name, None, "code", names=names))
+        return found
 
     def _is_in_loading(self, rows: list[Row]) -> bool:
         return any(row.root != "model" and row.names & self.loading for row in rows)
@@ -171,7 +170,8 @@ class SharedWork:
 
 
 def _cure(rows: list[Row]) -> str:
-    return cached_calls.CURE if all(row.path.startswith(CACHE) for row in rows) else CURE
+    are_caches = all(row.path.startswith(CACHE) for row in rows)
+    return f"To share the work, {cached_calls.CURE}." if are_caches else CURE
 
 
 class NotShareable(ReprotrainError):

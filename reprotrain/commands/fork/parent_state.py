@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 from ...config import Config
 from ...errors import ReprotrainError
 from ...log import log
+from ...program.caches import CACHE
 from ...rebuild.importing import class_at
 from ...rebuild.source_copy import edited_modules, import_from_copy
 from ...rebuild.trainers import Factory
@@ -20,7 +21,7 @@ from ...run.resume import whole_before
 from ...settings import flatten, to_plain
 from ...state.attributes import Attributes
 from ...state.best import best_of
-from ...state.cached_calls import CachedCalls
+from ...state.cached_calls import CURE, CachedCalls
 from ...state.progress import Progress
 from ...storage.checkpoint import Checkpoint, name_of
 from ...storage.differences import listed
@@ -59,9 +60,10 @@ def parent_state(
         checkpoint = _checkpoint_at(history, step, scratch)
         # A resume brings back by a replay what was not saved. A fork has no such steps of its own.
         if lost := checkpoint.tree(Attributes.name)["lost"] or _forgotten(history, checkpoint):
+            cure = CURE if lost[0].startswith(CACHE) else "declare that with self.register"
             raise ReprotrainError(
                 f"{folder.path} cannot be forked: training changes {', '.join(lost)}, which no "
-                "checkpoint holds. Declare that with self.register."
+                f"checkpoint holds. To fork it, {cure}."
             )
         validations = Progress.from_plain(checkpoint.progress()).task_validations(trainer.config)
         candidates = validations, [each for each in validations if not each["extra"]]

@@ -106,7 +106,8 @@ class ForkWriter:
         if self.changes.every and self.data.streams():
             self._adapt_stream(base)
         state = building.restored_state(self.trainer, base, self.data)
-        state.part(CachedCalls).refill(state, base)  # an edited function may answer otherwise
+        # The parent's program has given its answers again. The fork's may be meant to give others.
+        state.part(CachedCalls).refill(state, base)
         state.reopen()
         if state.progress.finished(state.config):
             self.changes.check_there_are_none(state.progress.step)
@@ -118,6 +119,7 @@ class ForkWriter:
         copy_past(self.parent, folder, vars(progress))
         path, size = folder.checkpoint_path(progress.step), folder.journal.stat().st_size
         manifest.initial_fingerprint = save_state(state, path, journal_bytes=size).fingerprint
+        self.description.additions.forget()
         manifest.initial_digests, manifest.parent = theirs.initial_digests, theirs.parent
         manifest.drift = [each for each in theirs.drift if each["step"] < progress.step]
 
