@@ -101,7 +101,7 @@ class Additions:
         self.before = {function: remembered(function) for function in functions}
 
     def forget_later(self) -> None:
-        """Leave them until `forget` is next called, since the trained model may still need them."""
+        """Leave them until the next run opens, since the trained model may still need them."""
         for function, before in self.before.items():
             now = remembered(function).items()
             if any(before.get(call, ABSENT) is not answer for call, answer in now):
@@ -109,8 +109,12 @@ class Additions:
 
     def forget(self) -> None:
         self.forget_later()
-        while self._of_ended_runs:
-            function = self._of_ended_runs.pop()
+        self.forget_ended_runs()
+
+    @classmethod
+    def forget_ended_runs(cls) -> None:
+        while cls._of_ended_runs:
+            function = cls._of_ended_runs.pop()
             if not any(map(is_sink, remembered(function).values())):  # or a log is opened again
                 function.cache_clear()
 

@@ -101,7 +101,7 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     """Build the program: the assets, the data, the model and the optimizer."""
     config, scope = trainer.config, scope_of(trainer)
     note_attributes(trainer)
-    Additions(()).forget()  # those of earlier runs
+    Additions.forget_ended_runs()
     earlier, trained = scope.backup, _undo_training(trainer)
     parent, splits = prepare_data(trainer, data)
     scope.registry.note_untrained()
