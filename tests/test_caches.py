@@ -12,7 +12,7 @@ from toys import as_if_long, outcome
 from reprotrain.program.caches import Call, remembered
 
 SCRIPT = """
-import enum, functools, os, sys
+import dataclasses, enum, functools, os, sys
 import numpy as np
 import torch
 import reprotrain
@@ -46,12 +46,12 @@ def run(statement):
     return Child(run_as_main, "mine.py", statement).wait()
 
 
-def first_step_after_a_kill():
+def first_step_after_a_kill(settings=""):
     """The signal leaves no journal lines after the checkpoint, which would show a difference."""
-    assert run("start('run', 'killed')").code == 128 + signal.SIGTERM
+    assert run(f"start('run', 'killed', {settings})").code == 128 + signal.SIGTERM
     as_if_long()
-    resumed = run("start('run')").ok()
-    run("start('reference')").ok()
+    resumed = run(f"start('run', {settings})").ok()
+    run(f"start('reference', {settings})").ok()
     assert outcome("run") == outcome("reference")
     return int(resumed.out.split()[1])
 
@@ -110,6 +110,18 @@ REPEATABLE = {
         "    torch.nn.init.ones_(layer.weight)\n    return layer.requires_grad_(False)",
         "teacher().weight.sum()",
     ),
+    "a class, and a dataclass with a device in a tuple": (
+        "@dataclasses.dataclass(frozen=True)\nclass Spec:\n    place: tuple\n"
+        "@functools.cache\ndef scale(cls, spec): return spec.place[0]",
+        "scale(type(self), Spec((2, self.device)))",
+    ),
+    "an archive": (
+        "os.path.exists('a.npz') or np.savez('a.npz', x=2)\n"
+        "@functools.cache\ndef archive(): return np.load('a.npz')\n"
+        "@functools.cache\ndef scale(): return int(archive()['x'])",
+        "scale()",
+        "scale()",
+    ),
     "a slice of a parameter": (
         "@functools.lru_cache\ndef first(model, n): return model[0].bias[:n]",
         "(1 + first(model, np.int64(2)).sum().abs())",
@@ -128,6 +140,11 @@ def test_answers_that_a_call_does_not_give_again_are_brought_back_by_a_replay(na
 def test_others_need_no_replay(name):
     write_script(*REPEATABLE[name])
     assert first_step_after_a_kill() == 6
+
+
+def test_nor_does_one_that_was_computed_in_half_precision():
+    write_script("@functools.cache\ndef gram(): return torch.eye(2) @ torch.eye(2)", "gram().sum()")
+    assert first_step_after_a_kill("precision='bf16'") == 6
 
 
 @pytest.mark.parametrize(
@@ -172,6 +189,12 @@ def test_a_run_gets_nothing_from_an_earlier_one_of_its_process():
     as_if_long()
     Path("scale.txt").write_text("2")
     assert "the file scale.txt" in run("start('second', seed=1)").err
+
+
+def test_nor_does_it_lose_what_the_program_has_cached_itself():
+    write_script(f"{DRAWS[0]}\ntorch.manual_seed(0); scale(0)", "scale(0)")
+    run("Mine.on_finish = lambda *_: scale(1); start('first'); start('second')").ok()
+    assert outcome("second") == outcome("first")
 
 
 def test_a_cached_log_is_opened_once():

@@ -218,3 +218,11 @@ def test_training_may_name_a_typed_dict():
             return model(Batch(x=batch[0])["x"]).mean()
 
     assert Typed().fit()["exact"]
+
+
+def test_a_numpy_archive_is_known_by_its_content():
+    def archive(name, number):
+        np.savez(name, x=np.full(3, number))
+        return content_digest(np.load(name))
+
+    assert archive("a.npz", 1) == archive("b.npz", 1) != archive("c.npz", 2)

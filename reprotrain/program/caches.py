@@ -7,7 +7,7 @@ but only a comparison can tell. So we note the calls that each has answered, and
 
 import gc
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
@@ -90,33 +90,41 @@ class Cache:
 
 
 class Additions:
-    """Takes back what is added to some caches from now on, by emptying them.
+    """Takes back what is added to some caches from now on. A cache can only be emptied whole.
 
     What one run has left there would be hidden from the next: its draws, and the files it read.
     """
 
-    _of_ended_runs: ClassVar[weakref.WeakSet[Any]] = weakref.WeakSet()
+    _left_by_ended_runs: ClassVar[MutableMapping[Any, int]] = weakref.WeakKeyDictionary()
 
     def __init__(self, functions: Iterable[Any]) -> None:
         self.before = {function: remembered(function) for function in functions}
 
-    def forget_later(self) -> None:
-        """Leave them until the next run opens, since the trained model may still need them."""
-        for function, before in self.before.items():
-            now = remembered(function).items()
-            if any(before.get(call, ABSENT) is not answer for call, answer in now):
-                self._of_ended_runs.add(function)
+    def forget(self, *, rebuilds: bool = False) -> None:
+        """Empty those that were empty; or all, if the program is built again and then compared."""
+        for function in self._added_to():
+            if rebuilds or not self.before[function]:
+                function.cache_clear()
 
-    def forget(self) -> None:
-        self.forget_later()
-        self.forget_ended_runs()
+    def forget_later(self) -> None:
+        """Leave that until the next run opens, since the trained model may still need them."""
+        for function in self._added_to():
+            if not self.before[function]:
+                self._left_by_ended_runs[function] = function.cache_info().misses
 
     @classmethod
     def forget_ended_runs(cls) -> None:
-        while cls._of_ended_runs:
-            function = cls._of_ended_runs.pop()
-            if not any(map(is_sink, remembered(function).values())):  # or a log is opened again
+        while cls._left_by_ended_runs:
+            function, misses = cls._left_by_ended_runs.popitem()
+            if function.cache_info().misses == misses:  # or the program has added its own since
                 function.cache_clear()
+
+    def _added_to(self) -> Iterator[Any]:
+        for function, before in self.before.items():
+            now = remembered(function)
+            has_more = any(before.get(call, ABSENT) is not each for call, each in now.items())
+            if has_more and not any(map(is_sink, now.values())):  # a log must not be opened again
+                yield function
 
 
 def remembered(function: Any) -> dict[Call, Any]:

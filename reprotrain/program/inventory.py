@@ -67,13 +67,6 @@ class Inventory:
                 self._add(self._waiting.popleft())
         self.digests |= self.code.digests
 
-    def path_of(self, value: Any) -> str:
-        """Find the first row that holds an object, or raise `LookupError`."""
-        classes = (row for row in self.rows.values() if row.value is value)  # which have no homes
-        if row := self.homes.get(id(value)) or next(classes, None):
-            return row.path
-        raise LookupError(type(value).__name__)
-
     def note_cache(self, function: Any, row: Row) -> None:
         """Note a cached function that a row holds, if it is the user's."""
         if not self.code.is_users(inner := inspect.unwrap(function)):

@@ -127,6 +127,7 @@ _STAND_INS: dict[str, Callable[[Any], Any]] = {
     "datasets.iterable_dataset.IterableDataset.": _table_stream,
     "datasets.iterable_dataset._BaseExamplesIterable.": _table_stream,
     "datasets.builder.DatasetBuilder.": lambda builder: builder.config_id,
+    "numpy.lib.npyio.NpzFile.": lambda file: {i.filename: i.CRC for i in file.zip.infolist()},
     "wandb.sdk.wandb_config.Config.": lambda config: config.as_dict(),
     **dict.fromkeys(["builtins.dict_keys.", "builtins.dict_values.", "builtins.dict_items."], list),
     **dict.fromkeys(["torch.finfo.", "torch.iinfo."], repr),

@@ -74,7 +74,7 @@ class Description:
             scope = scope_of(self.trainer)
             scope.backup.restore(inventory_of(self.trainer, self.data))
             scope.registry.reset()
-            self.additions.forget()
+            self.additions.forget(rebuilds=True)
             state = building.initial_state(self.trainer, self.data, self.parent)
             self.spent += state.part(Attributes).not_as_built(scope.backup.digests)
         if will_train:

@@ -14,19 +14,22 @@ import torch
 from torch import Tensor
 
 from ..determinism.digests import digest
+from ..determinism.flags import autocast
 from ..determinism.keys import generator_states
-from ..errors import ReprotrainError
-from ..program.caches import Cache, Call
+from ..program.caches import Answer, Cache, Call
 from ..storage.checkpoint import Checkpoint
-from ..storage.encoding import decode, encode
 from ..storage.rows import is_opaque
 from ..storage.snapshot import Encoded, Layout
 from .attributes import Attributes
 from .changed_rows import PATIENCE, SLOW
 from .roots import restored_afterwards
 from .state import Part, State
+from .stored_arguments import StoredArguments
 
-CURE = "make the cached value in build_model, and keep it in an attribute"
+CURE = (
+    "make the cached value in build_model, and keep it in an attribute. "
+    'Or if it changes no result: self.ignore("the cache of ...")'
+)
 _SAMPLE = 256  # calls that are made a second time, at most, before a cache is shared
 
 
@@ -65,7 +68,7 @@ class CachedCalls(Part):
                 cache.name
                 for cache in state.part(Attributes).caches.values()
                 if cache.name not in stored
-                or not _answers_alike(cache, stored[cache.name], tensors, state.device)
+                or not _answers_alike(cache, stored[cache.name], tensors, state)
             ]
 
     def is_shareable(self, state: State, cache: Cache) -> bool:
@@ -76,7 +79,7 @@ class CachedCalls(Part):
                 state.calling("digest", state.progress.step),
             ):
                 sample = itertools.islice(later.items(), _SAMPLE)
-                are_plain = (_is_plain(cache, *each, state.device) for each in sample)
+                are_plain = (_is_plain(cache, *each, state) for each in sample)
                 self._is_plain[cache.name] = all(are_plain)
         return self._is_plain.get(cache.name, True) and cache.is_as_built()
 
@@ -88,56 +91,55 @@ def _record_of(cache: Cache, tensors: dict[str, Tensor]) -> dict[str, Any]:
     if not cache.is_as_built() or any(is_opaque(each.digest) for each in answers):
         raise LookupError(cache.name)
 
-    def argument(value: Any) -> dict[str, Any]:
-        if isinstance(value, torch.device):  # whose number follows the process
-            return {"device": value.type}
-        if not isinstance(value, Tensor):  # a copy of one would be another key
-            with contextlib.suppress(ReprotrainError):
-                return {"value": encode(value, f"{CachedCalls.name}/{len(tensors)}", tensors)}
-        return {"row": cache.built.path_of(value)}
-
-    calls = [
-        [[*map(argument, call.values())], [name for name, _ in call.keywords], answer.has_graph]
-        for call, answer in zip(later, answers, strict=True)
-    ]
-    return {"was_emptied": was_emptied, "calls": calls, "answers": digest(answers)}
+    arguments, calls = StoredArguments(cache.built, tensors, CachedCalls.name), []
+    for call, answer in zip(later, answers, strict=True):
+        calls.append(
+            {
+                "arguments": arguments.encode(call.arguments),
+                "keywords": {name: arguments.encode(value) for name, value in call.keywords},
+                "answer": [*answer],
+            }
+        )
+    return {"was_emptied": was_emptied, "calls": calls}
 
 
 def _answers_alike(
-    cache: Cache, stored: dict[str, Any], tensors: dict[str, Tensor], device: torch.device
+    cache: Cache, stored: dict[str, Any], tensors: dict[str, Tensor], state: State
 ) -> bool:
     """Make the stored calls, which fills the cache, and compare the answers."""
+    arguments = StoredArguments(cache.built, tensors, CachedCalls.name)
 
-    def argument(entry: dict[str, Any]) -> Any:
-        if "device" in entry:
-            return device if entry["device"] == device.type else torch.device(entry["device"])
-        if "row" in entry:
-            return cache.built.rows[entry["row"]].value
-        return decode(entry["value"], tensors)
-
-    def answer(entries: list[Any], names: list[str], has_graph: bool) -> Any:
-        values, first_named = [*map(argument, entries)], len(entries) - len(names)
-        keywords = dict(zip(names, values[first_named:], strict=True))
-        with torch.set_grad_enabled(has_graph):
-            return cache.function(*values[:first_named], **keywords)
+    def is_alike(entry: dict[str, Any]) -> bool:
+        keywords = ((k, arguments.decode(v, state.device)) for k, v in entry["keywords"].items())
+        call = Call(arguments.decode(entry["arguments"], state.device), (*keywords,))
+        return _gives(cache.function, cache, call, Answer(*entry["answer"]), state)
 
     if stored["was_emptied"]:
         cache.function.cache_clear()
     try:
-        answers = [cache.describe(answer(*call)) for call in stored["calls"]]
+        return all(map(is_alike, stored["calls"]))
     except Exception:  # it may need what only training gives it
         return False
-    return bool(digest(answers) == stored["answers"])
 
 
-def _is_plain(cache: Cache, call: Call, answer: Any, device: torch.device) -> bool:
+def _is_plain(cache: Cache, call: Call, answer: Any, state: State) -> bool:
     """Tell whether a call gives its answer again, and draws nothing from the global generators."""
-    first, generators = cache.describe(answer), digest(generator_states(device))
+    first, generators = cache.describe(answer), digest(generator_states(state.device))
     if first.has_sink:  # a second call would open a log again
         return True
     try:
-        with torch.set_grad_enabled(first.has_graph):
-            second = cache.describe(call.on(cache.function.__wrapped__))
+        is_alike = _gives(cache.function.__wrapped__, cache, call, first, state)
     except Exception:
         return False
-    return first == second and digest(generator_states(device)) == generators
+    return is_alike and digest(generator_states(state.device)) == generators
+
+
+def _gives(function: Any, cache: Cache, call: Call, answer: Answer, state: State) -> bool:
+    """Call the cached function or the bare one, and compare. The first call may have been cast."""
+    config, context = state.config.trainer, contextlib.nullcontext[Any]()
+    with torch.set_grad_enabled(answer.has_graph):
+        bare = cache.function.__wrapped__
+        if config.precision != "fp32" and cache.describe(call.on(bare)) != answer:
+            context = autocast(config, state.device)()
+        with context:
+            return cache.describe(call.on(function)) == answer
