@@ -20,7 +20,7 @@ class TrainerConfig:
     eval_batch_size: Count | None = None
     shards: Count = 1
     threads: Count = 1
-    precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    precision: Literal["fp64", "fp32", "bf16", "fp16"] = "fp32"
     tf32: bool = False
     portable: bool = False
     clip_norm: Positive | None = None

@@ -291,6 +291,11 @@ def misses_cublas_workspace(error: RuntimeError) -> bool:
     return "CUBLAS_WORKSPACE_CONFIG" in str(error)
 
 
+def lacks_a_graph(error: BaseException) -> bool:
+    """Tell whether a derivative was asked of something that was computed under `no_grad`."""
+    return isinstance(error, RuntimeError) and "does not require grad" in str(error)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Tell whether memory ran out. Only a GPU's allocator has an exception type for this."""
     return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
@@ -302,3 +307,8 @@ def is_out_of_memory(error: BaseException) -> bool:
 def count_process_groups_anew() -> None:
     """Reset the count that names process groups, which a failed one has raised here alone."""
     torch.distributed.distributed_c10d._world.group_count = 0
+
+
+def set_default_process_group(group: Any) -> None:
+    """Set what `is_initialized` asks about. A group that is passed by name works without it."""
+    torch.distributed.distributed_c10d._world.default_pg = group

@@ -5,7 +5,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from . import order
 from .config import Config
 from .data import loader
+from .data.batched import Batched
 from .determinism import portable
 from .determinism.flags import likely_device
 from .errors import ReprotrainError
@@ -34,6 +35,7 @@ from .run.users_loop import UsersLoop, epochs_of
 from .settings import with_changes, with_keywords
 from .state.best import maximizes
 from .training import evaluation
+from .training.held import registered_parameters
 
 _READ_ONLY = ("config", "step", "epoch", "task", "device", "assets")
 
@@ -72,10 +74,10 @@ class Trainer:
         return self.iter_train()
 
     def fit(self) -> dict[str, Any]:
-        """Train to the end, test the best epoch, and return what `result.json` holds."""
+        """Train to the end, test the best epoch, and return `result.json` plus "run_dir"."""
         self._reprotrain_loop.end()
         with contextlib.closing(Session(self)) as session:
-            return session.fit()
+            return session.fit() | {"run_dir": str(self._reprotrain_scope.run_dir)}
 
     def listen(self, function: Callable[[Event], object]) -> None:
         """Have a function called with each of `reprotrain.events`, on the main process."""
@@ -88,7 +90,7 @@ class Trainer:
         raise _missing(self, "build_model(self)")
 
     def train_data(self) -> Any:
-        """Return anything with `__len__` and `__getitem__`, or a stream: any other iterable."""
+        """Return anything with `__len__` and `__getitem__`, a `DataLoader`, or a stream."""
         raise _missing(self, "train_data(self)")
 
     def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Tensor] | WholeBatch:
@@ -109,6 +111,8 @@ class Trainer:
 
     def batches(self, data: Any, epoch: int) -> Iterable[Sequence[int]]:
         """Return the batches of one pass over the data, as lists of indices."""
+        if isinstance(data, Batched):
+            return data.batches(epoch)
         return order.shuffled(len(data), self.config.trainer.batch_size, self.config.seed, epoch)
 
     def collate(self, examples: list[Any]) -> Any:
@@ -122,7 +126,8 @@ class Trainer:
 
     def build_optimizer(self, model: Any) -> Optimizer | Mapping[str, Optimizer]:
         """Return an optimizer, or a dict of them: then each has a phase in every step."""
-        return optimizers.build_optimizer(self.config.optimizer, model)
+        parameters = dict.fromkeys([*model.parameters(), *registered_parameters(self)])
+        return optimizers.build_optimizer(self.config.optimizer, list(parameters))
 
     def build_scheduler(
         self, optimizer: Optimizer, steps: int
@@ -150,6 +155,8 @@ class Trainer:
         return None
 
     def eval_batches(self, data: Any) -> Iterable[Sequence[int]]:
+        if isinstance(data, Batched):
+            return data.batches()
         size = self.config.trainer.eval_batch_size or self.config.trainer.batch_size
         return [range(at, min(at + size, len(data))) for at in range(0, len(data), size)]
 
@@ -173,7 +180,7 @@ class Trainer:
         """Return one output for each input."""
         raise _missing(self, "predict(self, model, inputs)")
 
-    # Hooks. They run on every process, and the model is put back into train mode after each.
+    # Hooks. They run on every process. A model that one leaves wholly in eval mode is put back.
 
     def on_epoch_start(self, model: Any) -> None: ...
 
@@ -186,10 +193,11 @@ class Trainer:
 
     # For use in the methods above
 
-    def register(self, name: str, obj: Any, *, merge: Merge | None = None) -> Any:
+    def register(self, name: str, obj: Any, *, merge: Merge | Literal["mean"] | None = None) -> Any:
         """Declare more state, to be saved, restored and fingerprinted. Returns `obj`.
 
         If the loss changes it, `merge(start, states)` must combine the shards' states.
+        "mean" is for a moving average: a tensor, or a module's float buffers.
         """
         self._reprotrain_scope.registry.add(name, obj, merge)
         return obj
@@ -204,6 +212,20 @@ class Trainer:
     def log(self, name: str, value: float | Tensor, count: float | Tensor | None = None) -> None:
         """Add to a running mean. `count` is what the value is a mean over: by default, examples."""
         self._reprotrain_scope.log(name, value, count)
+
+    def stop(self) -> None:
+        """End the task after this step, as early stopping does."""
+        self._reprotrain_scope.stop()
+
+    @property
+    def run_dir(self) -> Any:
+        """The run's folder: until the run is open, `run.dir`. A subclass may set its own."""
+        scope = self._reprotrain_scope.original or self._reprotrain_scope
+        return vars(self).get("run_dir", scope.run_dir or self.config.run.dir)
+
+    @run_dir.setter
+    def run_dir(self, value: Any) -> None:
+        vars(self)["run_dir"] = value
 
     @property
     def assets(self) -> Mapping[str, Any]:

@@ -25,6 +25,7 @@ from ..storage.folder import PathLike, RunFolder, best_checkpoint
 from ..trainer import Trainer
 from ..training.building import predicting_state
 from ..training.evaluation import evaluate
+from ..training.held import register_held
 from .stored import stored_trainer
 
 
@@ -39,7 +40,7 @@ class Trained:
                 portable.check_kernels(trainer.config.trainer, trainer.device)
         scope = scope_of(trainer)
         scope.assets = checkpoint.part("assets")
-        scope.registry.note_untrained()
+        register_held(trainer, vars(trainer))
         with deterministic_mode(trainer.config.trainer, trainer.device):
             self._state = predicting_state(untrained_copy(trainer), checkpoint)
         self._task, self._recorded = task, recorded

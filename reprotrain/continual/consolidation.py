@@ -20,7 +20,7 @@ from ..data.loader import collate
 from ..data.stream import Stream
 from ..data.stream_batches import first_examples
 from ..data.to_device import to_device
-from ..determinism.flags import autocast
+from ..determinism.flags import HALVES, autocast
 from ..determinism.tree_sum import Gradients, TreeSum
 from ..errors import ReprotrainError
 from ..log import log
@@ -215,7 +215,7 @@ def _scores(state: State, empty: list[str], model: nn.Module, batch: Any) -> lis
     try:
         return compute()  # in full precision, where small gradients survive
     except RuntimeError as error:
-        if config.precision == "fp32" or is_out_of_memory(error):
+        if config.precision not in HALVES or is_out_of_memory(error):
             raise
     with autocast(config, state.device)():  # the loss mixes types, and relies on it
         return compute()

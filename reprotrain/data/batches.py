@@ -29,6 +29,7 @@ from ..state.state import Part, State
 from ..storage.checkpoint import Checkpoint
 from ..storage.limits import Limits, limits_of
 from ..storage.snapshot import Encoded, Layout
+from .batched import Batched
 from .datasets import Data
 from .loader import Batch, Loader, Taken
 from .stream import Stream
@@ -104,7 +105,7 @@ class BatchSource:
         """Ask for the orders that `max_steps` cuts off, as an extended run would ask too late."""
         trainer, (first, cursor) = self.trainer, self.progress.position
         steps = (trainer.config.trainer.steps_per_epoch or 0) - self.progress.epoch_steps
-        if 0 < count < steps and overrides(trainer, "batches"):
+        if 0 < count < steps and _may_follow_the_state(trainer, self._order(first)):
             left = cursor + steps
             for data_pass in range(first, first + _PASSES_ASKED_AHEAD):
                 if (left := left - len(self._order(data_pass))) <= 0:
@@ -138,8 +139,11 @@ def planned_steps(
     left = (plan["max_steps"] or math.inf) - progress.step
     if plan["epochs"] is None:
         return int(left)
-    if isinstance(stream := data.get(progress.task, "train"), Stream):
-        return _planned_for_a_stream(stream, plan["epochs"], left)
+    if isinstance(examples := data.get(progress.task, "train"), Stream):
+        return _planned_for_a_stream(examples, plan["epochs"], left)
+    if isinstance(examples, Batched) and isinstance(examples.batch_sampler, Sized):
+        length = trainer.config.trainer.steps_per_epoch or len(examples.batch_sampler)
+        return int(min(left, length * plan["epochs"]))  # a sampler may count the passes asked of it
     source, first = BatchSource(trainer, progress, data), progress.data_pass + 1
     # Passes may differ in length. Each one's is worth finding only if the schedule reads the sum.
     if not schedule_reads_length(trainer):
@@ -180,6 +184,11 @@ def schedule_reads_length(trainer: TrainerProtocol) -> bool:
     return function.__code__.co_varnames[2] in code.variables_in(function.__code__)
 
 
+def _may_follow_the_state(trainer: TrainerProtocol, order: Order) -> bool:
+    """Tell whether an order is the user's or a sampler's. Our own is computed batch by batch."""
+    return overrides(trainer, "batches") or isinstance(order, list | tuple)
+
+
 def _as_order(batches: Iterable[Any]) -> Order:
     """Turn what `batches` returned into a sequence, as an iterator could be read only once."""
     if isinstance(batches, Sequence):
@@ -211,8 +220,8 @@ class SavedOrders(Part):
 
     def read(self, state: State) -> Encoded:
         progress = state.progress
-        goes_on = progress.pass_goes_on(state.config)
-        if not goes_on or not overrides(state.trainer, "batches"):  # the default reads no state
+        is_needed = any(_may_follow_the_state(state.trainer, each) for each in self.orders.values())
+        if not (is_needed and progress.pass_goes_on(state.config)):
             return Encoded.of({}, self.name)
         packed, room = {}, _MOST_INDICES
         for which in sorted(self.orders):

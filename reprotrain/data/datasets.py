@@ -4,19 +4,24 @@ A data set that draws its split or its noise as it is built would differ from on
 Keyed, it is the same in every process and after every resume.
 """
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from ..determinism.digests import digest
 from ..determinism.keys import generator_states
 from ..errors import ReprotrainError
-from ..program.user_calls import Counters, TrainerProtocol, calling, scope_of
+from ..program.user_calls import Counters, TrainerProtocol, calling, overrides, scope_of
+from .batched import Batched
 from .stream import Stream, is_indexed
 
 SPLITS = ("train", "valid", "test")
 _CPU = torch.device("cpu")
+_OF_EXAMPLES = (Dataset, list, torch.Tensor, np.ndarray)
 
 
 class Data:
@@ -48,6 +53,11 @@ class Data:
                 data = trainer.train_data() if split == "train" else trainer.eval_data(split)
                 if digest(generator_states(_CPU)) != before:
                     self._drawn.add((task, split))
+            makes_batches = isinstance(data, DataLoader) and data.batch_sampler is not None
+            if makes_batches and is_indexed(data.dataset):
+                data = Batched(data)
+                if data.collate_fn and overrides(trainer, "collate"):
+                    raise ReprotrainError("Give the DataLoader no collate_fn, or remove collate().")
             if split == "train" and not is_indexed(data):
                 data = Stream(trainer, task, data)
             elif split == "train" or data is not None:
@@ -69,6 +79,24 @@ class Data:
     def was_drawn(self, task: int, split: str) -> bool:
         """Tell whether building a split took random numbers."""
         return self.get(task, split) is not None and (task, split) in self._drawn
+
+    def holds(self, value: Any) -> bool:
+        """Tell whether a value is a data set, or lies within one with an item for each example."""
+        found = list(self.by_name().values())
+        for examples in found:
+            found += [each for each in wrapped_by(examples) if not any(each is f for f in found)]
+        return any(value is each for each in found)
+
+
+def wrapped_by(examples: Any) -> list[Any]:
+    """List what a data set keeps of its own length: a data set that it wraps, or its columns."""
+    own = getattr(examples, "__dict__", {}).values()
+    return [
+        each
+        for each in (examples.tensors if isinstance(examples, TensorDataset) else own)
+        if isinstance(each, _OF_EXAMPLES) or hasattr(type(each), "__getitems__")
+        if operator.length_hint(each) == len(examples)
+    ]
 
 
 def name_of(task: int, split: str) -> str:

@@ -29,6 +29,8 @@ from ..program.user_calls import (
 )
 from ..state.progress import Position
 from ..storage.inputs import Input
+from ..torch_private import tree_map_only
+from .batched import Batched
 from .to_device import Upload
 from .workers import Workers
 
@@ -74,12 +76,15 @@ def default_batch(examples: list[Any]) -> Any:
 
 def collate(trainer: TrainerProtocol, data: Any, indices: Sequence[int]) -> tuple[Any, Counts]:
     """Return a batch and its counts. Use it within `calling`."""
-    if type(data) is TensorDataset and not overrides(trainer, "collate"):
+    data, own = (data.dataset, data.collate_fn) if isinstance(data, Batched) else (data, None)
+    if type(data) is TensorDataset and not own and not overrides(trainer, "collate"):
         # What the default would stack from single rows, by one lookup in each tensor.
         rows = torch.from_numpy(np.asarray(indices, np.int64))
         batch: Any = [tensor[rows].contiguous() for tensor in data.tensors]
     else:
-        batch = trainer.collate([data[index] for index in indices])
+        batch = (own or trainer.collate)([data[index] for index in indices])
+    if trainer.config.trainer.precision == "fp64":
+        batch = tree_map_only(Tensor, lambda t: t.double() if t.is_floating_point() else t, batch)
     counts = trainer.counts(batch)
     if isinstance(counts, int):
         return batch, counts

@@ -88,7 +88,7 @@ class Stream:
         with calling(self.trainer, counters, "data/train", self.task, variant=variant):
             lanes = [self._rewound(lane) for lane in _lanes_of(self.trainer.train_data())]
             for lane in lanes:
-                if callable(getattr(lane, "set_epoch", None)):
+                if callable(getattr(lane, "set_epoch", None)) and not _is_cut_from_a_shuffle(lane):
                     lane.set_epoch(data_pass - 1)
         return [lanes[piece :: self.pieces] for piece in range(self.pieces)]
 
@@ -133,6 +133,16 @@ class Stream:
 
 def _lanes_of(data: Any) -> list[Any]:
     return list(data.streams) if isinstance(data, Lanes) else [data]
+
+
+def _is_cut_from_a_shuffle(lane: Any, is_cut: bool = False) -> bool:
+    """Tell whether `set_epoch` would shuffle a `datasets` stream beneath its `skip` or `take`."""
+    is_cut |= hasattr(lane, "block_sources_order_when_shuffling")
+    own = getattr(lane, "__dict__", {})
+    if is_cut and "generator" in own:
+        return True
+    sources = [own.get("_ex_iterable"), own.get("ex_iterable"), *own.get("ex_iterables", ())]
+    return any(_is_cut_from_a_shuffle(each, is_cut) for each in sources if each is not None)
 
 
 def _check_lane(lane: Any) -> None:

@@ -1,8 +1,8 @@
 """The process-wide flags that decide a result: set for our work, then given back.
 
 The thread count, TF32, cuDNN's benchmark and the default dtype all change bits, and any line that
-ran earlier may have set them. So we never inherit one. Each is set while we compute, and restored
-before the caller's own code goes on.
+ran earlier may have set them. So each follows from the settings. It is set while we compute, and
+restored before the caller's own code goes on.
 """
 
 import contextlib
@@ -25,6 +25,7 @@ from ..torch_private import (
 from .keys import generators_restored
 
 Setting = tuple[Callable[[], Any], Callable[[Any], Any], Any]  # read, write, the value we need
+HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _GPU_PRECISIONS = ("cuda.matmul", "cudnn.conv", "cudnn.rnn")
 _PRECISIONS = (*_GPU_PRECISIONS, "mkldnn.matmul", "mkldnn.conv", "mkldnn.rnn")
 _ATTENTION_ORDER = [1, 2, 0, 3, 4]  # as `SDPBackend`: flash, efficient, math, and those not in use
@@ -109,15 +110,21 @@ def deterministic_mode(config: TrainerConfig, device: torch.device) -> Iterator[
 
 def autocast(config: TrainerConfig, device: torch.device) -> Callable[[], Any]:
     """Return a maker of the context in which forward passes run."""
-    if config.precision == "fp32":
+    if config.precision not in HALVES:
         return contextlib.nullcontext
-    dtype = torch.bfloat16 if config.precision == "bf16" else torch.float16
-    return functools.partial(torch.autocast, device.type, dtype)
+    # The cache would serve a weight's old cast after a forward pass has changed that weight.
+    dtype = HALVES[config.precision]
+    return functools.partial(torch.autocast, device.type, dtype, cache_enabled=False)
+
+
+def dtype_of(config: TrainerConfig) -> torch.dtype:
+    """Return the type in which weights are trained, which is a run's default dtype too."""
+    return torch.float64 if config.precision == "fp64" else torch.float32
 
 
 def _settings(config: TrainerConfig, device: torch.device) -> Iterator[Setting]:
     yield _algorithms, _set_algorithms, (True, False)
-    yield torch.get_default_dtype, torch.set_default_dtype, torch.float32
+    yield torch.get_default_dtype, torch.set_default_dtype, dtype_of(config)
     yield _flushes_denormals, torch.set_flush_denormal, False
     yield _Float32.read, _Float32.write, _Float32.wanted(config.tf32)
     cuda = torch.backends.cuda

@@ -1,40 +1,73 @@
-"""Putting a model into train mode, and saying so if that undoes the user's choice.
+"""Train and eval modes are the user's, but for two that nobody means to train in.
 
-A hook that samples text leaves the model in eval mode, and training on like that would make the run
-depend on the hook. So the whole model is put back. That also undoes a frozen backbone's `eval()`.
+`model.train()` before each epoch would undo a frozen backbone's `eval()`, and its BatchNorm would
+learn. Never calling it would train without dropout after `from_pretrained`, or after a hook that
+samples text. So only a model that is in eval mode as a whole is put back.
 """
+
+import contextlib
+from collections.abc import Collection, Iterator
 
 from torch import nn
 
-from ..log import log
+
+def start_training(model: nn.Module) -> None:
+    """Put a new model in train mode, except for the layers that the user has put in eval mode."""
+    kept = _in_eval_mode(model)
+    for part in model.modules():
+        is_whole = part is model or hasattr(part, "from_pretrained")
+        if is_whole and not is_frozen(part) and kept.issuperset(part.modules()):
+            kept -= set(part.modules()) - _frozen_layers(part)
+    _train_except(model, kept)
 
 
-def back_to_train_mode(model: nn.Module, after: str, warns: bool) -> None:
-    """Put the model in train mode after the user's method named `after` has had it."""
-    chosen = _chosen_for_eval(model, after) if warns else {}
-    model.train()
-    if undone := [name for name, layer in chosen.items() if layer.training]:
-        log.warning(
-            f"{after} puts '{undone[0]}' in eval mode, but training puts it back. "
-            "To keep it there, define train(mode) on the model, and call that eval() in it."
-        )
+@contextlib.contextmanager
+def lent_to_a_hook(model: nn.Module) -> Iterator[None]:
+    """Keep the modes that a hook sets, unless it has switched the whole model to look at it."""
+    before = _in_eval_mode(model)
+    # What a model's own `train` keeps in eval mode is asked of it anew after the hook.
+    with modes_restored(model) if before else contextlib.nullcontext():
+        by_the_model = _in_eval_mode(model.train()) if before else before
+    yield
+    left = _in_eval_mode(model)
+    if model in left - before and left == _in_eval_mode(model.eval()):
+        left = before
+    elif left < before and left <= by_the_model:
+        left = before & _frozen_layers(model)
+    _train_except(model, left - by_the_model)
 
 
-def _chosen_for_eval(model: nn.Module, after: str) -> dict[str, nn.Module]:
-    if not model.training:  # all of it, so only in passing
-        return {}
-    layers = {name: layer for name, layer in model.named_modules() if not layer.training}
-    if after != "build_model":
-        return layers
-    # `from_pretrained` returns every model in eval mode, so here only a frozen layer tells. Not so
-    # within a model that has adapters, in which all others are frozen.
-    adapted = [name for name, layer in layers.items() if hasattr(layer, "peft_config")]
-    within = tuple(f"{name}." for name in adapted)
-    return {
-        k: layer for k, layer in layers.items() if _is_frozen(layer) and not k.startswith(within)
-    }
+@contextlib.contextmanager
+def modes_restored(model: nn.Module) -> Iterator[None]:
+    before = _in_eval_mode(model)
+    try:
+        yield
+    finally:
+        _set_modes(model, before)
 
 
-def _is_frozen(layer: nn.Module) -> bool:
-    parameters = list(layer.parameters())
-    return bool(parameters) and not any(parameter.requires_grad for parameter in parameters)
+def _train_except(model: nn.Module, layers: set[nn.Module]) -> None:
+    _set_modes(model, _in_eval_mode(model.train()) | layers)
+
+
+def _set_modes(model: nn.Module, in_eval_mode: Collection[nn.Module]) -> None:
+    """Set each layer's mode by its `train`, which may do more than set a flag. Parents go first."""
+    for layer in model.modules():
+        if layer.training == (layer in in_eval_mode):
+            layer.train(not layer.training)
+
+
+def _in_eval_mode(model: nn.Module) -> set[nn.Module]:
+    return {layer for layer in model.modules() if not layer.training}
+
+
+def _frozen_layers(module: nn.Module) -> set[nn.Module]:
+    """Find the frozen layers and all within them. Around adapters, being frozen says nothing."""
+    if is_frozen(module):
+        return set(module.modules())
+    children = () if hasattr(module, "peft_config") else module.children()
+    return {layer for child in children for layer in _frozen_layers(child)}
+
+
+def is_frozen(layer: nn.Module) -> bool:
+    return {parameter.requires_grad for parameter in layer.parameters()} == {False}

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from ..errors import ReprotrainError
 from ..torch_private import COMPILED_CHILD, buffer_table
 
+RUNNING = "running_"
+
 
 def plain(name: str) -> str:
     """Drop the level that `torch.compile` adds. A child called `module` keeps its name."""
@@ -34,6 +36,10 @@ def buffer_slots(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     }
 
 
+def has_extra_state(module: nn.Module) -> bool:
+    return type(module).get_extra_state is not nn.Module.get_extra_state
+
+
 def read(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """Return the dense tensors of `state_dict`, and the rest of the model's state."""
     state = {plain(name): value for name, value in model.state_dict().items()}
@@ -43,7 +49,10 @@ def read(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def write(model: nn.Module, stored: Mapping[str, Any], device: torch.device) -> None:
-    """Load both results of `read`, strictly."""
+    """Load both results of `read`, strictly. Only a model that was stored in half is widened."""
+    own = {name: p.dtype for name, p in parameters(model).items() if name in stored}
+    if any(_is_half(stored[name]) and dtype == torch.float32 for name, dtype in own.items()):
+        stored = {name: each.float() if _is_half(each) else each for name, each in stored.items()}
     for key, (module, name) in buffer_slots(model).items():
         if key in stored:
             set_buffer(module, name, stored[key], device)
@@ -60,6 +69,30 @@ def write(model: nn.Module, stored: Mapping[str, Any], device: torch.device) -> 
             raise _misfit(plain(name), new, value)
         state[name] = new
     model.load_state_dict(state)
+
+
+def widen(model: nn.Module, dtype: torch.dtype) -> None:
+    """Convert a model to `dtype` if it trains narrower weights, in which small steps round away."""
+
+    def is_narrower(tensor: Tensor) -> bool:
+        return _is_half(tensor) or (tensor.dtype, dtype) == (torch.float32, torch.float64)
+
+    if any(is_narrower(p) and p.requires_grad for p in model.parameters()):
+        for tensor in filter(is_narrower, [*model.parameters(), *model.buffers()]):
+            tensor.data = tensor.data.to(dtype)
+
+
+def _is_half(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16)
+
+
+def running_statistics(model: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers that are named as torch names a moving average, such as `running_mean`."""
+    return {
+        plain(name): buffer
+        for name, buffer in model.named_buffers()
+        if name.rpartition(".")[2].startswith(RUNNING) and buffer.is_floating_point()
+    }
 
 
 def set_buffer(module: nn.Module, name: str, value: Tensor | None, device: torch.device) -> None:

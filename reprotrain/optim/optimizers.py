@@ -4,8 +4,8 @@ import contextlib
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -23,8 +23,7 @@ def sparse_parameters(model: nn.Module) -> set[Tensor]:
     return {table.weight for table in tables if table.sparse}
 
 
-def build_optimizer(config: OptimizerConfig, model: nn.Module) -> torch.optim.Optimizer:
-    parameters = list(model.parameters())
+def build_optimizer(config: OptimizerConfig, parameters: list[Tensor]) -> torch.optim.Optimizer:
     decay = config.weight_decay
     if decay is None:
         decay = _ADAMW_DECAY if config.name == "adamw" else 0.0
@@ -127,6 +126,16 @@ class Adam(torch.optim.Adam):
 def is_plain(optimizer: torch.optim.Optimizer) -> bool:
     """Tell whether it is torch's or ours: those use no RNG, and hide no state."""
     return type(optimizer).__module__.partition(".")[0] in ("torch", "reprotrain")
+
+
+def has_modes(optimizer: torch.optim.Optimizer) -> bool:
+    """Tell whether it trains other weights than it would have scored, as schedule-free ones do."""
+    return all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
+
+
+def switch(optimizers: Iterable[torch.optim.Optimizer], mode: Literal["train", "eval"]) -> None:
+    for optimizer in filter(has_modes, optimizers):
+        getattr(optimizer, mode)()
 
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import Interrupted, ProcessLost, ReprotrainError
-from ..torch_private import count_process_groups_anew
+from ..torch_private import count_process_groups_anew, set_default_process_group
 from . import heartbeat
 from .channel import Channel, Transfer, Unreachable
 from .heartbeat import Heartbeat, connecting, lost, patience
@@ -61,6 +61,7 @@ class Group:
         self._links: _Links | None = None
         self._agreed_signal = 0
         self._broken = False
+        self._default: Any = None  # torch's default process group, while we are connected
 
     @property
     def is_main(self) -> bool:
@@ -109,7 +110,24 @@ class Group:
         finally:
             sys.excepthook = hook
         self._links = _Links(messages, tensors, Heartbeat(beats, unblock))
-        self.rank, self.size = rank, size
+        self.rank, self.size, self._default = rank, size, dist.group.WORLD
+        set_default_process_group(None)
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Let the user's code take itself for one process. A script's own group shows afterwards.
+
+        A metric or a layer that exchanges whenever `torch.distributed` is initialised would count
+        each batch several times, or wait forever for a process that makes no such call.
+        """
+        is_shown = self._links is None or dist.is_initialized()
+        if self._links is not None:
+            set_default_process_group(None)
+        try:
+            yield
+        finally:
+            if is_shown and self._links and self._links.messages.process_group != self._default:
+                set_default_process_group(self._default)
 
     @property
     def ends_together(self) -> bool:
@@ -121,6 +139,7 @@ class Group:
             links.heartbeat.close()
             together = self.ends_together
             self._links, self._broken = None, True
+            set_default_process_group(self._default)
             for channel in (links.heartbeat.channel, links.tensors, links.messages):
                 channel.close(together)
 

@@ -27,9 +27,17 @@ _SMALL = 1 << 20  # bytes up to which a value is copied without being asked for
 class Backup:
     """Keeps each row's object, and a copy of its content if that is small or among `large`."""
 
-    def __init__(self, inventory: Inventory | None = None, large: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        inventory: Inventory | None = None,
+        large: Collection[str] = (),
+        with_model: bool = False,
+    ) -> None:
         rows = inventory.rows if inventory else {}
-        self.rows = {path: row for path, row in rows.items() if not _is_the_models(row)}
+        self.rows = {
+            path: row for path, row in rows.items() if with_model or not _is_the_models(row)
+        }
+        self.with_model = with_model
         self.digests = inventory.digests if inventory else {}
         self.objects = {id(row.value) for row in self.rows.values()}
         self.copies: dict[str, Encoded] = {}
@@ -48,7 +56,11 @@ class Backup:
     def restore(self, now: Inventory, spared: Collection[str] = ()) -> None:
         """Delete the rows that are new, and put back those that have changed."""
         for path, row in now.rows.items():
-            is_new = path not in self.rows and path not in spared and not _is_the_models(row)
+            is_new = (
+                path not in self.rows
+                and path not in spared
+                and (self.with_model or not _is_the_models(row))
+            )
             if is_new and id(row.owner) in self.objects and row.parent is not None:
                 assign(row.owner, row.key, ABSENT)
         for path, row in self.rows.items():

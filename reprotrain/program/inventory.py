@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 
 from ..config import CheckpointConfig, RunConfig
 from ..model import pruning
+from ..model.weights import has_extra_state
 from ..storage.encoding import is_storable_kind
 from ..storage.rows import OPAQUE, UNREAD, is_ignored
 from ..torch_private import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES, OPTIMIZER_HOOKS, hooks_of
@@ -174,6 +175,9 @@ class Inventory:
             if part.key in plain or id(part.value) not in self.walk.declared
             if part.key in plain or part.value is not None
         ]
+        if row.covered_by == "registered" and not has_extra_state(module):
+            for part in (part for part in parts if part.key in plain):  # no `state_dict` has it
+                part.covered_by = None
         for name, tensor in members.items():  # an `update` may keep its moments on the parameters
             if id(tensor) in self.walk.declared and isinstance(tensor, Tensor) and vars(tensor):
                 holder = row.part(f".{name}", name, tensor)

@@ -9,7 +9,7 @@ import copy
 import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from ..model import weights
 from ..storage.encoding import GENERATORS, generator_state, set_generator_state
 
 Merge = Callable[[Any, list[Any]], Any]  # (state as the step began, each shard's state) -> state
+HELD = "self."  # begins the name of an attribute that is registered without being asked
 _NOT_NOTED = ...  # None is a state like any other
 _CONTAINERS = (dict, list, set, collections.deque)
 
@@ -30,7 +31,7 @@ class Entry:
     """Reads and writes one registered object."""
 
     target: Any
-    merge: Merge | None = None
+    merge: Merge | Literal["mean"] | None = None
     with_model: bool = False  # made anew by each build_model or build_optimizer
     # An object that outlives the model is put back to this state when a run is opened.
     untrained: Any = _NOT_NOTED
@@ -82,7 +83,7 @@ class Registry(dict[str, Entry]):
     sealed = False  # once training starts, since a resumed run would not know a later entry
     building = False  # while the model and its optimizer are built
 
-    def add(self, name: str, target: Any, merge: Merge | None) -> None:
+    def add(self, name: str, target: Any, merge: Merge | Literal["mean"] | None) -> None:
         if self.sealed:
             raise ReprotrainError(
                 f"register('{name}') was called during training. Call it in __init__, prepare "

@@ -12,6 +12,7 @@ engine knows a trainer by `TrainerProtocol`. `trainer.py` describes its methods.
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, SupportsFloat, TypeVar
 
 import torch
@@ -30,6 +31,13 @@ from .inputs import Recorder
 from .registered import Registry
 
 PROVENANCE = "_provenance_"  # the asset that says where the others came from, not what they are
+STOP = "self.stop"  # is logged, so that it reaches every process and each checkpoint
+HOOKS = ("on_epoch_start", "on_step_end", "on_epoch_end")
+# The names by which the user's code is entered as a batch is loaded, and the model as it is run.
+LOADING = (
+    *"collate collate_fn counts __getitem__ __getitems__ __getattr__ __len__".split(),
+    *"__call__ forward".split(),
+)
 Counts = float | dict[str, float]  # what the loss is a mean over, or that for each named loss
 
 
@@ -77,6 +85,7 @@ class Scope:
     assets: Mapping[str, Any] = field(default_factory=dict)
     listeners: Listeners = field(default_factory=Listeners)
     device: torch.device | None = None  # chosen on first use
+    run_dir: Path | None = None  # once the run is open
     original: "Scope | None" = None  # in a copy of a trainer: the original's scope
     optimizer_names: tuple[str, ...] = ()  # if there are several, for the default `eval_step`
     reserved_metrics: tuple[str, ...] = ("loss",)
@@ -87,6 +96,11 @@ class Scope:
         if self.call.readings is not None:
             weight = self.call.examples if count is None else _without_waiting(count, name)
             self.call.readings.append((name, _without_waiting(value, name), weight))
+
+    def stop(self) -> None:
+        if self.call.purpose not in (*HOOKS, "compute", "update", "eval", "eval/score"):
+            raise ReprotrainError("Call self.stop() in loss, update, score or a hook.")
+        self.log(STOP, 1, 1)
 
 
 def _without_waiting(value: Any, name: str) -> SupportsFloat:

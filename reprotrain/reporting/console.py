@@ -15,6 +15,7 @@ from ..determinism.sums import Meter
 from ..log import log
 from ..processes.launcher import launched_size
 from ..processes.local import capacity
+from ..program.user_calls import overrides
 from ..progress_bars import LINE_SECONDS, bar
 from ..state.best import Validation
 from ..state.progress import EpochRecord
@@ -169,17 +170,23 @@ def introduce(run: OpenRun, procs: int) -> None:
             log.info(f"{offer}, with the same result: run.procs=auto.")
     if torch.cuda.is_available() and config.precision == "fp32" and not config.tf32:
         log.info("Found a GPU. +preset=gpu has settings that suit one.")
+    steps, warm_up = state.progress.horizon, state.config.schedule.warmup_steps
+    is_trial, is_ours = steps == config.max_steps, not overrides(state.trainer, "build_scheduler")
+    if is_ours and 0 < steps < warm_up and not (is_trial or state.progress.step):
+        log.warning(
+            f"All {steps:,} steps lie within the warm-up of {warm_up:,}, so the rate never reaches "
+            "its height. Lower schedule.warmup_steps, or raise trainer.epochs."
+        )
 
 
 def conclude(run: OpenRun, result: Mapping[str, Any], was_finished: bool) -> None:
     config, rule = run.state.config, run.state.config.validation
     if was_finished:
         log.info(f"{_short(run.folder.path)} is finished, so nothing was trained.")
-    if result["stopped_early"]:
+    if result["stopped_early"] and not run.state.progress.was_stopped():
         log.info(
             f"Stopped early: the {rule.metric} did not improve in {rule.patience} validations."
         )
-    _tell_of_a_tie(run.state)
     best = run.state.progress.best_step(config)
     where = f"the best step, {best}" if result["best"] else "the end"
     for split in ("valid", "test"):
@@ -187,18 +194,6 @@ def conclude(run: OpenRun, result: Mapping[str, Any], was_finished: bool) -> Non
             log.info(f"{split}, at {where}: {format_metrics(metrics)}")
     inexact = "" if result["exact"] else " (inexact: see drift in manifest.json)"
     log.info(f"fingerprint {result['fingerprint']}{inexact}")
-
-
-def _tell_of_a_tie(state: State) -> None:
-    best, metric = state.progress.best(state.config), state.config.validation.metric
-    if best is None or (last := state.progress.validations[-1]) is best:
-        return
-    if metric in best["metrics"] and last["metrics"].get(metric) == best["metrics"][metric]:
-        scores = {v["metrics"].get(metric) for v in state.progress.task_validations(state.config)}
-        (log.warning if len(scores) == 1 else log.info)(
-            f"The {metric} cannot tell step {best['step']} from step {last['step']}, so the "
-            "earlier counts as the best. validation.metric can name another score."
-        )
 
 
 def _short(path: Path) -> Path:

@@ -133,7 +133,7 @@ class Driver:
             run.agreed_until = 0 if run.recheck.divergence else run.agreed_until
             run.newest = Checkpoint(run.folder.checkpoints / newest.name) if newest else None
         run.folder, run.agreed_until = self.group.from_main((run.folder, run.agreed_until))
-        run.recheck = None
+        run.recheck, scope_of(self.state.trainer).run_dir = None, run.folder.path
         self.listen()
 
     def all_events(self) -> Iterator[Event]:

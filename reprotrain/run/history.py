@@ -157,10 +157,7 @@ class History:
             checkpoint = self._checkpoint(step, replay)
             if checkpoint is None:
                 past = self.state_at(step)
-                with past.evaluating():  # which puts any averaged weights in, for a while
-                    final = [p.detach().clone() for p in past.model.parameters()]
-                for parameter, value in zip(past.model.parameters(), final, strict=True):
-                    parameter.detach().copy_(value)
+                past.put_in_for_scoring()
                 return past.model.eval()
             return building.predicting_state(untrained_copy(self.trainer), checkpoint).model.eval()
 

@@ -40,6 +40,7 @@ from ..storage.manifest import Environment, Identity, Manifest, Parent
 from ..storage.rows import is_ignored, is_opaque, without_clocks
 from ..torch_private import tree_leaves
 from ..training import building
+from ..training.held import register_held
 from .init_from import find_parent
 
 METRIC = "the metric "  # begins the row of a `self.log`
@@ -104,7 +105,7 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     Additions.forget_ended_runs()
     earlier, trained = scope.backup, _undo_training(trainer)
     parent, splits = prepare_data(trainer, data)
-    scope.registry.note_untrained()
+    register_held(trainer, vars(trainer))
     state = building.initial_state(trainer, data, parent)
     state.parameters()  # refuses what no checkpoint would hold, as does the next line
     initial = state.complete(state.capture()).digests()
@@ -123,7 +124,7 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     for split in splits.values():
         split.setdefault("digest", _digest_of_data(split["row"], built, inventory))
     streams = {split["row"]: split["digest"] for split in splits.values() if split.get("streamed")}
-    shown = _public_attributes(trainer, built)
+    shown, deciding = _public_attributes(trainer, built), config.validation.metric
     assets = {name: value for name, value in scope.assets.items() if name != PROVENANCE}
     return Description(
         trainer,
@@ -151,7 +152,7 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
             *limits,
         },
         held_paths=_held_paths(config, attributes),
-        read_metrics={name.removeprefix("valid/") for name in built.code.names},
+        read_metrics={name.removeprefix("valid/") for name in (*built.code.names, deciding)},
         initial_digests=initial,
         has_code=bool(built.code.functions),
         additions=Additions(built.caches.values()),

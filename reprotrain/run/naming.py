@@ -12,10 +12,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+
 from ..determinism.digests import digest
+from ..determinism.flags import dtype_of
 from ..errors import ReprotrainError
 from ..log import log
 from ..program.user_calls import TrainerProtocol
+from ..rebuild.origin import origin_of
 from ..rebuild.trainers import reconfigure
 from ..settings import flatten, with_changes
 from ..storage.folder import RunFolder
@@ -69,6 +73,19 @@ def new_folder(description: Description) -> RunFolder:
 
 def name_of(trainer: TrainerProtocol) -> str:
     return trainer.name or re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", type(trainer).__name__).lower()
+
+
+def take_default_dtype(trainer: TrainerProtocol) -> None:
+    """Make the caller's default dtype a setting, so that whoever opens the run has it too."""
+    dtype, precision = torch.get_default_dtype(), trainer.config.trainer.precision
+    if dtype in (torch.float32, dtype_of(trainer.config.trainer)) or origin_of(trainer).imposed:
+        return
+    if (dtype, precision) != (torch.float64, "fp32"):
+        raise ReprotrainError(
+            f"Torch's default dtype is {dtype}, and trainer.precision is {precision}. Remove "
+            "set_default_dtype, and let trainer.precision alone choose: fp64, fp32, bf16 or fp16."
+        )
+    reconfigure(trainer, with_changes(trainer.config, {"trainer.precision": "fp64"}))
 
 
 def take_implied_settings(trainer: TrainerProtocol) -> None:

@@ -42,11 +42,10 @@ from ..training.stages import Stages
 from .agreement import check_same_run, check_same_state, purpose_of
 from .driver import Driver
 from .identity import Description, describe_run
-from .naming import take_implied_settings
+from .naming import take_default_dtype, take_implied_settings
 from .open_run import Run, Stored
 from .opening import follow_run, open_run
 from .resume import lost_in
-from .warnings import setup_warnings
 
 _NOT_TRAINING = ("", "on_finish", "snapshot", "digest")  # purposes of calls
 
@@ -69,9 +68,9 @@ class Session:
             raise ReprotrainError(
                 f"{type(trainer).__name__}.__init__ must call super().__init__(**settings)."
             )
+        take_default_dtype(trainer)
         self.trainer, self.read_only, self.group = trainer, read_only, group or Group()
         self.data = Data(trainer, most_eval_batches)
-        self.callers_dtype = torch.get_default_dtype()
         self.local_processes = LocalProcesses()
         self.resources = contextlib.ExitStack()
         self.resources.callback(order.forget)
@@ -119,6 +118,7 @@ class Session:
         While there is a driver, there is something to save, so a signal waits for a safe point.
         """
         with self.own_flags(), contextlib.ExitStack() as stack:
+            stack.enter_context(self.group.hidden())
             stack.enter_context(log_level(self._least_log_level()))
             stack.enter_context(showing_progress(self._least_log_level() < logging.WARNING))
             if self.records_inputs:
@@ -230,8 +230,6 @@ class Session:
         introduce(run, procs)
         if not run.state.progress.step:
             tell_what_was_read(run.data)
-        for warning in setup_warnings(run.state, run.data, self.callers_dtype):
-            log.warning(warning)
 
     def _share_the_work(self, driver: Driver, procs: int) -> None:
         """Start the workers. With the user's code, first make a step alone, to see its changes."""
@@ -295,6 +293,7 @@ class Session:
 
     def _join_in(self, run: Run | None, description: Description) -> Run:
         run = self._meet(run, description)
+        scope_of(self.trainer).run_dir = run.home.path
         if not self.read_only:
             driver = Driver(run, description, self.group)
             self.resources.callback(driver.close)

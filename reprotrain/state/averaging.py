@@ -4,17 +4,15 @@ An average that is kept beside the run is easily lost by a resume, or left out o
 part of the state it is neither. Training, the Fisher and the next task go on from the raw weights.
 """
 
-import contextlib
-from collections.abc import Iterator
-
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..model import weights
+from ..optim.optimizers import has_modes
 from ..program.user_calls import TrainerProtocol
 from ..storage.checkpoint import Checkpoint
 from ..storage.snapshot import Encoded, Layout
-from .state import Extension, State
+from .state import Extension, Part, State
 
 _GROWTH = 10  # a growing average covers about the last tenth of its steps
 
@@ -25,7 +23,7 @@ class Average(Extension):
     title = "averaged weights"
 
     def __init__(self) -> None:
-        self.means: dict[str, Tensor] = {}  # of the parameters that are, or have been, trained
+        self.means: dict[str, Tensor] = {}  # of what is, or has been, trained; and of statistics
         self.updates = 0  # of a growing average, in this task
 
     @classmethod
@@ -33,14 +31,7 @@ class Average(Extension):
         return trainer.config.trainer.ema_decay is not None
 
     def read(self, state: State) -> Encoded:
-        encoded = Encoded.named(dict(sorted(self.means.items())))
-        # A tied weight is stored under each of its names, and its mean under the first.
-        first_names = {p: name for name, p in weights.parameters(state.model).items()}
-        encoded.notes["averaged"] = {
-            weights.plain(name): first_names[p]
-            for name, p in state.model.named_parameters(remove_duplicate=False)
-            if first_names[p] in self.means
-        }
+        encoded = _encoded(state, self.means)
         if self.updates:
             encoded.notes["averaged_updates"] = self.updates
         return encoded
@@ -68,26 +59,50 @@ class Average(Extension):
     def _move(self, state: State, share: float) -> None:
         """Move the means, in float32 at least: bf16 would round so small a change away."""
         means = {}
-        for name, parameter in weights.parameters(state.model).items():
+        for name, tensor in _averaged(state).items():
             mean = self.means.get(name)
-            if mean is not None and mean.shape == parameter.shape:
-                means[name] = mean.lerp_(parameter.to(mean.dtype), share)
-            elif parameter.requires_grad:
-                wide = torch.promote_types(parameter.dtype, torch.float32)
-                means[name] = parameter.to(wide, copy=True, memory_format=torch.contiguous_format)
+            if mean is not None and mean.shape == tensor.shape:
+                means[name] = mean.lerp_(tensor.to(mean.dtype), share)
+            elif tensor.requires_grad or not isinstance(tensor, nn.Parameter):
+                wide = torch.promote_types(tensor.dtype, torch.float32)
+                means[name] = tensor.to(wide, copy=True, memory_format=torch.contiguous_format)
         self.means = means
 
-    @contextlib.contextmanager
-    def evaluating(self, state: State) -> Iterator[None]:
-        named = weights.parameters(state.model)
-        raw = {k: named[k].detach().to("cpu", copy=True) for k in self.means.keys() & named.keys()}
-        for name in raw:
+    def put_in_for_scoring(self, state: State) -> None:
+        named = _averaged(state)
+        for name in self.means.keys() & named.keys():
             named[name].detach().copy_(self.means[name])
-        try:
-            yield
-        finally:
-            for name, value in raw.items():
-                named[name].detach().copy_(value)
+
+
+class OptimizersAverage(Part):
+    """Saves, in the average's place, the weights that an optimizer's own `eval` puts in."""
+
+    name, layout = Average.name, Average.layout
+
+    def read(self, state: State) -> Encoded | None:
+        if not any(has_modes(each.optimizer) for each in state.optimizations.values()):
+            return None
+        with state.evaluating():
+            named = weights.parameters(state.model).items()
+            return _encoded(state, {k: p.detach().clone() for k, p in named if p.requires_grad})
+
+
+def _averaged(state: State) -> dict[str, Tensor]:
+    """Return the weights, and the statistics: those of the raw weights would not suit the mean."""
+    return {**weights.parameters(state.model), **weights.running_statistics(state.model)}
+
+
+def _encoded(state: State, means: dict[str, Tensor]) -> Encoded:
+    """Encode means. A tied weight has one, under the first of its names."""
+    encoded = Encoded.named(dict(sorted(means.items())))
+    first_names = {tensor: name for name, tensor in _averaged(state).items() if name in means}
+    named = state.model.state_dict(keep_vars=True).items()
+    encoded.notes["averaged"] = {
+        weights.plain(name): first_names[each]
+        for name, each in named
+        if isinstance(each, Tensor) and each in first_names
+    }
+    return encoded
 
 
 def final_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:

@@ -43,6 +43,8 @@ def usual_mode(metric: str) -> Literal["min", "max"] | None:
     """Tell which way a metric is better, by the words of its name. None if they do not say."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", metric)  # valLoss
     words = set(re.findall(r"[a-z]+", spaced.lower()))
+    if any(word.startswith(("neg", "inv")) for word in words):
+        return None
     if words & _LOSSES:
         return "min"
     if words & _SCORES:
@@ -57,10 +59,15 @@ def _gains(config: Config, validations: Sequence[Validation]) -> list[float]:
 
 
 def best_of(config: Config, validations: Sequence[Validation]) -> Validation | None:
-    """Return the earliest validation with the best score. NaN is never the best."""
+    """Return the best score's validation: of equals the lower loss, then the later. Never a NaN."""
     pairs = zip(_gains(config, validations), validations, strict=True)
     rated = [(gain, v) for gain, v in pairs if not v["warmup"] and not math.isnan(gain)]
-    return max(rated, key=lambda pair: pair[0])[1] if rated else None
+    return max(rated, key=lambda pair: (pair[0], *_tie_break(pair[1])))[1] if rated else None
+
+
+def _tie_break(validation: Validation) -> tuple[float, int]:
+    loss = validation["metrics"].get("loss", 0.0)
+    return -math.inf if math.isnan(loss) else -loss, validation["step"]
 
 
 def out_of_patience(config: Config, validations: Sequence[Validation]) -> bool:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..determinism.digests import digest
-from ..determinism.flags import autocast
+from ..determinism.flags import HALVES, autocast
 from ..determinism.keys import generator_states
 from ..program.caches import Answer, Cache, Call
 from ..storage.checkpoint import Checkpoint
@@ -139,7 +139,7 @@ def _gives(function: Any, cache: Cache, call: Call, answer: Answer, state: State
     config, context = state.config.trainer, contextlib.nullcontext[Any]()
     with torch.set_grad_enabled(answer.has_graph):
         bare = cache.function.__wrapped__
-        if config.precision != "fp32" and cache.describe(call.on(bare)) != answer:
+        if config.precision in HALVES and cache.describe(call.on(bare)) != answer:
             context = autocast(config, state.device)()
         with context:
             return cache.describe(call.on(function)) == answer

@@ -8,16 +8,19 @@ since a resume runs that body again.
 import time
 from collections.abc import Collection, Mapping
 
+from ..errors import ReprotrainError
 from ..program import code
 from ..program.caches import CACHE, Cache
 from ..program.inventory import Inventory
 from ..program.rows import Row
 from ..storage.rows import differing, is_ignored, is_opaque
+from ..torch_private import tree_leaves
 from .roots import DataSets, inventory_of
 from .state import State
 
 SLOW = 0.05  # seconds, from which a row that has never changed is not read at every look
 PATIENCE = 100  # so that reading such rows takes a hundredth of the time at most
+_SEARCHED = 1 << 16  # bytes of a container that is searched for generators
 
 
 class ChangedRows:
@@ -71,12 +74,18 @@ class ChangedRows:
 
     def look(self, state: State, *, hurries: bool = False) -> Inventory:
         """Take the inventory as it is now. In a hurry, pass over large rows that never changed."""
-        self.latest = inventory_of(state.trainer, self.data, state, self._slow if hurries else {})
+        self.latest = (
+            self.glance(state) if hurries else inventory_of(state.trainer, self.data, state)
+        )
         if not hurries:
             unchanged = self._slow.keys() - self.changed(self.latest)
             self._slow = {p: row for p, row in _slow_rows(self.latest).items() if p in unchanged}
             self._read_all_at = time.monotonic()
         return self.latest
+
+    def glance(self, state: State) -> Inventory:
+        """Take the inventory in a hurry, and note nothing."""
+        return inventory_of(state.trainer, self.data, state, self._slow)
 
     def has_read_all_lately(self) -> bool:
         seconds = sum(row.seconds for row in self._slow.values())
@@ -99,16 +108,28 @@ class ChangedRows:
 
     def changed(self, now: Inventory) -> list[str]:
         """List the rows that have changed, in this task or an earlier one."""
-        return [*dict.fromkeys([*_changes(self.built, now), *self.earlier])]
+        return [*dict.fromkeys([*changes_between(self.built, now), *self.earlier])]
 
     def changed_rows(self) -> list[Row]:
         """List the rows that this task's training had changed at the last look."""
-        paths = _changes(self.built, self.latest)
+        paths = changes_between(self.built, self.latest)
         return [row for path in paths if (row := self.row(path)) and path not in self.by_loop]
+
+    def check_seeds(self) -> None:
+        """Refuse a NumPy generator that training draws from, if the system has seeded it."""
+        for row in self.changed_rows():
+            for each in () if row.has_rows or row.size > _SEARCHED else tree_leaves(row.value):
+                seeds = getattr(getattr(each, "bit_generator", None), "seed_seq", None)
+                if type(seed := getattr(seeds, "entropy", None)) is int and seed >> 100:
+                    raise ReprotrainError(
+                        f"Training draws from {row.path}, which has no seed, so no two runs would "
+                        "be alike. Give it one, as in default_rng(self.config.seed) or "
+                        "env.reset(seed=self.config.seed)."
+                    )
 
     def note_loop(self, before: Inventory, after: Inventory) -> dict[str, str | None]:
         """Note what the user's loop body has changed, and return the rows that training reads."""
-        paths, by_training = _changes(before, after), self.changed(before)
+        paths, by_training = changes_between(before, after), self.changed(before)
         for path in paths:
             row = self.row(path, before)
             is_registered = row is not None and row.covered_by == "registered"
@@ -148,7 +169,7 @@ def _slow_rows(inventory: Inventory) -> dict[str, Row]:
     return {row.path: row for row in rows if row.seconds > SLOW and not row.has_rows}
 
 
-def _changes(before: Inventory, now: Inventory) -> list[str]:
+def changes_between(before: Inventory, now: Inventory) -> list[str]:
     """List the rows that have other digests. An opaque one is not among them: nobody knows."""
     unread = [*before.walk.unread, *now.walk.unread]
     paths = (p for p in {**now.digests, **before.digests} if not is_ignored(p, unread))

@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple, TypedDict
 
 from ..config import Config
 from ..determinism.sums import Meter
-from ..program.user_calls import Counters
+from ..program.user_calls import STOP, Counters
 from ..storage import journal
 from ..storage.limits import limits_of
 from .best import Validation, best_of, decisive, out_of_patience
@@ -147,7 +147,12 @@ class Progress:
         return steps
 
     def stopped_early(self, config: Config) -> bool:
-        return out_of_patience(config, self.task_validations(config))
+        return self.was_stopped() or out_of_patience(config, self.task_validations(config))
+
+    def was_stopped(self) -> bool:
+        """Tell whether the user has called `self.stop` in this epoch, which has made a step."""
+        scores = [v["metrics"] for v in self.validations[-1:] if v["epoch"] == self.epoch]
+        return bool(self.epoch_steps) and STOP in set(self.meter).union(*scores)
 
     def at_max_steps(self, config: Config) -> bool:
         return config.trainer.max_steps is not None and self.step >= config.trainer.max_steps

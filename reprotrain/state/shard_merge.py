@@ -2,8 +2,9 @@
 
 On one process, BatchNorm's second shard would start from the statistics that the first left. On
 two it would not. So each shard sees the state as the step began, and the shards' results are then
-merged in shard order: float buffers by their mean weighted by examples, integer buffers only if
-they agree, and all else by the merge that it was registered with.
+merged in shard order. A buffer or a parameter takes what the shards agree on, or what only one has
+written. Else the mean is right for a running statistic, and wrong for a queue or a sum, so it is
+taken only where it is asked for. All other state needs the merge that it was registered with.
 """
 
 import copy
@@ -25,8 +26,8 @@ Equal = Callable[[Tensor, Tensor], bool]
 
 
 class _Buffer(Entry):
-    def __init__(self, module: nn.Module, name: str, device: torch.device) -> None:
-        super().__init__(module)
+    def __init__(self, module: nn.Module, name: str, device: torch.device, merge: Any) -> None:
+        super().__init__(module, merge or ("mean" if name.startswith(weights.RUNNING) else None))
         self.name, self.device = name, device
 
     def read(self) -> Tensor | None:
@@ -54,28 +55,41 @@ class ForwardState:
 
     def __init__(self, model: nn.Module, registry: Registry, device: torch.device) -> None:
         self.device = device
-        self.entries: dict[str, Entry] = {f"state '{k}'": entry for k, entry in registry.items()}
-        owned = {
-            id(module)
-            for entry in registry.values()
-            if entry.merge and isinstance(entry.target, nn.Module)
-            for module in entry.target.modules()
-        }
-        for key, (module, name) in weights.buffer_slots(model).items():
-            if id(module) not in owned:
-                self.entries[f"buffer '{key}'"] = _Buffer(module, name, device)
-        for path, module in model.named_modules():
-            has_extra = type(module).get_extra_state is not nn.Module.get_extra_state
-            if has_extra and id(module) not in owned:
-                self.entries[f"extra state of '{path or 'the model'}'"] = _ExtraState(module)
-        self.has_merges = any(entry.merge for entry in registry.values())
+        self.entries: dict[str, Entry] = {}
+        self.parameters: dict[str, Entry] = {}  # which are copied only once they are `included`
+        self.merged: set[str] = set()
         self.start: dict[str, Any] = {}
+        self.has_merges = any(callable(entry.merge) for entry in registry.values())
+        roots, done = {"model": model}, set[nn.Module]()
+        merges = {id(entry.target): entry.merge for entry in registry.values()}
+        for name, entry in registry.items():
+            if isinstance(entry.target, nn.Module) and not callable(entry.merge):
+                roots[name] = entry.target
+                merges |= {id(each): entry.merge for each in entry.target.modules() if entry.merge}
+            else:
+                self.entries[f"state '{name}'"] = entry
+                done.update(entry.target.modules() if isinstance(entry.target, nn.Module) else ())
+        for prefix, root in roots.items():
+            for path, module in root.named_modules(done, prefix):
+                self._add(path, module, merges)
 
-    def include_renormed_tables(self, model: nn.Module) -> None:
-        """Also watch embeddings with `max_norm`, which shorten each row that they look up."""
-        for path, module in model.named_modules():
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
-                self.entries[f"table '{path}'"] = Entry(module.weight)
+    def _add(self, path: str, module: nn.Module, merges: Mapping[int, Any]) -> None:
+        for name, buffer in buffer_table(module).items():
+            merge = merges.get(id(buffer)) or merges.get(id(module))
+            self.entries[f"buffer {path}.{name}"] = _Buffer(module, name, self.device, merge)
+        # An embedding with `max_norm` shortens each row that it looks up.
+        renorms = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
+        for name, parameter in module.named_parameters(path, recurse=False):
+            (self.entries if renorms else self.parameters)[f"parameter {name}"] = Entry(parameter)
+        if weights.has_extra_state(module):
+            self.entries[f"extra state {path}.get_extra_state()"] = _ExtraState(module)
+
+    def include_parameters(self, only_merged: bool) -> None:
+        """Treat the parameters as buffers: all of them, or those that a step has changed so far."""
+        for name, entry in self.parameters.items():
+            self.entries[name] = entry
+            if only_merged and name not in self.merged:
+                del self.entries[name]
 
     def begin(self) -> None:
         self.start = copied(self._read())
@@ -94,17 +108,16 @@ class ForwardState:
             if not any(name in changes for _, changes in shards):
                 continue
             entry = self.entries[name]
+            self.merged.add(name)
             states = [_whole(start, changes.get(name, start)) for _, changes in shards]
-            if entry.merge:
+            if callable(entry.merge):
                 entry.write(entry.merge(start, states))
-            elif isinstance(entry, _Buffer):
-                entry.write(self._merge_buffers(name, states, [n for n, _ in shards]))
+            elif len(states) == 1:
+                entry.write(states[0])
+            elif entry.merge or name.startswith(("buffer", "parameter")):
+                entry.write(self._merge_tensors(name, states, [n for n, _ in shards]))
             else:
-                raise ReprotrainError(
-                    f"The {name} changes while the loss is computed, and with several shards there "
-                    "is no rule to combine their changes. Register it with merge=..., change it in "
-                    "a hook, or set shards=1. For random draws, use torch's global generator."
-                )
+                raise no_merge(name)
 
     def apply(self, changes: Changes) -> None:
         """Apply the changes of a step's one shard, which need no rule."""
@@ -123,20 +136,37 @@ class ForwardState:
     def _agree(self, buffers: list[Tensor | None]) -> bool:
         return all(same(buffers[0], other) for other in buffers[1:])
 
-    def _merge_buffers(self, name: str, buffers: list[Any], examples: list[int]) -> Tensor | None:
-        buffers = [None if buffer is None else buffer.to(self.device) for buffer in buffers]
-        first: Tensor | None = buffers[0]
-        if self._agree(buffers):
+    def _merge_tensors(self, name: str, states: list[Any], examples: list[int]) -> Any:
+        if not all(isinstance(each, Tensor | None) for each in states):
+            raise no_merge(name)
+        states = [None if each is None else each.to(self.device) for each in states]
+        start, first = self.start[name], states[0]
+        if self._agree(states):
             return first
-        if first is not None and all(
-            b is not None and b.is_floating_point() and b.shape == first.shape for b in buffers
-        ):
-            total = sum(b.double() * n for b, n in zip(buffers, examples, strict=True))
+        if any(each is None or each.shape != first.shape for each in states):
+            raise no_merge(name)
+        if self.entries[name].merge and first.is_floating_point():
+            total = sum(each.double() * n for each, n in zip(states, examples, strict=True))
             return torch.as_tensor(total / sum(examples)).to(first.dtype)
-        raise ReprotrainError(
-            f"The shards of this step leave different values in the {name}, and only float buffers "
-            "of one shape are averaged. Register its module with merge=..., or set shards=1."
-        )
+        if start is None or start.shape != first.shape:
+            raise no_merge(name)
+        merged, may_repeat = start, name.startswith("parameter")  # in a buffer it may be a count
+        for each in states:
+            is_written = each != start
+            if (is_written & (merged != start) & ((merged != each) | (not may_repeat))).any():
+                raise no_merge(name)
+            merged = torch.where(is_written, each, merged)
+        return merged
+
+
+def no_merge(name: str) -> ReprotrainError:
+    owner = name.split()[-1].rpartition(".")[0] if not name.startswith("state") else "..."
+    return ReprotrainError(
+        f"The loss changes the {name}, and no rule says how to combine the shards' changes. "
+        f'Give one as the model is built: self.register("name", {owner}, merge="mean") suits a '
+        "moving average. A sum or a queue needs merge=lambda start, states: ..., which returns the "
+        "new state from the old and each shard's. Or change it in a hook, or set trainer.shards=1."
+    )
 
 
 def changes_between(starts: Mapping[str, Any], states: Mapping[str, Any], equal: Equal) -> Changes:

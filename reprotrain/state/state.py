@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from ..config import Config
 from ..determinism.sums import Reading
 from ..errors import ReprotrainError
+from ..model import weights
+from ..model.modes import modes_restored
 from ..optim.optimization import Optimization, one_or_all
-from ..optim.optimizers import parameters_of
+from ..optim.optimizers import parameters_of, switch
 from ..processes.group import Group
 from ..program.registered import tensors_of
 from ..program.user_calls import TrainerProtocol, calling, scope_of
@@ -42,7 +44,8 @@ class Part:
         """Tell whether a run with this trainer's settings has the part."""
         return True
 
-    def read(self, state: "State") -> Encoded:
+    def read(self, state: "State") -> Encoded | None:
+        """Return the value to store, or None if the run turns out not to have the part."""
         raise NotImplementedError
 
     def load(self, state: "State", checkpoint: Checkpoint) -> None:
@@ -81,9 +84,8 @@ class Extension(Part):
     def after_update(self, state: "State") -> None:
         """Follow an update of the weights, alike on every process."""
 
-    def evaluating(self, state: "State") -> AbstractContextManager[None]:
-        """Put other weights into the model while it is scored, and then the trained ones back."""
-        return contextlib.nullcontext()
+    def put_in_for_scoring(self, state: "State") -> None:
+        """Write other weights into the model, to be scored. The trained ones are put back."""
 
     def work_at_task_end(self, config: Config) -> str | None:
         """Name the work of `end_task` for the log, or return None if it need not be called."""
@@ -127,27 +129,36 @@ class State:
         optimizers = (each.optimizer for each in self.optimizations.values())
         return [*dict.fromkeys(p for optimizer in optimizers for p in parameters_of(optimizer))]
 
+    def put_in_for_scoring(self) -> None:
+        """Put in the weights that are scored and shipped, if they are not the trained ones."""
+        switch((each.optimizer for each in self.optimizations.values()), "eval")
+        for extension in self.extensions:
+            extension.put_in_for_scoring(self)
+
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Put in the weights that are to be scored, which an extension may choose."""
-        with contextlib.ExitStack() as stack:
-            for extension in self.extensions:
-                stack.enter_context(extension.evaluating(self))
+        """Do that for a while. Then put back the very bits, whatever else has changed them."""
+        tensors = [*self.parameters(), *weights.running_statistics(self.model).values()]
+        trained = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+        try:
+            self.put_in_for_scoring()
             yield
+        finally:
+            switch((each.optimizer for each in self.optimizations.values()), "train")
+            for tensor, value in zip(tensors, trained, strict=True):
+                tensor.data.copy_(value)
 
     @contextlib.contextmanager
     def in_eval_mode(self) -> Iterator[ForwardState]:
-        """Put the model in eval mode, and afterwards all declared state back as it was."""
+        """Put the model in eval mode, and afterwards its modes and all declared state back."""
         forward_state = self.forward_state()
-        forward_state.include_renormed_tables(self.model)
         forward_state.begin()
-        training = self.model.training
-        self.model.eval()
-        try:
-            yield forward_state
-        finally:
-            forward_state.rewind()
-            self.model.train(training)
+        with modes_restored(self.model):
+            self.model.eval()
+            try:
+                yield forward_state
+            finally:
+                forward_state.rewind()
 
     @property
     def task_name(self) -> str:
@@ -196,8 +207,8 @@ class State:
         with self.calling("snapshot", self.progress.step):
             for part in self.parts:
                 wanted = part.layout.fingerprinted or not only_fingerprinted
-                if wanted and part.name not in snapshot.parts:
-                    snapshot.add(part.name, part.layout, part.read(self))
+                if wanted and part.name not in snapshot.parts and (encoded := part.read(self)):
+                    snapshot.add(part.name, part.layout, encoded)
         return snapshot
 
     def load(self, checkpoint: Checkpoint, only_for_prediction: bool = False) -> None:

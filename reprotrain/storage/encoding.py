@@ -172,7 +172,7 @@ def _generator(number: int, device: str, state: Any) -> Any:
     kind: Any = GENERATORS[number]
     if isinstance(state, dict):  # NumPy's names its algorithm
         algorithms = {each.__name__: each for each in np.random.BitGenerator.__subclasses__()}
-        generator = kind(algorithms[state["bit_generator"]]())
+        generator = kind(algorithms[state["bit_generator"]](0))
     else:
         generator = kind(device) if device else kind()
     set_generator_state(generator, state)

@@ -5,9 +5,10 @@ checkpoint shows. So there is one way: the user's `build_` methods, under the sa
 CPU, whatever the device. Stored values are then loaded strictly into what they return.
 """
 
+import contextlib
 import inspect
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -16,13 +17,15 @@ from torch.optim import Optimizer
 from ..data.batches import planned_steps, schedule_reads_length
 from ..data.datasets import Data
 from ..data.stream_place import StreamPass
+from ..determinism.flags import dtype_of
 from ..errors import ReprotrainError
 from ..log import log
 from ..model import weights
-from ..model.modes import back_to_train_mode
+from ..model.modes import is_frozen, start_training
 from ..optim.optimization import ONLY, Optimization
-from ..optim.optimizers import kind_of, parameters_of, take_moments
+from ..optim.optimizers import kind_of, parameters_of, switch, take_moments
 from ..program.inventory import Inventory
+from ..program.registered import HELD
 from ..program.user_calls import TrainerProtocol, calling, scope_of
 from ..state.attributes import Attributes
 from ..state.core_parts import Registered, model_state
@@ -32,6 +35,7 @@ from ..state.state import State
 from ..storage.checkpoint import Checkpoint
 from ..storage.snapshot import Encoded
 from ..torch_private import tree_map_only
+from .held import copies_following, register_held
 from .parts import PARTS
 
 # Parameters that some state trains. Loading another state into one would overwrite it. A global,
@@ -42,15 +46,16 @@ _in_use: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary(
 def initial_state(trainer: TrainerProtocol, data: Data, parent: Checkpoint | None) -> State:
     """Build the state before the first step, from the seed and the parent, if there is one."""
     state = _new_state(trainer, Progress())
-    new = [] if parent is None else weights.inherit(state.model, model_state(parent), state.device)
-    if new:
-        log.warning(f"Not in the parent run, so newly initialised: {', '.join(new)}.")
-    state.progress.horizon = planned_steps(trainer, state.progress, data)
-    state.optimizations = _build_optimizations(state)
-    if parent is not None:
-        with state.calling("inherit"):
-            for part in state.parts:
-                part.inherit(state, parent)
+    if parent is None:
+        _begin_optimizing(state, data)
+    else:
+        with _inheriting(state, model_state(parent)) as new:
+            _begin_optimizing(state, data)
+            with state.calling("inherit"):
+                for part in state.parts:
+                    part.inherit(state, parent)
+        if new:
+            log.warning(f"Not in the parent run, so newly initialised: {', '.join(new)}.")
     _begin_task(state, data)
     return state
 
@@ -94,7 +99,7 @@ def _loaded(
     built: Inventory | None = None,
 ) -> State:
     stored = set(checkpoint.tree(Registered.name))
-    if stored != set(state.registry):
+    if any(not name.startswith(HELD) for name in stored ^ set(state.registry)):
         raise ReprotrainError(
             f"{checkpoint.path} holds the registered state {sorted(stored)}, but the trainer "
             f"registers {sorted(state.registry)}."
@@ -148,14 +153,30 @@ def begin_next_task(state: State, previous: PreviousTask, data: Data) -> None:
     state.progress.begin_next_task()
     state.model, state.optimizations = nn.Module(), {}  # to make room on the device
     state.model = _build_model(state.trainer, state.progress)
-    weights.inherit(state.model, previous.weights, state.device)
+    with _inheriting(state, previous.weights):
+        _begin_optimizing(state, data)
+        with state.calling("inherit", state.progress.task):
+            for name in (name for name in previous.moments if name in state.optimizations):
+                _keep_moments(state, name, *previous.moments[name])
+            state.registry.inherit(previous.registered)
+    _begin_task(state, data)
+
+
+@contextlib.contextmanager
+def _inheriting(state: State, stored: Mapping[str, Any]) -> Iterator[list[str]]:
+    """Start the model from earlier weights, and yield what is new. Its copies follow in the end."""
+    others = {name: entry.target for name, entry in state.registry.items() if entry.with_model}
+    for name, part in state.model.named_children():
+        if is_frozen(part) and not any(key.startswith(f"{name}.") for key in stored):
+            others[f"{name}."] = part
+    with copies_following(state.model, others) as copies:
+        new = weights.inherit(state.model, stored, state.device)
+        yield [name for name in new if name.partition(".")[0] + "." not in copies]
+
+
+def _begin_optimizing(state: State, data: Data) -> None:
     state.progress.horizon = planned_steps(state.trainer, state.progress, data)
     state.optimizations = _build_optimizations(state)
-    with state.calling("inherit", state.progress.task):
-        for name in (name for name in previous.moments if name in state.optimizations):
-            _keep_moments(state, name, *previous.moments[name])
-        state.registry.inherit(previous.registered)
-    _begin_task(state, data)
 
 
 def _new_state(trainer: TrainerProtocol, progress: Progress, model: Any = None) -> State:
@@ -171,7 +192,8 @@ def _begin_task(state: State, data: Data) -> None:
 
 
 def _build_model(trainer: TrainerProtocol, progress: Progress) -> nn.Module:
-    scope_of(trainer).registry.unseal(building=True)
+    registry, before = scope_of(trainer).registry, dict(vars(trainer))
+    registry.unseal(building=True)
     with calling(trainer, progress.counters(), "model", progress.task):
         model = trainer.build_model()
     if not isinstance(model, nn.Module):
@@ -188,11 +210,29 @@ def _build_model(trainer: TrainerProtocol, progress: Progress) -> nn.Module:
             "It must build a new model each time; copy.deepcopy one that you were given."
         )
     _in_use.update(trained)
+    made = {name: each for name, each in vars(trainer).items() if before.get(name) is not each}
+    del before  # which may hold the last task's model
+    _settle_held(trainer, model, made, bool(progress.task or trainer.config.trainer.init_from))
     free_unused(trainer.device)
     model = model.to(trainer.device)
-    back_to_train_mode(model, "build_model", warns=not progress.step)
+    start_training(model)
     model.zero_grad()
     return model
+
+
+def _settle_held(
+    trainer: TrainerProtocol, model: nn.Module, made: dict[str, Any], inherits: bool
+) -> None:
+    """Widen a new model, and register what was `made` with it and a later start could not make."""
+    registry = scope_of(trainer).registry
+    for name in made:
+        registry.pop(HELD + name, None)
+    with copies_following(model, made) as copies:
+        weights.widen(model, dtype_of(trainer.config.trainer))
+    for name in copies if inherits else ():
+        if id(made[name]) not in registry.target_ids():
+            registry.add(HELD + name, made[name], None)
+    register_held(trainer, made, set(model.parameters()))
 
 
 def _build_optimizations(state: State) -> dict[str, Optimization]:
@@ -200,6 +240,7 @@ def _build_optimizations(state: State) -> dict[str, Optimization]:
     with state.calling("optimizer", progress.task):
         optimizers = optimizers_for(trainer, state.model)
         schedules = {k: trainer.build_scheduler(v, progress.horizon) for k, v in optimizers.items()}
+        switch(optimizers.values(), "train")
     state.registry.sealed = True
     scope_of(trainer).optimizer_names = tuple(name for name in optimizers if name != ONLY)
     is_scaled = state.config.trainer.precision == "fp16"

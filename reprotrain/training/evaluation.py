@@ -1,11 +1,14 @@
-"""Evaluation, shared out between the processes, and leaving no trace in the state.
+"""Evaluation is one pass over the data, in order, and leaves no trace in the state.
 
 Validating more often usually changes a run, since it draws random numbers or moves a buffer. And a
 distributed sampler pads the data, so some examples count twice. Here each batch has a key of its
-own and sees the state as the evaluation began, and every output is scored once, in data order.
+own, every output is scored once, and all is put back afterwards. Processes share the batches only
+while none changes anything. State that is carried from batch to batch makes each compute them all.
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,19 +16,17 @@ import torch
 from ..data.datasets import Data
 from ..data.loader import collate
 from ..data.to_device import to_device
-from ..determinism.digests import WeightsDigest
 from ..determinism.flags import autocast
 from ..determinism.sums import Meter, Reading
 from ..errors import ReprotrainError
-from ..log import log
 from ..losses.terms import has_nothing, terms_of, with_total
 from ..losses.whole_batch import resolved
-from ..model import weights
 from ..processes.group import Group
 from ..program.user_calls import Counts, TrainerProtocol, as_number, overrides, scope_of
 from ..progress_bars import counting
 from ..state.state import State
-from ..torch_private import tree_map_only
+from ..torch_private import lacks_a_graph, tree_map_only
+from .traces import Traces
 
 _ROUND = 4  # batches that a process evaluates between two looks for a signal
 
@@ -45,43 +46,92 @@ class _Evaluated(NamedTuple):
     logged: list[Reading]
 
 
+_Compute = Callable[[int], _Evaluated | None]  # evaluates the batch of a number
+
+
+class _NotShareable(Exception):
+    """A batch has changed something that the next may read, or needs derivatives."""
+
+
 def evaluate(
     state: State, data: Data, split: str, group: Group, task: int | None = None
 ) -> dict[str, float]:
     """Score a split of a task, by default of the state's own."""
+    one_pass = functools.partial(_one_pass, state, data, split, group, task)
+    if group.size > 1:
+        with contextlib.suppress(_NotShareable):
+            return one_pass(is_shared=True)
+    try:
+        return one_pass()
+    except RuntimeError as error:
+        if not lacks_a_graph(error):
+            raise
+    return one_pass(takes_derivatives=True)
+
+
+def _one_pass(
+    state: State,
+    data: Data,
+    split: str,
+    group: Group,
+    task: int | None,
+    is_shared: bool = False,
+    takes_derivatives: bool = False,
+) -> dict[str, float]:
     examples = data.get(state.progress.task if task is None else task, split)
-    done: list[_Evaluated] = []
-    before, inputs = _weights_digests(state), scope_of(state.trainer).inputs
-    with state.evaluating(), state.in_eval_mode() as forward_state, torch.no_grad():
+    with (
+        state.evaluating(),
+        state.in_eval_mode() as declared,
+        torch.set_grad_enabled(takes_derivatives),
+        Traces(state, declared) as traces,
+    ):
         with state.calling("eval/batches", task=task) as logged:
             batches = list(state.trainer.eval_batches(examples))[: data.most_eval_batches]
         with counting(f"scoring the {split} data", len(batches), "batches") as count:
-            for first in range(0, len(batches), _ROUND * group.size):
-                numbers = range(len(batches))[first : first + _ROUND * group.size]
-                mine = []
-                for number in numbers[group.rank :: group.size]:
-                    count(number)
-                    with state.sharing():
-                        mine.append(_evaluate_batch(state, examples, batches[number], number, task))
-                    forward_state.rewind()
-                for theirs, read in group.gather((mine, inputs.unsent())):
-                    done += filter(None, theirs)
-                    inputs.add(read)
-                group.check_signal()
-        done.sort(key=lambda each: each.number)
+
+            def compute(number: int) -> _Evaluated | None:
+                count(number)
+                return _evaluate_batch(state, examples, batches[number], number, task)
+
+            if is_shared:
+                done = _shared(compute, len(batches), group, traces)
+            else:
+                done = _in_order(compute, len(batches), group)
+                traces.look()
         logged += [reading for each in done for reading in each.logged]
         metrics = _score(state, done, logged, len(batches[-1]) if batches else 1, task)
-    if changed := [name for name, now in _weights_digests(state).items() if now != before[name]]:
-        log.warning(
-            f"Evaluation has changed the parameter '{changed[0]}', so this run's bits depend on "
-            "how often it validates. Change weights only while the model is training, or in a hook."
-        )
     return with_derived(state, metrics, task)
 
 
-def _weights_digests(state: State) -> dict[str, str]:
-    """Hash each parameter, to notice if evaluation changes one. A copy would double the memory."""
-    return {name: WeightsDigest([p])() for name, p in weights.parameters(state.model).items()}
+def _in_order(compute: _Compute, count: int, group: Group) -> list[_Evaluated]:
+    done: list[_Evaluated] = []
+    for first in range(0, count, _ROUND):
+        done += filter(None, map(compute, range(count)[first : first + _ROUND]))
+        group.wait_for_all()  # which is when a signal is heard of
+        group.check_signal()
+    return done
+
+
+def _shared(compute: _Compute, count: int, group: Group, traces: Traces) -> list[_Evaluated]:
+    """Share the batches out. Each process looks for changes after its first, and after its last."""
+    done, inputs = list[_Evaluated](), scope_of(traces.state.trainer).inputs
+    starts = [0, *range(group.size, count, _ROUND * group.size)]
+    for first, end in zip(starts, [*starts[1:], count], strict=True):
+        mine: list[_Evaluated | None] | None = None
+        try:
+            mine = [*map(compute, range(first + group.rank, end, group.size))]
+        except RuntimeError as error:
+            if not lacks_a_graph(error):
+                raise
+        if (first == 0 or end == count) and traces.has_any():
+            mine = None
+        for theirs, read in group.gather((mine, inputs.unsent())):
+            inputs.add(read)
+            if theirs is None:
+                raise _NotShareable
+            done += filter(None, theirs)
+        group.check_signal()
+    return sorted(done, key=lambda each: each.number)
 
 
 def _evaluate_batch(
@@ -98,7 +148,7 @@ def _evaluate_batch(
     except Exception as error:
         error.add_note(f"While evaluating batch {number} at step {state.progress.step}")
         raise
-    # Copied, in case it is a view of state that is about to be put back.
+    # Copied, in case it is a view of state that the next batch changes.
     return _Evaluated(number, _copied(output), counts, logged)
 
 
@@ -106,7 +156,7 @@ def _copied(output: Any) -> Any:
     if isinstance(output, NamedLosses):  # which torch would take for a leaf
         output.update(_copied(dict(output)))
         return output
-    return tree_map_only(torch.Tensor, torch.clone, output)
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), output)
 
 
 def _score(

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..data.loader import Shard
 from ..data.to_device import Upload, copied
+from ..determinism.digests import WeightsDigest
 from ..determinism.flags import autocast
 from ..determinism.keys import generator_states, set_generator_states
 from ..determinism.sums import Reading, added
@@ -29,11 +30,13 @@ from ..losses.whole_batch import Function, Rows, WholeBatch
 from ..model import compiling
 from ..processes.group import Group
 from ..program.user_calls import Counts
-from ..state.shard_merge import Changes
+from ..state.attributes import Attributes
+from ..state.shard_merge import Changes, no_merge
 from ..state.state import State
 from .phases import Phase
 
 _NO_CHANGES = Later[Changes](dict)
+_MOST_COPIED = 1 << 28  # bytes of parameters. In a larger model a change to one needs a merge
 _LONE_EXAMPLE = (
     "trainer.shards has left this shard with one example, on which a layer such as BatchNorm "
     "cannot train. If that is the cause, use fewer shards, or drop the last batch in batches()."
@@ -82,12 +85,20 @@ class Backward:
         self.forward_state = state.forward_state()
         # Whether the shards' changes to the state need a rule, and whether they are put aside.
         self.merges = config.shards > 1 or self.forward_state.has_merges
-        self.rewinds = bool(self.forward_state.entries) and (self.merges or repeatable)
+        self.repeatable = repeatable
+        # The user's forward pass may change parameters too. The first step shows which.
+        self.is_watching = config.shards > 1 and bool(state.part(Attributes).built.code.functions)
+        self.first_step, self.digest = state.progress.step, WeightsDigest(self.parameters)
+
+    @property
+    def rewinds(self) -> bool:
+        return bool(self.forward_state.entries) and (self.merges or self.repeatable)
 
     def gradients(self, batch: SharedBatch, phase: Phase) -> list[ShardReport]:
         """Leave the whole batch's gradient on the parameters. Return every shard's report."""
         functions: list[Function] = []  # of this process's `WholeBatch`es
         self._clear_gradients()
+        before = self._watch_parameters() if self.is_watching else None
         if self.rewinds:
             self.forward_state.begin()
         with phase.others_frozen() if phase.others else contextlib.nullcontext():
@@ -97,6 +108,8 @@ class Backward:
             if any(report.rows is not None for report in reports):
                 self.state.calls_loss_twice = True
                 self._second_pass(functions, reports, batch, phase)
+            if before is not None and self.digest() != before:
+                raise no_merge("parameters of model.some_layer.*")
             # Go on from the last shard's draws, as an optimizer's hook would in a plain loop.
             if reports and reports[-1].generators is not None:
                 set_generator_states(reports[-1].generators, self.state.device)
@@ -113,6 +126,14 @@ class Backward:
             else:
                 self.forward_state.apply(last.changes())
         return logged
+
+    def _watch_parameters(self) -> str | None:
+        """Copy all parameters in the first step, then those that it changed. Hash the rest."""
+        steps = self.state.progress.step - self.first_step
+        if steps < 2 and sum(p.nbytes for p in self.parameters) <= _MOST_COPIED:
+            self.forward_state.include_parameters(only_merged=steps > 0)
+            return self.digest() if steps and not self.on_gpu else None
+        return None if self.on_gpu and steps else self.digest()  # for which a GPU would wait
 
     def _summed(
         self, batch: SharedBatch, compute: Callable[[Shard], ShardReport]

@@ -53,6 +53,7 @@ def _steps(stages: Stages) -> Iterator[Event]:
             stages.call_hook("on_step_end", progress.step, result.meter.means)
             if "on_step_end" in stages.hooks and step.is_outdated():
                 step = Step(state, group)
+            stages.stopped_early |= progress.was_stopped()
             yield Stepped(result, line)
             if stages.validation_is_due():
                 yield from stages.validate()

@@ -11,7 +11,7 @@ from ..data.batches import SavedOrders
 from ..data.stream_place import StreamPass
 from ..state import core_parts as core
 from ..state.attributes import Attributes
-from ..state.averaging import Average
+from ..state.averaging import Average, OptimizersAverage
 from ..state.cached_calls import CachedCalls
 from ..state.state import Part
 
@@ -26,6 +26,7 @@ PARTS: list[type[Part]] = [
     core.Scaler,  # fp16's loss scale
     Consolidation,  # EWC's Fisher information and weights, for each finished task
     Average,  # the moving average of the weights
+    OptimizersAverage,  # or else a schedule-free optimizer's
     core.SavedProgress,  # the counters, the epoch's running means and the best validation
     SavedOrders,  # the batches that the epoch has left
     StreamPass,  # the place in a stream

@@ -25,7 +25,7 @@ class Phase:
     name: str  # its optimizer's
     optimization: Optimization
     parameters: list[Tensor]
-    others: list[Tensor]  # the parameters that its optimizer does not hold
+    others: list[Tensor]  # the parameters that only other optimizers hold
     key: str  # is added to the purpose of each call
     has_closure: bool
 
@@ -51,7 +51,7 @@ def phases_of(state: State, parameters: list[Tensor], with_closure: set[str]) ->
         optimization = state.optimizations[name]
         held = set(parameters_of(optimization.optimizer))
         own = [parameter for parameter in parameters if parameter in held]
-        others = [parameter for parameter in parameters if parameter not in held]
+        others = [parameter for parameter in state.optimized() if parameter not in held]
         phases.append(Phase(name, optimization, own, others, f"/{number}", name in with_closure))
     return phases
 

@@ -17,6 +17,7 @@ from ..program import code
 from ..program.caches import CACHE
 from ..program.inventory import Inventory
 from ..program.rows import ABSENT, Row
+from ..program.user_calls import LOADING
 from ..program.values import Digester, Opaque
 from ..state import cached_calls
 from ..state.attributes import STREAMING, Attributes
@@ -25,7 +26,6 @@ from ..state.state import State
 from ..storage.rows import is_ignored, is_opaque
 from ..torch_private import times_written
 
-_LOADING = "collate counts __getitem__ __getitems__ __getattr__ __len__ __call__ forward".split()
 _COMPUTING = "loss eval_step distribution".split()
 _STEP_HOOKS = "update step on_step_end phases".split()
 _ON_ALL_ALIKE = [
@@ -45,11 +45,11 @@ class SharedWork:
         self.state, self.attributes = state, state.part(Attributes)
         self.procs, self.workers = 1, 0
         functions = self.attributes.built.code.functions
-        shared = [*_LOADING, *_COMPUTING, *(STREAMING if has_lanes else ())]
-        self.loading = functions.names(_LOADING).union(_LOADING)
+        shared = [*LOADING, *_COMPUTING, *(STREAMING if has_lanes else ())]
+        self.loading = functions.names(LOADING).union(LOADING)
         self.shared = functions.names(shared).union(shared)
         self.alike = functions.names([*_ON_ALL_ALIKE, *(() if has_lanes else STREAMING)])
-        self.reads = functions.names([*_LOADING, *_COMPUTING, *_ON_ALL_ALIKE], only_reads=True)
+        self.reads = functions.names([*LOADING, *_COMPUTING, *_ON_ALL_ALIKE], only_reads=True)
         self._caught: dict[str, Row] = {}
         self._watched: tuple[Inventory | None, list[Row]] = None, []
         self._has_told_of_workers = False
@@ -101,6 +101,7 @@ class SharedWork:
 
     def check(self) -> None:
         """Refuse to go on, and to save, if the work has been shared although it may not be."""
+        self.attributes.check_seeds()
         is_shared = self.procs > 1 or self.workers
         if not (rows := self.feedback() + (self._unshareable_caches() if is_shared else [])):
             return

@@ -10,15 +10,17 @@ from typing import Any, TypeVar
 
 from ..data.batches import BatchSource, SavedOrders, Source, WatchLoading
 from ..data.datasets import Data
+from ..data.leaks import check_splits
 from ..data.stream import Stream
 from ..data.stream_batches import StreamSource
 from ..errors import ReprotrainError, suggestion
 from ..log import log
-from ..model.modes import back_to_train_mode
+from ..model.modes import lent_to_a_hook
 from ..optim.optimization import Interval, Optimization
 from ..processes.group import Group
-from ..program.user_calls import overrides
-from ..state.best import Validation
+from ..program.user_calls import HOOKS, overrides
+from ..state.attributes import Attributes
+from ..state.best import Validation, usual_mode
 from ..state.offload import offloaded
 from ..state.progress import EpochRecord, Scores
 from ..state.state import State
@@ -27,7 +29,6 @@ from .evaluation import evaluate, with_derived
 from .loop_events import EpochClosed, Event, TaskEnding, Validated
 
 T = TypeVar("T")
-_HOOKS = ("on_epoch_start", "on_step_end", "on_epoch_end")
 
 
 class Stages:
@@ -41,7 +42,7 @@ class Stages:
         self.workers = 0
         self.watch_loading: WatchLoading | None = None  # if a step may change what they read
         self.progress, self.config = state.progress, state.config
-        self.hooks = {name for name in _HOOKS if overrides(state.trainer, name)}
+        self.hooks = {name for name in HOOKS if overrides(state.trainer, name)}
         # Kept, since reading it off the validations at each step would slow a long run.
         self.stopped_early = state.progress.stopped_early(state.config)
 
@@ -49,13 +50,24 @@ class Stages:
         """Refuse, before the first step, what would fail later."""
         rule, tasks = self.config.validation, range(len(self.config.trainer.tasks))
         has_data = any(self.data.get(task, "valid") is not None for task in tasks)
-        if self._needs_scores and not (has_data and (rule.every_epochs or rule.every_steps)):
+        is_scored = has_data and (rule.every_epochs or rule.every_steps)
+        if self._needs_scores and not (is_scored or self._is_scored_by_logs):
             raise ReprotrainError(
                 "Early stopping and the plateau schedule need validation. "
                 "Define eval_data('valid'), and leave validation.every_epochs above 0."
             )
         for extension in self.state.extensions:
             extension.check(self.state)
+        if self.progress.step:
+            return
+        has_direction = rule.mode != "auto" or usual_mode(rule.metric)
+        if (is_scored or self._is_scored_by_logs) and not has_direction:
+            raise ReprotrainError(
+                f"Is a higher '{rule.metric}' better, or a lower one? Its name does not tell. "
+                "Set validation.mode=max or validation.mode=min."
+            )
+        for task in tasks:
+            check_splits(self.data, task)
 
     def with_best(self, work: Callable[[State], T]) -> T:
         """Call a function on the state at the best step, once a task's steps are over."""
@@ -87,13 +99,17 @@ class Stages:
         if rule.metric not in metrics and (rule.metric != "loss" or self._needs_scores):
             raise ReprotrainError(
                 f"validation.metric is '{rule.metric}', which validation does not report. "
-                + suggestion(rule.metric, metrics)
+                f"Return it from score(), or log it there. {suggestion(rule.metric, metrics)}"
             )
         if rule.metric not in metrics and not progress.validations:
             log.warning(
                 "Validation reports no 'loss', so the last epoch counts as the best. "
                 f"validation.metric can name another: {', '.join(metrics) or 'there is none'}."
             )
+        yield self._note_scores(metrics, extra)
+
+    def _note_scores(self, metrics: dict[str, float], extra: bool) -> Validated:
+        progress, rule = self.progress, self.config.validation
         if math.isnan(metrics.get(rule.metric, 0.0)):
             log.warning(f"The validation {rule.metric} at step {progress.step} is NaN.")
         validation = Validation(
@@ -108,7 +124,7 @@ class Stages:
         self.stopped_early = progress.stopped_early(self.config)
         for optimization in () if extra else self._moving_by("validation"):
             self._move_schedule(optimization, {f"valid/{k}": v for k, v in metrics.items()})
-        yield Validated(validation)
+        return Validated(validation)
 
     def end_epoch(self) -> Iterator[Event]:
         progress, rule = self.progress, self.config.validation
@@ -120,7 +136,9 @@ class Stages:
             self.call_hook("on_epoch_end", progress.epoch, self._epoch_metrics)
             for optimization in self._moving_by("epoch"):
                 self._move_schedule(optimization, self._epoch_metrics())
-        progress.phase = "ended"
+        progress.phase, logged = "ended", progress.meter.means()
+        if self._is_scored_by_logs and rule.metric in logged and not progress.cut:
+            yield self._note_scores({rule.metric: logged[rule.metric]}, extra=False)
 
     def end_task(self) -> Iterator[Event]:
         """Score all tasks so far at this one's best step, and hand that state to the extensions."""
@@ -164,6 +182,13 @@ class Stages:
         by_schedule = bool(self._moving_by("validation"))
         return by_schedule or self.config.validation.patience is not None
 
+    @property
+    def _is_scored_by_logs(self) -> bool:
+        """Tell whether a metric that the user logs, such as a return, stands in for validation."""
+        code, metric = self.state.part(Attributes).built.code, self.config.validation.metric
+        is_logged = metric != "loss" and (metric in code.logs or metric in code.names)
+        return is_logged and self.data.get(self.progress.task, "valid") is None
+
     def _score_tasks(self, best: State) -> Scores:
         scores: Scores = {}
         for split in ("valid", "test"):
@@ -196,11 +221,16 @@ class Stages:
         state = self.state
         if name in self.hooks:
             arguments = [] if metrics is None else [metrics()]
-            with state.calling(name, counter) as logged:
+            before = dict(vars(state.trainer))
+            with state.calling(name, counter) as logged, lent_to_a_hook(state.model):
                 getattr(state.trainer, name)(state.model, *arguments)
-                warns = name != "on_step_end" or self.progress.epoch_steps == 1  # once an epoch
-                back_to_train_mode(state.model, name, warns)
             self.progress.meter.add(logged)
+            for key, old in before.items():
+                if vars(state.trainer).get(key) is not old and self.data.holds(old):
+                    raise ReprotrainError(
+                        f"{name} replaces self.{key}, but the data set still has the old one, "
+                        f"since it is built only once. Change it in place: self.{key}[:] = new."
+                    )
 
 
 def source_of(state: State, data: Data, keeps_orders: bool = True) -> Source:

@@ -16,7 +16,6 @@ import xxhash
 from torch import Tensor
 
 from ..data.loader import Shard
-from ..determinism.digests import WeightsDigest
 from ..determinism.sums import Meter, Reading, added
 from ..errors import ReprotrainError
 from ..losses.terms import as_readings, check_weights, has_nothing, with_total, work_in
@@ -28,6 +27,7 @@ from ..program.user_calls import overrides, scope_of
 from ..state.state import State
 from ..storage.journal import Record
 from .gradients import Backward, ShardReport, SharedBatch, some_of
+from .held import Untrained
 from .phases import Phase, gets_closure, phases_of
 
 
@@ -59,7 +59,7 @@ class Step:
         optimizers = {name: each.optimizer for name, each in state.optimizations.items()}
         self.with_closure = {name for name, o in optimizers.items() if gets_closure(state, o)}
         self.backward = Backward(state, group, repeatable=bool(self.with_closure))
-        self.weights_digest = WeightsDigest(self.parameters)
+        self.untrained = Untrained(state)
         penalties = {part.name: part.penalty(state) for part in state.extensions}
         self.penalties = {name: add for name, add in penalties.items() if add is not None}
         # The user's own `update` or optimizer may draw random numbers, so it needs a key.
@@ -80,7 +80,7 @@ class Step:
             check_weights(self.config, {name for each in found for name in each.names})
 
         whole = found[0] if found[0].name == ONLY else _combined(found)
-        weights, meter = self.weights_digest(), Meter()  # a GPU's wait for it brings `logged` too
+        weights, meter = self.backward.digest(), Meter()  # a GPU's wait for it brings `logged` too
         meter.add(logged)
         record = self._record(batch, whole, meter, weights, lr)
         meter.add(as_readings(whole.values, whole.terms))
@@ -118,6 +118,7 @@ class Step:
         state = self.state
         with state.sharing():
             reports = self.backward.gradients(batch, phase)
+        self.untrained.check()
         logged += [reading for report in reports for reading in report.logged]
         if not phase.has_closure:
             logged += self.backward.merge(reports)

@@ -57,8 +57,9 @@ class Changes:
         refuse(self.among(*_AT_THE_START), "that is settled when a run begins")
         refuse(self.among("assets."), "the model was built for the assets, such as a vocabulary")
         refuse(self.among("optimizer.name"), "the stored moments are the parent's optimizer's")
-        precision = [c for c in self.among("trainer.precision") if "fp16" in (c.before, c.now)]
-        refuse(precision, "only fp16 has a loss scale")
+        for name, own in (("fp16", "has a loss scale"), ("fp64", "has weights of 64 bits")):
+            changes = [c for c in self.among("trainer.precision") if name in (c.before, c.now)]
+            refuse(changes, f"only {name} {own}")
         begun = slice(progress.task + 1)
         tasks = [c for c in self.among("trainer.tasks") if c.before[begun] != c.now[begun]]
         refuse(tasks, "those tasks have begun")
