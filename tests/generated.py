@@ -14,12 +14,14 @@ import time
 from pathlib import Path
 
 import numpy as np
+import schedulefree
 import torch
 from omegaconf import OmegaConf
 from torch import nn
 from torch.distributions import Normal
 from torch.nn.utils import prune
 from torch.optim import lr_scheduler
+from torch.utils import data as torch_data
 from toys import Noisy
 
 from reprotrain import Trainer, order
@@ -100,6 +102,16 @@ OPTIMIZERS = {
     "sgd": lambda parameters: torch.optim.SGD(parameters, 0.02, momentum=0.9),
     "rmsprop": lambda parameters: torch.optim.RMSprop(parameters, 0.005),
     "adagrad": lambda parameters: torch.optim.Adagrad(parameters, 0.02),
+    "schedule-free": lambda parameters: schedulefree.SGDScheduleFree(parameters, 0.02),
+}
+MODES = "frozen norm", "quiet dropout", "loaded", "looks", "settles"
+HELD = "criterion", "registered criterion", "reference"
+CARRIED = "in an attribute", "in the model", "registered", "derivative"
+MOVED = "momentum", "max_norm", "statistic", "queue", "merged queue"
+SAMPLERS = {
+    "shuffled": lambda size: torch_data.RandomSampler(range(size)),
+    "weighted": lambda size: torch_data.WeightedRandomSampler(range(1, size + 1), 30),
+    "subset": lambda size: torch_data.SubsetRandomSampler(range(0, size, 2)),
 }
 SCHEDULES = {
     "exponential": lambda optimizer, steps: (lr_scheduler.ExponentialLR(optimizer, 0.7), "epoch"),
@@ -124,7 +136,13 @@ def draw_menu(rng):
         "unsavable": rng.choice([None] * 9 + [*UNSAVABLE]),
         "optimizer": rng.choice([None, *OPTIMIZERS]),
         "scheduler": rng.choice([None, None, *SCHEDULES]),
-        "batches": rng.choice([None, "by_step", "by_state", "drawn"]),
+        "batches": rng.choice([None, "by_step", "by_state", "drawn", *SAMPLERS]),
+        "modes": some_of(rng, *MODES),
+        "held": rng.choice([None, None, *HELD]),
+        "carried": rng.choice([None, None, *CARRIED]),
+        "moved": rng.choice([None, None, *MOVED]),
+        "half": rng.random() < 0.15,
+        "noisy": True,
     }
 
 
@@ -143,23 +161,63 @@ def draw_settings(rng):
         "keep_checkpoints": [None, 1],
         "checkpoint.frozen": ["always", "once"],
         "ema_decay": [None, None, None, 0.8],
+        "precision": ["fp32", "fp32", "fp32", "fp64"],
     }
     return {name: rng.choice(values) for name, values in options.items()}
+
+
+class Loaded(nn.Sequential):
+    @classmethod
+    def from_pretrained(cls):
+        return cls(nn.Linear(4, 4), nn.Dropout(0.1)).eval()
+
+
+class Queue(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("keys", torch.zeros(20))
+        self.register_buffer("fresh", torch.tensor(0))  # the last call's keys
+
+    def forward(self, x):
+        earlier = self.keys.mean()
+        self.keys = torch.cat([self.keys, x[:, 0].detach()])[-20:]
+        self.fresh.fill_(len(x))
+        return earlier
+
+    @staticmethod
+    def merge(start, states):
+        fresh = torch.cat([state["keys"][-state["fresh"] :] for state in states])
+        return {"keys": torch.cat([start["keys"], fresh])[-20:], "fresh": torch.tensor(len(fresh))}
 
 
 class Model(nn.Module):
     is_settled = False  # then the norm stays in eval mode
 
-    def __init__(self, layers):
+    def __init__(self, menu):
         super().__init__()
+        layers, self.moved, self.carries = menu["layers"], menu["moved"], menu["carried"]
         self.first, self.second, self.out = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1)
         self.norm = nn.BatchNorm1d(2) if "batch_norm" in layers else nn.Identity()
         self.dropout = nn.Dropout(0.2 if "dropout" in layers else 0.0)
         self.gain = nn.Parameter(torch.ones(()), requires_grad=False)
         self.register_buffer("offset", torch.zeros(()), persistent=False)
+        self.register_buffer("running_level", torch.zeros(4))
+        self.more, self.hidden = nn.Sequential(), 0.0
         if "tied" in layers:
             self.second.weight = self.first.weight
         self.first.bias.requires_grad_("frozen" not in layers)
+        if "frozen norm" in menu["modes"]:
+            self.more.append(nn.BatchNorm1d(4).requires_grad_(False).eval())
+        if "quiet dropout" in menu["modes"]:
+            self.more.append(nn.Dropout(0.5).eval())
+        if "loaded" in menu["modes"]:
+            self.more.append(Loaded.from_pretrained())
+        if self.moved == "momentum":
+            self.slow = nn.Linear(4, 4).requires_grad_(False)
+        if self.moved == "max_norm":
+            self.table = nn.Embedding(30, 4, max_norm=0.5)
+        if self.moved in ("queue", "merged queue"):
+            self.queue = Queue()
 
     def train(self, mode=True):
         super().train(mode)
@@ -167,8 +225,36 @@ class Model(nn.Module):
         return self
 
     def forward(self, x):
+        x = self.more(x) + self.moving(x) + self.hidden
+        if self.carries == "in the model" and not self.training:
+            self.hidden = x.mean().item() / 2
         x = self.norm(self.first(x).view(-1, 2, 2)).flatten(1).tanh()
         return self.out(self.dropout(self.second(x))) * self.gain + self.offset
+
+    def moving(self, x):
+        """What a forward pass changes, in either mode."""
+        match self.moved:
+            case "momentum":
+                self.slow.weight.data.lerp_(self.second.weight.data, 0.1)
+                return self.slow(x)
+            case "max_norm":
+                return self.table((x[:, 0].detach() * 7).long() % 30)
+            case "statistic":
+                earlier = self.running_level.clone()
+                self.running_level.lerp_(x.detach().mean(0), 0.1)
+                return earlier
+            case "queue" | "merged queue":
+                return self.queue(x)
+        return 0.0
+
+
+class Criterion(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.log_variance = nn.Parameter(torch.zeros(()))
+
+    def forward(self, error):
+        return error.square().mean() / self.log_variance.exp() + self.log_variance
 
 
 def add_counts(start, states):
@@ -178,17 +264,19 @@ def add_counts(start, states):
 class Examples(Noisy):
     """One of them may be edited."""
 
-    def __init__(self, edited):
-        super().__init__(40)
+    def __init__(self, size, is_noisy, edited=0):
+        super().__init__(size)
         self.x[edited or 0] += bool(edited)
-        self.shift = 0.0
+        self.shift, self.is_noisy = 0.0, is_noisy
 
     def __getitem__(self, index):
         x, y = super().__getitem__(index)
-        return x + self.shift, y
+        return (x if self.is_noisy else self.x[index]) + self.shift, y
 
 
-class Generated(Trainer):
+class Methods:
+    """The program, for a `Trainer` or for the plain loop."""
+
     def __init__(self, menu, scale, **settings):
         super().__init__(batch_size=12, lr=0.02, device="cpu", quiet=True, **settings)
         self.menu, self.kept = menu, HOMES[menu["home"]][0](scale)
@@ -200,6 +288,10 @@ class Generated(Trainer):
         self.sobol = torch.quasirandom.SobolEngine(1) if self.has("sobol") else None
         self.began = time.time() if self.has("timer") else None
         self.tickets = itertools.count() if self.has("iterator") else None
+        self.carried, self.declared = 0.0, self.register("declared", torch.zeros(()))
+        self.criterion = Criterion() if "criterion" in str(menu["held"]) else None
+        if menu["held"] == "registered criterion":
+            self.register("criterion", self.criterion)
 
     def has(self, feature):
         return feature in (*self.menu["declared"], *self.menu["undeclared"], self.menu["unsavable"])
@@ -213,20 +305,30 @@ class Generated(Trainer):
         return 0.01 * (random.random() + np.random.rand() + torch.rand(()).item())
 
     def build_model(self):
-        return Model(self.menu["layers"])
+        model = Model(self.menu).to(torch.bfloat16 if self.menu["half"] else None)
+        if self.menu["held"] == "reference":
+            self.reference = copy.deepcopy(model.second).requires_grad_(False)
+        if self.menu["moved"] == "merged queue":
+            self.register("queue", model.queue, merge=Queue.merge)
+        return model
+
+    def parameters(self, model):
+        return [*model.parameters(), *(self.criterion.parameters() if self.criterion else ())]
 
     def build_optimizer(self, model):
         if self.menu["optimizer"] is None:
             return super().build_optimizer(model)
-        parameters = [p for name, p in model.named_parameters() if name != "gain"]
+        parameters = [p for p in self.parameters(model) if p is not model.gain]
         return OPTIMIZERS[self.menu["optimizer"]](parameters)
 
     def train_data(self):
-        self.examples = Examples(int(os.environ.get("EDITED_EXAMPLE", 0)))
+        self.examples = Examples(40, self.menu["noisy"], int(os.environ.get("EDITED_EXAMPLE", 0)))
+        if sampler := SAMPLERS.get(self.menu["batches"]):
+            return torch_data.DataLoader(self.examples, 9, sampler=sampler(40))
         return self.examples
 
     def eval_data(self, split):
-        return Noisy(7)
+        return Examples(7, self.menu["noisy"])
 
     def batches(self, data, epoch):
         match self.menu["batches"]:
@@ -251,11 +353,22 @@ class Generated(Trainer):
         if self.has("count"):
             self.seen["rows"] += len(batch[0])
         x = batch[0] * self.level + self.noise("loss") + (self.hidden() if model.training else 0)
+        x = x + self.carried + self.declared
         error = model(x) / self.temperature - batch[1]
+        if self.menu["held"] == "reference":
+            error = error + 0.1 * self.reference(x)[:, :1]
+        if self.menu["carried"] == "derivative":
+            point = x.detach().requires_grad_()
+            error = error + torch.autograd.grad(model.out(point).sum(), point, create_graph=True)[0]
+        elif self.menu["carried"] == "in an attribute" and not model.training:
+            self.carried = x.mean().item() / 2
+        elif self.menu["carried"] == "registered" and not model.training:
+            self.declared += 0.1
         if self.has("teacher") and model.training:
             error = error + 0.1 * self.teacher(x).detach()[:, :1]
         scale = self.scale("loss", "late") if self.step >= 4 else self.scale("loss")
-        return scale * error.square().mean() * (1 + self.seen["rows"] / 1000)
+        mean = self.criterion(error) if self.criterion else error.square().mean()
+        return scale * mean * (1 + self.seen["rows"] / 1000)
 
     def hidden(self):
         """State that the loss both changes and reads."""
@@ -269,9 +382,12 @@ class Generated(Trainer):
         return 0.01 * (self.calls + CALLS["loss"] + drawn + ticket)
 
     def update(self, model, optimizer):
-        model.out.bias.grad += self.noise("update")
+        if "update" in self.menu["draws"]:
+            model.out.bias.data += self.noise("update")
         optimizer.step()
-        is_own = self.menu["optimizer"] and not self.menu["scheduler"]
+        is_own = (
+            self.menu["optimizer"] in ("sgd", "rmsprop", "adagrad") and not self.menu["scheduler"]
+        )
         is_constant = self.config.schedule.name == "constant"
         if self.has("group") and is_own and is_constant and self.step == 2:
             optimizer.add_param_group({"params": [model.gain.requires_grad_()]})
@@ -311,9 +427,14 @@ class Generated(Trainer):
             prune.l1_unstructured(model.out, "weight", 1)
         if self.has("mode") and self.step == 3:
             model.is_settled = True
+            model.norm.eval()
+        if "settles" in self.menu["modes"] and self.step == 5:
+            model.dropout.eval()
 
     def on_epoch_end(self, model, metrics):
         self.level += self.noise("on_epoch_end")
+        if "looks" in self.menu["modes"]:
+            self.look_at(model)
         self.level *= self.scale("on_epoch_end")
         if self.has("buffer"):
             model.offset += 0.1 * metrics["loss"]
@@ -326,6 +447,13 @@ class Generated(Trainer):
         if self.history:
             self.level *= 1 + min(self.history) / 100
             self.history.clear()
+
+    def look_at(self, model):
+        model.eval()  # and a `Trainer` puts the modes back
+
+
+class Generated(Methods, Trainer):
+    pass
 
 
 class WithSchedule(Generated):

@@ -49,7 +49,12 @@ def draw_case(number):
         )
         for _ in range(rng.randint(1, 2))
     ]
-    return draw_menu(rng), draw_settings(rng), starts, draw_place(rng), rng.random() < 0.5
+    menu, own = draw_menu(rng), draw_settings(rng)
+    if (
+        menu["moved"] == "queue" and own["shards"] > 1
+    ):  # which is refused, as the oracle's test shows
+        menu["moved"] = "merged queue"
+    return menu, own, starts, draw_place(rng), rng.random() < 0.5
 
 
 def start(menu, own, how, edit, step, place):

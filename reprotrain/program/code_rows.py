@@ -142,8 +142,9 @@ class CodeRows:
                 names = {name for each in codes for name in code.names_in(each)}
                 self._mention(names, names)
             return
-        libraries = [base for base in cls.__mro__ if not self.is_users(base)]
-        is_trainer = cls in self.trainer_class.__mro__
+        is_trainer = cls in self.trainer_class.__mro__  # a mixin too, which has no base of ours
+        bases = (self.trainer_class if is_trainer else cls).__mro__
+        libraries = [base for base in bases if not self.is_users(base)]
         has_idle_methods = is_trainer or issubclass(cls, nn.Module | Config)
         fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
         # What these do shows in the attributes and in the settings.
