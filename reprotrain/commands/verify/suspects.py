@@ -34,7 +34,7 @@ _ORDERLESS = ("sorted", "len", "min", "max")
 class Suspects:
     def __init__(self) -> None:
         self.calls: dict[str, str] = {}  # by line
-        self._ran: dict[CodeType, bool] = {}
+        self._ran: dict[str, set[CodeType]] = {}  # the user's code, by file
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -44,31 +44,25 @@ class Suspects:
         finally:
             sys.setprofile(None)
 
-    def _is_users(self, code: CodeType) -> bool:
-        if code not in self._ran:
-            self._ran[code] = is_users(code.co_filename)
-        return self._ran[code]
-
     def _see(self, frame: FrameType, event: str, function: Any) -> None:
-        direct = self._is_users(frame.f_code)
+        if direct := is_users(file := frame.f_code.co_filename):
+            self._ran.setdefault(file, set()).add(frame.f_code)
         if event != "c_call":
             return
         if function is os.urandom:
             caller: FrameType | None = frame
             while caller and caller.f_globals.get("__name__") in ("random", "secrets"):
                 caller = caller.f_back
-            if caller and self._is_users(caller.f_code):
+            if caller and is_users(caller.f_code.co_filename):
                 self.calls.setdefault(source_line(caller), _UNSEEDED)
         elif direct and (what := _what_is_suspect(function)):
             self.calls.setdefault(source_line(frame), what)
 
     def sets(self) -> dict[str, str]:
         """Return the lines that build a set, in the code that has run."""
-        ran: dict[str, set[int | None]] = {}
-        for code in (code for code, own in self._ran.items() if own):
-            ran.setdefault(code.co_filename, set()).update(line for *_, line in code.co_lines())
         found = {}
-        for file, lines in ran.items():
+        for file, codes in self._ran.items():
+            lines = {line for code in codes for *_, line in code.co_lines()}
             with contextlib.suppress(SyntaxError):
                 building = _set_lines(ast.parse("".join(linecache.getlines(file))))
                 for number in sorted(building.intersection(lines)):
@@ -79,7 +73,7 @@ class Suspects:
 def _what_is_suspect(function: Any) -> str | None:
     if function.__qualname__ in ("datetime.now", "datetime.utcnow"):
         return _CLOCK
-    return next((what for suspect, what in _CALLS.items() if suspect is function), None)
+    return _CALLS.get(function)
 
 
 def _set_lines(tree: ast.AST) -> set[int]:

@@ -3,6 +3,7 @@
 import contextlib
 import linecache
 import sys
+import traceback
 from collections.abc import Iterable
 from types import FrameType
 from typing import Any, NamedTuple
@@ -121,10 +122,8 @@ def _outputs(name: str, result: Any) -> list[Tensor]:
 
 
 def _users_line() -> str:
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and not is_users(frame.f_code.co_filename):
-        frame = frame.f_back
-    return "" if frame is None else source_line(frame)
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((source_line(frame) for frame in frames if is_users(frame.f_code.co_filename)), "")
 
 
 def first_difference(ours: list[Operation], theirs: list[Operation], step: int) -> list[str]:
