@@ -20,7 +20,6 @@ from ...run.history import History
 from ...run.resume import whole_before
 from ...settings import flatten, to_plain
 from ...state.attributes import Attributes
-from ...state.best import best_of
 from ...state.cached_calls import CURE, CachedCalls
 from ...state.progress import Progress
 from ...storage.checkpoint import Checkpoint, name_of
@@ -65,9 +64,8 @@ def parent_state(
                 f"{folder.path} cannot be forked: training changes {', '.join(lost)}, which no "
                 f"checkpoint holds. To fork it, {cure}."
             )
-        validations = Progress.from_plain(checkpoint.progress()).task_validations(trainer.config)
-        candidates = validations, [each for each in validations if not each["extra"]]
-        steps = {best["step"] for c in candidates if (best := best_of(trainer.config, c))}
+        progress = Progress.from_plain(checkpoint.progress())
+        steps = set(progress.steps_to_keep(trainer.config)[progress.task :])  # the present task's
         earlier = [_checkpoint_at(history, each, scratch).path for each in sorted(steps - {step})]
         with history.rehearsal():
             blank = building.blank_state(trainer, checkpoint)
