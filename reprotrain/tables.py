@@ -1,6 +1,7 @@
 """Numbers and tables as text, for the terminal."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from .log import printable
@@ -21,21 +22,19 @@ def format_metrics(metrics: Mapping[str, Any]) -> str:
 
 def format_table(rows: Iterable[Sequence[Any]]) -> str:
     cells = [[printable(" ".join(format_number(cell).split())) for cell in row] for row in rows]
-    widths = [
-        max(len(row[i]) for row in cells if i < len(row)) for i in range(max(map(len, cells)))
-    ]
+    widths = [max(map(len, column)) for column in zip_longest(*cells, fillvalue="")]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
-def matrix_rows(matrix: Mapping[str, Mapping[str, Any]]) -> tuple[list[str], list[list[Any]]]:
-    """Return the tasks, and a row of their scores after each of them."""
+def matrix_parts(summary: Mapping[str, Any]) -> tuple[list[str], list[list[Any]], str]:
+    """Return the tasks, a row of their scores after each of them, and a line with the totals."""
+    matrix = summary["matrix"]
     tasks = list(dict.fromkeys(task for row in matrix.values() for task in row))
     rows = [[f"after {k}", *(row.get(task, "") for task in tasks)] for k, row in matrix.items()]
-    return tasks, rows
+    return tasks, rows, format_metrics({name: summary[name] for name in ("average", "forgetting")})
 
 
 def format_matrix(split: str, metric: str, summary: Mapping[str, Any]) -> str:
     """Show the scores of all tasks after each task."""
-    tasks, rows = matrix_rows(summary["matrix"])
-    totals = format_metrics({name: summary[name] for name in ("average", "forgetting")})
+    tasks, rows, totals = matrix_parts(summary)
     return f"{format_table([[f'{split} {metric}', *tasks], *rows])}\n{totals}"

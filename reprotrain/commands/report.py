@@ -16,7 +16,7 @@ from ..settings import flatten
 from ..storage import journal
 from ..storage.files import replace_text
 from ..storage.folder import PathLike
-from ..tables import format_metrics, format_number, matrix_rows
+from ..tables import format_number, matrix_parts
 from .charts import COLOURS, Curve, Point, chart
 from .inspect import Overview
 from .listing import differing, format_settings, settings_of
@@ -142,6 +142,5 @@ def _task_matrices(run: Overview) -> Iterator[tuple[str, str, _Table, str]]:
     tasks = run.result.get("tasks", {})
     for split in ("valid", "test"):
         if split in tasks:
-            columns, rows = matrix_rows(tasks[split]["matrix"])
-            totals = format_metrics({key: tasks[split][key] for key in ("average", "forgetting")})
+            columns, rows, totals = matrix_parts(tasks[split])
             yield split, tasks["metric"], _Table(["", *columns], rows), totals
