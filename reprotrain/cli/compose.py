@@ -23,8 +23,7 @@ from ..events import Event
 from ..installation import CONFIGS
 from ..settings import flatten, to_plain, unknown_key, with_changes
 from .interpolation import resolved_settings, unresolved
-from .overrides import OWN_GROUPS, parse, quoted
-from .overrides import options as options
+from .overrides import OWN_GROUPS, options, parse, quoted
 from .primary import PRIMARY, store_primary
 
 if TYPE_CHECKING:
