@@ -3,7 +3,7 @@ BIN := .venv/bin
 ARGS ?= +recipe=nmt_brnn
 FLOOR ?= .venv-floor/bin/python
 
-.PHONY: run quick test lint bench crash generated fuzz portable universal fingerprints gpu torch-floor
+.PHONY: run quick test lint bench crash generated oracle fuzz portable universal fingerprints gpu torch-floor
 
 run: .venv/installed  ## train; ARGS holds the overrides
 	$(BIN)/python -m reprotrain $(ARGS)
@@ -28,6 +28,9 @@ crash: .venv/installed  ## 200 SIGKILLs over all recipes
 
 generated: .venv/installed  ## 2,000 generated programs, each disturbed and compared
 	GENERATED_CASES=2000 $(BIN)/python -m pytest -q -n 2 -rP tests/test_generated.py
+
+oracle: .venv/installed  ## 1,000 generated programs, each compared with a plain loop
+	ORACLE_CASES=1000 $(BIN)/python -m pytest -q -n 2 -rP tests/test_oracle.py
 
 fuzz: .venv/installed  ## an hour of damaged files for the readers
 	$(BIN)/python tests/fuzz_readers.py 3600

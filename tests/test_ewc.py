@@ -347,8 +347,8 @@ def test_a_fisher_that_cannot_be_had_is_said_so(capsys):
         def loss(self, model, batch):
             return model(batch[0]).var(unbiased=False)
 
-    Flat("flat", ewc_lambda=1, epochs=1).fit()
-    assert "is 0, so nothing is protected" in capsys.readouterr().err
+    with pytest.raises(reprotrain.ReprotrainError, match="is 0, so nothing is protected"):
+        Flat("flat", ewc_lambda=1, epochs=1).fit()
     with pytest.raises(reprotrain.ReprotrainError, match="distribution"):
         Toy(ewc_lambda=1, ewc_fisher="model").fit()
     assert not list(Path("run").glob("checkpoints/step*"))

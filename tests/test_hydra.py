@@ -85,11 +85,6 @@ def test_hydras_folder_gets_its_files_and_the_run_if_asked():
     assert outcome("out") == outcome("run")
 
 
-def test_a_line_that_hydra_cannot_use_gives_a_warning_as_in_the_first_release():
-    done = cli("+recipe=tagger", "hydra/job_logging=colorlog", "hydra.nothing=1", "--cfg", "job")
-    assert "Going on without hydra/job_logging=colorlog hydra.nothing=1" in done.ok().err
-
-
 def test_hydras_own_config_can_be_shown():
     done = cli("+recipe=tagger", "hydra/launcher=joblib", "--cfg", "hydra", "-p", "hydra.launcher")
     assert yaml.safe_load(done.ok().out)["n_jobs"] == -1
@@ -106,6 +101,8 @@ def test_hydras_own_config_can_be_shown():
         ("-m seed=1,x", "whole number"),
         ("seed=${hydra.job.num}", "hydra.job.num"),
         ("--info", "--info"),
+        ("hydra.nothing=1", "nothing"),
+        ("hydra/job_logging=colorlog", "colorlog"),
         ("--cfg job -p nothing", "nothing"),
         ("+new=1", "no setting 'new'"),
         ("~seed", "cannot be removed"),

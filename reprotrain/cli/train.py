@@ -14,13 +14,11 @@ from ..log import log
 from ..settings import to_plain
 from . import hydra_runner
 from .compose import Composed, Job, compose, hydras_errors
-from .overrides import of_one_job, parse
+from .overrides import of_one_job
 from .sweep import Sweep
 from .sweep_job import is_a_job, serve_the_sweep
 
 _OF_SWEEPS = ("launcher.", "sweeper.", "sweep.")
-_NEEDED = ("hydra.searchpath", "hydra.mode")
-_WHERE_JOBS_RUN = ("hydra.launcher", "hydra.sweeper")
 
 
 def train(options: argparse.Namespace) -> int:
@@ -28,7 +26,7 @@ def train(options: argparse.Namespace) -> int:
     if is_a_job():
         serve_the_sweep(lambda: compose(options.overrides, folders, options.config_name))
         return 0
-    sweep = _sweep_of(options, folders)
+    sweep = Sweep(options.overrides, folders, options.config_name)
     first = sweep.first
     is_sweep = options.multirun or first.tree.hydra.mode == RunMode.MULTIRUN
     if not is_sweep:
@@ -46,22 +44,6 @@ def train(options: argparse.Namespace) -> int:
     else:
         _train_alone(sweep.command, first)
     return 0
-
-
-def _sweep_of(options: argparse.Namespace, folders: tuple[Path, ...]) -> Sweep:
-    """Compose the command, without Hydra's own overrides if they fail and move no job."""
-    try:
-        return Sweep(options.overrides, folders, options.config_name)
-    except ReprotrainError as error:
-        needed = _NEEDED + _WHERE_JOBS_RUN if options.multirun else _NEEDED
-        hydras = [line for line in options.overrides if parse(line).is_hydra_override()]
-        idle = [h for h in hydras if not parse(h).key_or_group.replace("/", ".").startswith(needed)]
-        if not idle:
-            raise
-        rest = [line for line in options.overrides if line not in idle]
-        sweep = Sweep(rest, folders, options.config_name)
-        log.warning(f"Going on without {' '.join(idle)}, since Hydra says: {error}")
-        return sweep
 
 
 def _show(configs: list[Any], package: str | None) -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from .. import order
 from ..config import Config
+from ..data.batched import Batched
 from ..data.datasets import Data
 from ..data.loader import collate
 from ..data.stream import Stream
@@ -126,12 +127,13 @@ def _anchor(state: State, data: Any, group: Group) -> ewc.Anchor:
     """Return the mean of the squared per-example gradients, and the weights it was taken at."""
     named = {name: p for name, p in weights.parameters(state.model).items() if p.requires_grad}
     seed, task = state.config.seed, state.progress.task
-    count = min(len(data), state.config.trainer.ewc_examples or len(data))
-    if len(data) > order.LONGEST_TABLE:
-        sample = order.scattered(len(data), count, seed, -1 - task)[0]  # no pass has that number
+    pool = data.indices if isinstance(data, Batched) else range(len(data))
+    count = min(len(pool), state.config.trainer.ewc_examples or len(pool))
+    if len(pool) > order.LONGEST_TABLE:
+        sample = order.scattered(len(pool), count, seed, -1 - task)[0]  # no pass has that number
     else:
-        sample = order.permutation(len(data), "fisher", seed, task)[:count].tolist()
-    sums = _summed_squares(state, list(named.values()), data, sample, group)
+        sample = order.permutation(len(pool), "fisher", seed, task)[:count].tolist()
+    sums = _summed_squares(state, [*named.values()], data, [int(pool[n]) for n in sample], group)
     anchor = ewc.Anchor({}, {})
     for (name, parameter), total in zip(named.items(), sums, strict=True):
         if not total.isfinite().all():
@@ -141,9 +143,10 @@ def _anchor(state: State, data: Any, group: Group) -> ewc.Anchor:
         anchor.fisher[name] = (total / len(sample)).cpu().contiguous()
         anchor.optimal[name] = parameter.detach().to("cpu", copy=True)
     if not any(values.any() for values in anchor.fisher.values()):
-        log.warning(
+        raise ReprotrainError(
             f"The Fisher information of task {state.task_name} is 0, so nothing is protected. "
-            "It is taken on one example at a time, where a loss that compares examples is flat."
+            "It is taken on one example at a time, where a loss that compares examples is flat. "
+            "Define distribution(model, batch), or set trainer.ewc_lambda=0."
         )
     return anchor
 

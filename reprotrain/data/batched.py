@@ -29,6 +29,11 @@ class Batched:
     def sampler(self) -> Any:
         return getattr(self.batch_sampler, "sampler", None)
 
+    @property
+    def indices(self) -> Sequence[int]:
+        """The examples that it takes, which a `SubsetRandomSampler` limits."""
+        return getattr(self.sampler, "indices", range(len(self)))
+
     def batches(self, data_pass: int = 1) -> Iterable[Sequence[int]]:
         """Return one pass's batches. A sampler's own generator is seeded from the call's key."""
         for sampler in (self.batch_sampler, self.sampler):

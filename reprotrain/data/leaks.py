@@ -52,8 +52,8 @@ def check_splits(data: Data, task: int) -> None:
 def _members(data: Data, task: int, split: str) -> Iterator[Members]:
     """Yield what tells a split's examples apart, beneath any wrapper that augments them."""
     examples = data.get(task, split)
-    if isinstance(examples, Batched) and hasattr(examples.sampler, "indices"):
-        examples = Subset(examples.dataset, examples.sampler.indices)
+    if isinstance(examples, Batched) and len(examples.indices) < len(examples):
+        examples = Subset(examples.dataset, examples.indices)
     for layer in _innermost(examples):
         if isinstance(layer, Subset) and not isinstance(_place(layer, 0)[0], _PLAIN):
             # Each split may have its own copy of the whole, with its own augmentation.

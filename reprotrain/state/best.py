@@ -43,7 +43,7 @@ def usual_mode(metric: str) -> Literal["min", "max"] | None:
     """Tell which way a metric is better, by the words of its name. None if they do not say."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", metric)  # valLoss
     words = set(re.findall(r"[a-z]+", spaced.lower()))
-    if any(word.startswith(("neg", "inv")) for word in words):
+    if words & {"neg", "negative", "inverse"}:
         return None
     if words & _LOSSES:
         return "min"

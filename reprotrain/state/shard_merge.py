@@ -21,6 +21,7 @@ from ..model import weights
 from ..program.registered import Entry, Registry
 from ..torch_private import buffer_table
 
+_MOST_FROZEN = 1 << 28  # bytes of frozen parameters that may be copied in each step
 Changes = dict[str, Any]
 Equal = Callable[[Tensor, Tensor], bool]
 
@@ -53,11 +54,12 @@ class _Items(dict[Any, Any]):
 class ForwardState:
     """Undoes each shard's changes. Call `begin`, `put_aside` after each shard, then `merge`."""
 
-    def __init__(self, model: nn.Module, registry: Registry, device: torch.device) -> None:
-        self.device = device
+    def __init__(
+        self, model: nn.Module, registry: Registry, device: torch.device, with_frozen: bool
+    ) -> None:
+        frozen = sum(p.nbytes for p in model.parameters() if not p.requires_grad)
+        self.device, self.with_frozen = device, with_frozen and frozen <= _MOST_FROZEN
         self.entries: dict[str, Entry] = {}
-        self.parameters: dict[str, Entry] = {}  # which are copied only once they are `included`
-        self.merged: set[str] = set()
         self.start: dict[str, Any] = {}
         self.has_merges = any(callable(entry.merge) for entry in registry.values())
         roots, done = {"model": model}, set[nn.Module]()
@@ -80,16 +82,10 @@ class ForwardState:
         # An embedding with `max_norm` shortens each row that it looks up.
         renorms = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
         for name, parameter in module.named_parameters(path, recurse=False):
-            (self.entries if renorms else self.parameters)[f"parameter {name}"] = Entry(parameter)
+            if renorms or (self.with_frozen and not parameter.requires_grad):
+                self.entries[f"parameter {name}"] = Entry(parameter)
         if weights.has_extra_state(module):
             self.entries[f"extra state {path}.get_extra_state()"] = _ExtraState(module)
-
-    def include_parameters(self, only_merged: bool) -> None:
-        """Treat the parameters as buffers: all of them, or those that a step has changed so far."""
-        for name, entry in self.parameters.items():
-            self.entries[name] = entry
-            if only_merged and name not in self.merged:
-                del self.entries[name]
 
     def begin(self) -> None:
         self.start = copied(self._read())
@@ -108,7 +104,6 @@ class ForwardState:
             if not any(name in changes for _, changes in shards):
                 continue
             entry = self.entries[name]
-            self.merged.add(name)
             states = [_whole(start, changes.get(name, start)) for _, changes in shards]
             if callable(entry.merge):
                 entry.write(entry.merge(start, states))

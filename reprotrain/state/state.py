@@ -173,9 +173,9 @@ class State:
         """Key a call at this state's counters. `task` names an earlier one, to be evaluated."""
         return calling(self.trainer, self.progress.counters(task), purpose, counter, **options)
 
-    def forward_state(self) -> ForwardState:
+    def forward_state(self, with_frozen: bool = False) -> ForwardState:
         kind = GpuForwardState if self.device.type == "cuda" else ForwardState
-        return kind(self.model, self.registry, self.device)
+        return kind(self.model, self.registry, self.device, with_frozen)
 
     def parameters(self) -> list[Tensor]:
         """List the model's parameters, then any others that an optimizer has."""

@@ -29,6 +29,7 @@ from ..losses.terms import count_of, terms_of, total_counts
 from ..losses.whole_batch import Function, Rows, WholeBatch
 from ..model import compiling
 from ..processes.group import Group
+from ..program.code import writes_in_place
 from ..program.user_calls import Counts
 from ..state.attributes import Attributes
 from ..state.shard_merge import Changes, no_merge
@@ -36,7 +37,6 @@ from ..state.state import State
 from .phases import Phase
 
 _NO_CHANGES = Later[Changes](dict)
-_MOST_COPIED = 1 << 28  # bytes of parameters. In a larger model a change to one needs a merge
 _LONE_EXAMPLE = (
     "trainer.shards has left this shard with one example, on which a layer such as BatchNorm "
     "cannot train. If that is the cause, use fewer shards, or drop the last batch in batches()."
@@ -82,34 +82,32 @@ class Backward:
             compiling.Compiled(state.model).training if config.compile else contextlib.nullcontext
         )
         self.on_gpu = state.device.type != "cpu"
-        self.forward_state = state.forward_state()
+        # Any other parameter that the user's forward pass changes is found by the digest.
+        functions = state.part(Attributes).built.code.functions
+        self.is_watching, self.digest = bool(functions), WeightsDigest(self.parameters)
+        may_write = config.shards > 1 and writes_in_place(functions.names(["loss", "forward"]))
+        self.forward_state = state.forward_state(with_frozen=may_write)
         # Whether the shards' changes to the state need a rule, and whether they are put aside.
         self.merges = config.shards > 1 or self.forward_state.has_merges
-        self.repeatable = repeatable
-        # The user's forward pass may change parameters too. The first step shows which.
-        self.is_watching = config.shards > 1 and bool(state.part(Attributes).built.code.functions)
-        self.first_step, self.digest = state.progress.step, WeightsDigest(self.parameters)
-
-    @property
-    def rewinds(self) -> bool:
-        return bool(self.forward_state.entries) and (self.merges or self.repeatable)
+        self.rewinds = bool(self.forward_state.entries) and (self.merges or repeatable)
 
     def gradients(self, batch: SharedBatch, phase: Phase) -> list[ShardReport]:
         """Leave the whole batch's gradient on the parameters. Return every shard's report."""
         functions: list[Function] = []  # of this process's `WholeBatch`es
         self._clear_gradients()
-        before = self._watch_parameters() if self.is_watching else None
         if self.rewinds:
             self.forward_state.begin()
         with phase.others_frozen() if phase.others else contextlib.nullcontext():
             if self.config.shards == 1:  # nothing to add, so the gradient may stay where it is
                 return [self._shard(s, batch, phase, functions) for s in batch.mine.values()]
+            before = self.digest() if self.is_watching else None
+            self.is_watching &= not self.on_gpu  # which would wait for it in each step
             reports = self._summed(batch, lambda shard: self._shard(shard, batch, phase, functions))
             if any(report.rows is not None for report in reports):
                 self.state.calls_loss_twice = True
                 self._second_pass(functions, reports, batch, phase)
             if before is not None and self.digest() != before:
-                raise no_merge("parameters of model.some_layer.*")
+                raise no_merge("weights of a layer, say model.layer.weight")
             # Go on from the last shard's draws, as an optimizer's hook would in a plain loop.
             if reports and reports[-1].generators is not None:
                 set_generator_states(reports[-1].generators, self.state.device)
@@ -126,14 +124,6 @@ class Backward:
             else:
                 self.forward_state.apply(last.changes())
         return logged
-
-    def _watch_parameters(self) -> str | None:
-        """Copy all parameters in the first step, then those that it changed. Hash the rest."""
-        steps = self.state.progress.step - self.first_step
-        if steps < 2 and sum(p.nbytes for p in self.parameters) <= _MOST_COPIED:
-            self.forward_state.include_parameters(only_merged=steps > 0)
-            return self.digest() if steps and not self.on_gpu else None
-        return None if self.on_gpu and steps else self.digest()  # for which a GPU would wait
 
     def _summed(
         self, batch: SharedBatch, compute: Callable[[Shard], ShardReport]
