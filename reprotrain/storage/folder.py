@@ -114,11 +114,13 @@ class RunFolder:
                 f"{self.path} holds {' and '.join(taken)}, but no manifest.json, "
                 "so it is not a run of reprotrain. Nothing was changed. Choose another run.dir."
             )
-        with lock.locked(self.path, patience) as is_ours:
-            if not is_ours:
-                raise InUse(self)
+        if (release := lock.acquire(self.path, patience)) is None:
+            raise InUse(self)
+        try:
             self.take_files_of(RunFolder(self.path / _AGREED))  # if a kill came in between
             yield
+        finally:
+            release()
 
     def adopt_rechecked(self) -> None:
         """Put the files of a recheck that has agreed in place of these. A rename commits that."""

@@ -9,9 +9,8 @@ import contextlib
 import errno
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ..errors import ProcessLost
 from ..log import log
@@ -22,45 +21,36 @@ _AFTER_A_REQUEUE = 120.0  # NFS keeps the lock of a host that has died for some 
 _NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
-@contextlib.contextmanager
-def locked(folder: Path, patience: float) -> Iterator[bool]:
-    """Hold the lock, and yield False if another process keeps it for over `patience` seconds.
+def acquire(folder: Path, patience: float) -> Callable[[], None] | None:
+    """Take the lock, and return the function that releases it.
 
-    A negative patience is endless.
+    Return None if another process keeps it for over `patience` seconds. A negative one is endless.
     """
     import filelock
 
     if patience >= 0 and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
         patience = max(patience, _AFTER_A_REQUEUE)
-    with contextlib.ExitStack() as stack:
-        lock = None
-        with writing(folder), contextlib.suppress(filelock.Timeout):
-            folder.mkdir(parents=True, exist_ok=True)
-            lock = _acquired(folder, patience)
-            stack.callback(lock.release)
-        yield lock is not None
-
-
-def _acquired(folder: Path, patience: float) -> Any:
-    import filelock
-
     path = folder / ".reprotrain.lock"
-    try:
-        lock = filelock.FileLock(path, thread_local=False, fallback_to_soft=False)
-        lock.acquire(timeout=patience)
-        return lock
-    except OSError as error:
-        if error.errno not in _NO_FLOCK:
-            raise
-    lease = filelock.SoftFileLease(
-        path.with_suffix(".lease"), lease_duration=LEASE, on_compromise=_leave, thread_local=False
-    )
-    try:
-        lease.acquire(timeout=0)
-    except filelock.Timeout:
-        log.info(f"Waiting to see whether the process that had {folder} is still alive.")
-        lease.acquire(timeout=patience if patience < 0 else max(patience, 1.5 * LEASE))
-    return lease
+    with writing(folder), contextlib.suppress(filelock.Timeout):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = filelock.FileLock(path, thread_local=False, fallback_to_soft=False)
+            lock.acquire(timeout=patience)
+            return lock.release
+        except OSError as error:
+            if error.errno not in _NO_FLOCK:
+                raise
+        path = path.with_suffix(".lease")
+        lease = filelock.SoftFileLease(
+            path, lease_duration=LEASE, on_compromise=_leave, thread_local=False
+        )
+        try:
+            lease.acquire(timeout=0)
+        except filelock.Timeout:
+            log.info(f"Waiting to see whether the process that had {folder} is still alive.")
+            lease.acquire(timeout=patience if patience < 0 else max(patience, 1.5 * LEASE))
+        return lease.release
+    return None
 
 
 def _leave(_: object) -> None:
