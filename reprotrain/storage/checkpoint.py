@@ -67,15 +67,8 @@ class Checkpoint:
                 f"to {FORMAT}. Install a newer release."
             )
         self.state = lifted_state(self.state)
-
-    @property
-    def fingerprint(self) -> str:
-        return str(self.state["fingerprint"])
-
-    @property
-    def frozen_files(self) -> dict[str, str]:
-        """Map each part to the file of its frozen tensors. See `frozen.py`."""
-        return dict(self.state["frozen_files"])
+        self.fingerprint: str = self.state["fingerprint"]
+        self.frozen_files: dict[str, str] = self.state["frozen_files"]  # by part. See `frozen.py`
 
     def check(self) -> "Checkpoint":
         """Check every file now."""

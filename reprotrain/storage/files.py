@@ -110,14 +110,15 @@ def finite(value: Any) -> Any:
 
 
 class Appender:
-    """Appends lines to a file, after cutting it back to `size` bytes."""
+    """Appends lines to a file, after cutting it back to `size` bytes if that is given."""
 
-    def __init__(self, path: Path, size: int) -> None:
-        self.path, self.size = path, size
+    def __init__(self, path: Path, size: int | None = None) -> None:
+        self.path = path
         with writing(path):
             self._file = open(path, "ab", buffering=0)  # noqa: SIM115
-            if self._file.tell() != size:
-                self._file.truncate(size)
+            self.size = self._file.tell() if size is None else size
+            if self._file.tell() != self.size:
+                self._file.truncate(self.size)
 
     def append(self, line: bytes) -> None:
         self.size += len(line)

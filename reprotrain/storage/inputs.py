@@ -38,9 +38,6 @@ def read_inputs(path: Path) -> tuple[dict[str, Input], LoopChanges]:
 
 
 class InputsFile(Appender):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, path.stat().st_size if path.exists() else 0)
-
     def add(self, inputs: Iterable[Input]) -> None:
         self._add(each._asdict() for each in inputs)
 
