@@ -188,7 +188,11 @@ class LocalProcesses:
         own.connect(group, has_lost_one=self._has_lost_one, unblock=self.kill)
 
     def _has_lost_one(self) -> bool:
-        return any(self._has_ended(pid) for pid in list(self._children))
+        for pid, child in self._children.items():
+            if child.poll() is not None if child else os.waitpid(pid, os.WNOHANG)[0] == pid:
+                del self._children[pid]
+                return True
+        return False
 
     def _has_stopped_one(self) -> bool:
         if not hasattr(os, "waitid"):
@@ -196,13 +200,6 @@ class LocalProcesses:
         flags = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
         states = (os.waitid(os.P_PID, pid, flags) for pid in self._children)
         return any(state and state.si_code == os.CLD_STOPPED for state in states)
-
-    def _has_ended(self, pid: int) -> bool:
-        child = self._children[pid]
-        ended = child.poll() is not None if child else os.waitpid(pid, os.WNOHANG)[0] == pid
-        if ended:
-            del self._children[pid]
-        return ended
 
 
 def run_fresh(

@@ -62,11 +62,8 @@ def late_parts_that_differ(folder: RunFolder, parent: Checkpoint | None) -> list
     kept = Checkpoint(folder.parent)
     if kept.fingerprint != parent.fingerprint:
         return []
-    return [
-        noun
-        for part, noun in _LATE_PARTS.items()
-        if _checksum(kept, part) != _checksum(parent, part)
-    ]
+    files = {own_file_of(part): noun for part, noun in _LATE_PARTS.items()}
+    return [noun for f, noun in files.items() if kept.checksums.get(f) != parent.checksums.get(f)]
 
 
 def keep_parent(parent: Checkpoint, folder: RunFolder) -> None:
@@ -76,7 +73,3 @@ def keep_parent(parent: Checkpoint, folder: RunFolder) -> None:
         delete(folder.parent)  # left by a start that stored nothing else
     if not folder.parent.exists():
         copy_checkpoint(parent, folder.parent)
-
-
-def _checksum(checkpoint: Checkpoint, part: str) -> str:
-    return checkpoint.checksums.get(own_file_of(part), "")

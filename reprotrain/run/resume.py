@@ -62,8 +62,8 @@ def as_stored(checkpoint: Checkpoint, description: Description, drifts: bool = F
 
 def lost_in(checkpoint: Checkpoint, trainer: TrainerProtocol) -> list[str]:
     """List the rows that a checkpoint is known not to give back."""
-    paths = [*_tree(checkpoint)["lost"], *_tree(checkpoint)["unread"]]
-    return [path for path in paths if not is_ignored(path, scope_of(trainer).ignored)]
+    tree, ignored = checkpoint.tree(Attributes.name), scope_of(trainer).ignored
+    return [path for path in (*tree["lost"], *tree["unread"]) if not is_ignored(path, ignored)]
 
 
 def check_last_steps(
@@ -89,7 +89,7 @@ def _starts(history: History, newest: Checkpoint) -> list[Checkpoint | None]:
     began = max((each["step"] for each in epochs if each["index"] < progress["epoch"]), default=0)
     starts = [whole, history.checkpoint_before(history.first_step) if history.first_step else None]
     # An epoch's hooks may make anew what no checkpoint can hold, such as a copy of the model.
-    if _tree(newest)["is_remade"] and began > (whole.state["step"] if whole else 0):
+    if newest.tree(Attributes.name)["is_remade"] and began > (whole.state["step"] if whole else 0):
         starts.insert(0, history.checkpoint_before(began))
     return [*{start and start.path: start for start in starts}.values()]
 
@@ -142,12 +142,8 @@ def _replayed(
 
 def _back_up(checkpoint: Checkpoint, description: Description) -> None:
     """Copy the untrained values that a checkpoint will overwrite, in case a replay needs them."""
-    paths = [entry["path"] for entry in _tree(checkpoint)["changed"]]
+    paths = [entry["path"] for entry in checkpoint.tree(Attributes.name)["changed"]]
     scope_of(description.trainer).backup.copy(paths)
-
-
-def _tree(checkpoint: Checkpoint) -> dict[str, Any]:
-    return dict(checkpoint.tree(Attributes.name))
 
 
 def _place(progress: Progress) -> tuple[Any, ...]:
