@@ -160,14 +160,14 @@ class Digester:
         sample.digest(first := next(items))
         if sample.paths or sample.size > 1 << 16:  # which may be an object that all rows share
             return None
-        hasher, items = _Hasher(), itertools.chain([first], items)
+        pickler, items = _HashingPickler(), itertools.chain([first], items)
         try:
             while chunk := list(itertools.islice(items, 4096)):
-                _PlainPickler(hasher).dump(chunk)
+                pickler.dump(chunk)
         except (Opaque, ValueError, RecursionError, OverflowError):
             return None
-        self.size += hasher.size
-        return hasher.hasher.hexdigest()
+        self.size += pickler.size
+        return pickler.hasher.hexdigest()
 
 
 def content_digest(value: Any) -> str:
@@ -200,21 +200,18 @@ def _offset(view: Any) -> int:
     return int(view.offset + view.ctypes.data - whole.ctypes.data)
 
 
-class _Hasher:
+class _HashingPickler(pickle.Pickler):
+    """Hashes numbers, text, lists, tuples and dicts alike in each process, and refuses the rest."""
+
     def __init__(self) -> None:
+        super().__init__(self, protocol=3)  # the last that asks `reducer_override` about a set
+        self.fast = True  # no memo, so which objects are shared leaves no trace
         self.hasher, self.size = xxhash.xxh3_64(), 0
 
-    def write(self, data: bytes) -> None:
+    def write(self, data: Any) -> None:
+        """Take the pickle's bytes, in the place of a file."""
         self.hasher.update(data)
         self.size += len(data)
-
-
-class _PlainPickler(pickle.Pickler):
-    """Writes numbers, text, lists, tuples and dicts alike in each process, and refuses the rest."""
-
-    def __init__(self, file: Any) -> None:
-        super().__init__(file, protocol=3)  # the last that asks `reducer_override` about a set
-        self.fast = True  # no memo, so which objects are shared leaves no trace
 
     def reducer_override(self, value: Any) -> Any:
         raise Opaque(type(value).__name__)
