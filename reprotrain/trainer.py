@@ -29,6 +29,7 @@ from .processes.launcher import local_rank
 from .program.registered import Merge
 from .program.user_calls import Scope, holds_the_defaults
 from .rebuild.origin import Origin
+from .reporting.result import Result
 from .run.epoch import Epoch
 from .run.session import Session
 from .run.users_loop import UsersLoop, epochs_of
@@ -77,7 +78,7 @@ class Trainer:
         """Train to the end, test the best epoch, and return `result.json` plus "run_dir"."""
         self._reprotrain_loop.end()
         with contextlib.closing(Session(self)) as session:
-            return session.fit() | {"run_dir": str(self._reprotrain_scope.run_dir)}
+            return Result(session.fit(), run_dir=str(self._reprotrain_scope.run_dir))
 
     def listen(self, function: Callable[[Event], object]) -> None:
         """Have a function called with each of `reprotrain.events`, on the main process."""

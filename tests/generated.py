@@ -201,7 +201,7 @@ class Model(nn.Module):
         self.dropout = nn.Dropout(0.2 if "dropout" in layers else 0.0)
         self.gain = nn.Parameter(torch.ones(()), requires_grad=False)
         self.register_buffer("offset", torch.zeros(()), persistent=False)
-        self.register_buffer("running_level", torch.zeros(4))
+        self.register_buffer("level", torch.zeros(4))
         self.more, self.hidden = nn.Sequential(), 0.0
         if "tied" in layers:
             self.second.weight = self.first.weight
@@ -240,8 +240,8 @@ class Model(nn.Module):
             case "max_norm":
                 return self.table((x[:, 0].detach() * 7).long() % 30)
             case "statistic":
-                earlier = self.running_level.clone()
-                self.running_level.lerp_(x.detach().mean(0), 0.1)
+                earlier = self.level.clone()
+                self.level.lerp_(x.detach().mean(0), 0.1)
                 return earlier
             case "queue" | "merged queue":
                 return self.queue(x)

@@ -172,7 +172,7 @@ class Awkward(nn.Module):
         self.tied.weight = self.module.weight
         self.compiled = torch.compile(Doubling(4, 4), backend="aot_eager")
         self.strided = nn.Parameter(torch.randn(3, 4).T)
-        self.half_size = nn.Parameter(torch.randn(3, dtype=torch.bfloat16))
+        self.half_size = nn.Parameter(torch.randn(3, dtype=torch.bfloat16), requires_grad=False)
         self.register_buffer("calls", torch.zeros(()), persistent=False)
 
     def forward(self, x):

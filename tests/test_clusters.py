@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import toys
 from processes import Child, steps_made, wait_for
 from test_processes import _launched, free_port, launched
 from toys import Toy, fit_until, outcome, result_of
@@ -74,8 +75,8 @@ class StopsOnce(Toy):
     """The process that finds the file named after it stops itself at step 6."""
 
     def on_step_end(self, model, metrics):
-        if self.step == 6 and dist.is_initialized() and Path(f"stop {dist.get_rank()}").exists():
-            os.kill(os.getpid(), int(Path(f"stop {dist.get_rank()}").read_text()))
+        if self.step == 6 and Path(f"stop {toys.rank()}").exists():
+            os.kill(os.getpid(), int(Path(f"stop {toys.rank()}").read_text()))
 
 
 def goes_on_to_the_same_bits():
@@ -436,7 +437,7 @@ def test_a_checkpoint_that_another_host_sees_late_is_waited_for_and_not_trained_
             return {"loss": self.step}
 
         def loss(self, model, batch):
-            print("x" * model.training * dist.get_rank(), end="", flush=True)
+            print("x" * model.training * toys.rank(), end="", flush=True)
             return super().loss(model, batch)
 
     def work(rank):

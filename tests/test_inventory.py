@@ -226,3 +226,12 @@ def test_a_numpy_archive_is_known_by_its_content():
         return content_digest(np.load(name))
 
     assert archive("a.npz", 1) == archive("b.npz", 1) != archive("c.npz", 2)
+
+
+def test_the_methods_of_a_trainers_mixin_are_part_of_the_program():
+    def result_with(loss):
+        mixin = type("Losses", (), {"loss": loss})
+        return type("Mine", (mixin, Toy), {})(None).fit()
+
+    mean = result_with(lambda self, model, batch: model(batch[0]).mean())
+    assert result_with(lambda self, model, batch: model(batch[0]).std()) != mean

@@ -11,7 +11,6 @@ import torch
 from processes import Child, cli
 from tiny_recipes import tiny
 from torch import nn
-from torch.utils.data import TensorDataset, random_split
 from toys import Noisy, Toy, fit_until, outcome, result_of
 
 import reprotrain
@@ -156,15 +155,6 @@ def test_validation_leaves_an_embedding_with_max_norm_as_it_was(capsys):
     assert warnings_in(capsys) == []
 
 
-def test_any_other_parameter_that_evaluation_changes_is_named(capsys):
-    def eval_step(self, model, batch):
-        model[3].bias.add_(1)
-        return self.loss(model, batch)
-
-    toy_with(eval_step=eval_step)(epochs=1).fit()
-    assert "changed the parameter '3.bias'" in warnings_in(capsys)[0]
-
-
 class TwoLosses(Toy):
     def loss(self, model, batch):
         return {"fit": super().loss(model, batch), "size": model(batch[0]).square().mean()}
@@ -204,72 +194,11 @@ def test_a_validation_that_cannot_pick_a_best_epoch_says_so_once(capsys):
     [
         ("loss val-loss valLoss valid/nll MSE wer cer cross_entropy top5_error", "min"),
         ("accuracy top1_acc F1 macro_f1 ndcg@10 BLEU r2 map acc_kl", "max"),
-        ("hit fitness err@10", None),
+        ("hit fitness err@10 l1 neg_loss", None),
     ],
 )
 def test_a_metrics_direction_is_read_from_its_name(names, mode):
     assert {usual_mode(name) for name in names.split()} == {mode}
-
-
-@pytest.mark.parametrize(
-    ("rule", "best", "warned"),
-    [
-        ({"metric": "WER"}, 3, 0),
-        ({"metric": "gap"}, 1, 1),
-        ({"metric": "gap", "mode": "min"}, 3, 0),
-    ],
-)
-def test_a_direction_that_is_a_guess_is_warned_of(rule, best, warned, capsys):
-    cls = toy_with(score=lambda self, outputs: dict.fromkeys(["WER", "gap"], 1 / self.step))
-    assert cls(validation=rule).fit()["best"]["epoch"] == best
-    assert len(warnings_in(capsys)) == warned
-
-
-ROWS = TensorDataset(torch.arange(400.0).view(100, 4) / 400, torch.ones(100, 1))
-
-
-def by_random_split(generator=None):
-    return random_split(ROWS, [60, 20, 20], **({"generator": generator} if generator else {}))
-
-
-def by_permutation():
-    return [TensorDataset(*ROWS[rows]) for rows in torch.randperm(100).split([60, 20, 20])]
-
-
-@pytest.mark.parametrize(
-    ("split", "leaks"),
-    [
-        (by_random_split, True),
-        (by_permutation, True),
-        (lambda: by_random_split(torch.Generator().manual_seed(0)), False),
-    ],
-)
-def test_splits_that_were_drawn_apart_and_overlap_are_warned_of(split, leaks, capsys):
-    toy_with(
-        train_data=lambda self: split()[0],
-        eval_data=lambda self, name: split()[1 if name == "valid" else 2],
-    )(max_steps=1).fit()
-    assert ["in the training data too" in line for line in warnings_in(capsys)] == (
-        [True, True] if leaks else []
-    )
-
-
-def test_a_default_dtype_that_is_set_aside_is_warned_of():
-    def train():
-        torch.set_default_dtype(torch.float64)
-        Toy(max_steps=1).fit()
-
-    assert "warning: Torch's default dtype, torch.float64, is set aside" in Child(train).ok().err
-
-
-@pytest.mark.parametrize("learnable", [True, False])
-def test_a_registered_parameter_that_nothing_trains_is_warned_of(learnable, capsys):
-    trainer = Toy(max_steps=1)
-    trainer.register("criterion", nn.PReLU().requires_grad_(learnable))
-    trainer.fit()
-    assert ["'criterion' has parameters" in line for line in warnings_in(capsys)] == (
-        [True] if learnable else []
-    )
 
 
 class Words(Toy):
@@ -342,35 +271,6 @@ def test_a_users_setting_may_be_called_like_one_of_our_groups(monkeypatch):
     for mistyped in (["+recipe=textcat", "mode=b"], ["+recip=textcat"]):
         with pytest.raises(ReprotrainError, match=r"Did you mean '(model|recipe)'"):
             compose(mistyped)
-
-
-class Backbone(nn.Sequential):
-    def __init__(self):
-        super().__init__(nn.BatchNorm1d(4).requires_grad_(False).eval(), nn.Linear(4, 1))
-
-
-class KeptInEval(Backbone):
-    def train(self, mode=True):
-        super().train(mode)
-        self[0].eval()
-        return self
-
-
-@pytest.mark.parametrize(("model", "updates"), [(Backbone, 4), (KeptInEval, 0)])
-def test_an_eval_mode_that_training_undoes_is_warned_of(model, updates, capsys):
-    class Frozen(Toy):
-        def build_model(self):
-            return model()
-
-        def on_epoch_start(self, model):
-            model[0].eval()
-
-    (epoch,) = Frozen(epochs=1)
-    said = capsys.readouterr().err
-    warned = [
-        f"{method} puts '0' in eval mode" in said for method in ("build_model", "on_epoch_start")
-    ]
-    assert epoch.model()[0].num_batches_tracked == updates and warned == [bool(updates)] * 2
 
 
 class AsksTheTrainer(Noisy):

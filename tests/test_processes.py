@@ -159,15 +159,15 @@ class Buffered(Toy):
         return model(batch).mean()
 
 
-def test_float_buffers_take_the_mean_weighted_by_examples():
+def test_a_moving_average_takes_the_mean_weighted_by_examples():
     (epoch,) = Buffered(
-        lambda self, model, batch: (model.mean.add_(batch.mean()), model.count.add_(1))
+        lambda self, model, batch: (model.mean.lerp_(batch.mean(), 0.5), model.count.add_(1))
     )
-    assert (epoch.model().mean.item(), epoch.model().count.item()) == (4.0, 1)
+    assert (epoch.model().mean.item(), epoch.model().count.item()) == (2.0, 1)
 
 
 def test_other_state_must_agree_or_bring_a_merge():
-    with pytest.raises(ReprotrainError, match="buffer 'count'"):
+    with pytest.raises(ReprotrainError, match=r"buffer model\.count"):
         Buffered(lambda self, model, batch: model.count.add_(len(batch))).fit()
 
     def note(self, model, batch):

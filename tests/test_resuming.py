@@ -145,11 +145,12 @@ def test_the_run_and_its_data_can_move(monkeypatch):
 def test_what_ran_before_and_the_callers_settings_do_not_matter():
     expected = undisturbed()
     nn.Linear(3, 3)
-    torch.set_default_dtype(torch.float64)
     try:
         with torch.no_grad():
-            for _ in Toy():
-                assert torch.get_default_dtype() == torch.float64 and not torch.is_grad_enabled()
+            for epoch in Toy():
+                assert torch.get_default_dtype() == (torch.float32, torch.float64)[epoch.index > 1]
+                assert not torch.is_grad_enabled()
+                torch.set_default_dtype(torch.float64)
                 assert not torch.are_deterministic_algorithms_enabled()
                 torch.manual_seed(1)
     finally:

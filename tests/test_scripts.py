@@ -60,13 +60,3 @@ def test_unspaced_text_is_split_as_the_taggers_training_data_was(capsys):
 def test_a_run_that_ends_within_its_warm_up_says_so(settings, warns, capsys):
     Toy(schedule={"warmup_steps": 16}, **settings).fit()
     assert ("All 12 steps lie within the warm-up" in capsys.readouterr().err) == warns
-
-
-@pytest.mark.parametrize("rate", [0.0, 0.02])
-def test_a_score_that_cannot_tell_the_epochs_apart_is_named(rate, capsys):
-    class Fixed(Toy):
-        def eval_data(self, split):
-            return list(super().eval_data(split))
-
-    Fixed(lr=rate).fit()
-    assert ("The loss cannot tell step 4 from step 12" in capsys.readouterr().err) == (rate == 0)

@@ -195,7 +195,7 @@ def test_a_dead_worker_ends_the_run_and_leaves_no_other():
 def test_the_store_that_nccl_would_meet_through_lasts_as_long_as_the_run():
     class Meeting(Toy):
         def on_epoch_end(self, model, metrics):
-            store = torch.distributed.distributed_c10d._get_default_store()
+            store = next(iter(torch.distributed.distributed_c10d._world.pg_map.values()))[1]
             store.set(f"step {self.step}", "made")
 
     Child(lambda: Meeting(shards=2, procs=2, epochs=1).fit()).ok()

@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from processes import Child
 from torch.utils.data import DataLoader, IterableDataset
-from toys import Toy, fit_until, journal_of, outcome, result_of
+from toys import Toy, fit_until, journal_of, outcome, rank, result_of
 
 import reprotrain
 from reprotrain import Lanes, ReprotrainError, order
@@ -366,7 +366,7 @@ def test_a_shuffle_within_train_data_differs_in_each_pass():
 def test_a_stream_that_differs_between_processes_is_refused():
     def own(self):
         for number in range(200):
-            yield example(number + (number > 100 and torch.distributed.get_rank()))
+            yield example(number + (number > 100 and rank()))
 
     child = Child(lambda: streaming(own, batch_size=50)(shards=2, procs=2).fit()).wait()
     assert child.code and "the stream gave process 1 other examples than process 0" in child.err
@@ -471,7 +471,7 @@ def test_a_process_reads_only_its_own_lanes():
         for count in range(200):
             if count > 100:
                 with open(f"lane{number}", "a") as readers:
-                    readers.write(f"{torch.distributed.get_rank()}\n")
+                    readers.write(f"{rank()}\n")
             yield example(count)
 
     cls = streaming(lambda self: Lanes(map(lane, range(2))), epochs=1, batch_size=50)

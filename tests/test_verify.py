@@ -54,7 +54,7 @@ def shared_interpreters(tmp_path_factory):
         ),
         (
             with_layer(Private),
-            ["model.1.generator is changed and read", "operation rand", "planted.py:"],
+            ["model.1.generator is changed and read", "draw from torch's global generator"],
         ),
     ],
     ids=["rng", "in place", "set", "counter", "clock", "backward", "generator"],

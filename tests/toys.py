@@ -93,3 +93,9 @@ def outcome(run):
 
 def contents(folder):
     return {str(path): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def rank():
+    """This process's number in a run of several, or None. `torch.distributed` does not say."""
+    ours = torch.distributed.distributed_c10d._world.pg_map
+    return next((group.rank() for group in ours), None)

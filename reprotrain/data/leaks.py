@@ -16,7 +16,6 @@ from torch.utils.data import Subset, TensorDataset
 from ..errors import ReprotrainError
 from ..program.user_calls import Counters, calling
 from ..program.values import content_digest
-from ..state.roots import restored_afterwards
 from .batched import Batched
 from .datasets import Data, method_of, wrapped_by
 from .stream import Stream
@@ -34,8 +33,7 @@ def check_splits(data: Data, task: int) -> None:
         is_drawn = data.was_drawn(task, "train") or data.was_drawn(task, split)
         if not is_drawn or isinstance(train, Stream) or data.get(task, split) is None:
             continue
-        with restored_afterwards(data.trainer, data):
-            trained, held_out = ([*_members(data, task, each)] for each in ("train", split))
+        trained, held_out = ([*_members(data, task, each)] for each in ("train", split))
         for ours, theirs in ((a, b) for a in trained for b in held_out):
             shared = sum(count for member, count in theirs.items() if member in ours)
             twins = sum(count for count in ours.values() if count > 1) / ours.total()

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..errors import ReprotrainError
 from ..storage.encoding import GENERATORS
+from ..storage.rows import UNREAD
 from ..storage.snapshot import Encoded
 from .inventory import Inventory
 from .registered import Entry
@@ -48,7 +49,8 @@ class Backup:
 
     def copy(self, paths: Collection[str]) -> None:
         """Copy the content of further rows, which must still be as they were."""
-        for row in (self.rows[path] for path in (self.rows.keys() & paths) - self.copies.keys()):
+        wanted = (self.rows.keys() & paths) - self.copies.keys()
+        for row in (self.rows[path] for path in wanted if self.digests.get(path) != UNREAD):
             if not (type(row.value) in SCALARS or row.has_rows or row.covered_by or row.alias_of):
                 with contextlib.suppress(ReprotrainError, RecursionError):
                     self.copies[row.path] = Encoded.of(Encoded.of(row.value, "").decoded_copy(), "")
@@ -66,9 +68,11 @@ class Backup:
         for path, row in self.rows.items():
             if path in spared or not (path in now.rows or row.parent in self.rows):
                 continue
-            if path in self.copies and now.digests.get(path) != self.digests.get(path):
-                overwritten(row.value, self.copies[path].decoded_copy())
             is_same = path in now.rows and now.rows[path].value is row.value
+            if path in self.copies and not (
+                is_same and now.digests.get(path) == self.digests.get(path)
+            ):
+                overwritten(row.value, self.copies[path].decoded_copy())
             if row.owner is not None and not is_same and not _is_method(row):
                 assign(row.owner, row.key, row.value)
 

@@ -18,6 +18,16 @@ from ..storage.manifest import digest_of_scores
 from .open_run import OpenRun
 
 
+class Result(dict[str, Any]):
+    """What `fit` returns. Two runs have the same result wherever they lie."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, dict) and self | {"run_dir": None} == other | {"run_dir": None}
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
 class ResultFile:
     def __init__(self, run: OpenRun) -> None:
         self.state, self.folder, self.manifest = run.state, run.folder, run.manifest

@@ -3,13 +3,13 @@
 On one process, BatchNorm's second shard would start from the statistics that the first left. On
 two it would not. So each shard sees the state as the step began, and the shards' results are then
 merged in shard order. A buffer or a parameter takes what the shards agree on, or what only one has
-written. Else the mean is right for a running statistic, and wrong for a queue or a sum, so it is
-taken only where it is asked for. All other state needs the merge that it was registered with.
+written. Else the mean is right for a moving average, and wrong for a queue or a sum, which are
+refused. All other state needs the merge that it was registered with.
 """
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -22,6 +22,7 @@ from ..program.registered import Entry, Registry
 from ..torch_private import buffer_table
 
 _MOST_FROZEN = 1 << 28  # bytes of frozen parameters that may be copied in each step
+_NOTICEABLE = 1e-5  # a share that rounding does not explain
 Changes = dict[str, Any]
 Equal = Callable[[Tensor, Tensor], bool]
 
@@ -114,6 +115,31 @@ class ForwardState:
             else:
                 raise no_merge(name)
 
+    def in_dispute(self, shards: Sequence[Changes]) -> list[str]:
+        """List the float buffers that have no merge, and in which all shards leave other values."""
+        entries = self.entries.items()
+        return [
+            name
+            for name in (k for k, each in entries if isinstance(each, _Buffer) and not each.merge)
+            if all(_is_float_like(each.get(name), self.start[name]) for each in shards)
+            if not self._agree([each[name] for each in shards])
+        ]
+
+    def forgets(self, name: str, usual: Tensor, compute: Callable[[], object]) -> bool:
+        """Tell a moving average from a sum or a queue: each element keeps a part of its past.
+
+        `compute` has left `usual` in the buffer, and now does the same from other starts.
+        """
+        start = self.start[name]
+        for shift in (1 + start.abs(), -1 - start.abs()):
+            self.entries[name].write(start + shift)
+            compute()
+            found = self.rewind().get(name)
+            kept = (found - usual) / shift if _is_float_like(found, usual) else shift * 0
+            if not ((kept > _NOTICEABLE) & (kept < 1 - _NOTICEABLE)).all():
+                return False
+        return True
+
     def apply(self, changes: Changes) -> None:
         """Apply the changes of a step's one shard, which need no rule."""
         for name, change in changes.items():
@@ -152,6 +178,11 @@ class ForwardState:
                 raise no_merge(name)
             merged = torch.where(is_written, each, merged)
         return merged
+
+
+def _is_float_like(value: Any, other: Any) -> TypeGuard[Tensor]:
+    are_tensors = isinstance(value, Tensor) and isinstance(other, Tensor)
+    return are_tensors and value.is_floating_point() and value.shape == other.shape
 
 
 def no_merge(name: str) -> ReprotrainError:

@@ -111,6 +111,7 @@ class State:
         self.extensions = [part for part in self.parts if isinstance(part, Extension)]
         # Surrounds the work that processes share, where `shared_work.py` may watch it.
         self.sharing: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
+        self.moving_averages: set[str] = set()  # buffers that a trial has shown to be such
         self.calls_loss_twice = False  # for one shard of a step
         penalties = [e.name for e in self.extensions if type(e).penalty is not Extension.penalty]
         scope_of(trainer).reserved_metrics = ("loss", *penalties)

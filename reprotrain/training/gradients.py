@@ -19,7 +19,7 @@ from ..data.loader import Shard
 from ..data.to_device import Upload, copied
 from ..determinism.digests import WeightsDigest
 from ..determinism.flags import autocast
-from ..determinism.keys import generator_states, set_generator_states
+from ..determinism.keys import generator_states, generators_restored, set_generator_states
 from ..determinism.sums import Reading, added
 from ..determinism.tree_sum import Gradients, TreeSum
 from ..errors import ReprotrainError
@@ -35,6 +35,7 @@ from ..state.attributes import Attributes
 from ..state.shard_merge import Changes, no_merge
 from ..state.state import State
 from .phases import Phase
+from .traces import Traces
 
 _NO_CHANGES = Later[Changes](dict)
 _LONE_EXAMPLE = (
@@ -112,6 +113,28 @@ class Backward:
             if reports and reports[-1].generators is not None:
                 set_generator_states(reports[-1].generators, self.state.device)
             return reports
+
+    def find_moving_averages(
+        self, batch: SharedBatch, phase: Phase, reports: list[ShardReport]
+    ) -> None:
+        """Try out each buffer on which the shards disagree, before the weights move on."""
+        state, declared = self.state, self.forward_state
+
+        def compute_again() -> None:
+            with (
+                generators_restored(state.device),
+                Traces(state, declared) as traces,
+                self._computing(batch.mine[reports[0].number], phase),
+            ):
+                traces.look()
+
+        changes = [report.changes() for report in reports] if self.rewinds else []
+        for name in declared.in_dispute(changes) if len(changes) > 1 else ():
+            is_new_here = reports[0].number in batch.mine and name not in state.moving_averages
+            if is_new_here and declared.forgets(name, changes[0][name], compute_again):
+                state.moving_averages.add(name)
+            if any(self.group.gather(name in state.moving_averages)):
+                declared.entries[name].merge = "mean"
 
     def merge(self, reports: list[ShardReport]) -> list[Reading]:
         """Take over the changes that the shards made to the state."""

@@ -61,7 +61,7 @@ class Untrained:
         named = {r.value: path for path, r in built.rows.items() if type(r.value) is nn.Parameter}
         named |= {p: f"model.{name}" for name, p in state.model.named_parameters()}
         taken = _optimized(row.value for row in built.rows.values()) | set(state.optimized())
-        moves_by_hand = "grad" in built.code.functions.names(["update", *HOOKS])
+        moves_by_hand = {"grad", "add_param_group"} & built.code.functions.names(["update", *HOOKS])
         self.state = state
         self.names = {} if moves_by_hand else {p: k for p, k in named.items() if p not in taken}
         for parameter in self.names:
@@ -86,7 +86,9 @@ def copies_following(model: nn.Module, others: Mapping[str, Any]) -> Iterator[li
     found = {
         name: (tensors, original)
         for name, tensors in zip(others, map(_tensors, others.values()), strict=True)
-        if any(bool((t != t.flatten()[:1]).any()) for t in tensors)  # constants are alike anyway
+        if any(
+            bool((t.flatten() != t.flatten()[:1]).any()) for t in tensors
+        )  # constants are alike anyway
         for original in reversed(originals)
         if len(original) == len(tensors) and all(map(_is_a_copy, tensors, original))
     }

@@ -18,7 +18,7 @@ from ..log import log
 from ..model.modes import lent_to_a_hook
 from ..optim.optimization import Interval, Optimization
 from ..processes.group import Group
-from ..program.user_calls import HOOKS, overrides
+from ..program.user_calls import HOOKS, overrides, scope_of
 from ..state.attributes import Attributes
 from ..state.best import Validation, usual_mode
 from ..state.offload import offloaded
@@ -68,6 +68,8 @@ class Stages:
             )
         for task in tasks:
             check_splits(self.data, task)
+        attributes = self.state.part(Attributes)  # which reading examples may have changed
+        scope_of(self.state.trainer).backup.restore(attributes.glance(self.state))
 
     def with_best(self, work: Callable[[State], T]) -> T:
         """Call a function on the state at the best step, once a task's steps are over."""

@@ -119,6 +119,7 @@ class Step:
         with state.sharing():
             reports = self.backward.gradients(batch, phase)
         self.untrained.check()
+        self.backward.find_moving_averages(batch, phase, reports)
         logged += [reading for report in reports for reading in report.logged]
         if not phase.has_closure:
             logged += self.backward.merge(reports)
