@@ -34,6 +34,7 @@ from ..processes.group import Group
 from ..program.user_calls import overrides
 from ..state.shard_merge import ForwardState
 from ..state.state import Extension, State
+from ..state.traces import Traces
 from ..storage.checkpoint import Checkpoint
 from ..storage.snapshot import Encoded, Layout
 from ..torch_private import is_out_of_memory
@@ -166,9 +167,13 @@ def _summed_squares(
         except Exception as error:
             error.add_note(f"While consolidating task {state.task_name}: examples {indices}")
             raise
+        finally:
+            if traces is not None:
+                traces.put_back()
 
     sums = Gradients()
     with state.in_eval_mode() as forward_state, contextlib.ExitStack() as stack:
+        traces = Traces(state) if state.functions else None
         stack.callback(setattr, torch.backends.cudnn, "enabled", True)
         torch.backends.cudnn.enabled = False  # its RNNs have no backward pass in eval mode
         for first in range(0, len(chunks), _ROUND):

@@ -12,7 +12,13 @@ from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Distribution
 
 from ..determinism.tree_sum import Gradients
-from ..torch_private import is_out_of_memory, parameter_table, tree_flatten, tree_unflatten
+from ..torch_private import (
+    buffer_table,
+    is_out_of_memory,
+    parameter_table,
+    tree_flatten,
+    tree_unflatten,
+)
 
 Scores = Callable[[nn.Module, Any], list[Tensor]]  # the scalars whose gradients are squared
 _EXACT_OUTCOMES = 8
@@ -78,7 +84,8 @@ def batched_squares(model: nn.Module, scores: Scores, batches: list[Any]) -> Gra
     def example(parameters: dict[str, Tensor], leaves: list[Tensor]) -> Any:
         return torch.func.functional_call(bound, parameters, (tree_unflatten(leaves, layout),))
 
-    slots = [(table, dict(table.items())) for table in map(parameter_table, model.modules())]
+    tables = [*map(parameter_table, model.modules()), *map(buffer_table, model.modules())]
+    slots = [(table, dict(table.items())) for table in tables]
     try:
         columns = zip(*(tree_flatten(batch)[0] for batch in batches), strict=True)
         stacked = [torch.stack(column) for column in columns]
@@ -90,7 +97,7 @@ def batched_squares(model: nn.Module, scores: Scores, batches: list[Any]) -> Gra
         if is_out_of_memory(error):
             raise
         return None
-    finally:  # `functional_call` leaves its stand-ins in a module that the model holds twice
+    finally:  # stand-ins stay in a module that the model holds twice, and in a rebound buffer
         for slot, parameters in slots:
             for name, parameter in parameters.items():
                 slot[name] = parameter

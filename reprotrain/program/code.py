@@ -72,11 +72,6 @@ def reflects(names: Collection[str]) -> bool:
     return not _REFLECTION.isdisjoint(names)
 
 
-def writes_in_place(names: Collection[str]) -> bool:
-    """Tell whether code that mentions these names may write to a tensor."""
-    return any(name in ("data", "load_state_dict") or name.endswith("_") for name in names)
-
-
 @functools.cache
 def is_users(file: str | None) -> bool:
     """Tell whether a file is neither ours, nor Python's, nor one that pip has installed."""

@@ -42,7 +42,7 @@ class ChangedRows:
         """Take the inventory of a state that has just been built, unless it is given."""
         self.data, before = data, self._before_the_build
         self.built = self.latest = built = built or inventory_of(state.trainer, data, state)
-        self._slow = _slow_rows(built)
+        self._slow, state.functions = _slow_rows(built), built.code.functions
         known = {cache.function: cache for cache in self.caches.values()}  # of the last task
         self.caches = {
             name: known.get(function) or Cache(name, function, built)

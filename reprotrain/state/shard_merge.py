@@ -115,15 +115,20 @@ class ForwardState:
             else:
                 raise no_merge(name)
 
-    def in_dispute(self, shards: Sequence[Changes]) -> list[str]:
-        """List the float buffers that have no merge, and in which all shards leave other values."""
-        entries = self.entries.items()
-        return [
-            name
-            for name in (k for k, each in entries if isinstance(each, _Buffer) and not each.merge)
-            if all(_is_float_like(each.get(name), self.start[name]) for each in shards)
-            if not self._agree([each[name] for each in shards])
-        ]
+    def in_dispute(self, shards: Sequence[Changes]) -> dict[str, Tensor]:
+        """Find the float buffers that lack a merge and differ by shard, as the first left them."""
+        found = {}
+        for name in dict.fromkeys(name for changes in shards for name in changes):
+            entry, start = self.entries[name], self.start[name]
+            states = [changes.get(name, start) for changes in shards]
+            is_open = isinstance(entry, _Buffer) and not entry.merge
+            if (
+                is_open
+                and all(_is_float_like(s, start) for s in states)
+                and not self._agree(states)
+            ):
+                found[name] = states[0]
+        return found
 
     def forgets(self, name: str, usual: Tensor, compute: Callable[[], object]) -> bool:
         """Tell a moving average from a sum or a queue: each element keeps a part of its past.

@@ -21,6 +21,7 @@ from ..model.modes import modes_restored
 from ..optim.optimization import Optimization, one_or_all
 from ..optim.optimizers import parameters_of, switch
 from ..processes.group import Group
+from ..program.code import Functions
 from ..program.registered import tensors_of
 from ..program.user_calls import TrainerProtocol, calling, scope_of
 from ..storage.checkpoint import Checkpoint
@@ -111,7 +112,8 @@ class State:
         self.extensions = [part for part in self.parts if isinstance(part, Extension)]
         # Surrounds the work that processes share, where `shared_work.py` may watch it.
         self.sharing: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
-        self.moving_averages: set[str] = set()  # buffers that a trial has shown to be such
+        self.functions = Functions()  # the user's, once the inventory has found them
+        self.is_moving_average: dict[str, bool] = {}  # by buffer, as a trial has shown
         self.calls_loss_twice = False  # for one shard of a step
         penalties = [e.name for e in self.extensions if type(e).penalty is not Extension.penalty]
         scope_of(trainer).reserved_metrics = ("loss", *penalties)
@@ -152,7 +154,7 @@ class State:
     @contextlib.contextmanager
     def in_eval_mode(self) -> Iterator[ForwardState]:
         """Put the model in eval mode, and afterwards its modes and all declared state back."""
-        forward_state = self.forward_state()
+        forward_state = self.forward_state(with_frozen=True)
         forward_state.begin()
         with modes_restored(self.model):
             self.model.eval()
@@ -165,6 +167,12 @@ class State:
     def task_name(self) -> str:
         return self.config.trainer.tasks[self.progress.task]
 
+    @property
+    def may_write_in_place(self) -> bool:
+        """Tell whether the user's forward pass names anything that writes to a tensor."""
+        names = self.functions.names(["loss", "forward"])
+        return any(name in ("data", "load_state_dict") or name.endswith("_") for name in names)
+
     def part(self, kind: type[P]) -> P:
         return next(part for part in self.parts if isinstance(part, kind))
 
@@ -176,7 +184,7 @@ class State:
 
     def forward_state(self, with_frozen: bool = False) -> ForwardState:
         kind = GpuForwardState if self.device.type == "cuda" else ForwardState
-        return kind(self.model, self.registry, self.device, with_frozen)
+        return kind(self.model, self.registry, self.device, with_frozen and self.may_write_in_place)
 
     def parameters(self) -> list[Tensor]:
         """List the model's parameters, then any others that an optimizer has."""

@@ -16,6 +16,7 @@ import torch
 from ..data.datasets import Data
 from ..data.loader import collate
 from ..data.to_device import to_device
+from ..determinism.digests import WeightsDigest
 from ..determinism.flags import autocast
 from ..determinism.sums import Meter, Reading
 from ..errors import ReprotrainError
@@ -25,8 +26,8 @@ from ..processes.group import Group
 from ..program.user_calls import Counts, TrainerProtocol, as_number, overrides, scope_of
 from ..progress_bars import counting
 from ..state.state import State
+from ..state.traces import Traces
 from ..torch_private import lacks_a_graph, tree_map_only
-from .traces import Traces
 
 _ROUND = 4  # batches that a process evaluates between two looks for a signal
 
@@ -83,23 +84,30 @@ def _one_pass(
         state.evaluating(),
         state.in_eval_mode() as declared,
         torch.set_grad_enabled(takes_derivatives),
-        Traces(state, declared) as traces,
     ):
-        with state.calling("eval/batches", task=task) as logged:
-            batches = list(state.trainer.eval_batches(examples))[: data.most_eval_batches]
-        with counting(f"scoring the {split} data", len(batches), "batches") as count:
+        traces, weights, metrics = Traces(state), WeightsDigest(state.parameters()), None
+        before = weights() if is_shared else None
 
-            def compute(number: int) -> _Evaluated | None:
-                count(number)
-                return _evaluate_batch(state, examples, batches[number], number, task)
+        def compute(number: int) -> _Evaluated | None:
+            count(number)
+            return _evaluate_batch(state, examples, batches[number], number, task)
 
-            if is_shared:
-                done = _shared(compute, len(batches), group, traces)
-            else:
-                done = _in_order(compute, len(batches), group)
-                traces.look()
-        logged += [reading for each in done for reading in each.logged]
-        metrics = _score(state, done, logged, len(batches[-1]) if batches else 1, task)
+        def has_changed() -> bool:
+            return traces.look() or bool(declared.rewind()) or weights() != before
+
+        try:
+            with state.calling("eval/batches", task=task) as logged:
+                batches = list(state.trainer.eval_batches(examples))[: data.most_eval_batches]
+            with counting(f"scoring the {split} data", len(batches), "batches") as count:
+                if is_shared:
+                    done = _shared(compute, len(batches), group, state, has_changed)
+                else:
+                    done = _in_order(compute, len(batches), group)
+                    traces.look()
+            logged += [reading for each in done for reading in each.logged]
+            metrics = _score(state, done, logged, len(batches[-1]) if batches else 1, task)
+        finally:
+            traces.put_back(keeps_results=metrics is not None)
     return with_derived(state, metrics, task)
 
 
@@ -112,9 +120,11 @@ def _in_order(compute: _Compute, count: int, group: Group) -> list[_Evaluated]:
     return done
 
 
-def _shared(compute: _Compute, count: int, group: Group, traces: Traces) -> list[_Evaluated]:
+def _shared(
+    compute: _Compute, count: int, group: Group, state: State, has_changed: Callable[[], bool]
+) -> list[_Evaluated]:
     """Share the batches out. Each process looks for changes after its first, and after its last."""
-    done, inputs = list[_Evaluated](), scope_of(traces.state.trainer).inputs
+    done, inputs = list[_Evaluated](), scope_of(state.trainer).inputs
     starts = [0, *range(group.size, count, _ROUND * group.size)]
     for first, end in zip(starts, [*starts[1:], count], strict=True):
         mine: list[_Evaluated | None] | None = None
@@ -123,7 +133,7 @@ def _shared(compute: _Compute, count: int, group: Group, traces: Traces) -> list
         except RuntimeError as error:
             if not lacks_a_graph(error):
                 raise
-        if (first == 0 or end == count) and traces.has_any():
+        if (first == 0 or end == count) and has_changed():
             mine = None
         for theirs, read in group.gather((mine, inputs.unsent())):
             inputs.add(read)

@@ -29,13 +29,11 @@ from ..losses.terms import count_of, terms_of, total_counts
 from ..losses.whole_batch import Function, Rows, WholeBatch
 from ..model import compiling
 from ..processes.group import Group
-from ..program.code import writes_in_place
 from ..program.user_calls import Counts
-from ..state.attributes import Attributes
 from ..state.shard_merge import Changes, no_merge
 from ..state.state import State
+from ..state.traces import Traces
 from .phases import Phase
-from .traces import Traces
 
 _NO_CHANGES = Later[Changes](dict)
 _LONE_EXAMPLE = (
@@ -83,11 +81,10 @@ class Backward:
             compiling.Compiled(state.model).training if config.compile else contextlib.nullcontext
         )
         self.on_gpu = state.device.type != "cpu"
-        # Any other parameter that the user's forward pass changes is found by the digest.
-        functions = state.part(Attributes).built.code.functions
-        self.is_watching, self.digest = bool(functions), WeightsDigest(self.parameters)
-        may_write = config.shards > 1 and writes_in_place(functions.names(["loss", "forward"]))
-        self.forward_state = state.forward_state(with_frozen=may_write)
+        self.forward_state = state.forward_state(with_frozen=config.shards > 1)
+        # Any other parameter that a forward pass changes shows in the digest. A GPU waits for that.
+        self.digest = WeightsDigest(self.parameters)
+        self.is_watching = state.may_write_in_place if self.on_gpu else bool(state.functions)
         # Whether the shards' changes to the state need a rule, and whether they are put aside.
         self.merges = config.shards > 1 or self.forward_state.has_merges
         self.rewinds = bool(self.forward_state.entries) and (self.merges or repeatable)
@@ -102,7 +99,7 @@ class Backward:
             if self.config.shards == 1:  # nothing to add, so the gradient may stay where it is
                 return [self._shard(s, batch, phase, functions) for s in batch.mine.values()]
             before = self.digest() if self.is_watching else None
-            self.is_watching &= not self.on_gpu  # which would wait for it in each step
+            self.is_watching &= not self.on_gpu
             reports = self._summed(batch, lambda shard: self._shard(shard, batch, phase, functions))
             if any(report.rows is not None for report in reports):
                 self.state.calls_loss_twice = True
@@ -121,19 +118,15 @@ class Backward:
         state, declared = self.state, self.forward_state
 
         def compute_again() -> None:
-            with (
-                generators_restored(state.device),
-                Traces(state, declared) as traces,
-                self._computing(batch.mine[reports[0].number], phase),
-            ):
-                traces.look()
+            traces, first = Traces(state), batch.mine[reports[0].number]
+            with generators_restored(state.device), self._computing(first, phase):
+                traces.put_back()
 
         changes = [report.changes() for report in reports] if self.rewinds else []
-        for name in declared.in_dispute(changes) if len(changes) > 1 else ():
-            is_new_here = reports[0].number in batch.mine and name not in state.moving_averages
-            if is_new_here and declared.forgets(name, changes[0][name], compute_again):
-                state.moving_averages.add(name)
-            if any(self.group.gather(name in state.moving_averages)):
+        for name, usual in declared.in_dispute(changes).items():
+            if reports[0].number in batch.mine and name not in state.is_moving_average:
+                state.is_moving_average[name] = declared.forgets(name, usual, compute_again)
+            if any(self.group.gather(state.is_moving_average.get(name))):
                 declared.entries[name].merge = "mean"
 
     def merge(self, reports: list[ShardReport]) -> list[Reading]:

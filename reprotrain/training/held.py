@@ -61,7 +61,7 @@ class Untrained:
         named = {r.value: path for path, r in built.rows.items() if type(r.value) is nn.Parameter}
         named |= {p: f"model.{name}" for name, p in state.model.named_parameters()}
         taken = _optimized(row.value for row in built.rows.values()) | set(state.optimized())
-        moves_by_hand = {"grad", "add_param_group"} & built.code.functions.names(["update", *HOOKS])
+        moves_by_hand = {"grad", "add_param_group"} & state.functions.names(["update", *HOOKS])
         self.state = state
         self.names = {} if moves_by_hand else {p: k for p, k in named.items() if p not in taken}
         for parameter in self.names:

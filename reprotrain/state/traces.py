@@ -5,28 +5,23 @@ run validates. A hidden state that validation leaves would be the next step's. O
 what `score` keeps, and what is collected for a hook or in a global, if the loss does not name it.
 """
 
-from typing import Self
-
 from torch import nn
 
-from ..determinism.digests import WeightsDigest
 from ..program.backup import Backup
 from ..program.rows import Row
 from ..program.user_calls import HOOKS, LOADING
-from ..state.attributes import Attributes
-from ..state.changed_rows import changes_between
-from ..state.shard_merge import ForwardState
-from ..state.state import State
+from .attributes import Attributes
+from .changed_rows import changes_between
+from .state import State
 
 
 class Traces:
-    """Compares the state with that at its creation. On exit it puts back what its last look saw."""
+    """Compares the inventory with that at its creation."""
 
-    def __init__(self, state: State, declared: ForwardState) -> None:
-        self.state, self.declared, self.attributes = state, declared, state.part(Attributes)
-        self.weights = WeightsDigest(state.parameters())()
+    def __init__(self, state: State) -> None:
+        self.state, self.attributes = state, state.part(Attributes)
         self.before = self.attributes.glance(state)
-        functions = self.attributes.built.code.functions
+        functions = state.functions
         self.of_training = functions.names([*LOADING, "loss"])
         self.of_hooks = functions.names(HOOKS)
         named = self.of_training | functions.names(["eval_step", "eval_batches"])
@@ -38,26 +33,19 @@ class Traces:
         self.backup = Backup(self.before, large, with_model=True)
         self.changed: list[Row] = []
 
-    def look(self) -> None:
+    def look(self) -> bool:
+        """Note what has changed by now, and tell whether anything has."""
         now = self.attributes.glance(self.state)
         paths = changes_between(self.before, now)
         rows = (now.rows.get(path) or self.before.rows.get(path) for path in paths)
         self.changed = [row for row in rows if row and row.covered_by in (None, "digest")]
+        return bool(self.changed)
 
-    def has_any(self) -> bool:
-        """Tell whether anything at all has changed: a row, declared state or a parameter."""
-        self.look()
-        has_moved = WeightsDigest(self.state.parameters())() != self.weights
-        return bool(self.changed or self.declared.rewind()) or has_moved
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: object, *details: object) -> None:
-        if failure:  # the pass may be made again
+    def put_back(self, keeps_results: bool = False) -> None:
+        """Put back what has changed. To keep results, only what had at the last look."""
+        if not keeps_results:
             self.look()
-        paths = {row.path for row in self.changed if failure or not self._is_result(row)}
-        if paths:
+        if paths := {r.path for r in self.changed if not (keeps_results and self._is_result(r))}:
             now = self.attributes.glance(self.state)
             self.backup.restore(now, spared=(now.rows.keys() | self.before.rows.keys()) - paths)
 
