@@ -171,7 +171,13 @@ def test_averaged_weights_are_the_default(setting, is_averaged):
 
 def test_a_fork_that_loses_the_default_average_forgets_its_scores():
     compose(
-        [*tiny("nmt_brnn"), "run.dir=run", "validation.mode=min", "trainer.epochs=3"]
+        [
+            *tiny("nmt_brnn"),
+            "run.dir=run",
+            "validation.metric=loss",
+            "validation.mode=max",
+            "trainer.epochs=3",
+        ]
     ).trainer().fit()
     assert result_of("run")["best"]["step"] == 3
     assert reprotrain.fork("run", 3, ema_decay=None)["best"]["step"] > 3
