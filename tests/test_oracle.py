@@ -10,6 +10,7 @@ import copy
 import os
 import random
 import tempfile
+from unittest import mock
 
 import generated
 import pytest
@@ -19,7 +20,8 @@ from plain_loop import Plain, plain_loop
 from processes import Child
 
 from reprotrain import Config, ReprotrainError
-from reprotrain.model import modes
+from reprotrain.state.shard_merge import ForwardState
+from reprotrain.state.traces import Traces
 from reprotrain.training import building
 
 CASES = int(os.environ.get("ORACLE_CASES", 60))
@@ -69,21 +71,25 @@ def compare(menu, loop, place, dtype):
     """Return how closely the two agree."""
     torch.set_default_dtype(dtype)
     generated.CALLS["loss"] = 0
-    expected = list(plain_loop(ByHand(menu, 0.5), **loop))
+    expected = list(plain_loop(by_hand := ByHand(menu, 0.5), **loop))
     generated.CALLS["loss"] = 0
     trainer = Generated(menu, 0.5, run_dir="run", eval_batch_size=3, **loop | place)
-    try:
-        epochs = list(trainer)
-    except ReprotrainError as refusal:
-        assert trainer.step == 0 and "merge=" in str(refusal), refusal
+    if menu["moved"] == "queue" and place["shards"] > 1:  # no other program may be refused
+        with pytest.raises(ReprotrainError, match="merge="):
+            trainer.fit()
+        assert trainer.step == 0
         return "refused"
+    epochs = list(trainer)
     is_exact = place["shards"] == 1 and menu["optimizer"] and not loop["clip_norm"]
-    slack = 0 if is_exact else {torch.float32: 2e-3, torch.float64: 1e-7}[dtype]
+    slack = 0 if is_exact else {torch.float32: 2e-4, torch.float64: 1e-7}[dtype]
     scores = [score for score, _ in expected]
     found = [epoch.metrics["valid/loss"] for epoch in epochs]
     assert found == pytest.approx(scores, rel=slack, abs=slack)
     for epoch, (_, model) in zip(epochs, expected, strict=True):
         ours, theirs = epoch.model().state_dict(), model.state_dict()
+        torch.testing.assert_close(ours, theirs, rtol=slack, atol=slack)
+    if trainer.criterion:
+        ours, theirs = trainer.criterion.state_dict(), by_hand.criterion.state_dict()
         torch.testing.assert_close(ours, theirs, rtol=slack, atol=slack)
     best = trainer.fit()["best"]["epoch"]
     assert scores[best - 1] == pytest.approx(min(scores), rel=slack, abs=slack)
@@ -96,7 +102,7 @@ def compare_all(numbers):
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             try:
                 outcomes[compare(*draw_case(number))] += 1
-            except Exception as error:
+            except (Exception, pytest.fail.Exception) as error:
                 failures.append(f"Case {number}: {draw_case(number)}\n{error!r}")
     print(dict(outcomes))
     assert not failures, "\n\n".join(failures)
@@ -107,11 +113,19 @@ def test_a_generated_program_agrees_with_the_plain_loop_or_is_refused_at_once(fi
     print(Child(compare_all, range(first, min(first + BLOCK, CASES))).wait(600).ok().out)
 
 
-def test_the_oracle_notices_an_eval_mode_that_is_undone():
+@pytest.mark.parametrize(
+    ("owner", "name", "fault"),
+    [
+        (building, "start_training", torch.nn.Module.train),  # undoes a layer's eval mode
+        (Traces, "put_back", lambda self, keeps_results=False: None),
+        (ForwardState, "forgets", lambda self, name, compute: True),  # averages a queue
+    ],
+)
+def test_the_oracle_notices_a_planted_fault(owner, name, fault):
     def with_the_fault():
-        assert building.start_training is modes.start_training
-        building.start_training = torch.nn.Module.train
-        compare_all(range(8))
+        with mock.patch.object(owner, name, fault):
+            for number in range(40):
+                compare_all([number])
 
     failed = Child(with_the_fault).wait()
     assert failed.code and "AssertionError: Case" in failed.err

@@ -72,26 +72,57 @@ def test_a_frozen_layer_stays_in_eval_mode_and_the_others_train(hook):
     assert [layer.num_batches_tracked for layer in model[:2]] == [0, 12]
 
 
-def test_a_pretrained_model_trains_in_train_mode_but_for_its_frozen_parts():
+def with_a_new_head(model):
+    model.classifier = nn.Linear(model.config.hidden_size, 1)
+    return model
+
+
+def with_adapters(model):
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(target_modules=["query"]))
+
+
+def partly_frozen(model):
+    model.bert.embeddings.requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("change", "in_eval_mode"),
+    [(with_a_new_head, 0), (with_adapters, 0), (lambda m: m.bert.encoder, 0), (partly_frozen, 1)],
+)
+def test_a_pretrained_model_trains_in_train_mode_but_for_its_frozen_parts(change, in_eval_mode):
     from tiny_models import save_model
     from transformers import AutoModelForSequenceClassification
 
-    save_model("base", "bert")
-    seen = {}
+    class Tuning(Fixed):
+        def build_model(self):
+            loaded = AutoModelForSequenceClassification.from_pretrained("base")
+            return nn.ModuleList([super().build_model(), change(loaded)])
 
+        def on_epoch_start(self, model):
+            if self.epoch == 2:
+                model.requires_grad_(True)
+
+        def loss(self, model, batch):
+            dropouts = [each for each in model[1].modules() if isinstance(each, nn.Dropout)]
+            self.log("off", sum(not each.training for each in dropouts))
+            return super().loss(model[0], batch)
+
+    save_model("base", "bert")
+    assert [epoch.metrics["off"] for epoch in Tuning(epochs=2)] == [in_eval_mode, 0]
+
+
+def test_a_frozen_layer_that_a_hook_puts_in_train_mode_learns_its_statistics():
     def build_model(self):
-        model = AutoModelForSequenceClassification.from_pretrained("base", num_labels=1)
-        model.bert.embeddings.requires_grad_(False)
-        return nn.Sequential(model)
+        return nn.Sequential(nn.BatchNorm1d(4).requires_grad_(False).eval(), nn.Linear(4, 1))
 
     def on_epoch_start(self, model):
-        seen.update({name: layer.training for name, layer in model[0].named_modules()})
+        model[0].train(self.epoch > 1)
 
-    def loss(self, model, batch):
-        return model(batch[0].abs().long()).logits.mean()
-
-    fixed_with(build_model=build_model, loss=loss, on_epoch_start=on_epoch_start)(epochs=2).fit()
-    assert seen == {name: not name.startswith("bert.embeddings") for name in seen}
+    cls = fixed_with(build_model=build_model, on_epoch_start=on_epoch_start)
+    assert [epoch.model()[0].num_batches_tracked for epoch in cls()] == [0, 4, 8]
 
 
 def test_a_models_own_train_is_asked_again_after_a_hook():
@@ -144,6 +175,23 @@ def test_a_schedule_free_run_resumes_and_owes_nothing_to_validation():
     assert never["fingerprint"] == result_of("run")["fingerprint"]
 
 
+def test_hooks_may_switch_a_schedule_free_optimizer_themselves():
+    class Switching(ScheduleFree):
+        def build_optimizer(self, model):
+            self.optimizer = super().build_optimizer(model)
+            return self.optimizer
+
+        def on_epoch_start(self, model):
+            self.optimizer.train()
+
+        def on_epoch_end(self, model, metrics):
+            self.optimizer.eval()
+
+    resumes(Switching, 9)
+    ours, usual = [*Switching()][-1].model(), [*ScheduleFree("usual")][-1].model()
+    torch.testing.assert_close(ours.state_dict(), usual.state_dict())
+
+
 # Types
 
 
@@ -170,13 +218,33 @@ def test_half_weights_are_trained_as_their_values_in_float32_are():
     assert Halved().fit()["fingerprint"] == widened("widened").fit()["fingerprint"]
 
 
+def test_half_weights_that_a_hook_thaws_are_widened_then():
+    class Thawing(Fixed):
+        def build_model(self):
+            model = super().build_model()
+            model[0].bfloat16().requires_grad_(False)
+            return model
+
+        def on_epoch_start(self, model):
+            if self.epoch == 2:
+                model.requires_grad_(True)
+
+        def loss(self, model, batch):
+            return model[1:](model[0](batch[0].to(model[0].weight.dtype)).float()).square().mean()
+
+    resumes(Thawing, lr=1e-5)
+    first, second, _ = (epoch.model()[0].weight for epoch in Thawing(lr=1e-5))
+    assert (first.dtype, second.dtype) == (torch.bfloat16, torch.float32)
+    assert (first != second).all()
+
+
 def test_weights_that_were_stored_in_half_still_load(monkeypatch):
     with monkeypatch.context() as as_before:
         as_before.setattr(weights, "widen", lambda model, dtype: None)
         best = Halved(precision="bf16").fit()["best"]["checkpoint"]
     stored = load_file(f"run/{best}/model.safetensors")["0.weight"]
     assert stored.dtype == torch.bfloat16
-    assert torch.equal(reprotrain.load("run").model[0].weight, stored.float())
+    torch.testing.assert_close(reprotrain.load("run").model[0].weight.data, stored, rtol=0, atol=0)
 
 
 def test_autocast_sees_a_weight_that_the_loss_has_changed():
@@ -234,6 +302,12 @@ def test_a_gradient_that_no_optimizer_takes_is_refused(cls, name):
     assert trainer.step == 0
 
 
+def test_a_teacher_that_a_hook_puts_in_eval_mode_is_not_trained():
+    cls = type("Mine", (Tempered,), {"on_epoch_start": lambda self, model: self.head.eval()})
+    with pytest.raises(ReprotrainError, match=r"self\.head\.weight"):
+        cls().fit()
+
+
 def test_a_module_with_its_own_optimizer_is_left_to_that():
     trainer = Tempered()
     trainer.own = torch.optim.SGD(trainer.head.parameters(), 0.0)
@@ -245,6 +319,9 @@ COPIES = {
     "module": lambda model: copy.deepcopy(model).requires_grad_(False),
     "part": lambda model: copy.deepcopy(model[2]).eval(),
     "dict": lambda model: {name: t.clone() for name, t in model.state_dict().items()},
+    "cast": lambda model: copy.deepcopy(model).double().eval(),
+    "wrapped": lambda model: torch.optim.swa_utils.AveragedModel(model).eval(),
+    "some": lambda model: {k: t.clone() for k, t in [*model.state_dict().items()][1:]},
     "list": lambda model: [p.detach().clone() for p in model.parameters()],
 }
 
@@ -258,7 +335,7 @@ def test_a_copy_has_the_weights_that_training_starts_from(kind, settings):
             return model
 
         def loss(self, model, batch):
-            anchor = self.anchor.state_dict() if kind in ("module", "part") else self.anchor
+            anchor = self.anchor.state_dict() if isinstance(self.anchor, nn.Module) else self.anchor
             bias = [*(anchor if kind == "list" else anchor.values())][-1]
             assert self.step not in starts or not model.training or bias == model[2].bias
             return super().loss(model, batch) + (bias - model[2].bias).square().sum()
@@ -286,6 +363,7 @@ def with_a_buffer(change):
     def build_model(self):
         model = Fixed.build_model(self)
         model.register_buffer("kept", torch.zeros(24))
+        model.register_buffer("running_count", torch.zeros(()))
         return model
 
     def loss(self, model, batch):
@@ -318,18 +396,33 @@ def test_a_buffer_that_has_a_right_merge_is_as_with_one_shard(change):
     "change",
     [
         lambda model, y, ids: model.kept.add_(y.sum()),
+        lambda model, y, ids: model.running_count.add_(len(y)),
         lambda model, y, ids: model.kept.clamp_(min=y.abs().max()),
         lambda model, y, ids: model.kept.fill_(y[-1]),
         lambda model, y, ids: model.kept[: len(y)].copy_(y),
         lambda model, y, ids: setattr(model, "kept", torch.cat([y, model.kept])[:24]),
-        lambda model, y, ids: model[0].weight.data.mul_(0.9),
+        lambda model, y, ids: model[0].weight.detach().mul_(0.9),
     ],
-    ids=["sum", "maximum", "last", "ring", "rolled queue", "trained weight"],
+    ids=["sum", "count", "maximum", "last", "ring", "rolled queue", "trained weight"],
 )
 def test_one_that_has_none_is_refused_at_once_with_the_line_to_add(change):
     with pytest.raises(ReprotrainError, match=r'self\.register\("name", model.*merge='):
         (trainer := with_a_buffer(change)(shards=2)).fit()
     assert trainer.step == 0
+
+
+def test_averages_by_class_have_one_result_wherever_the_run_resumes():
+    def change(model, y, ids):
+        for label in (ids % 5).unique():
+            model.kept[label] = 0.9 * model.kept[label] + 0.1 * y[ids % 5 == label].mean()
+
+    resumes(with_a_buffer(change), shards=2)
+
+
+def test_a_weight_that_the_loss_clamps_is_as_with_one_shard():
+    cls = with_a_buffer(lambda model, y, ids: model[2].bias.data.clamp_(-0.05, 0.05))
+    whole = [*cls("whole")][-1].model().state_dict()
+    torch.testing.assert_close([*cls(shards=2)][-1].model().state_dict(), whole)
 
 
 # Evaluation
@@ -421,6 +514,53 @@ def test_results_of_an_evaluation_stay():
     assert result_of("run")["metrics"]["train"]["evaluated"] == 20
 
 
+def test_so_do_a_metric_in_the_model_and_what_is_collected():
+    class Keeping(Fixed):
+        def __init__(self):
+            super().__init__(epochs=1)
+            self.sizes, self.all_sizes = [], []
+
+        def build_model(self):
+            return nn.ModuleDict({"net": super().build_model(), "error": MeanAbsoluteError()})
+
+        def loss(self, model, batch):
+            if not model.training:
+                model.error.update(model.net(batch[0]), batch[1])
+            return super().loss(model.net, batch)
+
+        def eval_step(self, model, batch):
+            self.sizes.append(len(batch[0]))
+            self.all_sizes.append(len(batch[0]))
+            return super().eval_step(model, batch)
+
+        def score(self, outputs):
+            self.kept, self.sizes = self.sizes, []
+            return super().score(outputs)
+
+        def on_epoch_end(self, model, metrics):
+            self.log("evaluated", model.error.total)
+
+    (epoch,) = trainer = Keeping()
+    assert epoch.metrics["evaluated"] == sum(trainer.kept) == 20
+    assert sum(trainer.all_sizes) == 40  # with the test
+
+
+def test_state_that_ends_with_each_document_gives_one_score_on_any_processes():
+    class Documents(Fixed):
+        hidden = 0.0
+
+        def eval_batches(self, data):
+            return [range(2), range(2, 4), [4], range(5, 7), range(7, 9), range(9, 11)]
+
+        def eval_step(self, model, batch):
+            loss = super().eval_step(model, batch) + self.hidden
+            self.hidden = float(len(batch[0]) == 1)
+            return loss
+
+    Child(lambda: Documents(shards=2, procs=2).fit()).ok()
+    assert Documents("alone", shards=2).fit() == result_of("run")
+
+
 # The best epoch
 
 
@@ -435,6 +575,12 @@ def test_a_direction_that_is_not_known_is_refused():
     with pytest.raises(ReprotrainError, match=r"validation\.mode=min"):
         cls(validation={"metric": "gap"}).fit()
     assert cls(validation={"metric": "gap", "mode": "min"}).fit()["best"]["epoch"] == 2
+
+
+def test_so_it_is_in_a_fork():
+    Tempered().fit()
+    with pytest.raises(ReprotrainError, match=r"validation\.mode=min"):
+        reprotrain.fork("run", 4, validation={"metric": "l1"})
 
 
 @pytest.mark.parametrize(
@@ -477,6 +623,15 @@ def test_stop_ends_the_run_after_this_step(method, at, steps):
     assert (result_of("run")["step"], result_of("run")["stopped_early"]) == (steps, True)
     with pytest.raises(ReprotrainError, match="in loss"):
         cls().stop()
+
+
+def test_validation_does_not_stop_a_run_through_the_loss():
+    def loss(self, model, batch):
+        if not model.training:
+            self.stop()
+        return Fixed.loss(self, model, batch)
+
+    assert fixed_with(loss=loss)(ewc_lambda=1, ewc_examples=2).fit()["step"] == 12
 
 
 def test_a_run_says_where_it_is():
@@ -532,6 +687,15 @@ def test_a_loader_with_workers_and_a_generator_of_its_own_resumes():
     resumes(fixed_with(train_data=train_data), workers=1)
 
 
+def test_a_loader_with_an_iter_of_ones_own_is_refused():
+    class Doubling(DataLoader):
+        def __iter__(self):
+            return ([2 * x, y] for x, y in super().__iter__())
+
+    with pytest.raises(ReprotrainError, match="__iter__ of yours"):
+        fixed_with(train_data=lambda self: Doubling(ROWS, 8))().fit()
+
+
 class Augmented(torch_data.Dataset):
     def __init__(self, examples):
         self.examples = examples
@@ -551,6 +715,9 @@ def thirds(generator):
 SPLITS = {
     "subsets": lambda g: random_split(ROWS, [60, 20, 20], g),
     "of one's own": lambda g: random_split(Augmented(ROWS), [60, 20, 20], g),
+    "lists as samplers": lambda g: [
+        DataLoader(ROWS, 8, sampler=rows.tolist()) for rows in thirds(g)
+    ],
     "tensors": lambda g: [TensorDataset(*ROWS[rows]) for rows in thirds(g)],
     "wrapped": lambda g: [Augmented([ROWS[row] for row in rows]) for rows in thirds(g)],
     "samplers": lambda g: [

@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import pytest
+import torch
 from crash_campaign import campaign
 from processes import Child, cli
 from safetensors.torch import load_file
@@ -85,6 +86,16 @@ def test_a_run_and_its_export_predict_without_the_data(recipe):
     for line in (0, 3):  # alone, a line gives what it gave beside a long one
         (alone,) = trained.predict([inputs[line]])
         assert alone == (printed[line] if isinstance(alone, str) else json.loads(printed[line]))
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_trains_and_predicts_in_float64(recipe):
+    compose([*tiny(recipe), "run.dir=run", "trainer.precision=fp64"]).trainer().fit()
+    query = json.dumps({"query": LINES[0], "documents": LINES})
+    Path("input.txt").write_text(query if recipe == "ranker" else LINES[0])
+    trained = reprotrain.load("run")
+    assert {p.dtype for p in trained.model.parameters()} == {torch.float64}
+    assert len(trained.predict_file(Path("input.txt"))) == 1
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from reprotrain import on_host
 
+from .precision import widened
+
 
 def reverse(sequences: Tensor, lengths: Tensor) -> Tensor:
     """Reverse the real tokens of each row of [B, T, D], leaving the padding at the end."""
@@ -45,7 +47,7 @@ class BiLSTM(nn.Module):
         """The first result of `forward` alone, which takes one call of each LSTM."""
         with torch.autocast(x.device.type, enabled=False):
             for depth, (right, left) in enumerate(zip(self.rightward, self.leftward, strict=True)):
-                x = self.dropout(x) if depth else x.float()
+                x = self.dropout(x) if depth else widened(x)
                 x = torch.cat([right(x)[0], reverse(left(reverse(x, lengths))[0], lengths)], -1)
         return x
 
@@ -60,7 +62,7 @@ def _run(lstm: nn.Module, x: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, T
     h_end = c_end = x.new_zeros(())
     for stop in sorted(set(on_host(lengths).tolist())):
         with torch.autocast(x.device.type, enabled=False):  # not every CPU has a half LSTM
-            output, state = lstm(x[:, start:stop].float(), state)
+            output, state = lstm(widened(x[:, start:stop]), state)
         ends_here = (lengths == stop)[:, None]
         h_end = torch.where(ends_here, state[0][0], h_end)
         c_end = torch.where(ends_here, state[1][0], c_end)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from reprotrain.kernels import product
 
+from ..layers.precision import widened
 from ..text.vocabulary import END, PAD, START, UNKNOWN
 from .config import SearchConfig
 from .model import Brnn, Memory, Stepper
@@ -42,7 +43,7 @@ def beam_search(
         length, (rows, beams) = history.shape[1], scores.shape
         distinct, position = tokens.unique(return_inverse=True)  # beams share many words
         state, attention = step(model.decoder.embed(distinct)[position], state, memory)
-        logits = product(state.feed, generator.weight.T).float().add_(generator.bias)
+        logits = widened(product(state.feed, generator.weight.T)).add_(generator.bias)
         logp = logits.log_softmax(-1)  # [B * K, V]
         ending = scores + logp[:, END].view(rows, beams)
         logp[:, [*banned, END]] = -torch.inf

@@ -12,6 +12,7 @@ from reprotrain import Config, ReprotrainError, Trainer
 from reprotrain.config import OptimizerConfig, ScheduleConfig
 from reprotrain.log import log
 
+from ..layers.precision import widened
 from ..layers.products import QuickProducts, prefers_onednn
 from ..text.derived import from_assets
 from .base import Base, head_parameters
@@ -67,7 +68,7 @@ class FineTuning(Trainer):
         is_quick = not self.config.trainer.compile and prefers_onednn(inputs["input_ids"])
         with QuickProducts() if is_quick else contextlib.nullcontext():
             logits: Tensor = model(**inputs).logits
-        return logits.float()
+        return widened(logits)
 
     def build_optimizer(self, model: Any) -> Optimizer:
         rate = self.config.optimizer.lr

@@ -38,7 +38,9 @@ def _latent(indexed: IndexedCollection, width: int) -> Tensor:
         torch.from_numpy(np.concatenate(part)).long() for part in zip(*found, strict=True)
     )
     documents = torch.arange(len(found)).repeat_interleave(torch.tensor([len(t) for t, _ in found]))
-    values = (counts.sqrt() * torch.from_numpy(collection.rarity)[terms]).float()
+    values = (counts.sqrt() * torch.from_numpy(collection.rarity)[terms]).to(
+        torch.get_default_dtype()
+    )
     values /= (
         torch.zeros(len(found))
         .index_add_(0, documents, values**2)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..layers.precision import widened
 from .batches import Batch
 from .config import KnrmConfig
 
@@ -60,7 +61,7 @@ class Knrm(nn.Module):
         """[N]"""
         query, document = (F.normalize(self.embedding(ids), dim=2) for ids in batch[:2])
         exact = batch.query_terms[:, :, None] == batch.document_terms[:, None]
-        cosine = torch.where(exact, 1.0, (query @ document.mT).float())  # [N, Q, D]
+        cosine = torch.where(exact, 1.0, widened(query @ document.mT))  # [N, Q, D]
         cosine = cosine.masked_fill((batch.document_terms == 0)[:, None], -2.0)  # far from all
         sums = _KernelSums.apply(cosine)  # type: ignore[no-untyped-call]
         features = (sums.log1p() * batch.query_weights).sum(2).T  # [N, K]

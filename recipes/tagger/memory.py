@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from reprotrain import on_host, to_device
 
+from ..layers.precision import widened
 from .config import Pooling
 from .data import FIRST
 
@@ -38,7 +39,7 @@ class Memory(nn.Module):
 
     def forward(self, forms: Tensor, vectors: Tensor, hidden: Tensor) -> Tensor:
         """Pool each of vectors [B, T, H] with the memory of its form, unless that is hidden."""
-        vectors = vectors.detach().float()
+        vectors = widened(vectors.detach())
         if self.training:
             known = to_device((on_host(forms) >= FIRST).nonzero(as_tuple=True), forms.device)
             self.noted_forms, self.noted_vectors = forms[known], vectors[known]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..layers.bilstm import BiLSTM
+from ..layers.precision import widened
 from .config import CrfConfig
 from .crf import Crf
 from .data import FIRST, UNKNOWN, Batch
@@ -55,5 +56,5 @@ class BiLstmCrf(nn.Module):
             # A word that is hidden must not be known by its pool either.
             parts.append(self.memory(batch.forms, contextual, words == UNKNOWN))
         hidden = self.lstm.outputs(self.dropout(torch.cat(parts, 2)), batch.lengths)
-        emissions: Tensor = self.output(self.dropout(hidden)).float()
+        emissions: Tensor = widened(self.output(self.dropout(hidden)))
         return emissions

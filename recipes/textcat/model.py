@@ -11,6 +11,7 @@ from torch.nn import functional as F
 
 from reprotrain import on_host, to_device
 
+from ..layers.precision import widened
 from ..text.batching import length_mask, token_places
 from .config import EnsembleConfig
 from .data import Batch
@@ -88,11 +89,16 @@ class Ensemble(nn.Module):
         pooled = F.dropout(self.encoder(batch), self.config.dropout, self.training)
         rows, places = _unique(on_host(batch.ngrams), batch.ngrams.device)
         weights = F.dropout(batch.ngram_weights, self.config.ngram_dropout, self.training)
+        weights = weights.to(self.bag_bias.dtype)
         bag = F.embedding_bag(
-            places, self.bag(rows), batch.ngram_offsets, mode="sum", per_sample_weights=weights
+            places,
+            self.bag(rows),
+            batch.ngram_offsets,
+            mode="sum",
+            per_sample_weights=weights,
         )
         return torch.stack(
-            [self.output(pooled).float(), (bag.float() + self.bag_bias) * self.config.bag_scale]
+            [widened(self.output(pooled)), (widened(bag) + self.bag_bias) * self.config.bag_scale]
         )
 
     def combined(self, logits: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from torch.nn import functional as F
 
 from reprotrain import to_device
 
+from ..layers.precision import widened
+
 
 def log_uniform_sample(words: int, samples: int) -> tuple[Tensor, int]:
     """Draw ids by Zipf's law until `samples` differ. Return those, and the number of draws."""
@@ -39,7 +41,7 @@ def sampled_softmax_loss(
     corrected = bias.index_select(0, ids) - log_expected_count(ids, len(weight), tries)
     true_bias, sampled_bias = corrected.split(sizes)
     true = (hidden * true_rows).sum(1) + true_bias  # [N]
-    others = F.linear(hidden, sampled_rows, sampled_bias).float()  # [N, samples]
+    others = widened(F.linear(hidden, sampled_rows, sampled_bias))  # [N, samples]
     others = others.masked_fill(targets[:, None] == sampled, -1e4)  # the target is no negative
     losses: Tensor = torch.logaddexp(true, others.logsumexp(1)) - true
     return losses.mean()

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from reprotrain import ReprotrainError, to_device
 
+from ..layers.precision import widened
 from ..layers.products import Linear
 from .config import TransformerConfig
 
@@ -60,7 +61,7 @@ class Block(nn.Module):
 
 def _rotated(x: Tensor, turns: Tensor) -> Tensor:
     """Rotary positions: each pair of channels is a complex number, turned by an angle."""
-    pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
+    pairs = torch.view_as_complex(widened(x).unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * turns).flatten(-2).to(x.dtype)
 
 

@@ -172,7 +172,7 @@ def _summed_squares(
                 traces.put_back()
 
     sums = Gradients()
-    with state.in_eval_mode() as forward_state, contextlib.ExitStack() as stack:
+    with state.in_eval_mode(with_weights=True) as forward_state, contextlib.ExitStack() as stack:
         traces = Traces(state) if state.functions else None
         stack.callback(setattr, torch.backends.cudnn, "enabled", True)
         torch.backends.cudnn.enabled = False  # its RNNs have no backward pass in eval mode

@@ -4,7 +4,7 @@ The loader itself is never iterated, since its draws follow its workers and it c
 the middle. Its parts are called as our own would be, each under its key.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
 import torch
@@ -32,7 +32,13 @@ class Batched:
     @property
     def indices(self) -> Sequence[int]:
         """The examples that it takes, which a `SubsetRandomSampler` limits."""
-        return getattr(self.sampler, "indices", range(len(self)))
+        own = self.sampler if isinstance(self.sampler, Sequence) else range(len(self))
+        return getattr(self.sampler, "indices", own)
+
+    @property
+    def has_a_fixed_length(self) -> bool:
+        samplers = self.batch_sampler, self.sampler
+        return isinstance(samplers[0], Sized) and not any(hasattr(s, "set_epoch") for s in samplers)
 
     def batches(self, data_pass: int = 1) -> Iterable[Sequence[int]]:
         """Return one pass's batches. A sampler's own generator is seeded from the call's key."""

@@ -141,7 +141,7 @@ def planned_steps(
         return int(left)
     if isinstance(examples := data.get(progress.task, "train"), Stream):
         return _planned_for_a_stream(examples, plan["epochs"], left)
-    if isinstance(examples, Batched) and isinstance(examples.batch_sampler, Sized):
+    if isinstance(examples, Batched) and examples.has_a_fixed_length:
         length = trainer.config.trainer.steps_per_epoch or len(examples.batch_sampler)
         return int(min(left, length * plan["epochs"]))  # a sampler may count the passes asked of it
     source, first = BatchSource(trainer, progress, data), progress.data_pass + 1

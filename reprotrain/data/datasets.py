@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 from ..determinism.digests import digest
 from ..determinism.keys import generator_states
 from ..errors import ReprotrainError
+from ..program import code
 from ..program.user_calls import Counters, TrainerProtocol, calling, overrides, scope_of
 from .batched import Batched
 from .stream import Stream, is_indexed
@@ -30,7 +31,7 @@ class Data:
         self.most_eval_batches = most_eval_batches  # `verify` cuts its trials' validations short
         self._sets: dict[tuple[int, str], Any] = {}
         self.own_shards: range | None = None  # while a process follows process 0 into a run
-        self._drawn: set[tuple[int, str]] = set()
+        self.drawn: set[tuple[int, str]] = set()  # those that took random numbers to build
 
     def prepare(self, inherited: Mapping[str, Any]) -> None:
         """Make the assets. Meanwhile the trainer has its parent's."""
@@ -52,9 +53,8 @@ class Data:
                 before = digest(generator_states(_CPU))
                 data = trainer.train_data() if split == "train" else trainer.eval_data(split)
                 if digest(generator_states(_CPU)) != before:
-                    self._drawn.add((task, split))
-            makes_batches = isinstance(data, DataLoader) and data.batch_sampler is not None
-            if makes_batches and is_indexed(data.dataset):
+                    self.drawn.add((task, split))
+            if _can_be_taken_apart(data):
                 data = Batched(data)
                 if data.collate_fn and overrides(trainer, "collate"):
                     raise ReprotrainError("Give the DataLoader no collate_fn, or remove collate().")
@@ -76,16 +76,20 @@ class Data:
     def streams(self) -> list[Stream]:
         return [each for each in self._sets.values() if isinstance(each, Stream)]
 
-    def was_drawn(self, task: int, split: str) -> bool:
-        """Tell whether building a split took random numbers."""
-        return self.get(task, split) is not None and (task, split) in self._drawn
-
     def holds(self, value: Any) -> bool:
         """Tell whether a value is a data set, or lies within one with an item for each example."""
+        value = value.dataset if isinstance(value, DataLoader) else value
         found = list(self.by_name().values())
         for examples in found:
             found += [each for each in wrapped_by(examples) if not any(each is f for f in found)]
         return any(value is each for each in found)
+
+
+def _can_be_taken_apart(data: Any) -> bool:
+    """Tell whether it is a `DataLoader` that makes batches by index, and does no more than that."""
+    if not isinstance(data, DataLoader) or code.is_users_module(type(data).__iter__.__module__):
+        return False
+    return data.batch_sampler is not None and is_indexed(data.dataset)
 
 
 def wrapped_by(examples: Any) -> list[Any]:

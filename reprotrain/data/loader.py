@@ -76,13 +76,19 @@ def default_batch(examples: list[Any]) -> Any:
 
 def collate(trainer: TrainerProtocol, data: Any, indices: Sequence[int]) -> tuple[Any, Counts]:
     """Return a batch and its counts. Use it within `calling`."""
-    data, own = (data.dataset, data.collate_fn) if isinstance(data, Batched) else (data, None)
+    own, fetch = None, None
+    if isinstance(data, Batched):
+        data, own, fetch = (
+            data.dataset,
+            data.collate_fn,
+            getattr(data.dataset, "__getitems__", None),
+        )
     if type(data) is TensorDataset and not own and not overrides(trainer, "collate"):
         # What the default would stack from single rows, by one lookup in each tensor.
         rows = torch.from_numpy(np.asarray(indices, np.int64))
         batch: Any = [tensor[rows].contiguous() for tensor in data.tensors]
     else:
-        batch = (own or trainer.collate)([data[index] for index in indices])
+        batch = (own or trainer.collate)(fetch(indices) if fetch else [data[i] for i in indices])
     if trainer.config.trainer.precision == "fp64":
         batch = tree_map_only(Tensor, lambda t: t.double() if t.is_floating_point() else t, batch)
     counts = trainer.counts(batch)

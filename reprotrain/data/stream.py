@@ -149,7 +149,7 @@ def _check_lane(lane: Any) -> None:
     gave = f"train_data() returned a {type(lane).__name__}"
     if isinstance(lane, DataLoader) and lane.batch_sampler is not None:
         raise ReprotrainError(
-            f"{gave}, which makes batches, and the trainer makes its own. "
+            f"{gave}, which makes batches from a stream, or by an __iter__ of yours. "
             "Return its data set, or give it batch_size=None."
         )
     if isinstance(lane, set | frozenset):

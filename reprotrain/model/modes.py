@@ -13,16 +13,20 @@ from torch import nn
 
 def start_training(model: nn.Module) -> None:
     """Put a new model in train mode, except for the layers that the user has put in eval mode."""
-    kept = _in_eval_mode(model)
-    for part in model.modules():
-        is_whole = part is model or hasattr(part, "from_pretrained")
-        if is_whole and not is_frozen(part) and kept.issuperset(part.modules()):
-            kept -= set(part.modules()) - _frozen_layers(part)
-    _train_except(model, kept)
+    _train_except(model, _in_eval_mode(model) - _as_loaded(model, is_root=True))
+
+
+def _as_loaded(part: nn.Module, is_root: bool = False, is_within: bool = False) -> set[nn.Module]:
+    """Find the trainable layers of a whole model in eval mode, or of pretrained parts that are."""
+    is_model = hasattr(part, "from_pretrained")
+    is_cut_from_one = not is_within and type(part).__module__.startswith("transformers.")
+    if (is_root or is_model or is_cut_from_one) and not part.training:
+        return set(part.modules()) - _frozen_layers(part)
+    return set().union(*(_as_loaded(c, False, is_within or is_model) for c in part.children()))
 
 
 @contextlib.contextmanager
-def lent_to_a_hook(model: nn.Module) -> Iterator[None]:
+def lent_to_a_hook(model: nn.Module, names: Collection[str]) -> Iterator[None]:
     """Keep the modes that a hook sets, unless it has switched the whole model to look at it."""
     before = _in_eval_mode(model)
     # What a model's own `train` keeps in eval mode is asked of it anew after the hook.
@@ -32,9 +36,15 @@ def lent_to_a_hook(model: nn.Module) -> Iterator[None]:
     left = _in_eval_mode(model)
     if model in left - before and left == _in_eval_mode(model.eval()):
         left = before
-    elif left < before and left <= by_the_model:
+    elif "eval" in names and left < before and left <= by_the_model:
         left = before & _frozen_layers(model)
     _train_except(model, left - by_the_model)
+
+
+def after_thawing(model: nn.Module) -> None:
+    """Put those pretrained layers in train mode that were kept out of it for being frozen."""
+    layers = _in_eval_mode(model)
+    _set_modes(model, layers.difference(*map(_as_loaded, layers)))
 
 
 @contextlib.contextmanager
@@ -47,7 +57,9 @@ def modes_restored(model: nn.Module) -> Iterator[None]:
 
 
 def _train_except(model: nn.Module, layers: set[nn.Module]) -> None:
-    _set_modes(model, _in_eval_mode(model.train()) | layers)
+    model.train()
+    if layers:
+        _set_modes(model, _in_eval_mode(model) | layers)
 
 
 def _set_modes(model: nn.Module, in_eval_mode: Collection[nn.Module]) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..errors import ReprotrainError
 from ..torch_private import COMPILED_CHILD, buffer_table
 
-RUNNING = "running_"
+STATISTICS = ("running_mean", "running_var")  # of torch's norms
 
 
 def plain(name: str) -> str:
@@ -49,10 +49,10 @@ def read(model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def write(model: nn.Module, stored: Mapping[str, Any], device: torch.device) -> None:
-    """Load both results of `read`, strictly. Only a model that was stored in half is widened."""
-    own = {name: p.dtype for name, p in parameters(model).items() if name in stored}
-    if any(_is_half(stored[name]) and dtype == torch.float32 for name, dtype in own.items()):
-        stored = {name: each.float() if _is_half(each) else each for name, each in stored.items()}
+    """Load both results of `read`, strictly. A weight is in half or in float32 as it was stored."""
+    for name, parameter in parameters(model).items():
+        if name in stored and _is_half(stored[name]) != _is_half(parameter):
+            parameter.data = parameter.data.to(stored[name].dtype)
     for key, (module, name) in buffer_slots(model).items():
         if key in stored:
             set_buffer(module, name, stored[key], device)
@@ -77,7 +77,7 @@ def widen(model: nn.Module, dtype: torch.dtype) -> None:
     def is_narrower(tensor: Tensor) -> bool:
         return _is_half(tensor) or (tensor.dtype, dtype) == (torch.float32, torch.float64)
 
-    if any(is_narrower(p) and p.requires_grad for p in model.parameters()):
+    if dtype == torch.float64 or any(_is_half(p) and p.requires_grad for p in model.parameters()):
         for tensor in filter(is_narrower, [*model.parameters(), *model.buffers()]):
             tensor.data = tensor.data.to(dtype)
 
@@ -87,12 +87,8 @@ def _is_half(value: Any) -> bool:
 
 
 def running_statistics(model: nn.Module) -> dict[str, Tensor]:
-    """Return the buffers that are named as torch names a moving average, such as `running_mean`."""
-    return {
-        plain(name): buffer
-        for name, buffer in model.named_buffers()
-        if name.rpartition(".")[2].startswith(RUNNING) and buffer.is_floating_point()
-    }
+    named = model.named_buffers()
+    return {plain(name): each for name, each in named if name.endswith(STATISTICS)}
 
 
 def set_buffer(module: nn.Module, name: str, value: Tensor | None, device: torch.device) -> None:

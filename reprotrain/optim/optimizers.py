@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 import torch
@@ -133,9 +133,26 @@ def has_modes(optimizer: torch.optim.Optimizer) -> bool:
     return all(callable(getattr(optimizer, mode, None)) for mode in ("train", "eval"))
 
 
-def switch(optimizers: Iterable[torch.optim.Optimizer], mode: Literal["train", "eval"]) -> None:
-    for optimizer in filter(has_modes, optimizers):
+def switch(optimizer: Any, mode: Literal["train", "eval"]) -> None:
+    if has_modes(optimizer):
         getattr(optimizer, mode)()
+
+
+@contextlib.contextmanager
+def mode_restored(optimizer: torch.optim.Optimizer) -> Iterator[None]:
+    """Put an optimizer's mode back. It cannot be asked for, but shows in some flag."""
+
+    def flags() -> list[bool]:
+        tables = vars(optimizer), *optimizer.param_groups
+        return [each for table in tables for each in table.values() if isinstance(each, bool)]
+
+    before = flags()
+    try:
+        yield
+    finally:
+        switch(optimizer, "train")
+        if flags() != before:
+            switch(optimizer, "eval")
 
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:

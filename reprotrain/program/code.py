@@ -28,6 +28,7 @@ from .left_out import is_sink, only_reports
 CACHED = type(functools.cache(id))  # which has no public name
 _PYTHONS = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_PYTHONS, PACKAGE, RECIPES, UNIVERSAL))
+SETS_STATE = "an assignment that outlasts the call"  # stands among the names of code that has one
 _ADDING = ("append", "extend", "add")  # as a statement, such a call tells its caller nothing
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "globals", "eval"}
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -159,13 +160,23 @@ def _summarize(code: CodeType, variables: dict[str, Any], sinks: frozenset[str])
     sinks |= {name for name in outer if is_sink(variables.get(name))}
     normalizer = _Normalizer(sinks, own - arguments - outer)
     tree = ast.Module([normalizer.visit(copy.deepcopy(each)) for each in trees], [])
+    names, reads, dotted = _names_in_tree(tree)
     return Summary(
         digest(ast.unparse(tree)),
-        *_names_in_tree(tree),
+        names | {SETS_STATE} if any(map(_sets_state, ast.walk(tree))) else names,
+        reads,
+        dotted,
         _imports(tree, variables.get("__package__")),
         normalizer.logs,
         is_empty=all(getattr(each, "body", None) == [] for each in tree.body),
     )
+
+
+def _sets_state(node: ast.AST) -> bool:
+    match node:
+        case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ast.Attribute(), ctx=ast.Store()):
+            return True
+    return isinstance(node, ast.Global | ast.Nonlocal)
 
 
 def _shape(code: CodeType) -> str:

@@ -98,9 +98,10 @@ class Scope:
             self.call.readings.append((name, _without_waiting(value, name), weight))
 
     def stop(self) -> None:
-        if self.call.purpose not in (*HOOKS, "compute", "update", "eval", "eval/score"):
+        if self.call.purpose in (*HOOKS, "compute", "update", "eval/score"):
+            self.log(STOP, 1, 1)
+        elif not self.call.purpose.startswith(("eval", "fisher")):  # which call the loss too
             raise ReprotrainError("Call self.stop() in loss, update, score or a hook.")
-        self.log(STOP, 1, 1)
 
 
 def _without_waiting(value: Any, name: str) -> SupportsFloat:

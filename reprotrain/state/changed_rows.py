@@ -124,7 +124,7 @@ class ChangedRows:
                     raise ReprotrainError(
                         f"Training draws from {row.path}, which has no seed, so no two runs would "
                         "be alike. Give it one, as in default_rng(self.config.seed) or "
-                        "env.reset(seed=self.config.seed)."
+                        "env.reset(seed=self.config.seed). One of over 100 bits is taken for none."
                     )
 
     def note_loop(self, before: Inventory, after: Inventory) -> dict[str, str | None]:

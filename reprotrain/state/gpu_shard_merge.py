@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from ..gpu.transfers import Later, ask_for, is_dense, on_host
-from .shard_merge import Changes, ForwardState, changes_between, copied, equal, same
+from .shard_merge import Changes, ForwardState, Trial, changes_between, copied, equal, same
 
 _MOST_FETCHED = 32 << 20  # bytes in a step. A larger state is compared on the GPU, after each shard
 
@@ -57,10 +57,10 @@ class GpuForwardState(ForwardState):
                     _first_of_repeats(tensor).copy_(_first_of_repeats(copy, like=tensor))
         return Later(functools.partial(changes_between, self.start, kept, _equal_on_host))
 
-    def merge(self, shards: Sequence[tuple[int, Changes]]) -> None:
+    def merge(self, shards: Sequence[tuple[int, Changes]], is_average: Trial) -> None:
         buffers = [x for _, changes in shards for x in changes.values() if isinstance(x, Tensor)]
         ask_for(buffers if len(shards) > 1 else ())
-        super().merge(shards)
+        super().merge(shards, is_average)
 
     def _agree(self, buffers: list[Tensor | None]) -> bool:
         return all(same(buffers[0], other, _equal_on_host) for other in buffers[1:])

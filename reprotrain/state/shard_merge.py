@@ -8,28 +8,30 @@ refused. All other state needs the merge that it was registered with.
 """
 
 import copy
+import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..errors import ReprotrainError
-from ..gpu.transfers import Later
+from ..gpu.transfers import Later, on_host
 from ..model import weights
 from ..program.registered import Entry, Registry
 from ..torch_private import buffer_table
 
-_MOST_FROZEN = 1 << 28  # bytes of frozen parameters that may be copied in each step
+_MOST_COPIED = 1 << 28  # bytes of parameters that may be copied in each step
 _NOTICEABLE = 1e-5  # a share that rounding does not explain
 Changes = dict[str, Any]
+Trial = Callable[[str], bool]  # tells whether the buffer of a name is a moving average
 Equal = Callable[[Tensor, Tensor], bool]
 
 
 class _Buffer(Entry):
     def __init__(self, module: nn.Module, name: str, device: torch.device, merge: Any) -> None:
-        super().__init__(module, merge or ("mean" if name.startswith(weights.RUNNING) else None))
+        super().__init__(module, merge or ("mean" if name in weights.STATISTICS else None))
         self.name, self.device = name, device
 
     def read(self) -> Tensor | None:
@@ -56,10 +58,13 @@ class ForwardState:
     """Undoes each shard's changes. Call `begin`, `put_aside` after each shard, then `merge`."""
 
     def __init__(
-        self, model: nn.Module, registry: Registry, device: torch.device, with_frozen: bool
+        self, model: nn.Module, registry: Registry, device: torch.device, with_weights: bool
     ) -> None:
-        frozen = sum(p.nbytes for p in model.parameters() if not p.requires_grad)
-        self.device, self.with_frozen = device, with_frozen and frozen <= _MOST_FROZEN
+        # The parameters that count as buffers do: the smallest, as many as may be copied.
+        by_size = sorted(model.parameters(), key=lambda p: p.nbytes) if with_weights else []
+        totals = itertools.accumulate(parameter.nbytes for parameter in by_size)
+        self.copied = {p for p, total in zip(by_size, totals, strict=True) if total <= _MOST_COPIED}
+        self.device = device
         self.entries: dict[str, Entry] = {}
         self.start: dict[str, Any] = {}
         self.has_merges = any(callable(entry.merge) for entry in registry.values())
@@ -83,8 +88,8 @@ class ForwardState:
         # An embedding with `max_norm` shortens each row that it looks up.
         renorms = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None
         for name, parameter in module.named_parameters(path, recurse=False):
-            if renorms or (self.with_frozen and not parameter.requires_grad):
-                self.entries[f"parameter {name}"] = Entry(parameter)
+            if renorms or parameter in self.copied or merges.get(id(module)):
+                self.entries[f"parameter {name}"] = Entry(parameter, merges.get(id(module)))
         if weights.has_extra_state(module):
             self.entries[f"extra state {path}.get_extra_state()"] = _ExtraState(module)
 
@@ -99,51 +104,28 @@ class ForwardState:
         """Rewind, for a caller that needs the changes only after so many shards."""
         return Later(self.rewind, at_once=True)
 
-    def merge(self, shards: Sequence[tuple[int, Changes]]) -> None:
+    def merge(self, shards: Sequence[tuple[int, Changes]], is_average: Trial) -> None:
         """Apply the (examples, changes) of each shard that was computed, in shard order."""
+        merged, examples = {}, [count for count, _ in shards]
         for name, start in self.start.items():
-            if not any(name in changes for _, changes in shards):
-                continue
-            entry = self.entries[name]
-            states = [_whole(start, changes.get(name, start)) for _, changes in shards]
-            if callable(entry.merge):
-                entry.write(entry.merge(start, states))
-            elif len(states) == 1:
-                entry.write(states[0])
-            elif entry.merge or name.startswith(("buffer", "parameter")):
-                entry.write(self._merge_tensors(name, states, [n for n, _ in shards]))
-            else:
-                raise no_merge(name)
+            if any(name in changes for _, changes in shards):
+                states = [_whole(start, changes.get(name, start)) for _, changes in shards]
+                merged[name] = self._merged(name, states, examples, is_average)
+        for name, state in merged.items():  # only now, since a trial rewinds
+            self.entries[name].write(state)
 
-    def in_dispute(self, shards: Sequence[Changes]) -> dict[str, Tensor]:
-        """Find the float buffers that lack a merge and differ by shard, as the first left them."""
-        found = {}
-        for name in dict.fromkeys(name for changes in shards for name in changes):
-            entry, start = self.entries[name], self.start[name]
-            states = [changes.get(name, start) for changes in shards]
-            is_open = isinstance(entry, _Buffer) and not entry.merge
-            if (
-                is_open
-                and all(_is_float_like(s, start) for s in states)
-                and not self._agree(states)
-            ):
-                found[name] = states[0]
-        return found
-
-    def forgets(self, name: str, usual: Tensor, compute: Callable[[], object]) -> bool:
-        """Tell a moving average from a sum or a queue: each element keeps a part of its past.
-
-        `compute` has left `usual` in the buffer, and now does the same from other starts.
-        """
-        start = self.start[name]
-        for shift in (1 + start.abs(), -1 - start.abs()):
-            self.entries[name].write(start + shift)
+    def forgets(self, name: str, compute: Callable[[], object]) -> bool:
+        """Tell a moving average from a sum or a queue: what it writes keeps a part of its past."""
+        start, ends = self.start[name], []
+        shift = 1 + start.abs()
+        for sign in (-1, 0, 1):
+            self.entries[name].write(start + sign * shift)
             compute()
-            found = self.rewind().get(name)
-            kept = (found - usual) / shift if _is_float_like(found, usual) else shift * 0
-            if not ((kept > _NOTICEABLE) & (kept < 1 - _NOTICEABLE)).all():
-                return False
-        return True
+            ends.append(self.rewind().get(name, start))
+        kept = torch.stack(ends).diff(dim=0) / shift
+        is_untouched = (ends[1] == start) & ((kept - 1).abs() < _NOTICEABLE).all(0)
+        forgets = ((kept > _NOTICEABLE) & (kept < 1 - _NOTICEABLE)).all(0)
+        return bool(forgets.any() and (forgets | is_untouched).all())
 
     def apply(self, changes: Changes) -> None:
         """Apply the changes of a step's one shard, which need no rule."""
@@ -162,32 +144,47 @@ class ForwardState:
     def _agree(self, buffers: list[Tensor | None]) -> bool:
         return all(same(buffers[0], other) for other in buffers[1:])
 
-    def _merge_tensors(self, name: str, states: list[Any], examples: list[int]) -> Any:
-        if not all(isinstance(each, Tensor | None) for each in states):
+    def _merged(self, name: str, states: list[Any], examples: list[int], is_average: Trial) -> Any:
+        entry, start = self.entries[name], self.start[name]
+        if callable(entry.merge):
+            return entry.merge(start, states)
+        if len(states) == 1:
+            return states[0]
+        if not (entry.merge or name.startswith(("buffer", "parameter"))):
             raise no_merge(name)
-        states = [None if each is None else each.to(self.device) for each in states]
-        start, first = self.start[name], states[0]
-        if self._agree(states):
-            return first
-        if any(each is None or each.shape != first.shape for each in states):
+        states = [each.to(self.device) if isinstance(each, Tensor) else each for each in states]
+        if self._agree(states) and (entry.merge or not _counts(start, states[0], examples[0])):
+            return states[0]
+        if len({each.shape if isinstance(each, Tensor) else None for each in (start, *states)}) > 1:
             raise no_merge(name)
-        if self.entries[name].merge and first.is_floating_point():
-            total = sum(each.double() * n for each, n in zip(states, examples, strict=True))
-            return torch.as_tensor(total / sum(examples)).to(first.dtype)
-        if start is None or start.shape != first.shape:
+        is_buffer = isinstance(entry, _Buffer)
+        if not entry.merge and (union := _union(start, states, not is_buffer)) is not None:
+            return union
+        is_float = isinstance(start, Tensor) and start.is_floating_point()
+        if not (is_float and (entry.merge or (is_buffer and is_average(name)))):
             raise no_merge(name)
-        merged, may_repeat = start, name.startswith("parameter")  # in a buffer it may be a count
-        for each in states:
-            is_written = each != start
-            if (is_written & (merged != start) & ((merged != each) | (not may_repeat))).any():
-                raise no_merge(name)
-            merged = torch.where(is_written, each, merged)
-        return merged
+        total = sum(each.double() * n for each, n in zip(states, examples, strict=True))
+        return torch.as_tensor(total / sum(examples)).to(states[0].dtype)
 
 
-def _is_float_like(value: Any, other: Any) -> TypeGuard[Tensor]:
-    are_tensors = isinstance(value, Tensor) and isinstance(other, Tensor)
-    return are_tensors and value.is_floating_point() and value.shape == other.shape
+def _counts(start: Any, end: Any, examples: int) -> bool:
+    """Tell whether a number has grown with a shard's examples, and so stands for a sum."""
+    is_number = all(isinstance(each, Tensor) and each.numel() == 1 for each in (start, end))
+    return (
+        is_number and examples > 1 and (on_host(end).item() - on_host(start).item()) % examples == 0
+    )
+
+
+def _union(start: Tensor, states: list[Tensor], may_repeat: bool) -> Tensor | None:
+    """Join what shards have written to a part each. Return None if they have met in an element."""
+    union = start
+    for each in states:
+        is_written = each != start
+        clashes = is_written & (union != start) & ((union != each) | (not may_repeat))
+        if clashes.any() or (is_written.all() and not may_repeat):
+            return None
+        union = torch.where(is_written, each, union)
+    return union
 
 
 def no_merge(name: str) -> ReprotrainError:

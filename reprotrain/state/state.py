@@ -19,7 +19,7 @@ from ..errors import ReprotrainError
 from ..model import weights
 from ..model.modes import modes_restored
 from ..optim.optimization import Optimization, one_or_all
-from ..optim.optimizers import parameters_of, switch
+from ..optim.optimizers import mode_restored, parameters_of, switch
 from ..processes.group import Group
 from ..program.code import Functions
 from ..program.registered import tensors_of
@@ -113,7 +113,7 @@ class State:
         # Surrounds the work that processes share, where `shared_work.py` may watch it.
         self.sharing: Callable[[], AbstractContextManager[None]] = contextlib.nullcontext
         self.functions = Functions()  # the user's, once the inventory has found them
-        self.is_moving_average: dict[str, bool] = {}  # by buffer, as a trial has shown
+        self.moving_averages: set[str] = set()  # the buffers that a trial here has shown to be such
         self.calls_loss_twice = False  # for one shard of a step
         penalties = [e.name for e in self.extensions if type(e).penalty is not Extension.penalty]
         scope_of(trainer).reserved_metrics = ("loss", *penalties)
@@ -134,27 +134,26 @@ class State:
 
     def put_in_for_scoring(self) -> None:
         """Put in the weights that are scored and shipped, if they are not the trained ones."""
-        switch((each.optimizer for each in self.optimizations.values()), "eval")
+        for each in self.optimizations.values():
+            switch(each.optimizer, "eval")
         for extension in self.extensions:
             extension.put_in_for_scoring(self)
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """Do that for a while. Then put back the very bits, whatever else has changed them."""
-        tensors = [*self.parameters(), *weights.running_statistics(self.model).values()]
-        trained = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-        try:
+        with contextlib.ExitStack() as stack:
+            for tensor in [*self.parameters(), *weights.running_statistics(self.model).values()]:
+                stack.callback(_write, tensor, tensor.detach().to("cpu", copy=True))
+            for each in self.optimizations.values():
+                stack.enter_context(mode_restored(each.optimizer))
             self.put_in_for_scoring()
             yield
-        finally:
-            switch((each.optimizer for each in self.optimizations.values()), "train")
-            for tensor, value in zip(tensors, trained, strict=True):
-                tensor.data.copy_(value)
 
     @contextlib.contextmanager
-    def in_eval_mode(self) -> Iterator[ForwardState]:
+    def in_eval_mode(self, with_weights: bool = False) -> Iterator[ForwardState]:
         """Put the model in eval mode, and afterwards its modes and all declared state back."""
-        forward_state = self.forward_state(with_frozen=True)
+        forward_state = self.forward_state(with_weights)
         forward_state.begin()
         with modes_restored(self.model):
             self.model.eval()
@@ -169,9 +168,9 @@ class State:
 
     @property
     def may_write_in_place(self) -> bool:
-        """Tell whether the user's forward pass names anything that writes to a tensor."""
-        names = self.functions.names(["loss", "forward"])
-        return any(name in ("data", "load_state_dict") or name.endswith("_") for name in names)
+        """Tell whether the user's forward pass gets past autograd, as it must to set a weight."""
+        ways = {"data", "no_grad", "load_state_dict"}
+        return not ways.isdisjoint(self.functions.names(["loss", "forward"]))
 
     def part(self, kind: type[P]) -> P:
         return next(part for part in self.parts if isinstance(part, kind))
@@ -182,9 +181,11 @@ class State:
         """Key a call at this state's counters. `task` names an earlier one, to be evaluated."""
         return calling(self.trainer, self.progress.counters(task), purpose, counter, **options)
 
-    def forward_state(self, with_frozen: bool = False) -> ForwardState:
+    def forward_state(self, with_weights: bool = False) -> ForwardState:
         kind = GpuForwardState if self.device.type == "cuda" else ForwardState
-        return kind(self.model, self.registry, self.device, with_frozen and self.may_write_in_place)
+        return kind(
+            self.model, self.registry, self.device, with_weights and self.may_write_in_place
+        )
 
     def parameters(self) -> list[Tensor]:
         """List the model's parameters, then any others that an optimizer has."""
@@ -225,3 +226,7 @@ class State:
             for part in self.parts:
                 if part.for_prediction or not only_for_prediction:
                     part.load(self, checkpoint)
+
+
+def _write(tensor: Tensor, value: Tensor) -> None:
+    tensor.data.copy_(value)

@@ -2,17 +2,21 @@
 
 A loss that counts its calls would count validation's too, and the bits would follow how often the
 run validates. A hidden state that validation leaves would be the next step's. Only results stay:
-what `score` keeps, and what is collected for a hook or in a global, if the loss does not name it.
+what is collected for whoever comes after the evaluation, if training has no part in it.
 """
+
+import re
 
 from torch import nn
 
 from ..program.backup import Backup
 from ..program.rows import Row
-from ..program.user_calls import HOOKS, LOADING
+from ..program.user_calls import LOADING
 from .attributes import Attributes
 from .changed_rows import changes_between
 from .state import State
+
+_READERS = ("on_epoch_end", "on_finish")
 
 
 class Traces:
@@ -23,7 +27,6 @@ class Traces:
         self.before = self.attributes.glance(state)
         functions = state.functions
         self.of_training = functions.names([*LOADING, "loss"])
-        self.of_hooks = functions.names(HOOKS)
         named = self.of_training | functions.names(["eval_step", "eval_batches"])
         large = [
             path
@@ -50,7 +53,18 @@ class Traces:
             self.backup.restore(now, spared=(now.rows.keys() | self.before.rows.keys()) - paths)
 
     def _is_result(self, row: Row) -> bool:
-        if row.root in ("model", "data"):
-            return row.root == "data"  # each split has its own, and may keep a cache
-        is_wanted = row.root == "code" or bool(row.names & self.of_hooks)
-        return is_wanted and not row.names & self.of_training
+        """Tell whether a row that the evaluation has changed is to stay so."""
+        trainer, functions, built = self.state.trainer, self.state.functions, self.attributes.built
+        if row.root == "data":
+            return row.path.startswith("eval_data")  # which may keep a cache
+        # From the compiled code, since the inventory leaves out `on_finish` and what only reports.
+        codes = (getattr(getattr(trainer, name), "__code__", None) for name in _READERS)
+        later = {name for each in codes if each for name in each.co_names}
+        words = set(re.findall(r"\w+", row.path)[1:])
+        if row.root == "model" or row.names & self.of_training:
+            is_as_built = self.before.digests.get(row.path) == built.digests.get(row.path)
+            return is_as_built and not words.isdisjoint(later)
+        is_taken = row.owner is not None and row.current() is not row.value  # by `score`
+        is_only_written = not row.names & built.code.reads
+        is_read_later = not words.isdisjoint(later | functions.names(later))
+        return is_read_later or is_taken or is_only_written or row.root == "code"

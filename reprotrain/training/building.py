@@ -8,7 +8,7 @@ CPU, whatever the device. Stored values are then loaded strictly into what they 
 import contextlib
 import inspect
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -49,7 +49,7 @@ def initial_state(trainer: TrainerProtocol, data: Data, parent: Checkpoint | Non
     if parent is None:
         _begin_optimizing(state, data)
     else:
-        with _inheriting(state, model_state(parent)) as new:
+        with _inheriting(state, model_state(parent), parent.tree(Registered.name)) as new:
             _begin_optimizing(state, data)
             with state.calling("inherit"):
                 for part in state.parts:
@@ -153,7 +153,7 @@ def begin_next_task(state: State, previous: PreviousTask, data: Data) -> None:
     state.progress.begin_next_task()
     state.model, state.optimizations = nn.Module(), {}  # to make room on the device
     state.model = _build_model(state.trainer, state.progress)
-    with _inheriting(state, previous.weights):
+    with _inheriting(state, previous.weights, previous.registered):
         _begin_optimizing(state, data)
         with state.calling("inherit", state.progress.task):
             for name in (name for name in previous.moments if name in state.optimizations):
@@ -163,9 +163,15 @@ def begin_next_task(state: State, previous: PreviousTask, data: Data) -> None:
 
 
 @contextlib.contextmanager
-def _inheriting(state: State, stored: Mapping[str, Any]) -> Iterator[list[str]]:
+def _inheriting(
+    state: State, stored: Mapping[str, Any], registered: Collection[str]
+) -> Iterator[list[str]]:
     """Start the model from earlier weights, and yield what is new. Its copies follow in the end."""
-    others = {name: entry.target for name, entry in state.registry.items() if entry.with_model}
+    others = {
+        name: entry.target
+        for name, entry in state.registry.items()
+        if entry.with_model and (name.startswith(HELD) or name not in registered)
+    }
     for name, part in state.model.named_children():
         if is_frozen(part) and not any(key.startswith(f"{name}.") for key in stored):
             others[f"{name}."] = part
@@ -229,9 +235,9 @@ def _settle_held(
         registry.pop(HELD + name, None)
     with copies_following(model, made) as copies:
         weights.widen(model, dtype_of(trainer.config.trainer))
-    for name in copies if inherits else ():
-        if id(made[name]) not in registry.target_ids():
-            registry.add(HELD + name, made[name], None)
+    for name, copy in copies.items() if inherits else ():
+        if id(copy) not in registry.target_ids():
+            registry.add(HELD + name, copy, None)
     register_held(trainer, made, set(model.parameters()))
 
 
@@ -240,7 +246,8 @@ def _build_optimizations(state: State) -> dict[str, Optimization]:
     with state.calling("optimizer", progress.task):
         optimizers = optimizers_for(trainer, state.model)
         schedules = {k: trainer.build_scheduler(v, progress.horizon) for k, v in optimizers.items()}
-        switch(optimizers.values(), "train")
+        for optimizer in optimizers.values():
+            switch(optimizer, "train")
     state.registry.sealed = True
     scope_of(trainer).optimizer_names = tuple(name for name in optimizers if name != ONLY)
     is_scaled = state.config.trainer.precision == "fp16"

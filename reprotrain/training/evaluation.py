@@ -23,7 +23,8 @@ from ..errors import ReprotrainError
 from ..losses.terms import has_nothing, terms_of, with_total
 from ..losses.whole_batch import resolved
 from ..processes.group import Group
-from ..program.user_calls import Counts, TrainerProtocol, as_number, overrides, scope_of
+from ..program.code import SETS_STATE
+from ..program.user_calls import LOADING, Counts, TrainerProtocol, as_number, overrides, scope_of
 from ..progress_bars import counting
 from ..state.state import State
 from ..state.traces import Traces
@@ -51,7 +52,7 @@ _Compute = Callable[[int], _Evaluated | None]  # evaluates the batch of a number
 
 
 class _NotShareable(Exception):
-    """A batch has changed something that the next may read, or needs derivatives."""
+    """A batch has changed something that the next may read, or has failed."""
 
 
 def evaluate(
@@ -59,7 +60,8 @@ def evaluate(
 ) -> dict[str, float]:
     """Score a split of a task, by default of the state's own."""
     one_pass = functools.partial(_one_pass, state, data, split, group, task)
-    if group.size > 1:
+    names = state.functions.names([*LOADING, "loss", "eval_step"])
+    if group.size > 1 and SETS_STATE not in names:
         with contextlib.suppress(_NotShareable):
             return one_pass(is_shared=True)
     try:
@@ -128,11 +130,8 @@ def _shared(
     starts = [0, *range(group.size, count, _ROUND * group.size)]
     for first, end in zip(starts, [*starts[1:], count], strict=True):
         mine: list[_Evaluated | None] | None = None
-        try:
+        with contextlib.suppress(Exception):  # if it is no fault of the sharing, it comes again
             mine = [*map(compute, range(first + group.rank, end, group.size))]
-        except RuntimeError as error:
-            if not lacks_a_graph(error):
-                raise
         if (first == 0 or end == count) and has_changed():
             mine = None
         for theirs, read in group.gather((mine, inputs.unsent())):

@@ -81,10 +81,11 @@ class Backward:
             compiling.Compiled(state.model).training if config.compile else contextlib.nullcontext
         )
         self.on_gpu = state.device.type != "cpu"
-        self.forward_state = state.forward_state(with_frozen=config.shards > 1)
+        self.forward_state = state.forward_state(with_weights=config.shards > 1)
         # Any other parameter that a forward pass changes shows in the digest. A GPU waits for that.
         self.digest = WeightsDigest(self.parameters)
         self.is_watching = state.may_write_in_place if self.on_gpu else bool(state.functions)
+        self.averages: dict[str, bool] = {}  # by buffer, what all processes have heard of its trial
         # Whether the shards' changes to the state need a rule, and whether they are put aside.
         self.merges = config.shards > 1 or self.forward_state.has_merges
         self.rewinds = bool(self.forward_state.entries) and (self.merges or repeatable)
@@ -105,41 +106,41 @@ class Backward:
                 self.state.calls_loss_twice = True
                 self._second_pass(functions, reports, batch, phase)
             if before is not None and self.digest() != before:
-                raise no_merge("weights of a layer, say model.layer.weight")
+                raise no_merge("parameter of some layer, model.LAYER.*")
             # Go on from the last shard's draws, as an optimizer's hook would in a plain loop.
             if reports and reports[-1].generators is not None:
                 set_generator_states(reports[-1].generators, self.state.device)
             return reports
 
-    def find_moving_averages(
-        self, batch: SharedBatch, phase: Phase, reports: list[ShardReport]
-    ) -> None:
-        """Try out each buffer on which the shards disagree, before the weights move on."""
-        state, declared = self.state, self.forward_state
-
-        def compute_again() -> None:
-            traces, first = Traces(state), batch.mine[reports[0].number]
-            with generators_restored(state.device), self._computing(first, phase):
-                traces.put_back()
-
-        changes = [report.changes() for report in reports] if self.rewinds else []
-        for name, usual in declared.in_dispute(changes).items():
-            if reports[0].number in batch.mine and name not in state.is_moving_average:
-                state.is_moving_average[name] = declared.forgets(name, usual, compute_again)
-            if any(self.group.gather(state.is_moving_average.get(name))):
-                declared.entries[name].merge = "mean"
-
-    def merge(self, reports: list[ShardReport]) -> list[Reading]:
+    def merge(self, batch: SharedBatch, phase: Phase, reports: list[ShardReport]) -> list[Reading]:
         """Take over the changes that the shards made to the state."""
         if not reports or not self.rewinds:
             return []
-        last = reports[-1]
+        last, first = reports[-1], batch.mine.get(reports[0].number)
         with self.state.calling("merge", examples=len(last.indices), keys="none") as logged:
             if self.merges:
-                self.forward_state.merge([(len(r.indices), r.changes()) for r in reports])
+                shards = [(len(report.indices), report.changes()) for report in reports]
+                self.forward_state.merge(shards, functools.partial(self._is_average, first, phase))
             else:
                 self.forward_state.apply(last.changes())
         return logged
+
+    def _is_average(self, shard: Shard | None, phase: Phase, name: str) -> bool:
+        """Try a buffer out, on the process that has the shard. A no ends the run."""
+        state = self.state
+
+        def compute() -> None:
+            assert shard is not None
+            traces, fresh = Traces(state), shard._replace(batch=copied(shard.batch))
+            with generators_restored(state.device), self._computing(fresh, phase):
+                traces.put_back()
+
+        if name not in self.averages:
+            is_new = shard is not None and name not in state.moving_averages
+            if is_new and self.forward_state.forgets(name, compute):
+                state.moving_averages.add(name)
+            self.averages[name] = any(self.group.gather(name in state.moving_averages))
+        return self.averages[name]
 
     def _summed(
         self, batch: SharedBatch, compute: Callable[[Shard], ShardReport]

@@ -6,16 +6,18 @@ both repeat. So the first kind is registered and trained, and the second follows
 """
 
 import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..errors import ReprotrainError
+from ..model.weights import widen
 from ..optim.optimizers import parameters_of
 from ..program.registered import HELD, tensors_of
-from ..program.user_calls import HOOKS, TrainerProtocol, scope_of
+from ..program.user_calls import HOOKS, TrainerProtocol, overrides, scope_of
 from ..state.attributes import Attributes
 from ..state.roots import inventory_of
 from ..state.shard_merge import same
@@ -28,6 +30,9 @@ def register_held(
 ) -> None:
     """Register those attributes that the loss names, if they have parameters to train."""
     registry = scope_of(trainer).registry
+    for module in (each for each in attributes.values() if isinstance(each, nn.Module)):
+        if trainer.config.trainer.precision == "fp64":
+            widen(module, torch.float64)
     taken = {*taken, *registered_parameters(trainer), *_optimized(vars(trainer).values())}
     if found := {k: v for k, v in attributes.items() if not taken.issuperset(_learning(v))}:
         named = inventory_of(trainer, None).code.functions.names(["loss"])
@@ -60,16 +65,17 @@ class Untrained:
         built = state.part(Attributes).built
         named = {r.value: path for path, r in built.rows.items() if type(r.value) is nn.Parameter}
         named |= {p: f"model.{name}" for name, p in state.model.named_parameters()}
-        taken = _optimized(row.value for row in built.rows.values()) | set(state.optimized())
+        optimizers = [row.value for row in built.rows.values() if row.root != "model"]
+        self.state, self.by_others = state, _optimized(optimizers) - set(state.optimized())
+        taken = self._taken()
         moves_by_hand = {"grad", "add_param_group"} & state.functions.names(["update", *HOOKS])
-        self.state = state
         self.names = {} if moves_by_hand else {p: k for p, k in named.items() if p not in taken}
         for parameter in self.names:
             parameter.grad = None
 
     def check(self) -> None:
         moved = [parameter for parameter in self.names if parameter.grad is not None]
-        taken = set(self.state.optimized()) if moved else ()  # a hook may have added some
+        taken = self._taken() if moved else ()  # a hook may have added some
         if names := [self.names[parameter] for parameter in moved if parameter not in taken]:
             raise ReprotrainError(
                 f"The loss has a gradient for {', '.join(names[:4])}, which no optimizer trains. "
@@ -77,25 +83,39 @@ class Untrained:
                 ".requires_grad_(False)."
             )
 
+    def _taken(self) -> set[Tensor]:
+        state = self.state
+        if overrides(state.trainer, "build_optimizer"):
+            return self.by_others.union(state.optimized())
+        # A teacher that a hook puts in eval mode is in the default optimizer, and is not meant.
+        meant = {*state.model.parameters(), *registered_parameters(state.trainer)}
+        return self.by_others | meant.intersection(state.optimized())
+
 
 @contextlib.contextmanager
-def copies_following(model: nn.Module, others: Mapping[str, Any]) -> Iterator[list[str]]:
-    """Yield the names of the copies of the model or of a part. Then give them its new weights."""
+def copies_following(model: nn.Module, others: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield, by name, the copies of the model or of a part. Then give them its new weights."""
     parts = list(model.modules()) if others else []
     originals = [each for part in parts for each in (_tensors(part), [*part.parameters()])]
-    found = {
-        name: (tensors, original)
-        for name, tensors in zip(others, map(_tensors, others.values()), strict=True)
-        if any(
-            bool((t.flatten() != t.flatten()[:1]).any()) for t in tensors
-        )  # constants are alike anyway
-        for original in reversed(originals)
-        if len(original) == len(tensors) and all(map(_is_a_copy, tensors, original))
-    }
-    yield list(found)
-    for tensors, original in found.values():
-        for tensor, source in zip(tensors, original, strict=True):
-            tensor.data = source.detach().to(tensor.device, copy=True)
+    copies, pairs, waiting = {}, [], list(others.items())
+    own = model.state_dict(keep_vars=True) if others else {}
+    for name, other in waiting:
+        tensors = _tensors(other)
+        by_name = [[own.get(key, ()) for key in other]] if isinstance(other, dict) else []
+        sources = (
+            each for each in (*originals, *map(_tensors, by_name)) if _is_a_copy(tensors, each)
+        )
+        if found := next(sources, None):
+            copies[name] = other
+            pairs += [(t, of, t.dtype == of.dtype) for t, of in zip(tensors, found, strict=True)]
+        elif not any(other is part for part in parts):  # it may wrap a copy, or hold one
+            inner = tree_leaves([other, getattr(other, "__dict__", None)])
+            modules = (each for each in inner if isinstance(each, nn.Module) and each is not other)
+            waiting += [(f"{name}/{number}", each) for number, each in enumerate(modules)]
+    yield copies
+    for tensor, original, has_its_type in pairs:
+        dtype = original.dtype if has_its_type else tensor.dtype
+        tensor.data = original.detach().to(tensor.device, dtype, copy=True)
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -103,6 +123,13 @@ def _tensors(value: Any) -> list[Tensor]:
     return [t for t in tree_leaves(value) if isinstance(t, Tensor) and not t.is_sparse]
 
 
-def _is_a_copy(tensor: Tensor, original: Tensor) -> bool:
-    is_apart = tensor.data_ptr() != original.data_ptr()
-    return is_apart and tensor.shape == original.shape and same(tensor.cpu(), original.cpu())
+def _is_a_copy(tensors: Sequence[Tensor], originals: Sequence[Tensor]) -> bool:
+    """Compare two lists by their values, in any type. Constants are alike without being copies."""
+    return (
+        [t.shape for t in tensors] == [t.shape for t in originals]
+        and all(
+            t.data_ptr() != of.data_ptr() and same(t.cpu(), of.to("cpu", t.dtype))
+            for t, of in zip(tensors, originals, strict=True)
+        )
+        and any(bool((t.flatten() != t.flatten()[:1]).any()) for t in tensors)
+    )

@@ -13,17 +13,20 @@ from ..data.datasets import Data
 from ..data.leaks import check_splits
 from ..data.stream import Stream
 from ..data.stream_batches import StreamSource
+from ..determinism.flags import dtype_of
 from ..errors import ReprotrainError, suggestion
 from ..log import log
-from ..model.modes import lent_to_a_hook
+from ..model import weights
+from ..model.modes import after_thawing, lent_to_a_hook
 from ..optim.optimization import Interval, Optimization
 from ..processes.group import Group
-from ..program.user_calls import HOOKS, overrides, scope_of
+from ..program.user_calls import HOOKS, overrides
 from ..state.attributes import Attributes
 from ..state.best import Validation, usual_mode
 from ..state.offload import offloaded
 from ..state.progress import EpochRecord, Scores
 from ..state.state import State
+from ..state.traces import Traces
 from .building import PreviousTask, begin_next_task
 from .evaluation import evaluate, with_derived
 from .loop_events import EpochClosed, Event, TaskEnding, Validated
@@ -42,7 +45,8 @@ class Stages:
         self.workers = 0
         self.watch_loading: WatchLoading | None = None  # if a step may change what they read
         self.progress, self.config = state.progress, state.config
-        self.hooks = {name for name in HOOKS if overrides(state.trainer, name)}
+        hooks = (name for name in HOOKS if overrides(state.trainer, name))
+        self.hooks = {name: state.functions.names([name]) for name in hooks}  # with what they name
         # Kept, since reading it off the validations at each step would slow a long run.
         self.stopped_early = state.progress.stopped_early(state.config)
 
@@ -58,18 +62,19 @@ class Stages:
             )
         for extension in self.state.extensions:
             extension.check(self.state)
-        if self.progress.step:
-            return
         has_direction = rule.mode != "auto" or usual_mode(rule.metric)
-        if (is_scored or self._is_scored_by_logs) and not has_direction:
+        if (is_scored or self._is_scored_by_logs) and not (
+            has_direction or self.progress.validations
+        ):
             raise ReprotrainError(
                 f"Is a higher '{rule.metric}' better, or a lower one? Its name does not tell. "
                 "Set validation.mode=max or validation.mode=min."
             )
-        for task in tasks:
-            check_splits(self.data, task)
-        attributes = self.state.part(Attributes)  # which reading examples may have changed
-        scope_of(self.state.trainer).backup.restore(attributes.glance(self.state))
+        if not self.progress.step and self.data.drawn:
+            traces = Traces(self.state)  # reading examples may change something
+            for task in tasks:
+                check_splits(self.data, task)
+            traces.put_back()
 
     def with_best(self, work: Callable[[State], T]) -> T:
         """Call a function on the state at the best step, once a task's steps are over."""
@@ -188,7 +193,7 @@ class Stages:
     def _is_scored_by_logs(self) -> bool:
         """Tell whether a metric that the user logs, such as a return, stands in for validation."""
         code, metric = self.state.part(Attributes).built.code, self.config.validation.metric
-        is_logged = metric != "loss" and (metric in code.logs or metric in code.names)
+        is_logged = metric != "loss" and (metric in code.logs or "log" in code.names)
         return is_logged and self.data.get(self.progress.task, "valid") is None
 
     def _score_tasks(self, best: State) -> Scores:
@@ -223,10 +228,17 @@ class Stages:
         state = self.state
         if name in self.hooks:
             arguments = [] if metrics is None else [metrics()]
-            before = dict(vars(state.trainer))
-            with state.calling(name, counter) as logged, lent_to_a_hook(state.model):
+            before, names = dict(vars(state.trainer)), self.hooks[name]
+            may_thaw = not names.isdisjoint(("requires_grad", "requires_grad_"))
+            frozen = (
+                [p for p in state.model.parameters() if not p.requires_grad] if may_thaw else []
+            )
+            with state.calling(name, counter) as logged, lent_to_a_hook(state.model, names):
                 getattr(state.trainer, name)(state.model, *arguments)
             self.progress.meter.add(logged)
+            if any(parameter.requires_grad for parameter in frozen):
+                after_thawing(state.model)
+                weights.widen(state.model, dtype_of(self.config.trainer))
             for key, old in before.items():
                 if vars(state.trainer).get(key) is not old and self.data.holds(old):
                     raise ReprotrainError(

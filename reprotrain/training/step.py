@@ -119,10 +119,9 @@ class Step:
         with state.sharing():
             reports = self.backward.gradients(batch, phase)
         self.untrained.check()
-        self.backward.find_moving_averages(batch, phase, reports)
         logged += [reading for report in reports for reading in report.logged]
         if not phase.has_closure:
-            logged += self.backward.merge(reports)
+            logged += self.backward.merge(batch, phase, reports)
         keys = "all" if self.keys_update or not reports else "none"
         with state.calling("update", state.progress.step, keys=keys, variant=phase.key) as own:
             found = self._update(batch, phase, reports)
@@ -133,7 +132,7 @@ class Step:
                     optimization.end_step()
         logged += own
         if phase.has_closure:  # only now, since all of its calls must see the same buffers
-            logged += self.backward.merge(reports)
+            logged += self.backward.merge(batch, phase, reports)
         return found
 
     def _update(self, batch: SharedBatch, phase: Phase, reports: list[ShardReport]) -> _Losses:
