@@ -291,6 +291,10 @@ def misses_cublas_workspace(error: RuntimeError) -> bool:
     return "CUBLAS_WORKSPACE_CONFIG" in str(error)
 
 
+def mixes_half_and_float(error: RuntimeError) -> bool:
+    return "float" in str(error).lower() and any(h in str(error) for h in ("BFloat16", "Half"))
+
+
 def lacks_a_graph(error: BaseException) -> bool:
     """Tell whether a derivative was asked of something that was computed under `no_grad`."""
     return isinstance(error, RuntimeError) and "does not require grad" in str(error)

@@ -118,7 +118,7 @@ def test_a_generated_program_agrees_with_the_plain_loop_or_is_refused_at_once(fi
     [
         (building, "start_training", torch.nn.Module.train),  # undoes a layer's eval mode
         (Traces, "put_back", lambda self, keeps_results=False: None),
-        (ForwardState, "forgets", lambda self, name, compute: True),  # averages a queue
+        (ForwardState, "forgets", lambda self, name, compute: False),  # refuses a moving average
     ],
 )
 def test_the_oracle_notices_a_planted_fault(owner, name, fault):

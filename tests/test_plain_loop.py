@@ -16,7 +16,8 @@ from safetensors.torch import load_file
 from torch import nn
 from torch.utils import data as torch_data
 from torch.utils.data import DataLoader, TensorDataset, random_split
-from torchmetrics import MeanAbsoluteError, SpearmanCorrCoef
+from torchmetrics import MeanAbsoluteError, MetricCollection, SpearmanCorrCoef
+from torchmetrics.classification import MulticlassF1Score, MulticlassPrecision
 from torchmetrics.functional import mean_absolute_error, spearman_corrcoef
 from toys import Toy, fit_until, outcome, result_of
 
@@ -216,6 +217,13 @@ class Halved(Fixed):
 def test_half_weights_are_trained_as_their_values_in_float32_are():
     widened = fixed_with(build_model=lambda self: Fixed.build_model(self).bfloat16().float())
     assert Halved().fit()["fingerprint"] == widened("widened").fit()["fingerprint"]
+
+
+def test_inputs_that_are_cast_to_half_get_the_cure():
+    cls = type("Mine", (Halved,), {"loss": lambda self, m, batch: m(batch[0].bfloat16()).mean()})
+    with pytest.raises(RuntimeError, match=r"trainer\.precision=bf16"):
+        cls().fit()
+    assert cls("cured", precision="bf16").fit()["step"] == 12
 
 
 def test_half_weights_that_a_hook_thaws_are_widened_then():
@@ -467,6 +475,49 @@ def test_torchmetrics_gives_its_own_scores_on_one_process_and_on_two(cls):
         pair = epoch.model()(POINTS[80:]), ROWS[80:][1]
         assert epoch.metrics["valid/loss"] == pytest.approx(mean_absolute_error(*pair).item())
         assert epoch.metrics["valid/rho"] == pytest.approx(spearman_corrcoef(*pair).item())
+
+
+@pytest.mark.parametrize("in_a_hook", [False, True])
+def test_a_collection_whose_metrics_share_their_state_does_too(in_a_hook):
+    def collection():
+        return MetricCollection({"f1": MulticlassF1Score(2), "precision": MulticlassPrecision(2)})
+
+    def signs(model, batch):
+        return (model(batch[0]) > 0).long().flatten(), (batch[1] > 1).long().flatten()
+
+    class Collecting(Fixed):
+        def build_model(self):
+            return nn.ModuleDict({"net": super().build_model(), "metrics": collection()})
+
+        def loss(self, model, batch):
+            return super().loss(model.net, batch)
+
+        def eval_step(self, model, batch):
+            model.metrics.update(*signs(model.net, batch))
+            return self.loss(model, batch)
+
+        def report(self, metrics):
+            self.log("precision", metrics.compute()["precision"])
+            metrics.reset()
+
+    class InAHook(Collecting):
+        def on_epoch_end(self, model, metrics):
+            self.report(model.metrics)
+
+    class InScore(Collecting):
+        def build_model(self):
+            self.model = super().build_model()
+            return self.model
+
+        def score(self, outputs):
+            self.report(self.model.metrics)
+            return super().score(outputs)
+
+    cls, name = (InAHook, "precision") if in_a_hook else (InScore, "valid/precision")
+    Child(lambda: cls(shards=2, procs=2).fit()).ok()
+    for epoch in cls(shards=2):
+        expected = collection()(*signs(epoch.model().net, ROWS[80:]))["precision"].item()
+        assert epoch.metrics[name] == pytest.approx(expected)
 
 
 def test_a_metric_of_training_counts_no_validation_and_resumes():

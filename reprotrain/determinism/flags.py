@@ -20,6 +20,7 @@ from ..torch_private import (
     attention_order,
     lacks_deterministic_kernel,
     misses_cublas_workspace,
+    mixes_half_and_float,
     set_attention_order,
 )
 from .keys import generators_restored
@@ -34,6 +35,7 @@ This operation may give other bits each time, so it cannot be part of a run. The
   cross_entropy over [N, C, ...]: give it logits.movedim(1, -1).flatten(0, -2) and target.flatten()
   adaptive pooling: mean or amax over the dimensions, or pooling with a fixed kernel
   any other, such as ctc_loss or grid_sample: compute it on .cpu() tensors, and move that back"""
+_HALF_CURE = "Weights are trained in float32. To compute in half, set trainer.precision=bf16."
 _WORKSPACE, _USUAL = "CUBLAS_WORKSPACE_CONFIG", ":4096:8"
 _WORKSPACE_CURE = (
     f"The program has used the GPU before it created a trainer. Set {_WORKSPACE}={_USUAL} before "
@@ -103,6 +105,8 @@ def deterministic_mode(config: TrainerConfig, device: torch.device) -> Iterator[
             notes = getattr(error, "__notes__", [])
             if lacks_deterministic_kernel(error) and _REWRITES not in notes:
                 error.add_note(_REWRITES)
+            if mixes_half_and_float(error) and config.precision not in HALVES:
+                error.add_note(_HALF_CURE)
             if misses_cublas_workspace(error):
                 error.add_note(_WORKSPACE_CURE)
             raise

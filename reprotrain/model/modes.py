@@ -28,16 +28,20 @@ def _as_loaded(part: nn.Module, is_root: bool = False, is_within: bool = False) 
 @contextlib.contextmanager
 def lent_to_a_hook(model: nn.Module, names: Collection[str]) -> Iterator[None]:
     """Keep the modes that a hook sets, unless it has switched the whole model to look at it."""
-    before = _in_eval_mode(model)
+    before, by_the_model = _in_eval_mode(model), set[nn.Module]()
     # What a model's own `train` keeps in eval mode is asked of it anew after the hook.
-    with modes_restored(model) if before else contextlib.nullcontext():
-        by_the_model = _in_eval_mode(model.train()) if before else before
+    has_own_train = any(type(layer).train is not nn.Module.train for layer in model.modules())
+    if before and has_own_train:
+        with modes_restored(model):
+            by_the_model = _in_eval_mode(model.train())
     yield
     left = _in_eval_mode(model)
     if model in left - before and left == _in_eval_mode(model.eval()):
         left = before
     elif "eval" in names and left < before and left <= by_the_model:
         left = before & _frozen_layers(model)
+    elif left == before and not has_own_train:
+        return
     _train_except(model, left - by_the_model)
 
 
@@ -57,9 +61,7 @@ def modes_restored(model: nn.Module) -> Iterator[None]:
 
 
 def _train_except(model: nn.Module, layers: set[nn.Module]) -> None:
-    model.train()
-    if layers:
-        _set_modes(model, _in_eval_mode(model) | layers)
+    _set_modes(model, _in_eval_mode(model.train()) | layers)
 
 
 def _set_modes(model: nn.Module, in_eval_mode: Collection[nn.Module]) -> None:

@@ -67,7 +67,6 @@ class ForwardState:
         self.device = device
         self.entries: dict[str, Entry] = {}
         self.start: dict[str, Any] = {}
-        self.has_merges = any(callable(entry.merge) for entry in registry.values())
         roots, done = {"model": model}, set[nn.Module]()
         merges = {id(entry.target): entry.merge for entry in registry.values()}
         for name, entry in registry.items():
@@ -126,11 +125,6 @@ class ForwardState:
         is_untouched = (ends[1] == start) & ((kept - 1).abs() < _NOTICEABLE).all(0)
         forgets = ((kept > _NOTICEABLE) & (kept < 1 - _NOTICEABLE)).all(0)
         return bool(forgets.any() and (forgets | is_untouched).all())
-
-    def apply(self, changes: Changes) -> None:
-        """Apply the changes of a step's one shard, which need no rule."""
-        for name, change in changes.items():
-            self.entries[name].write(_whole(self.start[name], change))
 
     def _read(self) -> dict[str, Any]:
         return {name: entry.read() for name, entry in self.entries.items()}

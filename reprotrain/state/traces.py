@@ -48,7 +48,9 @@ class Traces:
         """Put back what has changed. To keep results, only what had at the last look."""
         if not keeps_results:
             self.look()
-        if paths := {r.path for r in self.changed if not (keeps_results and self._is_result(r))}:
+        # An attribute stays or goes back as a whole, since its parts may rely on each other.
+        kept = {_outermost(row) for row in self.changed if keeps_results and self._is_result(row)}
+        if paths := {row.path for row in self.changed if _outermost(row) not in kept}:
             now = self.attributes.glance(self.state)
             self.backup.restore(now, spared=(now.rows.keys() | self.before.rows.keys()) - paths)
 
@@ -64,7 +66,11 @@ class Traces:
         if row.root == "model" or row.names & self.of_training:
             is_as_built = self.before.digests.get(row.path) == built.digests.get(row.path)
             return is_as_built and not words.isdisjoint(later)
-        is_taken = row.owner is not None and row.current() is not row.value  # by `score`
+        is_taken = row.owner is trainer and row.current() is not row.value  # by `score`
         is_only_written = not row.names & built.code.reads
         is_read_later = not words.isdisjoint(later | functions.names(later))
         return is_read_later or is_taken or is_only_written or row.root == "code"
+
+
+def _outermost(row: Row) -> tuple[str, ...]:
+    return tuple(re.split(r"[.\[]", row.path)[:2])

@@ -86,9 +86,9 @@ class Backward:
         self.digest = WeightsDigest(self.parameters)
         self.is_watching = state.may_write_in_place if self.on_gpu else bool(state.functions)
         self.averages: dict[str, bool] = {}  # by buffer, what all processes have heard of its trial
-        # Whether the shards' changes to the state need a rule, and whether they are put aside.
-        self.merges = config.shards > 1 or self.forward_state.has_merges
-        self.rewinds = bool(self.forward_state.entries) and (self.merges or repeatable)
+        has_merges = any(callable(entry.merge) for entry in state.registry.values())
+        is_put_aside = config.shards > 1 or has_merges or repeatable  # what a shard changes
+        self.rewinds = bool(self.forward_state.entries) and is_put_aside
 
     def gradients(self, batch: SharedBatch, phase: Phase) -> list[ShardReport]:
         """Leave the whole batch's gradient on the parameters. Return every shard's report."""
@@ -118,11 +118,8 @@ class Backward:
             return []
         last, first = reports[-1], batch.mine.get(reports[0].number)
         with self.state.calling("merge", examples=len(last.indices), keys="none") as logged:
-            if self.merges:
-                shards = [(len(report.indices), report.changes()) for report in reports]
-                self.forward_state.merge(shards, functools.partial(self._is_average, first, phase))
-            else:
-                self.forward_state.apply(last.changes())
+            shards = [(len(report.indices), report.changes()) for report in reports]
+            self.forward_state.merge(shards, functools.partial(self._is_average, first, phase))
         return logged
 
     def _is_average(self, shard: Shard | None, phase: Phase, name: str) -> bool:
