@@ -415,7 +415,7 @@ def test_a_buffer_that_has_a_right_merge_is_as_with_one_shard(change):
 )
 def test_one_that_has_none_is_refused_at_once_with_the_line_to_add(change):
     with pytest.raises(ReprotrainError, match=r'self\.register\("name", model.*merge='):
-        (trainer := with_a_buffer(change)(shards=2)).fit()
+        (trainer := with_a_buffer(change)(shards=2, batch_size=8)).fit()
     assert trainer.step == 0
 
 

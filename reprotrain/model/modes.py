@@ -1,4 +1,4 @@
-"""Train and eval modes are the user's, but for two that nobody means to train in.
+"""Train and eval modes are the user's, but for those that nobody means to train in.
 
 `model.train()` before each epoch would undo a frozen backbone's `eval()`, and its BatchNorm would
 learn. Never calling it would train without dropout after `from_pretrained`, or after a hook that

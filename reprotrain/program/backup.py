@@ -28,17 +28,9 @@ _SMALL = 1 << 20  # bytes up to which a value is copied without being asked for
 class Backup:
     """Keeps each row's object, and a copy of its content if that is small or among `large`."""
 
-    def __init__(
-        self,
-        inventory: Inventory | None = None,
-        large: Collection[str] = (),
-        with_model: bool = False,
-    ) -> None:
+    def __init__(self, inventory: Inventory | None = None, large: Collection[str] = ()) -> None:
         rows = inventory.rows if inventory else {}
-        self.rows = {
-            path: row for path, row in rows.items() if with_model or not _is_the_models(row)
-        }
-        self.with_model = with_model
+        self.rows = {path: row for path, row in rows.items() if self.covers(row)}
         self.digests = inventory.digests if inventory else {}
         self.objects = {id(row.value) for row in self.rows.values()}
         self.copies: dict[str, Encoded] = {}
@@ -46,6 +38,10 @@ class Backup:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Backup, ()  # a copy of the trainer has other objects
+
+    def covers(self, row: Row) -> bool:
+        """Leave out the model's rows, since it is built anew: a copy would fill its device."""
+        return row.root != "model" and not (row.alias_of or "").startswith(("model", "optimizer"))
 
     def copy(self, paths: Collection[str]) -> None:
         """Copy the content of further rows, which must still be as they were."""
@@ -58,20 +54,15 @@ class Backup:
     def restore(self, now: Inventory, spared: Collection[str] = ()) -> None:
         """Delete the rows that are new, and put back those that have changed."""
         for path, row in now.rows.items():
-            is_new = (
-                path not in self.rows
-                and path not in spared
-                and (self.with_model or not _is_the_models(row))
-            )
+            is_new = path not in self.rows and path not in spared and self.covers(row)
             if is_new and id(row.owner) in self.objects and row.parent is not None:
                 assign(row.owner, row.key, ABSENT)
         for path, row in self.rows.items():
             if path in spared or not (path in now.rows or row.parent in self.rows):
                 continue
             is_same = path in now.rows and now.rows[path].value is row.value
-            if path in self.copies and not (
-                is_same and now.digests.get(path) == self.digests.get(path)
-            ):
+            is_as_it_was = is_same and now.digests.get(path) == self.digests.get(path)
+            if path in self.copies and not is_as_it_was:
                 overwritten(row.value, self.copies[path].decoded_copy())
             if row.owner is not None and not is_same and not _is_method(row):
                 assign(row.owner, row.key, row.value)
@@ -114,8 +105,3 @@ def _kind(numbers: Any) -> tuple[Any, ...]:
 
 def _is_method(row: Row) -> bool:
     return isinstance(row.owner, type) and (callable(row.value) or type(row.value) is tuple)
-
-
-def _is_the_models(row: Row) -> bool:
-    """Tell whether a row is the model's, which is built anew: a copy would fill its device."""
-    return row.root == "model" or (row.alias_of or "").startswith(("model", "optimizer"))

@@ -38,6 +38,7 @@ from ..state.attributes import Attributes
 from ..storage.checkpoint import Checkpoint
 from ..storage.inputs import read_inputs
 from ..storage.rows import differing
+from ..training.held import widen_held
 from ..training.stages import Stages
 from .agreement import check_same_run, check_same_state, purpose_of
 from .driver import Driver
@@ -198,6 +199,7 @@ class Session:
 
     def _describe(self) -> Description:
         registry = scope_of(self.trainer).registry
+        widen_held(self.trainer)  # before their untrained state is noted
         registry.reset()
         self.resources.callback(registry.unseal)
         self.resources.callback(note_end_of_training, self.trainer)

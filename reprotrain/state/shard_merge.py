@@ -24,6 +24,7 @@ from ..torch_private import buffer_table
 
 _MOST_COPIED = 1 << 28  # bytes of parameters that may be copied in each step
 _NOTICEABLE = 1e-5  # a share that rounding does not explain
+_TELLING = 4  # examples. A count of calls may well be a multiple of fewer
 Changes = dict[str, Any]
 Trial = Callable[[str], bool]  # tells whether the buffer of a name is a moving average
 Equal = Callable[[Tensor, Tensor], bool]
@@ -31,7 +32,8 @@ Equal = Callable[[Tensor, Tensor], bool]
 
 class _Buffer(Entry):
     def __init__(self, module: nn.Module, name: str, device: torch.device, merge: Any) -> None:
-        super().__init__(module, merge or ("mean" if name in weights.STATISTICS else None))
+        is_a_norms = name in (*weights.STATISTICS, "num_batches_tracked")
+        super().__init__(module, merge or ("mean" if is_a_norms else None))
         self.name, self.device = name, device
 
     def read(self) -> Tensor | None:
@@ -163,10 +165,11 @@ class ForwardState:
 
 def _counts(start: Any, end: Any, examples: int) -> bool:
     """Tell whether a number has grown with a shard's examples, and so stands for a sum."""
-    is_number = all(isinstance(each, Tensor) and each.numel() == 1 for each in (start, end))
-    return (
-        is_number and examples > 1 and (on_host(end).item() - on_host(start).item()) % examples == 0
-    )
+    if examples < _TELLING or not all(
+        isinstance(t, Tensor) and t.numel() == 1 for t in (start, end)
+    ):
+        return False
+    return (on_host(end).item() - on_host(start).item()) % examples == 0
 
 
 def _union(start: Tensor, states: list[Tensor], may_repeat: bool) -> Tensor | None:

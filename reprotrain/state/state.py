@@ -183,9 +183,8 @@ class State:
 
     def forward_state(self, with_weights: bool = False) -> ForwardState:
         kind = GpuForwardState if self.device.type == "cuda" else ForwardState
-        return kind(
-            self.model, self.registry, self.device, with_weights and self.may_write_in_place
-        )
+        with_weights = with_weights and self.may_write_in_place
+        return kind(self.model, self.registry, self.device, with_weights)
 
     def parameters(self) -> list[Tensor]:
         """List the model's parameters, then any others that an optimizer has."""

@@ -19,6 +19,11 @@ from .state import State
 _READERS = ("on_epoch_end", "on_finish")
 
 
+class _WithTheModel(Backup):
+    def covers(self, row: Row) -> bool:
+        return True
+
+
 class Traces:
     """Compares the inventory with that at its creation."""
 
@@ -33,7 +38,7 @@ class Traces:
             for path, row in self.before.rows.items()
             if row.names & named and row.root != "data" and not isinstance(row.value, nn.Parameter)
         ]
-        self.backup = Backup(self.before, large, with_model=True)
+        self.backup = _WithTheModel(self.before, large)
         self.changed: list[Row] = []
 
     def look(self) -> bool:

@@ -35,7 +35,8 @@ from ..state.state import State
 from ..storage.checkpoint import Checkpoint
 from ..storage.snapshot import Encoded
 from ..torch_private import tree_map_only
-from .held import copies_following, register_held
+from .copies import copies_following
+from .held import register_held
 from .parts import PARTS
 
 # Parameters that some state trains. Loading another state into one would overwrite it. A global,

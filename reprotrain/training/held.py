@@ -1,12 +1,10 @@
-"""Modules that a trainer holds beside its model: a loss with parameters, a teacher, a reference.
+"""Each parameter that the loss moves has an optimizer, also those that are not in the model.
 
-An optimizer over `model.parameters()` leaves a loss's own parameters at their first values. And a
-copy that `build_model` makes has the weights from before `trainer.init_from`. Neither fails, and
-both repeat. So the first kind is registered and trained, and the second follows the model.
+An optimizer over `model.parameters()` leaves a loss's own parameters at their first values, and
+nothing fails. So what a trainer holds is registered and trained, and any other gradient is refused.
 """
 
-import contextlib
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -20,9 +18,7 @@ from ..program.registered import HELD, tensors_of
 from ..program.user_calls import HOOKS, TrainerProtocol, overrides, scope_of
 from ..state.attributes import Attributes
 from ..state.roots import inventory_of
-from ..state.shard_merge import same
 from ..state.state import State
-from ..torch_private import tree_leaves
 
 
 def register_held(
@@ -30,15 +26,19 @@ def register_held(
 ) -> None:
     """Register those attributes that the loss names, if they have parameters to train."""
     registry = scope_of(trainer).registry
-    for module in (each for each in attributes.values() if isinstance(each, nn.Module)):
-        if trainer.config.trainer.precision == "fp64":
-            widen(module, torch.float64)
+    widen_held(trainer)
     taken = {*taken, *registered_parameters(trainer), *_optimized(vars(trainer).values())}
     if found := {k: v for k, v in attributes.items() if not taken.issuperset(_learning(v))}:
         named = inventory_of(trainer, None).code.functions.names(["loss"])
         for name in (name for name in found if name in named):
             registry.add(HELD + name, found[name], None)
     registry.note_untrained()
+
+
+def widen_held(trainer: TrainerProtocol) -> None:
+    for each in vars(trainer).values():
+        if isinstance(each, nn.Module) and trainer.config.trainer.precision == "fp64":
+            widen(each, torch.float64)
 
 
 def registered_parameters(trainer: TrainerProtocol) -> list[Tensor]:
@@ -90,46 +90,3 @@ class Untrained:
         # A teacher that a hook puts in eval mode is in the default optimizer, and is not meant.
         meant = {*state.model.parameters(), *registered_parameters(state.trainer)}
         return self.by_others | meant.intersection(state.optimized())
-
-
-@contextlib.contextmanager
-def copies_following(model: nn.Module, others: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yield, by name, the copies of the model or of a part. Then give them its new weights."""
-    parts = list(model.modules()) if others else []
-    originals = [each for part in parts for each in (_tensors(part), [*part.parameters()])]
-    copies, pairs, waiting = {}, [], list(others.items())
-    own = model.state_dict(keep_vars=True) if others else {}
-    for name, other in waiting:
-        tensors = _tensors(other)
-        by_name = [[own.get(key, ()) for key in other]] if isinstance(other, dict) else []
-        sources = (
-            each for each in (*originals, *map(_tensors, by_name)) if _is_a_copy(tensors, each)
-        )
-        if found := next(sources, None):
-            copies[name] = other
-            pairs += [(t, of, t.dtype == of.dtype) for t, of in zip(tensors, found, strict=True)]
-        elif not any(other is part for part in parts):  # it may wrap a copy, or hold one
-            inner = tree_leaves([other, getattr(other, "__dict__", None)])
-            modules = (each for each in inner if isinstance(each, nn.Module) and each is not other)
-            waiting += [(f"{name}/{number}", each) for number, each in enumerate(modules)]
-    yield copies
-    for tensor, original, has_its_type in pairs:
-        dtype = original.dtype if has_its_type else tensor.dtype
-        tensor.data = original.detach().to(tensor.device, dtype, copy=True)
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    value = [*value.state_dict(keep_vars=True).values()] if isinstance(value, nn.Module) else value
-    return [t for t in tree_leaves(value) if isinstance(t, Tensor) and not t.is_sparse]
-
-
-def _is_a_copy(tensors: Sequence[Tensor], originals: Sequence[Tensor]) -> bool:
-    """Compare two lists by their values, in any type. Constants are alike without being copies."""
-    return (
-        [t.shape for t in tensors] == [t.shape for t in originals]
-        and all(
-            t.data_ptr() != of.data_ptr() and same(t.cpu(), of.to("cpu", t.dtype))
-            for t, of in zip(tensors, originals, strict=True)
-        )
-        and any(bool((t.flatten() != t.flatten()[:1]).any()) for t in tensors)
-    )

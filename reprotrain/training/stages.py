@@ -32,6 +32,7 @@ from .evaluation import evaluate, with_derived
 from .loop_events import EpochClosed, Event, TaskEnding, Validated
 
 T = TypeVar("T")
+_THAWING = {"requires_grad", "requires_grad_"}
 
 
 class Stages:
@@ -54,23 +55,22 @@ class Stages:
         """Refuse, before the first step, what would fail later."""
         rule, tasks = self.config.validation, range(len(self.config.trainer.tasks))
         has_data = any(self.data.get(task, "valid") is not None for task in tasks)
-        is_scored = has_data and (rule.every_epochs or rule.every_steps)
-        if self._needs_scores and not (is_scored or self._is_scored_by_logs):
+        validates, progress = has_data and (rule.every_epochs or rule.every_steps), self.progress
+        is_scored = validates or self._is_scored_by_logs
+        if self._needs_scores and not is_scored:
             raise ReprotrainError(
                 "Early stopping and the plateau schedule need validation. "
                 "Define eval_data('valid'), and leave validation.every_epochs above 0."
             )
         for extension in self.state.extensions:
             extension.check(self.state)
-        has_direction = rule.mode != "auto" or usual_mode(rule.metric)
-        if (is_scored or self._is_scored_by_logs) and not (
-            has_direction or self.progress.validations
-        ):
+        is_a_guess = rule.mode == "auto" and not (usual_mode(rule.metric) or progress.validations)
+        if is_a_guess and is_scored:
             raise ReprotrainError(
                 f"Is a higher '{rule.metric}' better, or a lower one? Its name does not tell. "
                 "Set validation.mode=max or validation.mode=min."
             )
-        if not self.progress.step and self.data.drawn:
+        if not progress.step and self.data.drawn:
             traces = Traces(self.state)  # reading examples may change something
             for task in tasks:
                 check_splits(self.data, task)
@@ -229,10 +229,8 @@ class Stages:
         if name in self.hooks:
             arguments = [] if metrics is None else [metrics()]
             before, names = dict(vars(state.trainer)), self.hooks[name]
-            may_thaw = not names.isdisjoint(("requires_grad", "requires_grad_"))
-            frozen = (
-                [p for p in state.model.parameters() if not p.requires_grad] if may_thaw else []
-            )
+            watched = state.model.parameters() if names & _THAWING else ()
+            frozen = [parameter for parameter in watched if not parameter.requires_grad]
             with state.calling(name, counter) as logged, lent_to_a_hook(state.model, names):
                 getattr(state.trainer, name)(state.model, *arguments)
             self.progress.meter.add(logged)
