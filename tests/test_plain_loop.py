@@ -1,5 +1,6 @@
 """Each rule of docs/plain-loop.md, against torch's own loop or the real package."""
 
+import argparse
 import copy
 import functools
 import json
@@ -427,6 +428,14 @@ def test_averages_by_class_have_one_result_wherever_the_run_resumes():
     resumes(with_a_buffer(change), shards=2)
 
 
+def test_an_average_that_the_first_shard_leaves_alone_is_known_too():
+    def change(model, y, ids):
+        if ids[0] % 3:
+            model.kept.lerp_(y.mean(), 0.1)
+
+    resumes(with_a_buffer(change), 3, shards=3)
+
+
 def test_a_weight_that_the_loss_clamps_is_as_with_one_shard():
     cls = with_a_buffer(lambda model, y, ids: model[2].bias.data.clamp_(-0.05, 0.05))
     whole = [*cls("whole")][-1].model().state_dict()
@@ -594,6 +603,46 @@ def test_so_do_a_metric_in_the_model_and_what_is_collected():
     (epoch,) = trainer = Keeping()
     assert epoch.metrics["evaluated"] == sum(trainer.kept) == 20
     assert sum(trainer.all_sizes) == 40  # with the test
+
+
+class Stateful(Fixed):
+    """Each kind of state that validation changes and a step reads, beside a result that stays."""
+
+    def prepare(self):
+        self.hidden, self.helper = None, argparse.Namespace(calls=0, losses=[])
+        self.examples = Augmented(ROWS)
+        self.examples.generator = np.random.default_rng(0)
+
+    def train_data(self):
+        return torch_data.Subset(self.examples, range(24))
+
+    def eval_data(self, split):
+        return torch_data.Subset(self.examples, range(80, 100))
+
+    def loss(self, model, batch):
+        self.helper.calls += 1
+        shift = self.helper.calls / 100 + self.examples.generator.random() + (self.hidden or 0)
+        self.hidden = batch[0].mean().item()
+        return super().loss(model, (batch[0] + shift, batch[1]))
+
+    def eval_step(self, model, batch):
+        self.helper.losses.append(self.loss(model, batch).item())
+        return self.helper.losses[-1]
+
+    def on_step_end(self, model, metrics):
+        if self.step % 2 == 0:
+            self.hidden = None
+
+    @torch.no_grad()
+    def on_epoch_end(self, model, metrics):
+        self.hidden = None
+        self.log("collected", len(self.helper.losses))
+
+
+def test_what_a_step_reads_is_put_back_even_beside_a_result():
+    often = Stateful("often", validation={"every_steps": 2}).fit()
+    assert often["fingerprint"] == Stateful(validation={"every_epochs": 0}).fit()["fingerprint"]
+    assert often["metrics"]["train"]["collected"] == 6 * 4
 
 
 def test_state_that_ends_with_each_document_gives_one_score_on_any_processes():

@@ -7,13 +7,14 @@ So where a data method draws, the splits are compared.
 
 import collections
 import itertools
+import os
 from typing import Any
 
 from torch.utils.data import Subset
 
 from ..errors import ReprotrainError
 from ..program.user_calls import Counters, calling
-from ..program.values import content_digest
+from ..program.values import content_digest, is_like_a_path
 from ..torch_private import tree_leaves
 from .batched import Batched
 from .datasets import Data, method_of, wrapped_by
@@ -59,6 +60,11 @@ def _beneath(examples: Any, index: int) -> Any:
     if isinstance(examples, Subset):
         return _beneath(examples.dataset, int(examples.indices[index]))
     parts = [_beneath(each, index) for each in wrapped_by(examples)]
-    # Numbers alone, such as labels or indices, do not tell examples apart.
-    is_telling = any(getattr(each, "ndim", not isinstance(each, int | float)) for each in parts)
-    return parts if is_telling else examples[index]
+    return parts if any(map(_is_telling, parts)) else examples[index]
+
+
+def _is_telling(part: Any) -> bool:
+    """Tell whether a part tells examples apart. A number does not, nor a file's bare name."""
+    if isinstance(part, str):
+        return os.path.exists(part) or not is_like_a_path(part)
+    return bool(getattr(part, "ndim", not isinstance(part, int | float)))

@@ -45,10 +45,11 @@ def lent_to_a_hook(model: nn.Module, names: Collection[str]) -> Iterator[None]:
     _train_except(model, left - by_the_model)
 
 
-def after_thawing(model: nn.Module) -> None:
+def after_thawing(model: nn.Module, thawed: set[nn.Parameter]) -> None:
     """Put those pretrained layers in train mode that were kept out of it for being frozen."""
     layers = _in_eval_mode(model)
-    _set_modes(model, layers.difference(*map(_as_loaded, layers)))
+    concerned = (layer for layer in layers if not thawed.isdisjoint(layer.parameters()))
+    _set_modes(model, layers.difference(*map(_as_loaded, concerned)))
 
 
 @contextlib.contextmanager

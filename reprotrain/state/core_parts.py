@@ -17,7 +17,7 @@ from ..optim.clipping import LossScale
 from ..optim.optimization import ONLY, Optimization, by_name, one_or_all
 from ..optim.optimizers import parameters_of, regroup, take_moments
 from ..program.registered import Entry, tensors_of
-from ..program.user_calls import scope_of
+from ..program.user_calls import overrides, scope_of
 from ..storage.checkpoint import Checkpoint
 from ..storage.encoding import decode
 from ..storage.snapshot import Encoded, Layout
@@ -137,11 +137,16 @@ class OptimizerState(Part):
                 f"{checkpoint.path} holds {stored or 'one optimizer'}, but build_optimizer() "
                 f"returns {names or 'one optimizer'}."
             )
+        built = [] if overrides(state.trainer, "build_optimizer") else state.optimized()
         for each, groups in _paired(state, checkpoint.state["parameter_groups"]):
             if groups:
                 regroup(each.optimizer, groups, trainable(state, state.model))
         for each, moments in _paired(state, checkpoint.part(self.name)):
             Entry(each.optimizer).write(moments)
+        taken = set(state.optimized())  # a release's default optimizer lacked the held modules
+        state.optimization.optimizer.param_groups[0]["params"] += [
+            p for p in built if p not in taken
+        ]
 
     def inherit(self, state: State, parent: Checkpoint) -> None:
         """Take over the moments. The rate and other settings stay this run's."""

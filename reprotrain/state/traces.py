@@ -5,18 +5,18 @@ run validates. A hidden state that validation leaves would be the next step's. O
 what is collected for whoever comes after the evaluation, if training has no part in it.
 """
 
+import inspect
 import re
 
 from torch import nn
 
 from ..program.backup import Backup
 from ..program.rows import Row
-from ..program.user_calls import LOADING
+from ..program.user_calls import HOOKS, LOADING
+from ..storage.encoding import GENERATORS
 from .attributes import Attributes
 from .changed_rows import changes_between
 from .state import State
-
-_READERS = ("on_epoch_end", "on_finish")
 
 
 class _WithTheModel(Backup):
@@ -31,8 +31,8 @@ class Traces:
         self.state, self.attributes = state, state.part(Attributes)
         self.before = self.attributes.glance(state)
         functions = state.functions
-        self.of_training = functions.names([*LOADING, "loss"])
-        named = self.of_training | functions.names(["eval_step", "eval_batches"])
+        self.read_by_steps = functions.names([*LOADING, "loss", "update"], only_reads=True)
+        named = functions.names([*LOADING, "loss", "eval_step", "eval_batches"])
         large = [
             path
             for path, row in self.before.rows.items()
@@ -53,28 +53,38 @@ class Traces:
         """Put back what has changed. To keep results, only what had at the last look."""
         if not keeps_results:
             self.look()
-        # An attribute stays or goes back as a whole, since its parts may rely on each other.
+        # An attribute stays as a whole, since its parts may rely on each other.
         kept = {_outermost(row) for row in self.changed if keeps_results and self._is_result(row)}
-        if paths := {row.path for row in self.changed if _outermost(row) not in kept}:
+        rows = (row for row in self.changed if _outermost(row) not in kept or self._feeds_back(row))
+        if paths := {row.path for row in rows}:
             now = self.attributes.glance(self.state)
             self.backup.restore(now, spared=(now.rows.keys() | self.before.rows.keys()) - paths)
 
+    def _feeds_back(self, row: Row) -> bool:
+        """Tell whether a step reads the very value, and not only an object that has it."""
+        return row.key in self.read_by_steps or isinstance(row.value, GENERATORS)
+
     def _is_result(self, row: Row) -> bool:
-        """Tell whether a row that the evaluation has changed is to stay so."""
-        trainer, functions, built = self.state.trainer, self.state.functions, self.attributes.built
+        """Tell whether a row that the evaluation has changed is for someone to read later."""
+        trainer, built = self.state.trainer, self.attributes.built
+        # From the compiled code too, since the inventory leaves out `on_finish` and mere reports.
+        hooks = (inspect.unwrap(getattr(trainer, name)) for name in (*HOOKS, "on_finish"))
+        later = {
+            name for each in hooks if hasattr(each, "__code__") for name in each.__code__.co_names
+        }
+        later |= self.state.functions.names(later)
+        words = re.findall(r"\w+", row.path)[1:]
+        is_read_later = not later.isdisjoint(words)
         if row.root == "data":
-            return row.path.startswith("eval_data")  # which may keep a cache
-        # From the compiled code, since the inventory leaves out `on_finish` and what only reports.
-        codes = (getattr(getattr(trainer, name), "__code__", None) for name in _READERS)
-        later = {name for each in codes if each for name in each.co_names}
-        words = set(re.findall(r"\w+", row.path)[1:])
-        if row.root == "model" or row.names & self.of_training:
-            is_as_built = self.before.digests.get(row.path) == built.digests.get(row.path)
-            return is_as_built and not words.isdisjoint(later)
+            return False
+        if not self.read_by_steps.isdisjoint(words):  # so a metric, if training has not fed it
+            return is_read_later and self.before.digests.get(row.path) == built.digests.get(
+                row.path
+            )
+        if row.root == "model":
+            return is_read_later
         is_taken = row.owner is trainer and row.current() is not row.value  # by `score`
-        is_only_written = not row.names & built.code.reads
-        is_read_later = not words.isdisjoint(later | functions.names(later))
-        return is_read_later or is_taken or is_only_written or row.root == "code"
+        return is_read_later or is_taken or row.root == "code" or not row.names & built.code.reads
 
 
 def _outermost(row: Row) -> tuple[str, ...]:

@@ -116,15 +116,18 @@ class Backward:
         """Take over the changes that the shards made to the state."""
         if not reports or not self.rewinds:
             return []
-        last, first = reports[-1], batch.mine.get(reports[0].number)
+        last, trial = reports[-1], functools.partial(self._is_average, batch, phase, reports)
         with self.state.calling("merge", examples=len(last.indices), keys="none") as logged:
             shards = [(len(report.indices), report.changes()) for report in reports]
-            self.forward_state.merge(shards, functools.partial(self._is_average, first, phase))
+            self.forward_state.merge(shards, trial)
         return logged
 
-    def _is_average(self, shard: Shard | None, phase: Phase, name: str) -> bool:
-        """Try a buffer out, on the process that has the shard. A no ends the run."""
+    def _is_average(
+        self, batch: SharedBatch, phase: Phase, reports: list[ShardReport], name: str
+    ) -> bool:
+        """Try a buffer out, on the first shard that has written to it. A no ends the run."""
         state = self.state
+        shard = batch.mine.get(next(each.number for each in reports if name in each.changes()))
 
         def compute() -> None:
             assert shard is not None

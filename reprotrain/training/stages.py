@@ -234,8 +234,8 @@ class Stages:
             with state.calling(name, counter) as logged, lent_to_a_hook(state.model, names):
                 getattr(state.trainer, name)(state.model, *arguments)
             self.progress.meter.add(logged)
-            if any(parameter.requires_grad for parameter in frozen):
-                after_thawing(state.model)
+            if thawed := {parameter for parameter in frozen if parameter.requires_grad}:
+                after_thawing(state.model, thawed)
                 weights.widen(state.model, dtype_of(self.config.trainer))
             for key, old in before.items():
                 if vars(state.trainer).get(key) is not old and self.data.holds(old):
