@@ -205,6 +205,10 @@ def test_a_default_of_float64_is_a_setting_that_others_can_load():
     assert loaded.evaluate() == result_of("run")["metrics"]["test"]
 
 
+def test_a_run_in_float64_resumes():
+    resumes(Tempered, precision="fp64")
+
+
 def test_a_default_of_half_is_refused():
     done = Child(lambda: (torch.set_default_dtype(torch.bfloat16), Fixed().fit())).wait()
     assert "let trainer.precision alone choose" in done.err

@@ -95,7 +95,8 @@ class Adam(torch.optim.Adam):
 
     def _new_state(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
         on_device = group["fused"] or group["capturable"]
-        state = {"step": torch.zeros((), device=parameter.device if on_device else "cpu")}
+        device = parameter.device if on_device else "cpu"
+        state = {"step": torch.zeros((), dtype=torch.float32, device=device)}  # as torch loads it
         state["exp_avg"] = torch.zeros_like(parameter)
         state["exp_avg_sq"] = torch.zeros_like(parameter)
         if group["amsgrad"]:

@@ -5,6 +5,7 @@ run validates. A hidden state that validation leaves would be the next step's. O
 what is collected for whoever comes after the evaluation, if training has no part in it.
 """
 
+import functools
 import inspect
 import re
 
@@ -66,25 +67,27 @@ class Traces:
 
     def _is_result(self, row: Row) -> bool:
         """Tell whether a row that the evaluation has changed is for someone to read later."""
-        trainer, built = self.state.trainer, self.attributes.built
-        # From the compiled code too, since the inventory leaves out `on_finish` and mere reports.
-        hooks = (inspect.unwrap(getattr(trainer, name)) for name in (*HOOKS, "on_finish"))
-        later = {
-            name for each in hooks if hasattr(each, "__code__") for name in each.__code__.co_names
-        }
-        later |= self.state.functions.names(later)
-        words = re.findall(r"\w+", row.path)[1:]
-        is_read_later = not later.isdisjoint(words)
         if row.root == "data":
             return False
-        if not self.read_by_steps.isdisjoint(words):  # so a metric, if training has not fed it
-            return is_read_later and self.before.digests.get(row.path) == built.digests.get(
-                row.path
-            )
+        trainer, built = self.state.trainer, self.attributes.built
+        words = re.findall(r"\w+", row.path)[1:]
+        is_read_later = not self._named_by_hooks.isdisjoint(words)
+        if not self.read_by_steps.isdisjoint(words) and row.key not in built.code.names:
+            # It lies within something that the loss calls, such as a metric.
+            has_been_fed = self.before.digests.get(row.path) != built.digests.get(row.path)
+            return is_read_later and not has_been_fed
         if row.root == "model":
             return is_read_later
         is_taken = row.owner is trainer and row.current() is not row.value  # by `score`
         return is_read_later or is_taken or row.root == "code" or not row.names & built.code.reads
+
+    @functools.cached_property
+    def _named_by_hooks(self) -> set[str]:
+        """Read the compiled code too: the inventory leaves out `on_finish`, and mere reports."""
+        hooks = (inspect.unwrap(getattr(self.state.trainer, n)) for n in (*HOOKS, "on_finish"))
+        codes = (each.__code__ for each in hooks if hasattr(each, "__code__"))
+        names = {name for each in codes for name in each.co_names}
+        return names | self.state.functions.names(names)
 
 
 def _outermost(row: Row) -> tuple[str, ...]:
