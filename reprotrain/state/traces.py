@@ -33,7 +33,7 @@ class Traces:
         self.before = self.attributes.glance(state)
         functions = state.functions
         self.read_by_steps = functions.names([*LOADING, "loss", "update"], only_reads=True)
-        named = functions.names([*LOADING, "loss", "eval_step", "eval_batches"])
+        self.named = named = functions.names([*LOADING, "loss", "eval_step", "eval_batches"])
         large = [
             path
             for path, row in self.before.rows.items()
@@ -72,8 +72,8 @@ class Traces:
         trainer, built = self.state.trainer, self.attributes.built
         words = re.findall(r"\w+", row.path)[1:]
         is_read_later = not self._named_by_hooks.isdisjoint(words)
-        if not self.read_by_steps.isdisjoint(words) and row.key not in built.code.names:
-            # It lies within something that the loss calls, such as a metric.
+        if not self.read_by_steps.isdisjoint(words) and row.key not in self.named:
+            # A library has set it, within something that the loss calls, such as a metric.
             has_been_fed = self.before.digests.get(row.path) != built.digests.get(row.path)
             return is_read_later and not has_been_fed
         if row.root == "model":
