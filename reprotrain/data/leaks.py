@@ -27,15 +27,19 @@ _LEAST_SHARE, _LEAST_COUNT = 0.01, 3  # of the held-out examples. So few may be 
 def check_splits(data: Data, task: int) -> None:
     """Refuse held-out examples that are in training more often than its own have a twin there."""
     train = data.get(task, "train")
-    for split in ("valid", "test"):
-        is_drawn = {(task, "train"), (task, split)} & data.drawn
-        if not is_drawn or isinstance(train, Stream) or data.get(task, split) is None:
-            continue
-        with calling(data.trainer, Counters(task=task), "digest"):
-            trained, held_out = _digests(train), _digests(data.get(task, split))
+    splits = [
+        split
+        for split in ("valid", "test")
+        if data.get(task, split) is not None and {(task, "train"), (task, split)} & data.drawn
+    ]
+    if not splits or isinstance(train, Stream):
+        return
+    with calling(data.trainer, Counters(task=task), "digest"):
+        trained, *others = (_digests(data.get(task, split)) for split in ("train", *splits))
+    twins = sum(count for count in trained.values() if count > 1) / trained.total()
+    by_chance = max(2 * twins, _LEAST_SHARE * trained.total() / len(train))
+    for split, held_out in zip(splits, others, strict=True):
         shared = sum(count for each, count in held_out.items() if each in trained)
-        twins = sum(count for count in trained.values() if count > 1) / trained.total()
-        by_chance = max(2 * twins, _LEAST_SHARE * trained.total() / len(train))
         if shared > by_chance * held_out.total() + _LEAST_COUNT:
             raise ReprotrainError(
                 f"At least {shared:,} examples of {method_of(split)} are in the training data "

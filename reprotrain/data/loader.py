@@ -78,11 +78,8 @@ def collate(trainer: TrainerProtocol, data: Any, indices: Sequence[int]) -> tupl
     """Return a batch and its counts. Use it within `calling`."""
     own, fetch = None, None
     if isinstance(data, Batched):
-        data, own, fetch = (
-            data.dataset,
-            data.collate_fn,
-            getattr(data.dataset, "__getitems__", None),
-        )
+        data, own = data.dataset, data.collate_fn
+        fetch = getattr(data, "__getitems__", None)
     if type(data) is TensorDataset and not own and not overrides(trainer, "collate"):
         # What the default would stack from single rows, by one lookup in each tensor.
         rows = torch.from_numpy(np.asarray(indices, np.int64))

@@ -28,6 +28,7 @@ from .left_out import is_sink, only_reports
 CACHED = type(functools.cache(id))  # which has no public name
 _PYTHONS = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_PYTHONS, PACKAGE, RECIPES, UNIVERSAL))
+HOOKS = ("on_epoch_start", "on_step_end", "on_epoch_end")
 SETS_STATE = "an assignment that outlasts the call"  # stands among the names of code that has one
 _ADDING = ("append", "extend", "add")  # as a statement, such a call tells its caller nothing
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "globals", "eval"}

@@ -22,8 +22,6 @@ from . import code
 from .left_out import NEVER_CALLED, OF_THE_PROCESS
 from .rows import ABSENT, Row, value_at
 
-_HOOKS = ("on_epoch_start", "on_step_end", "on_epoch_end")
-
 
 class CodeRows:
     """Finds further rows, and puts them into `waiting` for the inventory to digest."""
@@ -74,7 +72,7 @@ class CodeRows:
 
     def is_idle_hook(self, name: str) -> bool:
         """Tell whether a hook does nothing but report, and hides no other than `Trainer`'s."""
-        function = getattr(self.trainer_class, name, None) if name in _HOOKS else None
+        function = getattr(self.trainer_class, name, None) if name in code.HOOKS else None
         return (
             isinstance(function, FunctionType)
             and self._summary_of(function).is_empty

@@ -27,12 +27,12 @@ from ..determinism.sums import Reading
 from ..errors import ReprotrainError
 from ..gpu.transfers import number_in
 from .backup import Backup
+from .code import HOOKS
 from .inputs import Recorder
 from .registered import Registry
 
 PROVENANCE = "_provenance_"  # the asset that says where the others came from, not what they are
 STOP = "self.stop"  # is logged, so that it reaches every process and each checkpoint
-HOOKS = ("on_epoch_start", "on_step_end", "on_epoch_end")
 # The names by which the user's code is entered as a batch is loaded, and the model as it is run.
 LOADING = (
     *"collate collate_fn counts __getitem__ __getitems__ __getattr__ __len__".split(),

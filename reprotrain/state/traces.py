@@ -12,8 +12,9 @@ import re
 from torch import nn
 
 from ..program.backup import Backup
+from ..program.code import HOOKS
 from ..program.rows import Row
-from ..program.user_calls import HOOKS, LOADING
+from ..program.user_calls import LOADING
 from ..storage.encoding import GENERATORS
 from .attributes import Attributes
 from .changed_rows import changes_between
@@ -33,11 +34,12 @@ class Traces:
         self.before = self.attributes.glance(state)
         functions = state.functions
         self.read_by_steps = functions.names([*LOADING, "loss", "update"], only_reads=True)
-        self.named = named = functions.names([*LOADING, "loss", "eval_step", "eval_batches"])
+        self.named = functions.names([*LOADING, "loss", "eval_step", "eval_batches"])
         large = [
             path
             for path, row in self.before.rows.items()
-            if row.names & named and row.root != "data" and not isinstance(row.value, nn.Parameter)
+            if row.names & self.named and row.root != "data"
+            if not isinstance(row.value, nn.Parameter)
         ]
         self.backup = _WithTheModel(self.before, large)
         self.changed: list[Row] = []

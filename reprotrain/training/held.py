@@ -14,8 +14,9 @@ from torch.optim import Optimizer
 from ..errors import ReprotrainError
 from ..model.weights import widen
 from ..optim.optimizers import parameters_of
+from ..program.code import HOOKS
 from ..program.registered import HELD, tensors_of
-from ..program.user_calls import HOOKS, TrainerProtocol, overrides, scope_of
+from ..program.user_calls import TrainerProtocol, overrides, scope_of
 from ..state.attributes import Attributes
 from ..state.roots import inventory_of
 from ..state.state import State

@@ -20,7 +20,8 @@ from ..model import weights
 from ..model.modes import after_thawing, lent_to_a_hook
 from ..optim.optimization import Interval, Optimization
 from ..processes.group import Group
-from ..program.user_calls import HOOKS, overrides
+from ..program.code import HOOKS
+from ..program.user_calls import overrides
 from ..state.attributes import Attributes
 from ..state.best import Validation, usual_mode
 from ..state.offload import offloaded
