@@ -462,3 +462,68 @@ def test_state_that_begins_to_feed_back_later_is_refused_before_it_is_saved():
     assert refused.code and "changes and reads self.calls" in refused.err
     fit(Late, shards=2).ok()
     assert outcome("run") == undisturbed(Late, shards=2)
+
+
+def draw(trainer):
+    return torch.rand((), generator=trainer.kept)
+
+
+def write_through_data(trainer):
+    trainer.kept.data[-1] += 0.1
+    return trainer.kept[-1].clone()
+
+
+def rebind_twice(trainer):
+    for _ in range(2):  # so that the allocator may hand out the first address again
+        trainer.kept = trainer.kept + 0.1
+    return trainer.kept[-1]
+
+
+def sharing_with_a_hook(make, change, after):
+    """A hook names what the loss changes, so the names do not tell which of them did it."""
+
+    class Sharing(Toy):
+        def prepare(self):
+            self.kept = make()
+
+        def on_epoch_end(self, model, metrics):
+            assert self.kept is not None
+
+        def loss(self, model, batch):
+            scale = change(self) if model.training and self.step >= after else 0
+            return super().loss(model, batch) * (1 + scale)
+
+    return Sharing
+
+
+@pytest.mark.parametrize(
+    ("make", "change", "after"),
+    [
+        (torch.Generator, draw, 0),
+        (torch.Generator, draw, 6),
+        (lambda: torch.zeros(100_000), write_through_data, 0),
+        (lambda: torch.zeros(4), write_through_data, 6),
+        (lambda: torch.zeros(100_000), rebind_twice, 6),
+    ],
+)
+def test_a_change_that_torch_does_not_count_is_not_spread_either(make, change, after):
+    cls = sharing_with_a_hook(make, change, after)
+    spread = fit(cls, shards=2, procs=2)
+    assert "changes and reads self.kept" in spread.err and bool(spread.code) == bool(after)
+    fit(cls, shards=2).ok()
+    assert outcome("run") == undisturbed(cls, shards=2)
+
+
+def test_a_generator_that_only_a_hook_draws_from_lets_the_work_be_shared():
+    class Seeded(Toy):
+        def prepare(self):
+            self.both = {"table": np.zeros(100_000), "kept": torch.Generator()}
+
+        def on_step_end(self, model, metrics):
+            torch.rand((), generator=self.both["kept"])
+
+        def loss(self, model, batch):
+            return super().loss(model, batch) * (1 + self.both["kept"].get_state().float().mean())
+
+    assert "one process" not in fit(Seeded, shards=2, procs=2).ok().err
+    assert outcome("run") == undisturbed(Seeded, shards=2)

@@ -7,24 +7,22 @@ out: the inventory shows which rows have changed, and the names in the code who 
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from ..errors import ReprotrainError
 from ..log import log
 from ..program import code
 from ..program.caches import CACHE
+from ..program.glance import Glance
 from ..program.inventory import Inventory
 from ..program.rows import ABSENT, Row
 from ..program.user_calls import LOADING
-from ..program.values import Digester, Opaque
 from ..state import cached_calls
 from ..state.attributes import STREAMING, Attributes
 from ..state.cached_calls import CachedCalls
 from ..state.state import State
 from ..storage.rows import is_ignored, is_opaque
-from ..torch_private import times_written
 
 _COMPUTING = "loss eval_step distribution".split()
 _STEP_HOOKS = "update step on_step_end phases".split()
@@ -50,6 +48,7 @@ class SharedWork:
         self.shared = functions.names(shared).union(shared)
         self.alike = functions.names([*_ON_ALL_ALIKE, *(() if has_lanes else STREAMING)])
         self.reads = functions.names([*LOADING, *_COMPUTING, *_ON_ALL_ALIKE], only_reads=True)
+        self._first_step = state.progress.step
         self._caught: dict[str, Row] = {}
         self._watched: tuple[Inventory | None, list[Row]] = None, []
         self._has_told_of_workers = False
@@ -59,11 +58,10 @@ class SharedWork:
         """Tell apart the shared work's changes from a hook's, in the rows that both name."""
         if self._watched[0] is not self.attributes.latest:
             self._watched = self.attributes.latest, self._outermost(self._is_named_by_both)
-        before = [_glance(row) for row in self._watched[1]]
+        reads_all = self.state.progress.step == self._first_step  # which decides on the sharing
+        before = [Glance(row, reads_all) for row in self._watched[1]]
         yield
-        for row, glance in zip(self._watched[1], before, strict=True):
-            if _glance(row) != glance:
-                self._caught[row.path] = row
+        self._caught |= {each.row.path: each.row for each in before if each.has_changed()}
 
     def feedback(self) -> list[Row]:
         """List what the shared work had changed by the last look, and training reads."""
@@ -128,13 +126,10 @@ class SharedWork:
             is_loaded = row.root != "model" and row.names & self.loading
             return bool(is_loaded and (is_declared or row.names & changing))
 
-        rows = self._outermost(may_change)
-        before = [_glance(row) for row in rows]
+        before = [Glance(row) for row in self._outermost(may_change)]
 
         def has_changed() -> bool:
-            changed = [
-                row.path for row, old in zip(rows, before, strict=True) if _glance(row) != old
-            ]
+            changed = [each.row.path for each in before if each.has_changed()]
             if changed and not self._has_told_of_workers:
                 self._has_told_of_workers = True
                 log.info(
@@ -177,19 +172,3 @@ def _cure(rows: list[Row]) -> str:
 
 class NotShareable(ReprotrainError):
     """Steps have been computed apart that had to be computed together."""
-
-
-class _Glance(Digester):
-    """Knows a tensor by the count of writes to it, which is quick and waits for no GPU."""
-
-    def known(self, value: Any) -> str | None:
-        if isinstance(value, Tensor):
-            return f"{value.data_ptr() if not value.is_sparse else 0} {times_written(value)}"
-        return "the trainer" if "_reprotrain_scope" in getattr(value, "__dict__", ()) else None
-
-
-def _glance(row: Row) -> str | None:
-    try:
-        return None if (value := row.current()) is ABSENT else _Glance().digest(value)
-    except Opaque:
-        return None
