@@ -7,6 +7,8 @@ import datetime
 import itertools
 import random
 import signal
+import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -17,6 +19,8 @@ from torch.nn.utils import prune
 from toys import Noisy, Toy, as_if_long, fit_until, journal_of, outcome
 
 import reprotrain
+from reprotrain.program.glance import Glance
+from reprotrain.program.rows import Row
 
 
 class Annealed(Toy):
@@ -473,10 +477,24 @@ def write_through_data(trainer):
     return trainer.kept[-1].clone()
 
 
-def rebind_twice(trainer):
-    for _ in range(2):  # so that the allocator may hand out the first address again
-        trainer.kept = trainer.kept + 0.1
+def replace_by_a_view(trainer):
+    trainer.kept = trainer.kept[:-1]
     return trainer.kept[-1]
+
+
+def scale_sparse(trainer):
+    trainer.kept = trainer.kept * 0.9
+    return trainer.kept.values()[0]
+
+
+def approach(trainer):
+    """The first step writes the values that are there, as it does to a momentum teacher."""
+    return trainer.kept.lerp_(torch.tensor(float(trainer.step)), 0.1)[0].clone()
+
+
+def count(trainer):
+    trainer.kept["calls"] += 1
+    return trainer.kept["calls"] / 10
 
 
 def sharing_with_a_hook(make, change, after):
@@ -503,10 +521,14 @@ def sharing_with_a_hook(make, change, after):
         (torch.Generator, draw, 6),
         (lambda: torch.zeros(100_000), write_through_data, 0),
         (lambda: torch.zeros(4), write_through_data, 6),
-        (lambda: torch.zeros(100_000), rebind_twice, 6),
+        (lambda: torch.arange(100_000) / 1e5, replace_by_a_view, 6),
+        (lambda: torch.eye(300).to_sparse_csr(), scale_sparse, 6),
+        (lambda: torch.zeros(4), approach, 0),
+        (lambda: {"unreadable": torch.ones(1, device="meta"), "calls": 0}, count, 0),
+        (lambda: {"unreadable": threading.Lock(), "calls": 0}, count, 0),
     ],
 )
-def test_a_change_that_torch_does_not_count_is_not_spread_either(make, change, after):
+def test_what_a_hook_names_too_is_not_spread_either(make, change, after):
     cls = sharing_with_a_hook(make, change, after)
     spread = fit(cls, shards=2, procs=2)
     assert "changes and reads self.kept" in spread.err and bool(spread.code) == bool(after)
@@ -527,3 +549,30 @@ def test_a_generator_that_only_a_hook_draws_from_lets_the_work_be_shared():
 
     assert "one process" not in fit(Seeded, shards=2, procs=2).ok().err
     assert outcome("run") == undisturbed(Seeded, shards=2)
+
+
+@pytest.mark.parametrize("is_registered", [False, True])
+def test_workers_rest_when_a_hook_writes_through_data(is_registered):
+    class Fading(Toy):
+        def prepare(self):
+            self.level = torch.ones(100_000)
+            if is_registered:
+                self.register("level", self.level)
+
+        def on_step_end(self, model, metrics):
+            self.level.data.mul_(0.9)
+
+        def collate(self, examples):
+            x, y = super().collate(examples)
+            return x * self.level[0], y
+
+    assert "may read self.level," in fit(Fading, workers=2).ok().err
+    assert outcome("run") == undisturbed(Fading)
+
+
+def test_a_glance_keeps_a_tensor_alive_so_that_no_other_gets_its_id():
+    owner = {"bank": torch.zeros(100_000), "head": nn.LazyLinear(1)}
+    old, glance = weakref.ref(owner["bank"]), Glance(Row("owner", owner, "self"))
+    assert not glance.has_changed()
+    owner["bank"] = owner["bank"] + 0
+    assert old() is not None and glance.has_changed()

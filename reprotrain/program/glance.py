@@ -1,20 +1,23 @@
 """A glance tells whether a row has changed, and is quick enough for every step.
 
-Reading a large tensor would slow the step, and reading one on a GPU would make it wait. So those
-are known by their memory, and by torch's count of the writes to it. All else is read, since that
-count misses a write through `.data` or NumPy, and a generator's state is a new tensor each time.
+Reading a large tensor would slow the step, and reading one on a GPU would make it wait. So a tensor
+is known by its identity, and by torch's count of the writes to it. That count misses a write
+through `.data` or NumPy, so the values are read as well where that is cheap, or is asked for.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
+from ..gpu.transfers import is_dense
 from ..storage.encoding import GENERATORS
 from ..torch_private import times_written
-from .rows import ABSENT, Row
+from .rows import Row
 from .values import Digester, Opaque, content_digest
 
-_READ = 1 << 16  # a tensor of so many elements is not read, nor one after so many bytes of a row
+_CHEAP = 1 << 16  # bytes of one row
 
 
 class Glance(Digester):
@@ -23,21 +26,31 @@ class Glance(Digester):
     def __init__(self, row: Row, reads_all: bool = False) -> None:
         super().__init__()
         self.row, self.reads_all = row, reads_all
-        self._held: list[Tensor] = []  # or a new tensor might be given the memory of an old one
-        try:
-            self.found = None if (value := row.current()) is ABSENT else self.digest(value)
-        except Opaque:
-            self.found = None
+        self._held: list[Tensor] = []  # or a new tensor might be given the id of an old one
+        self.found = self.digest(row.current())
 
     def has_changed(self) -> bool:
         return Glance(self.row, self.reads_all).found != self.found
 
     def known(self, value: Any) -> str | None:
-        if isinstance(value, Tensor):
-            if self.reads_all or (self.size < _READ and value.is_cpu and value.numel() < _READ):
-                return None
-            self._held.append(value)
-            return f"{value.data_ptr() if not value.is_sparse else 0} {times_written(value)}"
-        if isinstance(value, GENERATORS):
+        if isinstance(value, Tensor) and not is_lazy(value):
+            return self._describe(value)
+        if isinstance(value, GENERATORS):  # whose state is a new tensor each time
             return content_digest(value)
         return "the trainer" if "_reprotrain_scope" in getattr(value, "__dict__", ()) else None
+
+    def _describe(self, tensor: Tensor) -> str:
+        self._held.append(tensor)
+        found = f"{id(tensor)} {times_written(tensor)}"
+        if not is_dense(tensor):
+            return found
+        if self.reads_all or (self.size + tensor.nbytes < _CHEAP and tensor.is_cpu):
+            self.size += tensor.nbytes
+            return f"{found} {content_digest(tensor)}"
+        return f"{found} {tensor.data_ptr()}"
+
+    def _parts(self, value: Any) -> Iterable[Any]:
+        try:
+            return super()._parts(value)
+        except Opaque:  # which must not hide a change beside it
+            return ()

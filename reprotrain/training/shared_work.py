@@ -126,7 +126,13 @@ class SharedWork:
             is_loaded = row.root != "model" and row.names & self.loading
             return bool(is_loaded and (is_declared or row.names & changing))
 
-        before = [Glance(row) for row in self._outermost(may_change)]
+        trained = [row.path for row in self.attributes.changed_rows()]
+
+        def is_state(row: Row) -> bool:
+            is_trained = any(is_ignored(path, [row.path]) for path in trained)
+            return is_trained or row.covered_by == "registered"
+
+        before = [Glance(row, reads_all=is_state(row)) for row in self._outermost(may_change)]
 
         def has_changed() -> bool:
             changed = [each.row.path for each in before if each.has_changed()]
