@@ -15,7 +15,7 @@ import pytest
 import torch
 from processes import Child
 from torch import nn
-from torch.nn.utils import prune
+from torch.nn.utils import parametrizations, prune
 from toys import Noisy, Toy, as_if_long, fit_until, journal_of, outcome
 
 import reprotrain
@@ -477,6 +477,20 @@ def write_through_data(trainer):
     return trainer.kept[-1].clone()
 
 
+def write_through_numpy(trainer):
+    trainer.kept.numpy()[-1] += 0.1
+    return trainer.kept[-1].clone()
+
+
+def criticize(trainer):
+    return trainer.kept(torch.ones(4)).mean().abs()
+
+
+def detach(trainer):
+    trainer.kept = trainer.kept.detach()
+    return trainer.kept[0]
+
+
 def replace_by_a_view(trainer):
     trainer.kept = trainer.kept[:-1]
     return trainer.kept[-1]
@@ -519,8 +533,14 @@ def sharing_with_a_hook(make, change, after):
     [
         (torch.Generator, draw, 0),
         (torch.Generator, draw, 6),
-        (lambda: torch.zeros(100_000), write_through_data, 0),
-        (lambda: torch.zeros(4), write_through_data, 6),
+        (lambda: torch.zeros(100_000), write_through_data, 6),
+        (lambda: torch.zeros(100_000), write_through_numpy, 0),
+        (lambda: torch.zeros(4), write_through_numpy, 6),
+        (
+            lambda: parametrizations.spectral_norm(nn.Linear(4, 4)).requires_grad_(False),
+            criticize,
+            0,
+        ),
         (lambda: torch.arange(100_000) / 1e5, replace_by_a_view, 6),
         (lambda: torch.eye(300).to_sparse_csr(), scale_sparse, 6),
         (lambda: torch.zeros(4), approach, 0),
@@ -533,6 +553,12 @@ def test_what_a_hook_names_too_is_not_spread_either(make, change, after):
     spread = fit(cls, shards=2, procs=2)
     assert "changes and reads self.kept" in spread.err and bool(spread.code) == bool(after)
     fit(cls, shards=2).ok()
+    assert outcome("run") == undisturbed(cls, shards=2)
+
+
+def test_a_new_tensor_on_the_same_memory_is_no_change():
+    cls = sharing_with_a_hook(lambda: torch.ones(100_000), detach, 0)
+    assert "one process" not in fit(cls, shards=2, procs=2).ok().err
     assert outcome("run") == undisturbed(cls, shards=2)
 
 
@@ -560,7 +586,8 @@ def test_workers_rest_when_a_hook_writes_through_data(is_registered):
                 self.register("level", self.level)
 
         def on_step_end(self, model, metrics):
-            self.level.data.mul_(0.9)
+            if self.step % 2 == 0:
+                self.level.data.mul_(0.9)
 
         def collate(self, examples):
             x, y = super().collate(examples)
@@ -570,9 +597,10 @@ def test_workers_rest_when_a_hook_writes_through_data(is_registered):
     assert outcome("run") == undisturbed(Fading)
 
 
-def test_a_glance_keeps_a_tensor_alive_so_that_no_other_gets_its_id():
-    owner = {"bank": torch.zeros(100_000), "head": nn.LazyLinear(1)}
-    old, glance = weakref.ref(owner["bank"]), Glance(Row("owner", owner, "self"))
+def test_a_glance_keeps_a_tensors_memory_so_that_no_other_gets_its_address():
+    bank = torch.zeros(100_000)
+    old = weakref.ref(bank.untyped_storage())
+    glance = Glance(Row("self.both", [bank, nn.LazyLinear(1)], "self"))
     assert not glance.has_changed()
-    owner["bank"] = owner["bank"] + 0
+    bank.data = bank.data + 0
     assert old() is not None and glance.has_changed()

@@ -13,6 +13,7 @@ import functools
 import importlib.util
 import linecache
 import os
+import re
 import sys
 import sysconfig
 import warnings
@@ -30,6 +31,8 @@ _PYTHONS = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_PYTHONS, PACKAGE, RECIPES, UNIVERSAL))
 HOOKS = ("on_epoch_start", "on_step_end", "on_epoch_end")
 SETS_STATE = "an assignment that outlasts the call"  # stands among the names of code that has one
+WRITES_DATA = "a write through .data"  # likewise. Torch does not count it
+_DATA = re.compile(r"(?<!\bself)\.data\b")
 _ADDING = ("append", "extend", "add")  # as a statement, such a call tells its caller nothing
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "globals", "eval"}
 _Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
@@ -154,7 +157,9 @@ def _summarize(code: CodeType, variables: dict[str, Any], sinks: frozenset[str])
     linecache.checkcache(code.co_filename)
     source = "".join(linecache.getlines(code.co_filename, variables))
     if not (trees := _definitions(source).get(_shape(code))):  # it is gone, or has been edited
-        return Summary(digest(_shape(code)), names_in(code), names_in(code))
+        names = names_in(code)
+        may_write = {WRITES_DATA} if "data" in names else set()
+        return Summary(digest(_shape(code)), names | may_write, names)
     arguments = {node.arg for t in trees for node in ast.walk(t) if isinstance(node, ast.arg)}
     outer = {*globals_in(code), *code.co_freevars}
     own = {name for inner in _nested(code) for name in inner.co_varnames + inner.co_cellvars}
@@ -162,9 +167,10 @@ def _summarize(code: CodeType, variables: dict[str, Any], sinks: frozenset[str])
     normalizer = _Normalizer(sinks, own - arguments - outer)
     tree = ast.Module([normalizer.visit(copy.deepcopy(each)) for each in trees], [])
     names, reads, dotted = _names_in_tree(tree)
+    marks = {SETS_STATE: _sets_state, WRITES_DATA: _writes_data}
     return Summary(
         digest(ast.unparse(tree)),
-        names | {SETS_STATE} if any(map(_sets_state, ast.walk(tree))) else names,
+        names | {mark for mark, has in marks.items() if any(map(has, ast.walk(tree)))},
         reads,
         dotted,
         _imports(tree, variables.get("__package__")),
@@ -178,6 +184,15 @@ def _sets_state(node: ast.AST) -> bool:
         case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ast.Attribute(), ctx=ast.Store()):
             return True
     return isinstance(node, ast.Global | ast.Nonlocal)
+
+
+def _writes_data(node: ast.AST) -> bool:
+    match node:
+        case ast.Attribute(target, method) if method.endswith("_"):  # torch's sign of "in place"
+            return bool(_DATA.search(ast.unparse(target)))
+        case ast.Subscript(target, _, ast.Store()) | ast.AugAssign(target):
+            return bool(_DATA.search(ast.unparse(target)))
+    return False
 
 
 def _shape(code: CodeType) -> str:

@@ -1,7 +1,7 @@
 """A glance tells whether a row has changed, and is quick enough for every step.
 
 Reading a large tensor would slow the step, and reading one on a GPU would make it wait. So a tensor
-is known by its identity, and by torch's count of the writes to it. That count misses a write
+is known by its memory, and by torch's count of the writes to it. That count misses a write
 through `.data` or NumPy, so the values are read as well where that is cheap, or is asked for.
 """
 
@@ -26,7 +26,7 @@ class Glance(Digester):
     def __init__(self, row: Row, reads_all: bool = False) -> None:
         super().__init__()
         self.row, self.reads_all = row, reads_all
-        self._held: list[Tensor] = []  # or a new tensor might be given the id of an old one
+        self._held: list[Any] = []  # or a new tensor might be given the address of an old one
         self.found = self.digest(row.current())
 
     def has_changed(self) -> bool:
@@ -40,17 +40,19 @@ class Glance(Digester):
         return "the trainer" if "_reprotrain_scope" in getattr(value, "__dict__", ()) else None
 
     def _describe(self, tensor: Tensor) -> str:
-        self._held.append(tensor)
-        found = f"{id(tensor)} {times_written(tensor)}"
         if not is_dense(tensor):
-            return found
+            self._held.append(tensor)
+            return f"{id(tensor)} {times_written(tensor)}"
+        self._held.append(tensor.untyped_storage())
+        found = f"{tensor.data_ptr()} {tensor.shape} {tensor.stride()} {times_written(tensor)}"
         if self.reads_all or (self.size + tensor.nbytes < _CHEAP and tensor.is_cpu):
             self.size += tensor.nbytes
-            return f"{found} {content_digest(tensor)}"
-        return f"{found} {tensor.data_ptr()}"
+            found += content_digest(tensor)
+        return found
 
     def _parts(self, value: Any) -> Iterable[Any]:
+        """Know what pickle cannot take apart by its attributes, or it would hide their changes."""
         try:
             return super()._parts(value)
-        except Opaque:  # which must not hide a change beside it
-            return ()
+        except Opaque:
+            return [getattr(value, "__dict__", None)]

@@ -58,8 +58,10 @@ class SharedWork:
         """Tell apart the shared work's changes from a hook's, in the rows that both name."""
         if self._watched[0] is not self.attributes.latest:
             self._watched = self.attributes.latest, self._outermost(self._is_named_by_both)
-        reads_all = self.state.progress.step == self._first_step  # which decides on the sharing
-        before = [Glance(row, reads_all) for row in self._watched[1]]
+        is_first = self.state.progress.step == self._first_step  # which decides on the sharing
+        reads_all = is_first or code.WRITES_DATA in self.shared
+        rows = (row for row in self._watched[1] if row.path not in self._caught)
+        before = [Glance(row, reads_all) for row in rows]
         yield
         self._caught |= {each.row.path: each.row for each in before if each.has_changed()}
 
@@ -126,13 +128,7 @@ class SharedWork:
             is_loaded = row.root != "model" and row.names & self.loading
             return bool(is_loaded and (is_declared or row.names & changing))
 
-        trained = [row.path for row in self.attributes.changed_rows()]
-
-        def is_state(row: Row) -> bool:
-            is_trained = any(is_ignored(path, [row.path]) for path in trained)
-            return is_trained or row.covered_by == "registered"
-
-        before = [Glance(row, reads_all=is_state(row)) for row in self._outermost(may_change)]
+        before = [Glance(row, code.WRITES_DATA in changing) for row in self._outermost(may_change)]
 
         def has_changed() -> bool:
             changed = [each.row.path for each in before if each.has_changed()]
