@@ -44,7 +44,7 @@ class Glance(Digester):
             self._held.append(tensor)
             return f"{id(tensor)} {times_written(tensor)}"
         self._held.append(tensor.untyped_storage())
-        found = f"{tensor.data_ptr()} {tensor.shape} {tensor.stride()} {times_written(tensor)}"
+        found = str(hash((tensor.data_ptr(), tensor.shape, tensor.stride(), times_written(tensor))))
         if self.reads_all or (self.size + tensor.nbytes < _CHEAP and tensor.is_cpu):
             self.size += tensor.nbytes
             found += content_digest(tensor)
