@@ -221,8 +221,7 @@ class Trainer:
     @property
     def run_dir(self) -> Any:
         """The run's folder: until the run is open, `run.dir`. A subclass may set its own."""
-        scope = self._reprotrain_scope.original or self._reprotrain_scope
-        return vars(self).get("run_dir", scope.run_dir or self.config.run.dir)
+        return vars(self).get("run_dir", self._reprotrain_scope.run_dir or self.config.run.dir)
 
     @run_dir.setter
     def run_dir(self, value: Any) -> None:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 Declare = Callable[[ArgumentParser], object]
 Run = Callable[[Namespace], int]
 COMMANDS: dict[str, tuple[Declare, Run]] = {}
+_OF_THE_FUNCTIONS = {"run", "step", "steps", "factory", "task", "trust_code"}  # their keywords
 
 
 def _argument(*names: str, **details: Any) -> Declare:
@@ -46,6 +47,7 @@ def _overrides(text: str | None, metavar: str = "key=value") -> Declare:
 _RUN = _argument("run", help="a run folder")
 _MODEL = _argument("run", help="a run folder (its best checkpoint), a checkpoint, or an export")
 _MOVED = _overrides("for data that has moved")
+_TRUST = _argument("--trust-code", action="store_true", help="let another's run have its code run")
 _TASK = _argument("--task", help="in a run of several tasks; by default the last")
 
 
@@ -63,9 +65,13 @@ def _settings(arguments: Sequence[str]) -> dict[str, Any]:
     from .overrides import of_one_job, parse
 
     settings = {o.key_or_group: o.value() for o in map(parse, of_one_job(arguments))}
-    for name in settings.keys() & {"run", "step", "steps", "factory"}:  # the functions' own
+    for name in settings.keys() & _OF_THE_FUNCTIONS:
         raise ReprotrainError(f"There is no setting '{name}'. See the command's --help.")
     return settings
+
+
+def _keywords(options: Namespace) -> dict[str, Any]:
+    return _settings(options.settings) | {"trust_code": options.trust_code}
 
 
 def _print_json(value: Any, indent: int | None = None) -> None:
@@ -97,13 +103,14 @@ def data(options: Namespace) -> int:
     _argument("file", help='the inputs, or "-" for stdin'),
     _overrides("such as search.beam=1"),
     _TASK,
+    _TRUST,
     _argument("--whole", action="store_true", help="read a pipe to its end first"),
 )
 def predict(options: Namespace) -> int:
     """Write one line on stdout for each input."""
     from ..commands.load import answers, load
 
-    trained = load(options.run, task=options.task, **_settings(options.settings))
+    trained = load(options.run, task=options.task, **_keywords(options))
     for output in answers(trained, Path(options.file), options.whole):
         if isinstance(output, str):  # one line each, whatever it holds
             breaks = "\n\r\v\f\x1b\x1c\x1d\x1e\x85\u2028\u2029"
@@ -120,6 +127,7 @@ def predict(options: Namespace) -> int:
     _overrides("FILE is short for data.test=FILE", "FILE | key=value"),
     _argument("--split", choices=["valid", "test"], help="by default test, or else valid"),
     _TASK,
+    _TRUST,
 )
 def evaluate(options: Namespace) -> int:
     """Score a model on its test data, or on a file. Prints JSON."""
@@ -134,7 +142,8 @@ def evaluate(options: Namespace) -> int:
         settings["data.test"] = files[0]
     elif split is None and "data.valid" in settings:
         split = "valid"
-    _print_json(load(options.run, task=options.task, **settings).evaluate(split), indent=2)
+    trained = load(options.run, task=options.task, trust_code=options.trust_code, **settings)
+    _print_json(trained.evaluate(split), indent=2)
     return 0
 
 
@@ -167,12 +176,14 @@ def inspect(options: Namespace) -> int:
         default="reprotrain",
         help="huggingface is for from_pretrained and pipeline",
     ),
+    _TRUST,
 )
 def export(options: Namespace) -> int:
     """Write the best weights, config and vocabulary as a small folder."""
     from ..commands.export import export
 
-    print(export(options.run, options.out or options.folder, format=options.format))
+    out = options.out or options.folder
+    print(export(options.run, out, format=options.format, trust_code=options.trust_code))
     return 0
 
 
@@ -181,6 +192,7 @@ def export(options: Namespace) -> int:
     _argument("what", nargs="*", metavar="RUN | +recipe=NAME key=value"),
     _argument("--all", action="store_true", help="compute every step of RUN again"),
     _argument("--steps", type=int, help="steps in each trial or sample"),
+    _TRUST,
     declare_config_options,
 )
 def verify(options: Namespace) -> int:
@@ -189,7 +201,8 @@ def verify(options: Namespace) -> int:
 
     steps: Any = "all" if options.all else options.steps
     if options.what and ("=" not in options.what[0] or Path(options.what[0]).exists()):
-        verdict = api.verify(options.what[0], steps=steps, **_settings(options.what[1:]))
+        settings = _settings(options.what[1:]) | {"trust_code": options.trust_code}
+        verdict = api.verify(options.what[0], steps=steps, **settings)
     else:
         verdict = api.verify(_job(options.what, options).trainer, steps=steps)
     print(printable(str(verdict)))
@@ -213,13 +226,14 @@ def diff(options: Namespace) -> int:
     _argument("--step", type=int, required=True),
     _argument("--examples", action="store_true", help="show the step's examples"),
     _argument("--out", "-o", metavar="FOLDER", help="write the state there as a checkpoint"),
+    _TRUST,
 )
 def replay(options: Namespace) -> int:
     """Rebuild the exact state at any step."""
     from ..commands.replay import replay
     from ..tables import format_metrics
 
-    replayed = replay(options.run, options.step, **_settings(options.settings))
+    replayed = replay(options.run, options.step, **_keywords(options))
     print(f"step {replayed.step}  fingerprint {replayed.fingerprint}")
     record = {k: v for k, v in replayed.record.items() if k not in ("step", "metrics")}
     print(replayed.fault or format_metrics(record | replayed.record.get("metrics", {})))
@@ -266,12 +280,13 @@ def list_runs(options: Namespace) -> int:
     _RUN,
     _overrides("to change"),
     _argument("--step", type=int, help="by default the newest checkpoint's"),
+    _TRUST,
 )
 def fork(options: Namespace) -> int:
     """Train a new run on from any step of another, with other settings or edited code."""
     from ..commands.fork.api import fork
 
-    result = fork(options.run, options.step, **_settings(options.settings))
+    result = fork(options.run, options.step, **_keywords(options))
     print(printable(str(result["run_dir"])))
     return 0
 

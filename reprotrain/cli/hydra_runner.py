@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import hydra
+import yaml
 from hydra._internal.config_loader_impl import ConfigLoaderImpl, get_overrides_dirname
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
@@ -20,6 +21,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from ..credentials import Secrets
 from ..log import log
 from ..settings import flatten
 from .compose import Composed, composed, hydras_errors, with_hydra
@@ -110,7 +112,19 @@ def _call(task: Task, config: DictConfig) -> Any:
     whole = copy.deepcopy(config)
     with open_dict(whole):
         whole["hydra"] = HydraConfig.get()
+    _hide_secrets(whole)
     return task(whole)
+
+
+def _hide_secrets(config: DictConfig) -> None:
+    """Take the secrets out of the files in which Hydra has just written down the job."""
+    node, secrets = config.hydra, Secrets(OmegaConf.to_container(config))  # type: ignore[arg-type]
+    files = [*Path(node.runtime.output_dir, node.output_subdir or ".hydra").glob("*.yaml")]
+    if node.mode == RunMode.MULTIRUN:
+        files += Path(node.sweep.dir).glob("multirun.yaml")
+    for file in files:
+        if secrets.are_in(written := yaml.safe_load(file.read_bytes())):
+            file.write_text(yaml.safe_dump(secrets.hide(written), sort_keys=False))
 
 
 def changed_by_the_user(tree: DictConfig) -> list[str]:

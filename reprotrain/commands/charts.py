@@ -18,6 +18,7 @@ class Curve(NamedTuple):
     points: list[Point]
     restarts: Sequence[int] = ()
     group: str = ""  # curves of one group are also shown as their mean and spread
+    best: int | None = None  # the step
 
 
 def chart(title: str, curves: Sequence[Curve]) -> str:
@@ -58,6 +59,10 @@ def chart(title: str, curves: Sequence[Curve]) -> str:
         for step in (step for step in curve.restarts if step <= xs[-1]):
             line = f'class="restart" {stroke} points="{path([(step, ys[0]), (step, ys[-1])])}"'
             parts.append(f"<polyline {line}><title>restart at step {step}</title></polyline>")
+        if curve.best is not None:
+            x, y = min(curve.points, key=lambda point: abs(point[0] - (curve.best or 0)))
+            ring = f'class="best" cx="{across(x)}" cy="{down(y)}" r="6" {stroke}'
+            parts.append(f"<circle {ring}><title>best: step {curve.best}</title></circle>")
     for band in bands:
         parts.append(f'<polyline class="mean" points="{path([(x, m) for x, m, _ in band])}"/>')
     svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'

@@ -12,15 +12,20 @@ from torch import Tensor
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
 from ..log import log
+from ..rebuild.blueprint import BRIEF
+from ..rebuild.source_copy import copies_for, copy_of
 from ..rebuild.trainers import Factory
+from ..state.attributes import Attributes
 from ..state.averaging import Average, final_weights
 from ..state.core_parts import Weights
 from ..storage.checkpoint import Checkpoint
 from ..storage.folder import PathLike, best_checkpoint
+from ..storage.manifest import Blueprint
+from ..storage.rows import is_ignored
 from ..storage.saver import committing, safetensors, write_folder
-from ..torch_private import COMPILED_CHILD
+from ..torch_private import COMPILED_CHILD, tree_leaves
 from ..training.parts import PARTS
-from .load import load
+from .load import load, recorded_scores
 
 
 def export(
@@ -29,10 +34,11 @@ def export(
     *,
     format: Literal["reprotrain", "huggingface"] = "reprotrain",
     factory: Factory | None = None,
+    trust_code: bool = False,
 ) -> Path:
     """Write the best weights, config and assets to a new folder, and return its path.
 
-    The format "huggingface" builds the model, so it may need a `factory`, as `load` does.
+    The format "huggingface" builds the model. It takes `factory` and `trust_code` as `load` does.
     """
     if format not in ("reprotrain", "huggingface"):
         raise ReprotrainError(f"format must be 'reprotrain' or 'huggingface', not {format!r}.")
@@ -41,7 +47,7 @@ def export(
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise ReprotrainError(f"{path} exists. Nothing was changed. Choose a new folder.")
     if format == "huggingface":
-        _export_for_transformers(run, path, factory)
+        _export_for_transformers(run, path, factory, trust_code)
     else:
         _export_parts(checkpoint, path)
     return path
@@ -49,26 +55,47 @@ def export(
 
 def _export_parts(checkpoint: Checkpoint, path: Path) -> None:
     kept = [part.name for part in PARTS if part.for_prediction and checkpoint.has(part.name)]
+    trees, blueprint = {part: checkpoint.tree(part) for part in kept}, checkpoint.state["trainer"]
+    trees[Attributes.name] = _without_data(trees[Attributes.name], blueprint)
     tensors: dict[str, dict[str, Tensor]] = {}
     for part in kept:
         held = final_weights(checkpoint) if part == Weights.name else checkpoint.tensors(part)
+        if part == Attributes.name:
+            named = {*tree_leaves(trees[part]["changed"])}
+            held = {name: each for name, each in held.items() if name in named}
+            trees[part]["on_device"] = [name for name in trees[part]["on_device"] if name in named]
         tensors.setdefault(checkpoint.file_of(part), {}).update(held)
-    state = checkpoint.state | {
-        "files": sorted(tensors),
-        "frozen_files": {},
-        "parts": {part: checkpoint.tree(part) for part in kept},
-    }
+    state = checkpoint.state | {"files": sorted(tensors), "frozen_files": {}, "parts": trees}
+    state["test_scores"] = recorded_scores(checkpoint)["test"]
     if checkpoint.has(Average.name):  # other weights, so another parent for `trainer.init_from`
         state["fingerprint"] = digest([checkpoint.fingerprint, Average.name])
-    files = {name: safetensors(held) for name, held in tensors.items()}
-    config = json.dumps(state["config"], indent=2).encode() + b"\n"
-    write_folder(path.absolute(), {**files, "config.json": [config]}, state)
+    files: dict[str, Any] = {name: safetensors(held) for name, held in tensors.items()}
+    files["config.json"] = [json.dumps(state["config"], indent=2).encode() + b"\n"]
+    if blueprint["class"]["file"] and "sources" in blueprint:
+        for name, (file, copied) in copies_for(checkpoint).copies.items():
+            files[str(copy_of(Path("source"), name, file))] = [copied.read_bytes()]
+    write_folder(path.absolute(), files, state)
 
 
-def _export_for_transformers(run: PathLike, path: Path, factory: Factory | None) -> None:
+def _without_data(tree: dict[str, Any], blueprint: Blueprint) -> dict[str, Any]:
+    """Drop the large rows that only training needs, such as a list of examples that it shuffles."""
+    if not (program := blueprint.get("program")):
+        return dict(tree)
+    needed = ["model", *program["needed"]]
+    needed += (home for home, path in program["shared"].items() if is_ignored(path, needed))
+    large = (entry["path"] for entry in tree["changed"] if entry.get("size", 0) > BRIEF)
+    dropped = [path for path in large if not is_ignored(path, needed)]
+    entries = [entry for entry in tree["changed"] if entry["path"] not in dropped]
+    rows, lost = tree["rows"] | dict.fromkeys(dropped), tree["worth_telling"] + dropped
+    return tree | {"changed": entries, "rows": rows, "worth_telling": lost}
+
+
+def _export_for_transformers(
+    run: PathLike, path: Path, factory: Factory | None, trust_code: bool
+) -> None:
     if importlib.util.find_spec("transformers") is None:
         raise ReprotrainError("The format huggingface needs a package: pip install transformers")
-    trained = load(run, factory=factory, **{"run.device": "cpu"})
+    trained = load(run, factory=factory, trust_code=trust_code, **{"run.device": "cpu"})
     model = _merged(getattr(trained.model, COMPILED_CHILD, trained.model))
     tokenizer = _tokenizer_of(trained.trainer, model)
     with committing(path.absolute()) as partial:

@@ -34,6 +34,10 @@ class Overview:
         return str(self.manifest.config["validation"]["metric"])
 
     @property
+    def best_step(self) -> int | None:
+        return best["step"] if (best := self.result.get("best")) else None
+
+    @property
     def restarts(self) -> list[int]:
         """List the steps from which the run was resumed."""
         return [start["step"] for start in self.manifest.starts[1:]]

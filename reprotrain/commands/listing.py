@@ -4,20 +4,23 @@ import collections
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import fmean, stdev
 from typing import Any
 
 from ..errors import ReprotrainError
 from ..settings import flatten
 from ..storage.folder import PathLike, RunFolder
 from ..storage.manifest import Manifest
+from ..storage.rows import is_ignored, without_clocks
 from ..tables import format_number, format_table
 
 _as_json = json.JSONEncoder(separators=(",", ":")).encode
 _DEEPEST = 3
-_MALFORMED = "Its files are not as a run writes them."
+_OF_ONE_RUN = r"the initial .*|sys\.argv|self\.\w+"  # rows
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Listed:
     score: float | None = None  # the best validation's
     settings: dict[str, Any] = field(default_factory=dict)  # that differ among its trainer's runs
     note: str | None = None
+    test_score: float | None = None  # of the same metric
+    seeds: dict[str, Any] | None = None  # if other finished runs differ only in seed: see `_spread`
 
 
 def list_runs(folder: PathLike = "runs") -> list[Listed]:
@@ -40,6 +45,7 @@ def list_runs(folder: PathLike = "runs") -> list[Listed]:
 
 def rows_for(folders: Iterable[Path]) -> list[Listed]:
     runs, others = [], []
+    groups = collections.defaultdict[str, dict[int, Listed]](dict)
     for path in folders:
         try:
             if (manifest := RunFolder(path).read_manifest()) is None:
@@ -47,14 +53,40 @@ def rows_for(folders: Iterable[Path]) -> list[Listed]:
             else:
                 row = _row(path, manifest)
                 runs.append((_rank(manifest, row), row, settings_of(manifest)))
+                if row.status == "finished":
+                    groups[all_but_the_seed(manifest)].setdefault(manifest.config["seed"], row)
         except (ReprotrainError, OSError) as error:
             others.append(Listed(str(path), "damaged", note=str(error).partition(". Nothing")[0]))
-        except (LookupError, TypeError, AttributeError):
-            others.append(Listed(str(path), "damaged", note=_MALFORMED))
     runs.sort(key=lambda run: run[0])
     for (_, row, _), own in zip(runs, differing([run[2] for run in runs]), strict=True):
         row.settings.update(own)
-    return [row for _, row, _ in runs] + others
+    spreads = [_spread(members) for members in groups.values() if len(members) > 1]
+    by_folder = {folder: spread for spread in spreads for folder in spread["folders"]}
+    return [replace(row, seeds=by_folder.get(row.folder)) for _, row, _ in runs] + others
+
+
+def _spread(members: dict[int, Listed]) -> dict[str, Any]:
+    """Return the seeds and folders of some runs, and their scores' means and deviations."""
+    rows = [members[seed] for seed in sorted(members)]
+    spread: dict[str, Any] = {"seeds": sorted(members), "folders": [row.folder for row in rows]}
+    for split, name in (("valid", "score"), ("test", "test_score")):
+        scores = [getattr(row, name) for row in rows]
+        spread[split] = None if None in scores else {"mean": fmean(scores), "sd": stdev(scores)}
+    return spread
+
+
+def all_but_the_seed(manifest: Manifest) -> str:
+    """Describe a run, less its seed and what follows from that: its data and its initial state."""
+    splits = [split.get("row", "") for split in manifest.data.values()]
+    rows = {
+        path: without_clocks(each)
+        for path, each in manifest.inventory.items()
+        # A plain attribute is among the settings, unless it is a path.
+        if not (is_ignored(path, [*splits, "assets"]) or re.fullmatch(_OF_ONE_RUN, path))
+    }
+    facts = {k: v for k, v in (settings_of(manifest) | rows).items() if "seed" not in k.lower()}
+    forks = [(fork["step"], fork["changes"]) for fork in manifest.lineage]
+    return json.dumps([facts, forks], sort_keys=True)
 
 
 def format_settings(settings: dict[str, Any]) -> str:
@@ -68,7 +100,18 @@ def format_runs(rows: Sequence[Listed]) -> str:
         best = None if row.score is None else f"{row.metric} {format_number(row.score)}"
         last = "  ".join(filter(None, [format_settings(row.settings), row.note]))
         table.append([row.folder, row.status, row.step, best, last])
-    return format_table(table)
+    return "\n\n".join([format_table(table), *_format_seeds(rows)])
+
+
+def _format_seeds(rows: Sequence[Listed]) -> Iterator[str]:
+    table: list[list[Any]] = [["seeds", "metric", "valid (mean ± sd)", "test", "settings"]]
+    for row in rows:
+        if row.seeds and row.folder == row.seeds["folders"][0]:
+            spreads = (row.seeds[split] for split in ("valid", "test"))
+            scores = [each and " ± ".join(map(format_number, each.values())) for each in spreads]
+            shared = format_settings({k: v for k, v in row.settings.items() if k != "seed"})
+            table.append([",".join(map(str, row.seeds["seeds"])), row.metric, *scores, shared])
+    yield from [format_table(table)] if table[1:] else []
 
 
 def _folders_in(path: Path, depth: int) -> Iterator[Path]:
@@ -90,7 +133,7 @@ def _looks_like_a_run(path: Path) -> bool:
 
 def _row(path: Path, manifest: Manifest) -> Listed:
     result, metric = RunFolder(path).read_result(), str(manifest.config["validation"]["metric"])
-    score = result.get("metrics", {}).get("valid", {}).get(metric)
+    valid, test = (result.get("metrics", {}).get(s, {}).get(metric) for s in ("valid", "test"))
     notes = [result.get("error"), "inexact" if manifest.drift else None]
     notes += [f"fork of {Path(f['run']).name} at step {f['step']}" for f in manifest.lineage[-1:]]
     return Listed(
@@ -98,7 +141,8 @@ def _row(path: Path, manifest: Manifest) -> Listed:
         status=str(result.get("status", "unknown")),
         step=result.get("step"),
         metric=metric,
-        score=float(score) if isinstance(score, int | float) else None,
+        score=valid,
+        test_score=test,
         note="; ".join(map(str, filter(None, notes))) or None,
     )
 

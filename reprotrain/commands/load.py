@@ -3,115 +3,214 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
 from ..data.datasets import Data
-from ..determinism import portable
-from ..determinism.flags import autocast, deterministic_mode
+from ..determinism.flags import autocast
 from ..errors import ReprotrainError, suggestion
 from ..log import log
 from ..pipes import is_open_pipe, settle_stdin, wait_for_stdin
 from ..processes.group import Group
 from ..program import user_calls
-from ..program.user_calls import TrainerProtocol, scope_of
+from ..program.rows import NotSaved
 from ..progress_bars import showing_progress
-from ..rebuild.trainers import Factory, untrained_copy
+from ..rebuild.importing import stop_if_only_importing
+from ..rebuild.likeness import BUILDING, PREDICTING, SCORING
+from ..rebuild.trainers import Factory, needs_a_factory
+from ..run.identity import describe_run
+from ..run.refusals import shortened
+from ..state.attributes import changed_paths
+from ..state.state import State
 from ..storage.checkpoint import Checkpoint
-from ..storage.folder import PathLike, RunFolder, best_checkpoint
+from ..storage.differences import changes_between, listed
+from ..storage.files import finite
+from ..storage.folder import PathLike, best_checkpoint, run_of
 from ..trainer import Trainer
-from ..training.building import predicting_state
 from ..training.evaluation import evaluate
-from ..training.held import register_held
-from .stored import stored_trainer
+from .own_model import Built, OwnModel
+
+T = TypeVar("T")
+_ANYWAY = "run.allow_drift=true takes things as they are now"
+_OTHER_CAUSES = (
+    "the model or the trainer has been changed since, by you or by on_epoch_end; "
+    "or a score depends on the clock, or on a file that has changed"
+)
 
 
 class Trained:
     """Holds a stored model and its trainer."""
 
-    def __init__(
-        self, trainer: TrainerProtocol, checkpoint: Checkpoint, task: int, recorded: dict[str, Any]
-    ) -> None:
-        if trainer.config.trainer.portable:
-            with contextlib.suppress(ReprotrainError):  # the weights load all the same
-                portable.check_kernels(trainer.config.trainer, trainer.device)
-        scope = scope_of(trainer)
-        scope.assets = checkpoint.part("assets")
-        register_held(trainer, vars(trainer))
-        with deterministic_mode(trainer.config.trainer, trainer.device):
-            self._state = predicting_state(untrained_copy(trainer), checkpoint)
-        self._task, self._recorded = task, recorded
-        self.trainer = cast(Trainer, self._state.trainer)
-        self.model = self._state.model.eval()
-        user_calls.show(self.trainer, self._state.progress.counters(task))
+    def __init__(self, source: OwnModel, built: Built, task: int) -> None:
+        self._source, self._task = source, task
+        self._take(built)
+        self._check(BUILDING)
 
-    def predict_file(self, path: Path) -> list[Any]:
+    def predict_file(self, path: PathLike) -> list[Any]:
         """Predict for each input in a file, as the `predict` command does."""
-        if is_open_pipe(path):
+        if is_open_pipe(Path(path)):
             wait_for_stdin()
-        with self._reading():
-            inputs = list(self.trainer.read_inputs(path))
-        return self.predict(inputs)
+        return self.predict(self._read(lambda: list(self.trainer.read_inputs(Path(path)))))
 
-    def predict_each(self, path: Path) -> Iterator[Any]:
+    def predict_each(self, path: PathLike) -> Iterator[Any]:
         """Predict one input at a time. With batches, a pipe's timing would change the bits."""
-        with self._reading():
-            inputs = iter(self.trainer.read_inputs(path))
+        inputs = self._read(lambda: iter(self.trainer.read_inputs(Path(path))))
         for number in itertools.count(1):
-            with self._reading():
-                if not (one := [*itertools.islice(inputs, 1)]):
-                    return
+            if not (one := self._read(lambda: [*itertools.islice(inputs, 1)])):
+                return
             try:
                 yield from self.predict(one)
             except ReprotrainError as error:
                 error.add_note(f"That was input {number:,} of the pipe.")
                 raise
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        state = self._state
-        with (
-            deterministic_mode(state.config.trainer, state.device),
-            state.calling("read_inputs", task=self._task),
-        ):
-            yield
-
     def predict(self, inputs: Iterable[Any]) -> list[Any]:
-        state, inputs = self._state, list(inputs)
-        with (
-            deterministic_mode(state.config.trainer, state.device),
-            state.in_eval_mode(),
-            torch.no_grad(),
-            state.calling("predict", task=self._task),
-            autocast(state.config.trainer, state.device)(),
-        ):
-            return list(self.trainer.predict(self.model, inputs)) if inputs else []
+        def work(state: State) -> list[Any]:
+            with (
+                state.in_eval_mode(),
+                torch.no_grad(),
+                state.calling("predict", task=self._task),
+                autocast(state.config.trainer, state.device)(),
+            ):
+                return list(self.trainer.predict(self.model, given))
+
+        return self._do(PREDICTING, work) if (given := list(inputs)) else []
 
     def evaluate(self, split: str | None = None) -> dict[str, float]:
         """Score "valid" or "test": by default the latter, if there is one."""
-        state, data = self._state, Data(self.trainer)
-        with (
-            deterministic_mode(state.config.trainer, state.device),
-            showing_progress(),
-            contextlib.ExitStack() as stack,
-        ):
-            stack.callback(user_calls.show, self.trainer, state.progress.counters(self._task))
+        source, likeness = self._source, self._built.likeness
+        is_own = not source.has_other_settings and self._task == self._built.state.progress.task
+        recorded = recorded_scores(source.checkpoint) if is_own else {}
+        # What training has changed, or one data set has left in a cache, may reach another.
+        if likeness and (changed_paths(source.checkpoint) or likeness.inventory.caches):
+            self._build_with_data()
+        with showing_progress():
             for name in [split] if split else ["test", "valid"]:
                 try:
-                    examples = data.get(self._task, name)
-                except (ReprotrainError, OSError) as error:
-                    if not self._recorded.get(name):
-                        raise
+                    scores = self._scores(name)
+                except _DataIsGone as error:
+                    if not recorded.get(name):
+                        raise error.__cause__ or error from None
                     log.warning(f"{error}\nSo these are the {name} scores that the run recorded.")
-                    return dict(self._recorded[name])
-                if examples is not None:
-                    return evaluate(state, data, name, Group(), self._task)
+                    return dict(recorded[name])
+                if scores is not None:
+                    self._compare(name, scores, recorded.get(name) or {})
+                    return scores
         raise ReprotrainError(
             f"This run has no {split or 'test or valid'} data. Name a file to evaluate on."
         )
+
+    def _scores(self, split: str) -> dict[str, float] | None:
+        def work(state: State) -> dict[str, float] | None:
+            data = self._built.data or Data(self.trainer)
+            try:
+                examples = data.get(self._task, split)
+            except NotSaved:
+                raise
+            except (ReprotrainError, OSError) as error:
+                raise _DataIsGone(error) from error
+            return None if examples is None else evaluate(state, data, split, Group(), self._task)
+
+        blueprint = self._source.blueprint
+        if blueprint.get("left_out") and not (
+            self._source.factory or self._source.has_other_settings
+        ):
+            raise _DataIsGone(needs_a_factory(blueprint))
+        return self._do(SCORING, work)
+
+    def _compare(self, split: str, scores: dict[str, float], recorded: dict[str, Any]) -> None:
+        """Say why the scores on the run's own data are not the recorded ones."""
+        now, source = finite(scores), self._source
+        changes = changes_between(finite(recorded), {k: now.get(k) for k in recorded})
+        if not changes or source.may_drift:
+            return
+        if source.platform_changes and all(_are_close(c.before, c.now) for c in changes):
+            return log.info("On another platform than the run's, the scores differ by rounding.")
+        finding = f"The {split} scores are not those that the run recorded:\n{listed(changes[:5])}"
+        if data := [each for each in self._data_changes() if each.key.endswith(split)]:
+            raise ReprotrainError(
+                f"{finding}\nThe data is not the run's:\n{listed(data)}\n{_ANYWAY}."
+            )
+        causes = listed(shortened([*map(str, source.platform_changes)]) or [_OTHER_CAUSES])
+        log.warning(f"{finding}\nThis may be why:\n{causes}")
+
+    def _data_changes(self) -> list[Any]:
+        source, modules = self._source, self._built.modules
+        with contextlib.suppress(Exception), self._built.in_use():  # the training data may be gone
+            assert source.program is not None
+            trainer = source.trainer(modules)
+            description = describe_run(trainer, Data(trainer))
+            return changes_between(source.program["data"], description.identity.data)
+        return []
+
+    def _read(self, read: Callable[[], T]) -> T:
+        def work(state: State) -> T:
+            with state.calling("read_inputs", task=self._task):
+                return read()
+
+        return self._do(PREDICTING, work)
+
+    def _do(self, roots: Iterable[str], work: Callable[[State], T]) -> T:
+        """Call the user's methods of these names, once all that they need is the run's."""
+        self._check(roots)
+        try:
+            with self._built.in_use():
+                return work(self._built.state)
+        except NotSaved:
+            if self._source.run is None:
+                raise
+            self._take(self._source.build(self._built.modules, replays=True))
+            with self._built.in_use():
+                return work(self._built.state)
+        finally:
+            user_calls.show(self.trainer, self._built.state.progress.counters(self._task))
+
+    def _check(self, roots: Iterable[str]) -> None:
+        if self._built.differing(roots):  # perhaps only because the data sets were not built
+            self._build_with_data()
+        if (rows := self._built.differing(roots)) and not self._source.may_drift:
+            source = self._source
+            ways = [_ANYWAY, "factory= takes a function that returns the trainer as it was"]
+            raise ReprotrainError(
+                f"{source.checkpoint.path} was made by another program than the one at hand. "
+                f"These differ:\n{listed(shortened(rows))}\nThe ways on:\n{listed(ways)}"
+            )
+
+    def _build_with_data(self) -> None:
+        """Build the trainer again. What the caller has done to the last one stays done."""
+        if self._built.data is None:
+            built, own = self._source.build(self._built.modules, with_data=True), vars(self.trainer)
+            assigned = {k: v for k, v in own.items() if self._as_loaded.get(k) is not v}
+            vars(built.state.trainer).update(assigned)
+            built.state.model = self._built.state.model
+            self._take(built)
+
+    def _take(self, built: Built) -> None:
+        self._built, self._as_loaded = built, dict(vars(built.state.trainer))
+        self.trainer, self.model = cast(Trainer, built.state.trainer), built.state.model.eval()
+        user_calls.show(self.trainer, built.state.progress.counters(self._task))
+
+
+class _DataIsGone(ReprotrainError):
+    """A split cannot be built here."""
+
+
+def _are_close(a: float | None, b: float | None) -> bool:
+    return a is not None and b is not None and math.isclose(a, b, rel_tol=1e-4, abs_tol=1e-6)
+
+
+def recorded_scores(checkpoint: Checkpoint) -> dict[str, dict[str, float]]:
+    """Return what a run measured of a checkpoint: its validation and, of the best, the test."""
+    step, run = checkpoint.state["step"], run_of(checkpoint)
+    valid = [v["metrics"] for v in checkpoint.progress()["validations"] if v["step"] == step]
+    result = run.read_result() if run else {}
+    is_tested = result.get("status") == "finished" and (result["best"] or result)["step"] == step
+    test = result["metrics"]["test"] if is_tested else checkpoint.state.get("test_scores", {})
+    return {"valid": valid[-1] if valid else {}, "test": test}
 
 
 def answers(trained: Trained, path: Path, whole: bool) -> Iterable[Any]:
@@ -128,23 +227,28 @@ def answers(trained: Trained, path: Path, whole: bool) -> Iterable[Any]:
 
 
 def load(
-    run: PathLike, *, factory: Factory | None = None, task: str | None = None, **settings: Any
+    run: PathLike,
+    *,
+    factory: Factory | None = None,
+    task: str | None = None,
+    trust_code: bool = False,
+    **settings: Any,
 ) -> Trained:
     """Open a run's best checkpoint, one checkpoint, or an export. It needs no training data.
 
     `factory` returns the trainer, if its class cannot be imported. `task` is the one to
-    predict or evaluate, by default the last. Further keywords change settings.
+    predict or evaluate, by default the last. `trust_code` lets someone else's run have its
+    script run. Further keywords change settings.
     """
     checkpoint, _ = best_checkpoint(run)
-    recorded = {} if settings or task else RunFolder(run).read_result().get("metrics", {})
-    blueprint, config = checkpoint.state["trainer"], checkpoint.state["config"]
-    trainer = stored_trainer(blueprint, config, factory, settings)
+    stop_if_only_importing(checkpoint.state["trainer"])
     number = checkpoint.progress()["task"]
     if task is not None:
-        learned = trainer.config.trainer.tasks[: number + 1]
+        learned = checkpoint.state["config"]["trainer"]["tasks"][: number + 1]
         if task not in learned:
             raise ReprotrainError(
                 f"This model has not learned a task '{task}'. {suggestion(task, learned)}"
             )
         number = learned.index(task)
-    return Trained(trainer, checkpoint, number, recorded)
+    source = OwnModel(checkpoint, factory, settings)
+    return Trained(source, source.first(trust_code), number)

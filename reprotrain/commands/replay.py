@@ -11,10 +11,10 @@ from ..determinism.flags import deterministic_mode
 from ..errors import ReprotrainError
 from ..progress_bars import showing_progress
 from ..rebuild.trainers import Factory
+from ..rebuild.trust import check_trusted
 from ..run.changes import other_arithmetic
 from ..run.comparison import Diverged
 from ..run.history import History
-from ..run.resume import whole_before
 from ..storage import journal
 from ..storage.folder import PathLike, RunFolder
 from ..training.loop_events import StepBegins, Stepped
@@ -26,7 +26,7 @@ class Replayed:
 
     def __init__(self, history: History, step: int) -> None:
         self._history = history
-        self._state = state = history.own_state(whole_before(history, step))
+        self._state = state = history.own_state(history.whole_before(step))
         self.step = step
         self.fault: str | None = None
         self.indices: list[int] = []
@@ -42,7 +42,7 @@ class Replayed:
                     self.record = json.loads(event.line)
         except Diverged as error:
             cause = other_arithmetic(history.manifest, history.trainer)
-            advice = f"`python -m reprotrain verify {history.folder.path}` looks for the cause"
+            advice = f"`{history.folder.command('verify')}` looks for the cause"
             advice = f"It needs {cause}" if cause else advice
             raise Diverged(error.divergence, f" {advice}.") from None
         except ReprotrainError as error:
@@ -83,11 +83,16 @@ class Replayed:
 
 
 def replay(
-    run: PathLike, step: int, *, factory: Factory | None = None, **settings: Any
+    run: PathLike,
+    step: int,
+    *,
+    factory: Factory | None = None,
+    trust_code: bool = False,
+    **settings: Any,
 ) -> Replayed:
     """Compute a step again, from the nearest checkpoint before it or from the seed."""
     folder = RunFolder(run)
-    folder.existing_manifest()
+    check_trusted(folder, factory, trust_code)
     last = max((record["step"] for record in journal.read(folder.journal)), default=0)
     if not 0 <= step <= last + 1:  # the step after the last may be one that failed
         raise ReprotrainError(f"{folder.path} has steps 0 to {last}, and no step {step}.")

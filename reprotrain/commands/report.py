@@ -1,6 +1,5 @@
 """`report` writes an HTML page with no script and nothing to fetch. All text is escaped."""
 
-import json
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,8 +18,9 @@ from ..storage.folder import PathLike
 from ..tables import format_number, matrix_parts
 from .charts import COLOURS, Curve, Point, chart
 from .inspect import Overview
-from .listing import differing, format_settings, settings_of
+from .listing import all_but_the_seed, differing, format_settings, settings_of
 
+_MARK = b"<h3>To repeat this run</h3>"  # which each of our pages has
 Runs = list[tuple[str, Overview]]  # each with its name on the page
 
 
@@ -34,8 +34,8 @@ def report(*runs: PathLike, out: PathLike = "report.html") -> Path:
     if not runs:
         raise ReprotrainError("Name at least one run to report on.")
     path, overviews = Path(out), [Overview(run) for run in runs]
-    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
-        raise ReprotrainError(f"{path} exists and is not a page. Name a file that ends in .html.")
+    if path.is_dir() or (path.is_file() and path.stat().st_size and _MARK not in path.read_bytes()):
+        raise ReprotrainError(f"{path} exists, and is no report of ours. Name another with --out.")
     names = [run.folder.path.name for run in overviews]
     if len(set(names)) < len(names):
         names = [str(run) for run in runs]
@@ -82,26 +82,20 @@ def _summary(runs: Runs, labels: list[str]) -> _Table:
     metrics = dict.fromkeys(run.metric for _, run in runs)
     columns = [f"{split} {metric}" for metric in metrics for split in ("valid", "test")]
     columns = [column for column in columns if any(column in _scores(run) for _, run in runs)]
-    facts = ["status", "step", "fingerprint"]
+    facts = ["status", "step", "best step", "fingerprint"]
     rows = []
     for (name, run), label in zip(runs, labels, strict=True):
-        values = [*map(run.result.get, facts), *map(_scores(run).get, columns)]
+        result = run.result | {"best step": run.best_step}
+        values = [*map(result.get, facts), *map(_scores(run).get, columns)]
         rows.append([name, run.manifest.config["seed"], *values, *([label] if any(labels) else [])])
     return _Table(["run", "seed", *facts, *columns, *(["settings"] if any(labels) else [])], rows)
-
-
-def _all_but_the_seed(run: Overview) -> str:
-    manifest, identity = run.manifest, run.manifest.identity
-    settings = identity.settings | {"seed": None}
-    forks = [(fork["step"], fork["changes"]) for fork in manifest.lineage]
-    return json.dumps([settings, identity.attributes, manifest.limits, manifest.arithmetic, forks])
 
 
 def _seeds(runs: Runs) -> Iterator[tuple[list[str], _Table]]:
     """Yield the names and the spread of each group of runs that differ in their seed alone."""
     groups: dict[str, dict[str, dict[str, float]]] = {}
     for name, run in runs:
-        groups.setdefault(_all_but_the_seed(run), {})[name] = _scores(run)
+        groups.setdefault(all_but_the_seed(run.manifest), {})[name] = _scores(run)
     for members in (members for members in groups.values() if len(members) > 1):
         rows = []
         for metric in next(iter(members.values())):
@@ -120,9 +114,9 @@ def _charts(runs: Runs, labels: list[str], colours: list[str]) -> list[Markup]:
         for step, title, value in _readings(run):
             if value is not None and math.isfinite(value) and ":" not in title:
                 series.setdefault(title, []).append((step, value))
-        label, group = printable(label or name), _all_but_the_seed(run)
+        label, group = printable(label or name), all_but_the_seed(run.manifest)
         for title, points in series.items():
-            curve = Curve(label, colour, points, run.restarts, group)
+            curve = Curve(label, colour, points, run.restarts, group, run.best_step)
             charts.setdefault(title, []).append(curve)
     # `chart` escapes its own text.
     return [Markup(chart(printable(title), curves)) for title, curves in charts.items()]

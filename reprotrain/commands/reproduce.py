@@ -8,6 +8,7 @@ import contextlib
 import logging
 import os
 import shlex
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +21,7 @@ from ..processes.local import can_fork
 from ..program.user_calls import scope_of
 from ..rebuild import provenance
 from ..rebuild.importing import stop_if_only_importing
-from ..rebuild.source_copy import NOT_ON_PYPI, import_from_copy
+from ..rebuild.source_copy import NOT_ON_PYPI, copies_of, has_our_requirements
 from ..rebuild.trainers import Factory
 from ..run.changes import other_arithmetic
 from ..run.comparison import Comparison, Diverged, differing_score
@@ -106,12 +107,12 @@ def _outcome(folders: list[RunFolder], step: int, cause: str | None) -> Reproduc
     packages: list[str] = []
     install = []
     for folder in folders:
-        recorded = folder.existing_manifest().environment.packages
+        recorded = (manifest := folder.existing_manifest()).environment.packages
         if changes := changes_between(recorded, provenance.versions_of(recorded)):
             packages += map(str, changes)
             pins = [f"{c.key}=={c.before}" for c in changes if c.key not in NOT_ON_PYPI]
-            file = folder.requirements
-            wanted = ["-r", str(file)] if file.exists() else ["--", *pins]
+            has_file = has_our_requirements(folder, manifest)
+            wanted = ["-r", str(folder.requirements)] if has_file else ["--", *pins]
             install.append(shlex.join(["python", "-m", "pip", "install", *wanted]))
     return Reproduction(cause is None, step, cause, [*dict.fromkeys(packages)], install)
 
@@ -123,7 +124,7 @@ def _train(
     manifest, is_last = leg.folder.existing_manifest(), leg.folder.path == record.path
     log.setLevel(logging.INFO)
     if factory is None:
-        import_from_copy(leg.folder, manifest)
+        sys.meta_path.insert(0, copies_of(leg.folder))  # this process has none of them yet
     here = Path.cwd()
 
     def change(config: Config) -> Config:

@@ -15,8 +15,9 @@ from ..determinism.flags import deterministic_mode
 from ..errors import ReprotrainError
 from ..log import log_level
 from ..program.user_calls import TrainerProtocol, scope_of
+from ..rebuild.blueprint import header_of
 from ..rebuild.origin import changed_since, origin_of, plain_attributes
-from ..rebuild.trainers import Factory, create, header_of, rebuild, reconfigure
+from ..rebuild.trainers import Factory, create, rebuild, reconfigure
 from ..run.changes import changed_rows, check_settings, other_arithmetic
 from ..run.history import History
 from ..run.identity import Description, describe_run
@@ -37,9 +38,10 @@ def stored_trainer(
     factory: Factory | None,
     settings: Mapping[str, Any],
     device: str = "auto",
+    needs_data: bool = True,
 ) -> TrainerProtocol:
     """Build the trainer that a manifest or a checkpoint describes, for the devices here."""
-    trainer = rebuild(blueprint, config, factory)
+    trainer = rebuild(blueprint, config, factory, needs_data)
     stored = trainer.config
     here = {"run.device": "cpu" if stored.run.device == "cpu" else device, "run.workers": 0}
     reconfigure(trainer, with_keywords(with_keywords(stored, here), settings))

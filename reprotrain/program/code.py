@@ -30,6 +30,12 @@ CACHED = type(functools.cache(id))  # which has no public name
 _PYTHONS = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib")]
 _LIBRARIES = tuple(f"{folder}{os.sep}" for folder in (*_PYTHONS, PACKAGE, RECIPES, UNIVERSAL))
 HOOKS = ("on_epoch_start", "on_step_end", "on_epoch_end")
+# The names by which the user's code is entered as a batch is loaded, and the model as it is run.
+LOADING = (
+    *"collate collate_fn counts __getitem__ __getitems__ __getattr__ __len__".split(),
+    *"__call__ forward".split(),
+)
+EVALUATING = (*LOADING, "loss", "eval_batches", "eval_step", "score", "derived_metrics")
 SETS_STATE = "an assignment that outlasts the call"  # stands among the names of code that has one
 WRITES_DATA = "a write through .data"  # likewise. Torch does not count it
 _DATA = re.compile(r"(?<!\bself)\.data\b")

@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, ClassVar
 
+from ..credentials import without_secrets
 from ..determinism.digests import digest
 from ..storage.files import checksum
 from ..storage.inputs import ABSENT, WRITTEN, Input
@@ -146,7 +147,9 @@ def _rank(each: Input) -> int:
 
 
 def _variable_now(name: str) -> Input:
-    return Input(f"${name}", digest(os.environ[name]) if name in os.environ else ABSENT)
+    if name not in os.environ:
+        return Input(f"${name}", ABSENT)
+    return Input(f"${name}", digest(without_secrets({name: os.environ[name]})[name]))
 
 
 def _stamp(path: str) -> str | None:

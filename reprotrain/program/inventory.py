@@ -20,19 +20,21 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..config import CheckpointConfig, RunConfig
+from ..credentials import Secrets
 from ..model import pruning
 from ..model.weights import has_extra_state
 from ..storage.encoding import is_storable_kind
 from ..storage.rows import OPAQUE, UNREAD, is_ignored
 from ..torch_private import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES, OPTIMIZER_HOOKS, hooks_of
 from . import left_out
-from .code import CACHED
+from .code import CACHED, EVALUATING
 from .code_rows import CodeRows
 from .rows import ABSENT, Row
 from .values import CODE, SCALARS, Digester, Opaque, has_own_digest, reduced
 
 SINK = "only written to"
 MOST_ROWS = 1000  # a longer container of objects is one row. It is digested in full all the same
+_BRIEF = 4096  # bytes up to which a row is searched for secrets
 _OF_ANY_OPTIMIZER = ("state", "param_groups", "defaults", "step", *OPTIMIZER_HOOKS)
 
 
@@ -41,6 +43,7 @@ class Walk:
     """Says where a walk begins, and what it is to pass over."""
 
     roots: list[Row]
+    secrets: Secrets
     declared: Mapping[int, str] = field(default_factory=dict)  # names of what is saved otherwise
     registered: Collection[int] = ()
     ignored: Collection[str] = ()
@@ -67,6 +70,7 @@ class Inventory:
             while self._waiting:
                 self._add(self._waiting.popleft())
         self.digests |= self.code.digests
+        self._hide_secrets()
 
     def note_cache(self, function: Any, row: Row) -> None:
         """Note a cached function that a row holds, if it is the user's."""
@@ -79,6 +83,20 @@ class Inventory:
             self.caches[name] = function
         own = {getattr(inner, "__name__", ""), *row.names}
         self.called_as[function] = self.called_as.get(function, frozenset()) | own
+
+    def read_by_steps(self) -> set[str]:
+        """Find the names that may decide a step's or an evaluation's numbers."""
+        return self.code.functions.names([*EVALUATING, "update"], only_reads=True)
+
+    def _hide_secrets(self) -> None:
+        """Digest small rows without their secrets, unless those may decide a result."""
+        for row in self.rows.values():
+            kinds = (str,) if row.root == "data" else (str, dict, list, tuple)
+            if type(row.value) in kinds and 0 < row.size < _BRIEF and not row.has_rows:
+                row.has_secret = self.walk.secrets.are_in(row.value, str(row.key))
+            if row.has_secret and row.key not in self.read_by_steps():
+                hidden = self.walk.secrets.hide(row.value, str(row.key))
+                self.digests[row.path] = self._digest(hidden, row)
 
     def _add(self, row: Row) -> None:
         if is_ignored(row.path, self.walk.ignored):

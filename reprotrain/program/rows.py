@@ -4,9 +4,11 @@ import inspect
 from collections.abc import Collection
 from dataclasses import dataclass
 from types import CellType
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
+
+from ..errors import ReprotrainError
 
 ABSENT: Any = object()  # the value of a variable that has none
 
@@ -24,6 +26,7 @@ class Row:
     covered_by: str | None = None
     has_rows: bool = False  # its parts have rows of their own
     alias_of: str | None = None
+    has_secret: bool = False
     size: int = 0
     seconds: float = 0.0  # that its digest has taken
     code: Collection[Any] = ()  # the functions, classes and modules within it
@@ -40,6 +43,30 @@ class Row:
             names = frozenset()
         path = self.path + suffix
         return Row(path, value, self.root, self.value, key, self.path, names, self.covered_by)
+
+
+class NotSaved(ReprotrainError):
+    """A past state's code has used a value that its checkpoint could not hold."""
+
+
+class Lost:
+    """Stands for such a value. Most are never used, or are set anew first, and cost nothing."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotSaved(
+            f"No checkpoint holds {self._path}, so only a replay can give it back. To spare that, "
+            "make it once and declare it with self.register."
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # which `copy` and `pickle` look for
+            raise AttributeError(name)
+        self._refuse()
+
+    __call__ = __getitem__ = __contains__ = __iter__ = __next__ = __len__ = __bool__ = _refuse
 
 
 def value_at(owner: Any, key: Any) -> Any:

@@ -22,22 +22,20 @@ from torch.optim import Optimizer
 
 from .. import events
 from ..config import Config
+from ..credentials import Secrets
 from ..determinism.keys import key_generators
 from ..determinism.sums import Reading
 from ..errors import ReprotrainError
 from ..gpu.transfers import number_in
+from ..settings import to_plain
 from .backup import Backup
 from .code import HOOKS
 from .inputs import Recorder
 from .registered import Registry
+from .rows import Row
 
 PROVENANCE = "_provenance_"  # the asset that says where the others came from, not what they are
 STOP = "self.stop"  # is logged, so that it reaches every process and each checkpoint
-# The names by which the user's code is entered as a batch is loaded, and the model as it is run.
-LOADING = (
-    *"collate collate_fn counts __getitem__ __getitems__ __getattr__ __len__".split(),
-    *"__call__ forward".split(),
-)
 Counts = float | dict[str, float]  # what the loss is a mean over, or that for each named loss
 
 
@@ -86,7 +84,8 @@ class Scope:
     listeners: Listeners = field(default_factory=Listeners)
     device: torch.device | None = None  # chosen on first use
     run_dir: Path | None = None  # once the run is open
-    original: "Scope | None" = None  # in a copy of a trainer: the original's scope
+    stuck: Mapping[str, Row] = field(default_factory=dict)  # rows that a `Loan` cannot undo
+    secrets: Secrets | None = None  # as at the first inventory
     optimizer_names: tuple[str, ...] = ()  # if there are several, for the default `eval_step`
     reserved_metrics: tuple[str, ...] = ("loss",)
 
@@ -161,6 +160,14 @@ def scope_of(trainer: TrainerProtocol) -> Scope:
     return trainer._reprotrain_scope
 
 
+def secrets_of(trainer: TrainerProtocol) -> Secrets:
+    scope = scope_of(trainer)
+    if scope.secrets is None:
+        attributes = {name: each for name, each in vars(trainer).items() if type(each) is str}
+        scope.secrets = Secrets(to_plain(trainer.config), attributes)
+    return scope.secrets
+
+
 def holds_the_defaults(cls: C) -> C:
     """Mark the class whose methods `overrides` compares with."""
     _defaults.update(member for member in vars(cls).values() if callable(member))
@@ -193,9 +200,6 @@ def calling(
     scope, readings = scope_of(trainer), list[Reading]()
     outer, scope.call = scope.call, Call(purpose, counter, examples, readings if logs else None)
     scope.counters = counters
-    if (original := scope.original) is not None:
-        # A data set may hold the trainer that built it, and ask that one for the step.
-        originals_counters, original.counters = original.counters, counters
     try:
         if keys != "none":
             device = trainer.device if keys == "all" else None
@@ -203,8 +207,6 @@ def calling(
         yield readings
     finally:
         scope.call = outer
-        if original is not None:
-            original.counters = originals_counters
 
 
 def show(trainer: TrainerProtocol, counters: Counters) -> None:

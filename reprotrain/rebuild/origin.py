@@ -21,6 +21,7 @@ import torch
 from ..config import Config
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..program.values import content_digest
+from ..storage.manifest import Program
 
 _PLAIN = str | int | float | bytes | range | PurePath | enum.Enum | np.generic | torch.dtype | None
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
@@ -37,6 +38,7 @@ class Origin:
     assigned_later: set[str] = field(default_factory=set)  # and not by the constructor
     after_training: dict[str, str] = field(default_factory=dict)  # the attributes' digests
     trained_rows: dict[str, str | None] = field(default_factory=dict)  # that training has changed
+    program: Program | None = None  # once a run has been opened
     imposed: Config | None = None  # on a trainer that is built again, in place of its arguments'
 
     def note_assignment(self, name: str) -> None:

@@ -29,7 +29,7 @@ _PACKAGES = ("torch", "numpy", "sacrebleu", "sentencepiece", "regex", "bm25s", "
 def packages() -> dict[str, str]:
     """Return the version of each distribution that is imported, or that a recipe may import."""
     imported = {name.partition(".")[0] for name in list(sys.modules)}
-    names = {name for package in imported for name in _distributions().get(package, ()) if name}
+    names = {name for package in imported for name in distributions().get(package, ()) if name}
     return versions_of(["reprotrain", "python", *_PACKAGES, *sorted(names)])
 
 
@@ -37,7 +37,7 @@ def versions_of(names: Iterable[str]) -> dict[str, str]:
     return {name: version for name in names if (version := _version(name)) is not None}
 
 
-_distributions = functools.cache(importlib.metadata.packages_distributions)
+distributions = functools.cache(importlib.metadata.packages_distributions)
 
 
 @functools.cache

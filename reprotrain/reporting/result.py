@@ -10,6 +10,7 @@ from typing import Any
 
 from ..config import Config
 from ..data.summary import counts_by_split
+from ..program.user_calls import secrets_of
 from ..state.best import maximizes
 from ..state.progress import Progress
 from ..storage.checkpoint import name_of
@@ -60,7 +61,8 @@ class ResultFile:
 
     def write_failed(self, error: Exception) -> None:
         if not self.is_final:  # a fault in `on_finish` does not undo the run
-            self.write("failed", error=f"{type(error).__name__}: {error}")
+            text = secrets_of(self.state.trainer).hide(f"{type(error).__name__}: {error}")
+            self.write("failed", error=text)
 
     def write_finished(self, test: dict[str, float]) -> dict[str, Any]:
         self.manifest.test_digest = digest_of_scores(finite(test))

@@ -13,7 +13,7 @@ from ..determinism.digests import digest
 from ..errors import ReprotrainError
 from ..processes.group import Group
 from ..program.user_calls import TrainerProtocol
-from ..rebuild.trainers import header_of
+from ..rebuild.blueprint import header_of
 from ..storage.differences import changes_between, listed
 from ..storage.snapshot import Snapshot
 from .identity import Description
@@ -23,6 +23,7 @@ def purpose_of(trainer: TrainerProtocol) -> str:
     """Digest what a process is about to train, as far as can be told without reading its data."""
     header = header_of(trainer)
     del header["config"]["run"]["device"]
+    del header["trainer"]["sources"], header["trainer"]["program"]
     return digest([header, os.getcwd()])
 
 

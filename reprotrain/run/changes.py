@@ -4,11 +4,13 @@ import dataclasses
 from typing import Any
 
 from ..config import Config
+from ..credentials import HIDDEN, without_secrets
 from ..program import inputs
 from ..program.caches import CACHE
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..program.values import is_within
 from ..rebuild import provenance
+from ..settings import flatten, to_plain
 from ..storage.differences import Change, changes_between, listed
 from ..storage.folder import RunFolder
 from ..storage.inputs import WRITTEN, Input, read_inputs
@@ -49,7 +51,9 @@ def changed_settings(manifest: Manifest, config: Config) -> list[Change]:
     stored = {k: v for k, v in defaults.items() if k in now} | manifest.identity.settings
     # One that has been taken out of the config class is gone, unlike an item of a dict.
     kept = {k: v for k, v in stored.items() if k in now or k in defaults or _is_item(k, config)}
-    return changes_between(kept, now)
+    secrets = {k for k, v in flatten(without_secrets(to_plain(config))).items() if v == HIDDEN}
+    secrets |= {k for k, v in flatten(manifest.config).items() if v == HIDDEN}
+    return [change for change in changes_between(kept, now) if change.key not in secrets]
 
 
 def changed_rows(manifest: Manifest, description: Description) -> list[str]:

@@ -19,8 +19,8 @@ from ..program.code import is_users
 from ..program.inputs import file_now
 from ..program.user_calls import scope_of
 from ..rebuild import provenance
+from ..rebuild.blueprint import header_of
 from ..rebuild.source_copy import keep_source
-from ..rebuild.trainers import header_of
 from ..reporting.result import ResultFile
 from ..state import cached_calls
 from ..state.attributes import Attributes
@@ -29,7 +29,6 @@ from ..storage.frozen import FrozenFiles
 from ..storage.inputs import InputsFile
 from ..storage.journal import Journal
 from ..storage.records import RecordsFile
-from ..storage.retention import Retention
 from ..storage.saver import Saver, write_checkpoint
 from ..storage.snapshot import Snapshot
 from ..training.loop_events import (
@@ -65,11 +64,8 @@ class Checkpointer:
         stored = list_checkpoints(run.home.checkpoints) if run.recheck else []
         self.kept_before = [*map(step_of, stored)]
         self.inputs_file = InputsFile(run.folder.inputs)
-        records = run.records()
-        self.records = RecordsFile(run.folder.records, records, vars(run.state.progress))
-        epoch_ends = [record["step"] for record in records.epochs]
-        self.retention = Retention(run.folder.checkpoints, self.config.checkpoint.keep, epoch_ends)
-        self.results = ResultFile(run)
+        self.records = RecordsFile(run.folder.records, run.records(), vars(run.state.progress))
+        self.retention, self.results = run.retention(), ResultFile(run)
         self.saver, self.frozen_files = Saver(), FrozenFiles(run.folder.checkpoints)
         self.shares_frozen = self.config.checkpoint.frozen == "once"
         self.newest: Path | None = run.newest.path if run.newest else None
@@ -79,7 +75,7 @@ class Checkpointer:
         self.told_of: set[str] = set()
         self.step_is_done = False  # else a save is "pending": a validation or a task's end is due
         self.step_is_best = False
-        self.has_reserved = False
+        self.has_reserved = self.knows_its_size = False
         # A script that waits for the journal may expect all processes to have started by then.
         self.holds_next_line, self.unwritten = False, b""
         if not run.finished:
@@ -117,6 +113,9 @@ class Checkpointer:
                 path = self.folder.checkpoint_path(progress.step)
                 self._save(path, event.snapshot, False, hurries=not progress.finished(self.config))
                 self.step_is_done = True
+                if not self.knows_its_size:
+                    self.knows_its_size = True
+                    self._check_room(path)
 
     def save_and_wait(self) -> int:
         """Save now. Return the step that the run will go on from."""
@@ -141,6 +140,17 @@ class Checkpointer:
         self.inputs_file.close()
         self.journal.close()
         self.records.close()
+
+    def _check_room(self, newest: Path) -> None:
+        """Find out now, and not in three days, that the run will fill its disk."""
+        progress, config = self.state.progress, self.config
+        try:
+            self.retention.check_room(newest, progress.epochs_left(config))
+        except ReprotrainError as error:
+            may_stop = config.validation.patience or "stop" in self.state.functions.reads()
+            if not (may_stop or scope_of(self.state.trainer).is_looping):
+                raise
+            log.warning(f"{error} Until then it trains on, since it may stop early.")
 
     def _save_if_due(self) -> None:
         self.saver.poll()

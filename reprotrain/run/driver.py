@@ -19,6 +19,7 @@ from ..program.user_calls import overrides, scope_of
 from ..reporting.console import conclude
 from ..reporting.listeners import Listener, chosen_listeners
 from ..state.attributes import Attributes
+from ..state.loan import Place, assigned
 from ..state.progress import EpochRecord
 from ..state.state import State
 from ..storage.checkpoint import Checkpoint
@@ -40,7 +41,7 @@ class Driver:
 
     def __init__(self, run: Run, description: Description, group: Group) -> None:
         self.run, self.description, self.state, self.group = run, description, run.state, group
-        self.stages = Stages(run.state, run.data, group, lambda step: run.history().state_at(step))
+        self.stages = Stages(run.state, run.data, group, lambda *at: run.history().state_at(*at))
         self.shared_work = SharedWork(run.state, any(s.has_lanes for s in run.data.streams()))
         # Starts the other processes or the workers. It waits for one step, which shows if it may.
         self.spread_out: Callable[[], None] | None = None
@@ -156,21 +157,24 @@ class Driver:
         is_real = not scope_of(self.state.trainer).listeners.is_absent
         calls_hook = group.is_main and is_real and overrides(self.state.trainer, "on_finish")
 
-        def on(best: State) -> dict[str, Any]:
-            final = result
-            if final is None:
-                metrics = evaluate(best, self.run.data, "test", group) if tests else {}
-                final = group.from_main(results.write_finished(metrics) if results else None)
-            assert final is not None
-            group.is_done = True
-            conclude(self.run, final, was_finished)
-            for listener in self.listeners:
-                listener.hear(Finished(final))
-            if calls_hook:
-                self._call_on_finish(best, final)
-            return final
+        def test(best: State) -> tuple[State, list[Place], dict[str, float]]:
+            metrics = evaluate(best, self.run.data, "test", group) if tests else {}
+            return best, _declared_in(best), metrics
 
-        return self.stages.with_best(on) if tests or calls_hook else on(self.state)
+        needs_best = tests or calls_hook
+        with self.stages.room_for_the_best() if needs_best else contextlib.nullcontext():
+            best, own, metrics = self.stages.on_the_best(test) if needs_best else test(self.state)
+            if result is None:
+                result = group.from_main(results.write_finished(metrics) if results else None)
+            assert result is not None
+            group.is_done = True
+            conclude(self.run, result, was_finished)
+            for listener in self.listeners:
+                listener.hear(Finished(result))
+            if calls_hook:
+                with assigned(own if best is not self.state else []):
+                    self._call_on_finish(best, result)
+        return result
 
     def _call_on_finish(self, best: State, result: dict[str, Any]) -> None:
         with (
@@ -201,3 +205,16 @@ class Driver:
         best = self.run.folder.checkpoint_path(self.state.progress.best_step(self.state.config))
         if self.group.size > 1 and self.group.from_main(self.group.is_main and best.exists()):
             wait_until_seen(best)
+
+
+def _declared_in(state: State) -> list[Place]:
+    """List the trainer's modules and registered objects, which `on_finish` gets with the model.
+
+    Its other attributes stay as training has left them, since that hook may plot a whole history.
+    """
+    attributes, registered = vars(state.trainer), state.registry.target_ids()
+    return [
+        (attributes, name, value)
+        for name, value in attributes.items()
+        if isinstance(value, torch.nn.Module) or id(value) in registered
+    ]

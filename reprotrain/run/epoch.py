@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from ..rebuild.trainers import header_of
+from ..rebuild.blueprint import header_of
 from ..state.progress import EpochRecord
 from ..storage.saver import write_checkpoint
 from .history import History
@@ -74,10 +74,10 @@ def epoch_zero(run: Run, is_main: bool, writes: bool) -> Epoch:
     """Return the untrained state's record. It gets a checkpoint only once it is asked for."""
     path = run.folder.checkpoint_path(0)
     if writes and not path.exists():
-        untrained = run.history().stored_state(None)
-        snapshot = untrained.complete(untrained.capture())
-        snapshot.notes |= header_of(run.state.trainer)
-        write_checkpoint(path, snapshot)
+        with run.history().state_at(0) as untrained:
+            snapshot = untrained.complete(untrained.capture())
+            snapshot.notes |= header_of(run.state.trainer)
+            write_checkpoint(path, snapshot)
     task, fingerprint = run.state.config.trainer.tasks[0], run.manifest.initial_fingerprint
     record = EpochRecord(index=0, step=0, task=task, metrics={}, fingerprint=fingerprint)
     return epoch_of(run, record, is_main, cached=run.newest is not None)

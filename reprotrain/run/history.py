@@ -7,7 +7,7 @@ trained them, and each is compared with the journal, so that a replay cannot go 
 
 import contextlib
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -22,15 +22,17 @@ from ..processes.group import Group
 from ..program.caches import Additions
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..progress_bars import counting
-from ..rebuild.trainers import untrained_copy
-from ..state.attributes import Attributes
+from ..state.attributes import Attributes, changed_paths
 from ..state.core_parts import group_names, trainable
+from ..state.loan import Loan
 from ..state.roots import inventory_of, restored_afterwards
 from ..state.state import State
 from ..storage import journal
-from ..storage.checkpoint import Checkpoint, Damaged, list_checkpoints, step_of
+from ..storage.checkpoint import Checkpoint, Damaged, list_checkpoints, name_of, step_of
 from ..storage.folder import RunFolder
 from ..storage.manifest import Manifest
+from ..storage.records import read_records
+from ..storage.rows import is_ignored
 from ..training import building
 from ..training.loop import run_epoch
 from ..training.loop_events import BetweenSteps, EpochClosed, Event, StepBegins
@@ -39,7 +41,7 @@ from .comparison import Comparison
 
 
 class History:
-    """Reads a run. Beside live training it works on copies of the trainer."""
+    """Reads a run. Beside live training it borrows the trainer, and gives it back as it was."""
 
     def __init__(
         self, trainer: TrainerProtocol, data: Data, folder: RunFolder, manifest: Manifest
@@ -68,13 +70,34 @@ class History:
             )
         return None
 
-    def stored_state(self, checkpoint: Checkpoint | None) -> State:
-        """Load a checkpoint, or the untrained state, into a copy of the trainer."""
-        return self._state(untrained_copy(self.trainer), checkpoint, None)
+    def whole_before(self, step: int) -> Checkpoint | None:
+        """Find the newest checkpoint before a step that has lost nothing. None is the seed."""
+        while checkpoint := self.checkpoint_before(step - 1):
+            step = checkpoint.state["step"]
+            if not lost_in(checkpoint, self.trainer) or step <= self.first_step:
+                break
+        return checkpoint
+
+    def starts_for(self, goal: Checkpoint) -> list[Checkpoint | None]:
+        """List the points from which a replay may give what a checkpoint lacks, nearest first."""
+        whole, progress = self.whole_before(goal.state["step"]), goal.progress()
+        epochs = read_records(self.folder, progress).epochs
+        began = max((e["step"] for e in epochs if e["index"] < progress["epoch"]), default=0)
+        starts = [whole, self.checkpoint_before(self.first_step) if self.first_step else None]
+        # An epoch's hooks may make anew what no checkpoint can hold, such as a copy of the model.
+        if goal.tree(Attributes.name)["is_remade"] and began > (
+            whole.state["step"] if whole else 0
+        ):
+            starts.insert(0, self.checkpoint_before(began))
+        return [*{start and start.path: start for start in starts}.values()]
 
     def own_state(self, checkpoint: Checkpoint | None) -> State:
-        """Load it into the trainer itself, which must have no other state yet."""
-        return self._state(self.trainer, checkpoint, self.data)
+        """Load a checkpoint, or the untrained state, into a trainer that has no other state."""
+        if (stored := checkpoint or self.origin()) is not None:
+            return building.restored_state(self.trainer, stored, self.data)
+        parent = Checkpoint(self.folder.parent) if self.trainer.config.trainer.init_from else None
+        with log_level(logging.ERROR):  # its warnings were given when the run began
+            return building.initial_state(self.trainer, self.data, parent)
 
     @contextlib.contextmanager
     def rehearsal(self) -> Iterator[None]:
@@ -114,57 +137,58 @@ class History:
                         if isinstance(event, BetweenSteps | EpochClosed) and progress.step >= last:
                             return
 
-    def state_at(self, step: int) -> State:
-        """Return the state after a step, from its checkpoint or else by a replay on a copy."""
-        checkpoint = self.checkpoint_before(step)
-        if (checkpoint.state["step"] if checkpoint else 0) == step:
-            return self._replayed(self.stored_state(checkpoint), step)
-        # A copy shares the user's undeclared objects, which must be as they were at that time.
-        if lost := self._rows_of_the_newest("lost"):
-            raise ReprotrainError(
-                f"Step {step} has no checkpoint, and cannot be replayed beside this trainer, whose "
-                f"{', '.join(lost)} could not be put back. reprotrain.replay builds another."
-            )
-        with restored_afterwards(self.trainer, self.data, self._changing_rows()):
-            scope_of(self.trainer).backup.restore(inventory_of(self.trainer, self.data))
-            return self._replayed(
-                self._state(untrained_copy(self.trainer), checkpoint, self.data), step
-            )
+    @contextlib.contextmanager
+    def state_at(
+        self, step: int, changed: Iterable[str] = (), replays: bool = False, trains: bool = True
+    ) -> Iterator[State]:
+        """Lend the trainer to the state after a step. `changed` adds to the rows known to be so.
 
-    def _replayed(self, state: State, step: int) -> State:
+        It is loaded, unless it has no checkpoint or `replays` asks for what that has lost.
+        """
+        start = self.checkpoint_before(step)
+        is_there = start is not None and start.path.name == name_of(step)
+        is_ours = start is not None and start.state["step"] > self.first_step
+        if start and is_ours and (replays or not is_there) and lost_in(start, self.trainer):
+            start, is_there = self.starts_for(start)[0], False
+        rows = {*changed, *self._changing_rows(), *changed_paths(start)}
+        with Loan(self.trainer, None if is_there and not rows else self.data, rows) as loan:
+            with loan.loading():
+                if start is not None and is_there:
+                    blank = building.blank_state(self.trainer, start, trains)
+                    state = building.past_state(blank, start, loan.data)
+                else:
+                    state = self._replayed_beside(start, step)
+            yield state
+
+    def _replayed_beside(self, start: Checkpoint | None, step: int) -> State:
+        state = self.own_state(start)
+        if step and (stuck := state.part(Attributes).stuck(state)):
+            raise ReprotrainError(
+                f"Step {step} cannot be replayed beside this trainer, whose {', '.join(stuck)} "
+                "could not be put back. reprotrain.replay builds another."
+            )
         for _ in self.replay(state, step):
             pass
         return state
 
-    def _state(
-        self, trainer: TrainerProtocol, stored: Checkpoint | None, data: Data | None
-    ) -> State:
-        if (stored := stored or self.origin()) is not None:
-            return building.restored_state(trainer, stored, data)
-        parent = Checkpoint(self.folder.parent) if trainer.config.trainer.init_from else None
-        with log_level(logging.ERROR):  # its warnings were given when the run began
-            return building.initial_state(trainer, self.data, parent)
-
     def _changing_rows(self) -> list[str]:
-        return [entry["path"] for entry in self._rows_of_the_newest("changed")]
-
-    def _rows_of_the_newest(self, key: str) -> list[Any]:
-        newest, _ = self.folder.newest(checks=False)
-        return list(newest.tree(Attributes.name)[key]) if newest else []
+        return changed_paths(self.folder.newest(checks=False)[0])
 
     def model_at(self, step: int, replay: bool) -> nn.Module:
-        with deterministic_mode(self.trainer.config.trainer, self.trainer.device):
-            checkpoint = self._checkpoint(step, replay)
-            if checkpoint is None:
-                past = self.state_at(step)
-                past.put_in_for_scoring()
-                return past.model.eval()
-            return building.predicting_state(untrained_copy(self.trainer), checkpoint).model.eval()
+        self._check_is_there(step, replay)
+        with (
+            deterministic_mode(self.trainer.config.trainer, self.trainer.device),
+            self.state_at(step, trains=False) as past,
+        ):
+            past.put_in_for_scoring()  # if it was replayed
+            return past.model.eval()
 
     def optimizer_at(self, step: int, model: nn.Module, replay: bool) -> Any:
-        with deterministic_mode(self.trainer.config.trainer, self.trainer.device):
-            self._checkpoint(step, replay)
-            past = self.state_at(step)
+        self._check_is_there(step, replay)
+        with (
+            deterministic_mode(self.trainer.config.trainer, self.trainer.device),
+            self.state_at(step) as past,
+        ):
             past.registry.unseal(building=True)
             with past.calling("optimizer", past.progress.task):
                 optimizers = building.optimizers_for(past.trainer, model)
@@ -174,19 +198,17 @@ class History:
                 optimizer.load_state_dict(stored.state_dict())
             return one_or_all(optimizers)
 
-    def _checkpoint(self, step: int, replay: bool) -> Checkpoint | None:
-        """Return a step's checkpoint; or None if there is no whole one, and it may be replayed."""
-        path = self.folder.checkpoint_path(step)
-        if not path.exists():
-            if step and not replay:
+    def _check_is_there(self, step: int, replay: bool) -> None:
+        if step and not replay:
+            if not (path := self.folder.checkpoint_path(step)).exists():
                 raise ReprotrainError(
                     f"The checkpoint {path} was pruned (see checkpoint.keep). "
                     "Pass replay=True to compute it again from an earlier one."
                 )
-            return None
-        try:
-            return Checkpoint(path).check()
-        except Damaged:
-            if not replay:
-                raise
-            return None
+            Checkpoint(path).check()
+
+
+def lost_in(checkpoint: Checkpoint, trainer: TrainerProtocol) -> list[str]:
+    """List the rows that a checkpoint is known not to give back."""
+    tree, ignored = checkpoint.tree(Attributes.name), scope_of(trainer).ignored
+    return [path for path in (*tree["lost"], *tree["unread"]) if not is_ignored(path, ignored)]

@@ -14,6 +14,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ..config import Config, is_universal
+from ..credentials import HIDDEN, without_secrets
 from ..data.batches import schedule_reads_length
 from ..data.datasets import Data
 from ..data.summary import Described, describe_data
@@ -24,11 +25,12 @@ from ..program.backup import Backup
 from ..program.caches import Additions
 from ..program.inventory import Inventory
 from ..program.rows import Row
-from ..program.user_calls import PROVENANCE, TrainerProtocol, overrides, scope_of
+from ..program.user_calls import PROVENANCE, TrainerProtocol, overrides, scope_of, secrets_of
 from ..program.values import content_digest, is_like_a_path
 from ..rebuild import provenance
+from ..rebuild.blueprint import header_of
+from ..rebuild.likeness import Likeness
 from ..rebuild.origin import note_attributes, origin_of
-from ..rebuild.trainers import blueprint_of
 from ..settings import flatten, paths_in, to_plain
 from ..state.attributes import Attributes
 from ..state.best import maximizes
@@ -36,7 +38,7 @@ from ..state.roots import inventory_of
 from ..state.state import State
 from ..storage.checkpoint import FORMAT, Checkpoint
 from ..storage.limits import limits_of
-from ..storage.manifest import Environment, Identity, Manifest, Parent
+from ..storage.manifest import Environment, Identity, Manifest, Parent, Program
 from ..storage.rows import is_ignored, is_opaque, without_clocks
 from ..torch_private import tree_leaves
 from ..training import building
@@ -119,6 +121,8 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     inventory |= {
         f"{METRIC}{name}": _digest_of_logs(each) for name, each in built.code.logs.items()
     }
+    read, secrets = built.read_by_steps(), secrets_of(trainer).by_name.items()
+    inventory |= {f"the secret {name}": digest(each) for name, each in secrets if name in read}
     scope.backup = Backup(built)
 
     for split in splits.values():
@@ -126,7 +130,8 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     streams = {split["row"]: split["digest"] for split in splits.values() if split.get("streamed")}
     shown, deciding = _public_attributes(trainer, built), config.validation.metric
     assets = {name: value for name, value in scope.assets.items() if name != PROVENANCE}
-    return Description(
+    paths = secrets_of(trainer).hide(paths_in(config))
+    description = Description(
         trainer,
         data,
         Identity(
@@ -137,7 +142,7 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
             parent=parent.fingerprint if parent else None,
         ),
         Environment(
-            paths={k: v for k, v in paths_in(config).items() if v and not k.startswith("run.")},
+            paths={k: v for k, v in paths.items() if v and not k.startswith("run.")},
             packages=provenance.packages(),
             hardware=provenance.hardware(trainer.device, config.trainer.portable),
         ),
@@ -159,16 +164,31 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
         _untrained=state,
         spent=spent,
     )
+    _note_program(description, state)
+    return description
+
+
+def _note_program(description: Description, state: State) -> None:
+    """Note what each checkpoint is to say of the program, for `load` to compare with."""
+    environment = description.environment
+    platform = {"packages": dict(environment.packages), "hardware": environment.hardware}
+    program = Program(
+        rows={}, values={}, shared={}, needed=[], data=description.identity.data, platform=platform
+    )
+    if description.has_code:
+        Likeness(state).record_in(program, state.part(Attributes).built)
+    origin_of(state.trainer).program = program
 
 
 def settings_of(config: Config) -> dict[str, Any]:
-    """Return the settings that decide the result, less the limits and the paths."""
-    plain = to_plain(config, paths=False)
+    """Return the settings that decide the result, less the limits, the paths and secrets."""
+    plain = without_secrets(to_plain(config, paths=False))
     del plain["run"], plain["checkpoint"], plain["trainer"]["epochs"], plain["trainer"]["max_steps"]
     if is_universal(config.trainer):
         del plain["trainer"]["threads"]
+    settings = {k: v for k, v in flatten(plain).items() if v != HIDDEN}
     # As text, since JSON has no infinity.
-    return {k: repr(v) if v in (math.inf, -math.inf) else v for k, v in flatten(plain).items()}
+    return {k: repr(v) if v in (math.inf, -math.inf) else v for k, v in settings.items()}
 
 
 def arithmetic_of(trainer: TrainerProtocol) -> dict[str, int]:
@@ -226,7 +246,8 @@ def _public_attributes(trainer: TrainerProtocol, built: Inventory) -> dict[str, 
         row, found = built.rows.get(f"self.{name}"), built.digests.get(f"self.{name}", "")
         is_place = isinstance(value, PurePath) or (row and any(map(os.path.isabs, row.paths)))
         is_left_out = "~" in found or is_ignored(f"self.{name}", built.walk.ignored)
-        if not (name.startswith("_") or is_place or is_left_out or (row and row.covered_by)):
+        is_left_out |= bool(row and (row.covered_by or row.has_secret))
+        if not (name.startswith("_") or is_place or is_left_out):
             is_brief = not (row and row.size > _LONGEST_SHOWN) and "{" not in repr(value)
             shown[name] = repr(value) if is_brief else f"digest {found or content_digest(value)}"
     return shown
@@ -275,8 +296,7 @@ def new_manifest(description: Description) -> Manifest:
     return Manifest(
         format=FORMAT,
         arithmetic=arithmetic_of(trainer),
-        config=to_plain(config),
-        trainer=blueprint_of(trainer),
+        **header_of(trainer),
         identity=description.identity,
         limits=limits_of(config.trainer),
         data=description.splits,
@@ -299,4 +319,4 @@ def _record_of(parent: Checkpoint, run: Path | None) -> Parent:
 def provenance_of(description: Description) -> dict[str, str]:
     """Return where the assets came from, such as a pretrained model's revision."""
     source = scope_of(description.trainer).assets.get(PROVENANCE, {})
-    return {str(key): str(value) for key, value in source.items()}
+    return dict(without_secrets({str(key): str(value) for key, value in source.items()}))

@@ -7,15 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..data.datasets import Data
+from ..program.user_calls import secrets_of
+from ..rebuild.blueprint import stored_config
 from ..rebuild.source_copy import keep_source
-from ..settings import to_plain
 from ..state.state import State
-from ..storage.checkpoint import Checkpoint
+from ..storage.checkpoint import Checkpoint, step_of
 from ..storage.folder import RunFolder
 from ..storage.limits import limits_of
 from ..storage.manifest import Manifest, Start, time_stamp
 from ..storage.records import Records, read_records
-from .history import History
+from ..storage.retention import Retention
+from .history import History, lost_in
 from .recheck import Recheck
 
 
@@ -61,16 +63,29 @@ class Run:
     def finished(self) -> bool:
         return self.state.progress.finished(self.state.config)
 
+    def retention(self) -> Retention:
+        epoch_ends = [record["step"] for record in self.records().epochs]
+        return Retention(self.folder.checkpoints, self.state.config.checkpoint.keep, epoch_ends)
+
+    def prune(self) -> None:
+        """Apply `checkpoint.keep` before anything is written, since the disk may be full."""
+        if self.newest is not None and self.recheck is None and self.state.config.checkpoint.keep:
+            kept = [*self.state.progress.steps_to_keep(self.state.config), self.manifest.forked_at]
+            if lost_in(self.newest, self.state.trainer):  # a replay needs its start
+                kept += [step_of(s.path) for s in self.history().starts_for(self.newest) if s]
+            self.retention().prune(self.newest.path, False, kept)
+
     def note_start(self, procs: int) -> None:
         """Record that the run is about to train, and under which limits."""
         state, manifest = self.state, self.manifest
-        manifest.limits, manifest.config = limits_of(state.config.trainer), to_plain(state.config)
+        manifest.limits = limits_of(state.config.trainer)
+        manifest.config = stored_config(state.trainer)
         start = Start(
             time=time_stamp(),
             step=self.recheck.step if self.recheck else state.progress.step,
             procs=procs,
             device=str(state.device),
-            command=sys.orig_argv,
+            command=secrets_of(state.trainer).hide(sys.orig_argv),
             directory=str(Path.cwd()),
         )
         manifest.starts.append(start)

@@ -25,14 +25,14 @@ from ..storage.manifest import Manifest
 from ..storage.rows import is_ignored, is_opaque
 from . import changes
 from .comparison import Diverged
-from .history import History
+from .history import History, lost_in
 from .identity import Description, arithmetic_of, new_manifest
 from .init_from import keep_parent
 from .naming import choose_folder, new_folder
 from .open_run import Run, Stored
 from .recheck import Recheck
 from .refusals import IGNORE, RECHECK, UNSEEN, AnotherRun, ProgramDiffers, changes_at, note_drift
-from .resume import as_stored, check_last_steps, lost_in, resume
+from .resume import as_stored, check_last_steps, resume
 
 SHORT = 60.0  # seconds. A run that has taken less is rechecked without being asked
 
@@ -75,6 +75,7 @@ def _open(folder: RunFolder, description: Description, read_only: bool) -> Run:
             run = _reopen(folder, stored, newest, description, read_only)
         if not read_only:
             folder.tidy(damaged)
+            run.prune()
             if run.newest is None:
                 run.folder.inputs.unlink(missing_ok=True)
             if run.manifest != run.folder.read_manifest():

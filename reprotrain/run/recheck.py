@@ -23,10 +23,10 @@ from ..storage.records import RecordsFile, read_records
 from ..storage.saver import copy_checkpoint
 from ..training.loop_events import Event
 from .comparison import Comparison
+from .history import lost_in
 from .identity import Description, new_manifest
 from .naming import new_folder
 from .refusals import ProgramDiffers, changes_at, shortened
-from .resume import lost_in
 
 
 @dataclass

@@ -10,18 +10,17 @@ from typing import Any
 
 from ..errors import ReprotrainError
 from ..log import log
-from ..program.user_calls import TrainerProtocol, scope_of
+from ..program.user_calls import scope_of
 from ..state.attributes import Attributes
 from ..state.cached_calls import CachedCalls
 from ..state.progress import Progress
 from ..state.state import State
 from ..storage.checkpoint import Checkpoint, Damaged
 from ..storage.journal import Divergence
-from ..storage.records import read_records
 from ..storage.rows import is_ignored
 from ..training import building
 from .comparison import Diverged
-from .history import History
+from .history import History, lost_in
 from .identity import Description
 
 _SAMPLE = 3  # steps that must repeat after a change of platform
@@ -44,7 +43,7 @@ def resume(history: History, newest: Checkpoint, description: Description) -> St
             raise
         except ReprotrainError as error:
             lacking = [f"all that the program needs ({error})"]
-    *nearer, last = _starts(history, newest)
+    *nearer, last = history.starts_for(newest)
     for start in nearer:
         try:
             return _replayed(history, start, newest, description, lacking)
@@ -60,19 +59,13 @@ def as_stored(checkpoint: Checkpoint, description: Description, drifts: bool = F
     return building.reloaded_state(untrained, checkpoint, description.data, drifts)
 
 
-def lost_in(checkpoint: Checkpoint, trainer: TrainerProtocol) -> list[str]:
-    """List the rows that a checkpoint is known not to give back."""
-    tree, ignored = checkpoint.tree(Attributes.name), scope_of(trainer).ignored
-    return [path for path in (*tree["lost"], *tree["unread"]) if not is_ignored(path, ignored)]
-
-
 def check_last_steps(
     history: History, newest: Checkpoint, description: Description
 ) -> Divergence | None:
     """Repeat a few steps from the checkpoint before the newest. Return where they differ."""
     step = newest.state["step"]
     if step > history.first_step:
-        start = whole_before(history, step)
+        start = history.whole_before(step)
         state = as_stored(start, description) if start else description.untrained_state()
         try:
             for _ in history.replay(state, min(step, state.progress.step + _SAMPLE)):
@@ -80,27 +73,6 @@ def check_last_steps(
         except Diverged as error:
             return error.divergence
     return None
-
-
-def _starts(history: History, newest: Checkpoint) -> list[Checkpoint | None]:
-    """List the points to replay from, the nearest first. None is the seed."""
-    whole, progress = whole_before(history, newest.state["step"]), newest.progress()
-    epochs = read_records(history.folder, progress).epochs
-    began = max((each["step"] for each in epochs if each["index"] < progress["epoch"]), default=0)
-    starts = [whole, history.checkpoint_before(history.first_step) if history.first_step else None]
-    # An epoch's hooks may make anew what no checkpoint can hold, such as a copy of the model.
-    if newest.tree(Attributes.name)["is_remade"] and began > (whole.state["step"] if whole else 0):
-        starts.insert(0, history.checkpoint_before(began))
-    return [*{start and start.path: start for start in starts}.values()]
-
-
-def whole_before(history: History, step: int) -> Checkpoint | None:
-    """Find the newest checkpoint before a step that has lost nothing. None stands for the seed."""
-    while checkpoint := history.checkpoint_before(step - 1):
-        step = checkpoint.state["step"]
-        if not lost_in(checkpoint, history.trainer) or step <= history.first_step:
-            break
-    return checkpoint
 
 
 def _replayed(

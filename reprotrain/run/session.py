@@ -42,11 +42,11 @@ from ..training.held import widen_held
 from ..training.stages import Stages
 from .agreement import check_same_run, check_same_state, purpose_of
 from .driver import Driver
+from .history import lost_in
 from .identity import Description, describe_run
 from .naming import take_default_dtype, take_implied_settings
 from .open_run import Run, Stored
 from .opening import follow_run, open_run
-from .resume import lost_in
 
 _NOT_TRAINING = ("", "on_finish", "snapshot", "digest")  # purposes of calls
 

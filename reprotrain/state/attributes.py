@@ -10,7 +10,7 @@ from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from ..errors import ReprotrainError
@@ -18,7 +18,7 @@ from ..program.backup import overwritten
 from ..program.inventory import SINK, Inventory
 from ..program.left_out import is_sink
 from ..program.registered import Entry
-from ..program.rows import ABSENT, Row, assign, value_at
+from ..program.rows import ABSENT, Lost, Row, assign, value_at
 from ..program.user_calls import scope_of
 from ..program.values import SCALARS
 from ..storage.checkpoint import Checkpoint
@@ -93,20 +93,37 @@ class Attributes(ChangedRows, Part):
         tensors |= {name: tensors[name].to(state.device) for name in tree["on_device"]}
         self.earlier, self.rebuilt = dict(tree["earlier"]), set(tree["rebuilt"])
         scope, rows = scope_of(state.trainer), self.built.rows
-        # A copy beside live training must not write to what the two share, such as a backbone.
-        shared = scope.original.backup.objects if scope.original and self.data is None else None
-        # The model's parameters have no rows, but may have been given attributes.
-        owners: dict[str, Any] = {f"model.{k}": p for k, p in state.model.named_parameters()}
-        owners |= {path: row.value for path, row in rows.items()}
+        spared = [*self.stuck(state), *(tree["by_loop"] if scope.is_looping else ())]
         for entry in tree["changed"]:
-            path, row = entry["path"], rows.get(entry["path"])
-            owner = row.owner if row and entry["key"] is not None else owners.get(entry["parent"])
-            if self.data is None and row and row.root == "code":  # other models use those too
-                continue
-            if shared and (not path.startswith("model") or id(owner) in shared):
-                continue
-            if not (scope.is_looping and path in tree["by_loop"]):
+            row = rows.get(entry["path"])
+            owner = row.owner if row and entry["key"] is not None else None
+            if not is_ignored(entry["path"], spared):
+                owner = self._object_at(entry["parent"], state) if owner is None else owner
                 self._write(entry, row, owner, tensors)
+
+    def mark_lost(self, state: State, checkpoint: Checkpoint) -> None:
+        """Put a `Lost` in the place of each row that has changed and could not be saved."""
+        tree = checkpoint.tree(self.name)
+        others = {*self.stuck(state), *(entry["path"] for entry in tree["changed"])}
+        for path in (tree["rows"].keys() & tree["worth_telling"]) - others:
+            row, (parent, _, key) = self.built.rows.get(path), path.rpartition(".")
+            owner, key = (row.owner, row.key) if row else (self._object_at(parent, state), key)
+            if owner is not None:
+                assign(vars(owner) if isinstance(owner, Module) else owner, key, Lost(path))
+
+    def stuck(self, state: State) -> list[str]:
+        """List the rows that a past state shares with the live one, and must leave alone."""
+        rows = scope_of(state.trainer).stuck.values()
+        return [row.path for row in rows if row.current() is row.value]
+
+    def _object_at(self, path: str | None, state: State) -> Any:
+        """Find a row's value, or a parameter: it has no row, but may have been given attributes."""
+        if path in self.built.rows:
+            return self.built.rows[path].value
+        try:
+            return state.model.get_parameter(str(path).removeprefix("model."))
+        except AttributeError:
+            return None
 
     def differences(self, state: State, checkpoint: Checkpoint) -> list[str]:
         """List the rows in which a state is not the one that a checkpoint was saved from."""
@@ -123,6 +140,8 @@ class Attributes(ChangedRows, Part):
             return None
         if row.path not in self.latest.digests:  # it has been deleted
             return entry
+        if row.has_secret:
+            return None
         if row.alias_of:
             return entry | {"alias_of": row.alias_of}
         own, value, built = dict[str, Tensor](), row.value, self.built.rows.get(row.path)
@@ -136,7 +155,7 @@ class Attributes(ChangedRows, Part):
         except (ReprotrainError, RecursionError):
             return None
         tensors.update(own)
-        return entry | {"is_rebound": self.is_rebound(row.path)}
+        return entry | {"is_rebound": self.is_rebound(row.path), "size": row.size}
 
     def _write(
         self, entry: dict[str, Any], row: Row | None, owner: Any, tensors: dict[str, Tensor]
@@ -183,3 +202,11 @@ class Attributes(ChangedRows, Part):
         names = now.code.functions.names(STREAMING, only_reads=True)
         paths = (p for p in differing(start, now.digests, now.walk.unread) if p in now.rows)
         return [p for p in paths if now.rows[p].names & names and start.get(p) != UNREAD]
+
+
+def changed_paths(checkpoint: Checkpoint | None) -> list[str]:
+    """List the rows that training had changed by a checkpoint, whether it holds them or not."""
+    if checkpoint is None:
+        return []
+    tree = checkpoint.tree(Attributes.name)
+    return [*(entry["path"] for entry in tree["changed"]), *tree["rows"], *tree["passed_over"]]

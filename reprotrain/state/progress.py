@@ -11,6 +11,7 @@ last validation is an `extra` one. If the run is extended, `reopen` takes all th
 The fields' names are in the stored format.
 """
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypedDict
 
@@ -121,6 +122,14 @@ class Progress:
         """Count the steps left in this epoch. None if only the data's end will stop it."""
         limits = (epoch_length, self.epoch_steps), (config.trainer.max_steps, self.step)
         return min((most - made for most, made in limits if most is not None), default=None)
+
+    def epochs_left(self, config: Config) -> int:
+        """Count the epochs to come after one that has just ended, if none is stopped early."""
+        limits, tasks = limits_of(config.trainer), len(config.trainer.tasks) - self.task
+        left = [limits["epochs"] * tasks - self.task_epochs] if limits["epochs"] else []
+        if limits["max_steps"]:
+            left.append(math.ceil((limits["max_steps"] - self.step) / max(self.epoch_steps, 1)))
+        return 0 if self.finished(config) else min(left)
 
     def task_validations(self, config: Config, task: int | None = None) -> list[Validation]:
         name = config.trainer.tasks[self.task if task is None else task]

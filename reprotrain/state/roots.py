@@ -13,7 +13,7 @@ from ..program.backup import Backup
 from ..program.inventory import Inventory, Walk
 from ..program.left_out import is_sink
 from ..program.rows import Row
-from ..program.user_calls import PROVENANCE, TrainerProtocol, scope_of
+from ..program.user_calls import PROVENANCE, TrainerProtocol, scope_of, secrets_of
 from ..settings import paths_in
 from ..torch_private import tree_leaves
 from .state import State
@@ -44,8 +44,9 @@ def inventory_of(
     places = {path: key for key, path in paths_in(config).items() if isinstance(path, str)}
     if scope.sinks is None:
         scope.sinks = frozenset(f"self.{k}" for k, each in vars(trainer).items() if is_sink(each))
-    registered = scope.registry.target_ids()
-    return Inventory(Walk(roots, declared, registered, scope.ignored, places, scope.sinks, unread))
+    registered, secrets = scope.registry.target_ids(), secrets_of(trainer)
+    walk = Walk(roots, secrets, declared, registered, scope.ignored, places, scope.sinks, unread)
+    return Inventory(walk)
 
 
 @contextlib.contextmanager

@@ -12,9 +12,8 @@ import re
 from torch import nn
 
 from ..program.backup import Backup
-from ..program.code import HOOKS
+from ..program.code import HOOKS, LOADING
 from ..program.rows import Row
-from ..program.user_calls import LOADING
 from ..storage.encoding import GENERATORS
 from .attributes import Attributes
 from .changed_rows import changes_between

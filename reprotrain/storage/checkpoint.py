@@ -13,6 +13,7 @@ from ..errors import ReprotrainError
 from .files import checksum
 from .migrations import FORMAT as FORMAT
 from .migrations import lifted_state
+from .shapes import read_json
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -55,8 +56,8 @@ class Checkpoint:
         self.path = path
         self._checked: set[str] = set()
         try:
-            self.checksums: dict[str, str] = json.loads((path / "checksums.json").read_bytes())
-        except (FileNotFoundError, NotADirectoryError, ValueError):
+            self.checksums: dict[str, str] = read_json(path / "checksums.json")
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             self.checksums = {}
         if not isinstance(self.checksums, dict) or "state.json" not in self.checksums:
             raise self._damaged("checksums.json", "is missing or unreadable")

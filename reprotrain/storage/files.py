@@ -143,7 +143,9 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cure = "Make room, as a lower checkpoint.keep does," if is_full else "Mend the cause"
         raise ReprotrainError(
             f"Could not write {path}: {error.strerror or error}. What was stored before is whole. "
-            "Mend the cause and run the same command again."
+            f"{cure} and run the same command again."
         ) from error

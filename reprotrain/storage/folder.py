@@ -5,8 +5,9 @@ is believed, the newest whole checkpoint, and the others are brought back to it.
 """
 
 import contextlib
-import json
 import os
+import re
+import shlex
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from .checkpoint import FORMAT, Checkpoint, Damaged, list_checkpoints, name_of
 from .files import replace_json, sync_folder, writing
 from .manifest import Manifest
 from .migrations import lifted_manifest
+from .shapes import StoredResult, fits, read_json
 
 PathLike = str | os.PathLike[str]
 _AGREED = ".agreed"
@@ -56,6 +58,12 @@ class RunFolder:
         own = (*vars(self).values(), self.rechecked.path)
         return tuple(str(path) for path in own if path != self.path)
 
+    def command(self, name: str) -> str:
+        """Return a command on this folder, safe to paste into a shell."""
+        is_near = self.path.is_relative_to(Path.cwd())
+        near = str(self.path.relative_to(Path.cwd()) if is_near else self.path)
+        return shlex.join(["python", "-m", "reprotrain", name, re.sub("^-", "./-", near)])
+
     def ancestor(self, number: int) -> "RunFolder":
         """Return the folder with the manifest and source of a fork's ancestor. 0 is the oldest."""
         return RunFolder(self.path / "ancestors" / str(number + 1))
@@ -73,18 +81,18 @@ class RunFolder:
 
     def read_manifest(self) -> Manifest | None:
         try:
-            plain = json.loads(self.manifest.read_bytes())
+            plain = read_json(self.manifest)
         except (FileNotFoundError, NotADirectoryError):
             return None
-        except ValueError:
-            plain = None
+        except OSError as error:
+            raise ReprotrainError(f"Cannot read {self.manifest}: {error.strerror}.") from None
         try:
             if plain["format"] > FORMAT:
                 raise ReprotrainError(
                     f"{self.path} was written by a newer reprotrain. Upgrade to open it."
                 )
             return Manifest.from_plain(lifted_manifest(plain))
-        except (KeyError, TypeError, AttributeError):
+        except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError):
             raise ReprotrainError(
                 f"{self.manifest} is damaged, or is not reprotrain's. Nothing was changed. "
                 "Restore the file, or choose another run.dir."
@@ -96,10 +104,10 @@ class RunFolder:
     def read_result(self) -> dict[str, Any]:
         """Read `result.json`. It is derived from the checkpoints, so a bad one counts as none."""
         try:
-            result = json.loads(self.result.read_bytes())
-        except (OSError, ValueError):
+            result = read_json(self.result)
+        except OSError:
             return {}
-        return result if isinstance(result, dict) else {}
+        return dict(result) if fits(result, StoredResult) else {}
 
     def checkpoint_path(self, step: int, pending: bool = False) -> Path:
         return self.checkpoints / name_of(step, pending)
@@ -107,7 +115,7 @@ class RunFolder:
     @contextlib.contextmanager
     def locked(self, patience: float = 0.5) -> Iterator[None]:
         """Be the folder's one writer. The lock dies with the process, which may take a moment."""
-        ours = (self.journal, self.records, self.result, self.checkpoints)
+        ours = (self.journal, self.records, self.inputs, self.result, self.checkpoints, self.source)
         taken = [path.name for path in ours if path.exists()]
         if self.read_manifest() is None and taken:
             raise ReprotrainError(
@@ -183,6 +191,13 @@ class RunFolder:
             sync_folder(self.path)
 
 
+def run_of(checkpoint: Checkpoint) -> RunFolder | None:
+    """Return the run that a checkpoint lies in. An export has none."""
+    folder = RunFolder(Path(os.path.abspath(checkpoint.path)).parent.parent)
+    is_within = folder.checkpoints.exists() and folder.checkpoints.samefile(checkpoint.path / "..")
+    return folder if is_within and folder.manifest.exists() else None
+
+
 def best_checkpoint(path: PathLike) -> tuple[Checkpoint, Checkpoint]:
     """Return a run's best and newest checkpoints. A checkpoint or an export is both."""
     if (Path(path) / "state.json").exists() or (Path(path) / "checksums.json").exists():
@@ -195,6 +210,6 @@ def best_checkpoint(path: PathLike) -> tuple[Checkpoint, Checkpoint]:
     if not folder.checkpoint_path(step).exists():
         raise ReprotrainError(
             f"The best checkpoint, {folder.checkpoint_path(step)}, is gone. Name another one, or "
-            f"rebuild it: python -m reprotrain replay {path} --step {step} --out FOLDER"
+            f"rebuild it: {folder.command('replay')} --step {step} --out FOLDER"
         )
     return Checkpoint(folder.checkpoint_path(step)), newest

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .files import Appender
+from .shapes import fits
 
 ABSENT, WRITTEN = "absent", "written by the run"  # in the place of a digest
 LoopChanges = dict[int, dict[str, str | None]]  # by epoch, the rows that the body has changed
@@ -25,14 +26,14 @@ def read_inputs(path: Path) -> tuple[dict[str, Input], LoopChanges]:
     """Read the file. A later line overrules an earlier one, and a cut one is passed over."""
     inputs: dict[str, Input] = {}
     changes: LoopChanges = {}
-    for line in path.read_bytes().splitlines() if path.exists() else ():
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
         try:
             entry = json.loads(line)
-            if "epoch" in entry:
-                changes[entry["epoch"]] = entry["rows"]
-            else:
+            if "epoch" in entry and fits(entry["rows"], dict[str, str | None]):
+                changes[int(entry["epoch"])] = entry["rows"]
+            elif fits([entry["name"], entry["digest"]], list[str]) and entry["name"]:
                 inputs[entry["name"]] = Input(**entry)
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, RecursionError):
             continue
     return inputs, changes
 

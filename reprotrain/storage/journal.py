@@ -16,6 +16,7 @@ from ..log import log
 from .files import Appender, finite, replace_file, writing
 
 Record = dict[str, Any]
+_NUMBERS = {int, float, type(None)}
 _encode = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
@@ -39,16 +40,24 @@ def chained(digest: str, line: bytes) -> str:
 
 def read_lines(path: Path, offset: int = 0) -> Iterator[tuple[Record, bytes]]:
     """Yield the readable records, with their lines, from a place in the file."""
-    if path.exists():
+    if path.is_file():
         with open(path, "rb") as file:
             file.seek(offset)
             for line in file:
                 try:
                     record = json.loads(line)
-                except ValueError:
+                except (ValueError, RecursionError):
                     continue
-                if line.endswith(b"\n") and isinstance(record, dict) and "step" in record:
+                if line.endswith(b"\n") and _is_a_record(record):
                     yield record, line
+
+
+def _is_a_record(record: Any) -> bool:
+    match record:
+        case {"step": int(), "weights": str(), "loss": loss, "grad_norm": norm, "lr": rate}:
+            if isinstance(metrics := record.get("metrics", {}), dict):
+                return {*map(type, (loss, norm, rate, *metrics.values()))} <= _NUMBERS
+    return False
 
 
 def read(path: Path, offset: int = 0) -> Iterator[Record]:

@@ -7,11 +7,12 @@ served its result. This is the record alone. `run/changes.py` checks it.
 import datetime
 import json
 from dataclasses import dataclass, field, fields
-from typing import Any, Self, TypedDict
+from typing import Any, NotRequired, Self, TypedDict
 
 import xxhash
 
 from .limits import Limits
+from .shapes import fits
 
 
 @dataclass
@@ -42,9 +43,30 @@ class Address(TypedDict):
     file: str | None
 
 
+class Program(TypedDict):
+    """Tells a trainer that is built again from the one that trained. See `rebuild/likeness.py`."""
+
+    rows: dict[str, str]  # digests of the trainer and its model as built, without the data sets
+    values: dict[str, Any]  # the simple globals that the model depends on
+    shared: dict[str, str]  # the trainer's rows, by the paths that they have within the data sets
+    needed: list[str]  # the attributes that the model, an evaluation or a prediction may read
+    data: dict[str, str]  # each split's size and digest
+    platform: dict[str, Any]  # the packages and the hardware
+
+
+Sources = dict[str, list[str]]  # by module, its file, and the SHA-256 of its copy if it has one
 # How to build the trainer again. `arguments` is None if they cannot be stored.
 Blueprint = TypedDict(
-    "Blueprint", {"class": Address, "config_class": Address, "arguments": Any, "attributes": Any}
+    "Blueprint",
+    {
+        "class": Address,
+        "config_class": Address,
+        "arguments": Any,
+        "attributes": Any,
+        "left_out": NotRequired[list[str]],  # the arguments and attributes that are data
+        "sources": NotRequired[Sources],
+        "program": NotRequired[Program | None],
+    },
 )
 
 
@@ -128,8 +150,24 @@ class Manifest:
         """Read a manifest from JSON's types. Raise KeyError or TypeError if that is none."""
         known = {field.name: plain[field.name] for field in fields(cls) if field.name in plain}
         identity, environment = Identity(**plain["identity"]), Environment(**plain["environment"])
-        known |= {"identity": identity, "environment": environment}
-        return cls(**known)
+        sections: dict[str, Any] = {"identity": identity, "environment": environment}
+        manifest = cls(**known | sections)
+        if not (fits(known, cls) and manifest._has_the_usual_keys()):
+            raise TypeError
+        return manifest
+
+    def _has_the_usual_keys(self) -> bool:
+        tables: list[tuple[Any, str]] = [
+            (self.config, "seed"),
+            (self.config["validation"], "metric"),
+            (self.config["trainer"], "init_from"),
+            (self.config["run"], "workers"),
+            (self.arithmetic, "reprotrain"),
+            (self.environment.packages, "reprotrain python"),
+            (self.initial_digests, "model registered"),
+            *((split, "examples digest") for split in self.data.values()),
+        ]
+        return all(table.keys() >= {*keys.split()} for table, keys in tables)
 
     def to_plain(self) -> dict[str, Any]:
         return vars(self) | {"identity": vars(self.identity), "environment": vars(self.environment)}

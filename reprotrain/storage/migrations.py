@@ -16,6 +16,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ..credentials import Secrets
 from ..settings import flatten
 
 FORMAT = 3
@@ -65,6 +66,7 @@ def lifted_manifest(manifest: Plain) -> Plain:
     """Lift a `manifest.json`. One without an inventory gets the digests of its classes for one."""
     if manifest["format"] == FORMAT:
         return manifest
+    manifest = _without_secrets(manifest)
     config = write_out_edition(manifest["config"], manifest["trainer"])
     around, identity = manifest["surroundings"], manifest["identity"]
     settings = {
@@ -94,6 +96,7 @@ def lifted_state(state: Plain) -> Plain:
     """Lift a checkpoint's or an export's `state.json`."""
     if state["format"] == FORMAT:
         return state
+    state = _without_secrets(state)
     parts = {"order": {}, "stream": {}, "attributes": {}} | state["parts"]
     passes = parts["stream"].get("passes", [])
     kept = ("task", "number", "first_step", "sizes", "places")
@@ -113,6 +116,13 @@ def lifted_state(state: Plain) -> Plain:
     )
 
 
+def _without_secrets(stored: Plain) -> Plain:
+    """Hide what those releases wrote down, so that no report, export or fork passes it on."""
+    secrets = Secrets(stored["config"], stored["trainer"])
+    parts = stored.keys() & {"config", "trainer", "identity", "starts", "surroundings"}
+    return stored | {key: secrets.hide(stored[key]) for key in parts}
+
+
 def _lifted_attributes(tree: Plain) -> Plain:
     """Lift the saved attributes. An entry named an owner and a name, or an object's state."""
     entries = []
@@ -128,6 +138,7 @@ def _lifted_attributes(tree: Plain) -> Plain:
         "on_device": tree.get("on_device", []),
         "rows": {},
         "lost": [*tree.get("unsaved", []), *tree.get("missing", [])],
+        "worth_telling": [],
         "is_remade": False,
         "earlier": {},
     }

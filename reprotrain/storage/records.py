@@ -95,8 +95,8 @@ def _line(kind: str, record: Mapping[str, Any]) -> bytes:
 
 
 def _whole_lines(path: Path) -> Iterator[tuple[str, Any]]:
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        with contextlib.suppress(ValueError):
+    for line in path.read_bytes().splitlines() if path.is_file() else []:
+        with contextlib.suppress(ValueError, RecursionError):
             entry = json.loads(line)
             if isinstance(entry, dict) and entry.pop("checksum", None) == _checksum(entry):
                 yield entry.pop("of"), plain_floats(entry)

@@ -4,9 +4,11 @@ Listing the folder at each save would take ever longer in a run that keeps them 
 are kept for good are not looked at again.
 """
 
+import shutil
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from ..errors import ReprotrainError
 from .checkpoint import list_checkpoints, name_of, step_of
 from .files import writing
 from .saver import delete
@@ -40,3 +42,18 @@ class Retention:
                 if path.name not in spared and path.exists():
                     delete(path)
         self.in_question = [p for p in present if p.name in spared and p.name not in self.ends]
+
+    def check_room(self, newest: Path, epochs_left: int) -> None:
+        """Refuse to go on if the checkpoints that are yet to be kept will not fit on the disk."""
+        size = sum(file.stat().st_blocks * 512 for file in newest.iterdir())
+        present, disk = len(list_checkpoints(self.folder)), shutil.disk_usage(self.folder)
+        # Beside those that are kept there may be the best, and the one that is being written.
+        more = epochs_left if self.keep is None else min(epochs_left, self.keep + 2 - present)
+        if disk.total and more * size > disk.free:
+            fitting = present + disk.free // size - 2
+            cure = f"Set checkpoint.keep={fitting} or less" if fitting > 0 else "Make room"
+            raise ReprotrainError(
+                f"This run is to keep {more:,} more checkpoints of {size / 1e6:,.2f} MB, and the "
+                f"disk of {self.folder} has {disk.free / 1e6:,.2f} MB free. {cure}, "
+                "and the run goes on from its newest checkpoint."
+            )

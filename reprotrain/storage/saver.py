@@ -79,6 +79,8 @@ def write_folder(
 ) -> None:
     """Commit files, a state and their checksums. `outside` has those of files written elsewhere."""
     with committing(path) as partial:
+        for name in files:
+            (partial / name).parent.mkdir(parents=True, exist_ok=True)
         checksums = {name: write_synced(partial / name, chunks) for name, chunks in files.items()}
         checksums |= outside or {}
         checksums["state.json"] = write_synced(partial / "state.json", [_readable_json(state)])

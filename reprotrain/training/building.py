@@ -31,6 +31,7 @@ from ..state.attributes import Attributes
 from ..state.core_parts import Registered, model_state
 from ..state.offload import free_unused
 from ..state.progress import Progress
+from ..state.roots import DataSets
 from ..state.state import State
 from ..storage.checkpoint import Checkpoint
 from ..storage.snapshot import Encoded
@@ -62,12 +63,9 @@ def initial_state(trainer: TrainerProtocol, data: Data, parent: Checkpoint | Non
 
 
 def restored_state(
-    trainer: TrainerProtocol, checkpoint: Checkpoint, data: Data | None = None, drifts: bool = False
+    trainer: TrainerProtocol, checkpoint: Checkpoint, data: Data, drifts: bool = False
 ) -> State:
-    """Build the state that a checkpoint holds. With `data`, the trainer's attributes come too.
-
-    `drifts` accepts a stream that has changed.
-    """
+    """Build the state that a checkpoint holds. `drifts` accepts a stream that has changed."""
     return _loaded(blank_state(trainer, checkpoint), checkpoint, data, drifts)
 
 
@@ -95,7 +93,7 @@ def reloaded_state(
 def _loaded(
     state: State,
     checkpoint: Checkpoint,
-    data: Data | None,
+    data: Data,
     drifts: bool,
     built: Inventory | None = None,
 ) -> State:
@@ -107,26 +105,33 @@ def _loaded(
         )
     state.part(Attributes).watch(state, data, built)
     state.load(checkpoint)
-    if data is not None and state.part(StreamPass).find_the_place(state, data, drifts):
+    if state.part(StreamPass).find_the_place(state, data, drifts):
         for part in (Registered, Attributes):  # which reading the stream again may have changed
             state.part(part).load(state, checkpoint)
     return state
 
 
-def blank_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
-    """Build a state with a checkpoint's counters, but an untrained model and optimizer."""
-    state = _new_state(trainer, Progress.from_plain(checkpoint.progress()))
-    state.optimizations = _build_optimizations(state)
-    return state
-
-
-def predicting_state(trainer: TrainerProtocol, checkpoint: Checkpoint) -> State:
-    """Build what a forward pass needs from a checkpoint or an export. It has no optimizer."""
+def blank_state(trainer: TrainerProtocol, checkpoint: Checkpoint, trains: bool = True) -> State:
+    """Build an untrained state with a checkpoint's counters. One that `trains` has optimizers."""
     state = _new_state(trainer, Progress.from_plain(checkpoint.progress()))
     scope_of(trainer).optimizer_names = tuple(checkpoint.state["optimizers"])
-    state.part(Attributes).watch(state, None)
-    state.load(checkpoint, only_for_prediction=True)
+    if trains:
+        state.optimizations = _build_optimizations(state)
+    else:  # so a `build_model` may return this model
+        for parameter in state.model.parameters():
+            _in_use.pop(id(parameter), None)
     return state
+
+
+def past_state(blank: State, checkpoint: Checkpoint, data: DataSets | None) -> State:
+    """Load a checkpoint or an export into a blank state, to be scored or to predict.
+
+    It is how `load`, `epoch.model()` and the final test all come by their model.
+    """
+    blank.part(Attributes).watch(blank, data)
+    blank.load(checkpoint, only_for_prediction=not blank.optimizations)
+    blank.part(Attributes).mark_lost(blank, checkpoint)
+    return blank
 
 
 class PreviousTask(NamedTuple):

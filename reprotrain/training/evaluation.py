@@ -23,8 +23,8 @@ from ..errors import ReprotrainError
 from ..losses.terms import has_nothing, terms_of, with_total
 from ..losses.whole_batch import resolved
 from ..processes.group import Group
-from ..program.code import SETS_STATE
-from ..program.user_calls import LOADING, Counts, TrainerProtocol, as_number, overrides, scope_of
+from ..program.code import LOADING, SETS_STATE
+from ..program.user_calls import Counts, TrainerProtocol, as_number, overrides, scope_of
 from ..progress_bars import counting
 from ..state.state import State
 from ..state.traces import Traces

@@ -14,10 +14,10 @@ from ..errors import ReprotrainError
 from ..log import log
 from ..program import code
 from ..program.caches import CACHE
+from ..program.code import LOADING
 from ..program.glance import Glance
 from ..program.inventory import Inventory
 from ..program.rows import ABSENT, Row
-from ..program.user_calls import LOADING
 from ..state import cached_calls
 from ..state.attributes import STREAMING, Attributes
 from ..state.cached_calls import CachedCalls

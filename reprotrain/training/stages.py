@@ -4,8 +4,10 @@ A run may be killed between any two of these, and must then do each exactly once
 leaves its mark in the progress, and the loop decides from that alone which one comes next.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from ..data.batches import BatchSource, SavedOrders, Source, WatchLoading
@@ -21,6 +23,7 @@ from ..model.modes import after_thawing, lent_to_a_hook
 from ..optim.optimization import Interval, Optimization
 from ..processes.group import Group
 from ..program.code import HOOKS
+from ..program.rows import NotSaved
 from ..program.user_calls import overrides
 from ..state.attributes import Attributes
 from ..state.best import Validation, usual_mode
@@ -33,15 +36,14 @@ from .evaluation import evaluate, with_derived
 from .loop_events import EpochClosed, Event, TaskEnding, Validated
 
 T = TypeVar("T")
+StateAt = Callable[[int, list[str], bool], AbstractContextManager[State]]  # `History.state_at`
 _THAWING = {"requires_grad", "requires_grad_"}
 
 
 class Stages:
-    """Does the work around the steps. `state_at` returns the state of an earlier step."""
+    """Does the work around the steps. `state_at` gives the state of an earlier step."""
 
-    def __init__(
-        self, state: State, data: Data, group: Group, state_at: Callable[[int], State]
-    ) -> None:
+    def __init__(self, state: State, data: Data, group: Group, state_at: StateAt) -> None:
         self.state, self.data, self.group = state, data, group
         self.state_at = state_at
         self.workers = 0
@@ -79,11 +81,23 @@ class Stages:
 
     def with_best(self, work: Callable[[State], T]) -> T:
         """Call a function on the state at the best step, once a task's steps are over."""
-        step = self.progress.best_step(self.config)
+        with self.room_for_the_best():
+            return self.on_the_best(work)
+
+    def room_for_the_best(self) -> AbstractContextManager[None]:
+        is_live = self.progress.best_step(self.config) == self.progress.step
+        return contextlib.nullcontext() if is_live else offloaded(self.state)
+
+    def on_the_best(self, work: Callable[[State], T]) -> T:
+        """Do the same within `room_for_the_best`. The trainer is the best state's meanwhile."""
+        step, attributes = self.progress.best_step(self.config), self.state.part(Attributes)
         if step == self.progress.step:
             return work(self.state)
-        with offloaded(self.state):
-            return work(self.state_at(step))
+        changed = attributes.changed(attributes.glance(self.state))
+        with contextlib.suppress(NotSaved), self.state_at(step, changed, False) as best:
+            return work(best)
+        with self.state_at(step, changed, True) as best:
+            return work(best)
 
     def begin_epoch(self) -> None:
         """Open the next epoch, and first the next task if the last is over."""

@@ -31,7 +31,12 @@ _NOT_OF_WEIGHTS = ("trainer.epochs", "trainer.max_steps", "trainer.ema_decay", "
 
 
 def fork(
-    run: PathLike, step: int | None = None, *, factory: Factory | None = None, **settings: Any
+    run: PathLike,
+    step: int | None = None,
+    *,
+    factory: Factory | None = None,
+    trust_code: bool = False,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Train a new run on from the state after a step, by default the newest checkpoint's.
 
@@ -55,7 +60,7 @@ def fork(
 
         return changed_trainer(theirs, factory, attributes, change)
 
-    with contextlib.closing(ParentProgram(parent, factory)) as program:
+    with contextlib.closing(ParentProgram(parent, factory, trust_code)) as program:
         attributes = {} if factory else program.call(later_attributes, theirs)
         given = settings.get("run_dir") or flatten(settings).get("run.dir")
         path = _folder_of_the_fork(trainer(parent.path), program, step, given)

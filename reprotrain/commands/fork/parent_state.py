@@ -13,11 +13,11 @@ from ...config import Config
 from ...errors import ReprotrainError
 from ...log import log
 from ...program.caches import CACHE
-from ...rebuild.importing import class_at
-from ...rebuild.source_copy import edited_modules, import_from_copy
+from ...rebuild import trust
+from ...rebuild.importing import classes_of
+from ...rebuild.source_copy import CopiedModules, copies_for, copies_of
 from ...rebuild.trainers import Factory
 from ...run.history import History
-from ...run.resume import whole_before
 from ...settings import flatten, to_plain
 from ...state.attributes import Attributes
 from ...state.cached_calls import CURE, CachedCalls
@@ -87,7 +87,7 @@ def _checkpoint_at(history: History, step: int, scratch: Path) -> Checkpoint:
     if start and start.path.name == name_of(step) and not start.tree(Attributes.name)["unread"]:
         return start
     with history.rehearsal():
-        state = history.own_state(whole_before(history, step))
+        state = history.own_state(history.whole_before(step))
         for _ in history.replay(state, step):
             pass
         return save_state(state, scratch / name_of(step))
@@ -96,26 +96,35 @@ def _checkpoint_at(history: History, step: int, scratch: Path) -> Checkpoint:
 class ParentProgram:
     """Calls functions with the parent's code: here or, after an edit, in a new process."""
 
-    def __init__(self, folder: RunFolder, factory: Factory | None) -> None:
+    def __init__(self, folder: RunFolder, factory: Factory | None, trust_code: bool) -> None:
         self.folder, self.manifest, self.factory = folder, folder.existing_manifest(), factory
+        trust.check_trusted(folder, factory, trust_code)
         # The fork's factory may make another trainer, so it stands in only where it must.
         with contextlib.suppress(ReprotrainError):
-            class_at(self.manifest.trainer["class"])
-            self.factory = factory if self.manifest.trainer["arguments"] is None else None
-        self.edited = edited_modules(folder, self.manifest)
+            trust.check_trusted(folder, None, trust_code)
+            classes_of(blueprint := self.manifest.trainer)
+            is_whole = blueprint["arguments"] is not None and not blueprint.get("left_out")
+            self.factory = None if is_whole else factory
+        self.copies = copies_of(folder)
+        self.edited = self.copies.edited()
         self.interpreter: Interpreter | None = None
         if self.edited and self.factory is None:
+            newest = folder.existing_checkpoint()
+            if not trust_code:  # so run only the files that its hashes vouch for
+                if not trust.is_own(newest.state["trainer"], newest.state["config"]):
+                    raise trust.Untrusted(self.copies.files())
+                self.copies = copies_for(newest)
             log.info(f"The source has changed. The parent's is run from {folder.source}.")
             self.interpreter = Interpreter(hash_seed=0)
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
-        def from_the_copy(folder: RunFolder) -> T:
-            import_from_copy(folder, folder.existing_manifest())
-            return function(*arguments)
+        def from_the_copy(copies: CopiedModules) -> T:
+            with copies.in_use():
+                return function(*arguments)
 
         if self.interpreter is None:
             return function(*arguments)
-        return self.interpreter.call(from_the_copy, self.folder)
+        return self.interpreter.call(from_the_copy, self.copies)
 
     def state_at(self, step: int, scratch: Path, config: Config) -> ParentState:
         """Return the state after a step. The fork's `config` says where data is that has moved."""

@@ -16,8 +16,9 @@ from ...errors import ReprotrainError
 from ...log import log, log_level
 from ...optim.optimization import ONLY, by_name, one_or_all
 from ...program.user_calls import TrainerProtocol
-from ...rebuild.source_copy import keep_source
-from ...rebuild.trainers import header_of, reconfigure
+from ...rebuild.blueprint import header_of
+from ...rebuild.source_copy import has_our_requirements, keep_source
+from ...rebuild.trainers import reconfigure
 from ...run.history import History
 from ...run.identity import Description, new_manifest
 from ...run.recheck import copy_past
@@ -192,6 +193,6 @@ class ForkWriter:
             shutil.copy(each.manifest, own.manifest)
             if each.source.exists():
                 shutil.copytree(each.source, own.source)
-            if each.requirements.exists():
+            if has_our_requirements(each, each.existing_manifest()):
                 shutil.copy(each.requirements, own.requirements)
         return lineage

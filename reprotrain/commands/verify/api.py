@@ -10,9 +10,11 @@ from typing import Any, Literal
 
 from ...errors import ReprotrainError
 from ...program.user_calls import TrainerProtocol
+from ...rebuild.blueprint import blueprint_of
 from ...rebuild.importing import stop_if_only_importing
 from ...rebuild.origin import note_attributes
-from ...rebuild.trainers import Factory, blueprint_of, factory_of, rebuild, reconfigure
+from ...rebuild.trainers import Factory, factory_of, rebuild, reconfigure
+from ...rebuild.trust import check_trusted
 from ...settings import to_plain, with_keywords
 from ...storage.folder import PathLike
 from ...storage.manifest import Blueprint
@@ -32,6 +34,7 @@ def verify(
     *,
     steps: int | Literal["all"] | None = None,
     factory: Factory | None = None,
+    trust_code: bool = False,
     **settings: Any,
 ) -> Verdict:
     """Prove a run folder, or test a setup: a trainer, its class, or a function that returns one.
@@ -45,6 +48,7 @@ def verify(
         raise ReprotrainError(f"steps must be 'all' or a whole number from {least}, not {steps!r}.")
     if isinstance(what, str | os.PathLike):
         run = Overview(what)
+        check_trusted(run.folder, factory, trust_code)
         verdict = runs.check_files(run)
         make = functools.partial(run_trainer, run.folder, factory, settings)
         spans = runs.spans_to_check(run, None if steps == "all" else steps or _STEPS)

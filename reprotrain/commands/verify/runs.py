@@ -12,7 +12,6 @@ from ...run.changes import platform_changes, program_changes
 from ...run.comparison import Diverged
 from ...run.history import History
 from ...run.refusals import AnotherRun
-from ...run.resume import whole_before
 from ...storage.checkpoint import Checkpoint, Damaged, step_of
 from ...storage.differences import listed
 from ...storage.folder import RunFolder
@@ -122,7 +121,7 @@ def _recompute(
 
 def _divergence(history: History, span: Span) -> Divergence | None:
     with history.rehearsal():
-        state = history.own_state(whole_before(history, span.start + 1))
+        state = history.own_state(history.whole_before(span.start + 1))
         if not span.start and state.capture().fingerprint() != history.manifest.initial_fingerprint:
             return Divergence(0, "the initial state")
         try:
@@ -135,5 +134,5 @@ def _divergence(history: History, span: Span) -> Divergence | None:
 
 def _trace(factory: Factory, folder: RunFolder, step: int) -> list[Operation]:
     with opened(factory(), folder) as (history, _):
-        state = history.own_state(whole_before(history, step))
+        state = history.own_state(history.whole_before(step))
         return trace_step(history.steps(state, step), state, step)

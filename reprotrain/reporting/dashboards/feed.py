@@ -4,9 +4,13 @@ A resume makes again the steps since its checkpoint, and a logger that is called
 send them again. But they have the same bits as before. So it is enough to keep a *mark* of how far
 the dashboard has come, and to send what lies beyond it: after a kill, after a failure, or when a
 logger is added to a finished run.
+
+A server that does not answer would hold up training for minutes. So each call is made by a thread,
+which training waits for only as long as it gets on. What is left to do waits its turn there.
 """
 
 import json
+import threading
 import time
 import uuid
 from collections.abc import Callable
@@ -14,14 +18,17 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self
 
+from ...credentials import without_secrets
 from ...log import log
 from ...settings import flatten
 from ...storage import journal
 from ...storage.files import replace_json
+from ...storage.shapes import fits
 from ...training.loop_events import BetweenSteps, EpochClosed, Event, Finished, Stepped, Validated
 from ..open_run import OpenRun
 
 SEND_SECONDS, RETRY_SECONDS = 5.0, 300.0
+PATIENCE, LAST_PATIENCE = 2.0, 5.0  # seconds without progress: in training, and at its end
 _MOST_STEPS = 1000  # in one call
 
 Row = tuple[int, dict[str, float]]  # a step, and values by names such as "train/loss"
@@ -50,10 +57,10 @@ class Mark:
         try:
             plain = json.loads((folder / "mark.json").read_bytes())
             mark, home = cls(**plain | {"folder": folder}), Path(plain["folder"])
-        except (FileNotFoundError, ValueError, TypeError, KeyError):
+        except (OSError, ValueError, TypeError, KeyError, RecursionError):
             return cls(folder)
         is_a_copy = (home / "mark.json").exists() and not home.samefile(folder)
-        return cls(folder) if is_a_copy else mark
+        return cls(folder) if is_a_copy or not fits(vars(mark), cls) else mark
 
     def write(self) -> None:
         self.folder.mkdir(exist_ok=True)
@@ -82,37 +89,72 @@ class Feed:
         self.whole_step = 0  # the last for which no validation is due
         self.dashboard: Dashboard | None = None
         self.due, self.finished = 0.0, False
-        self.mark = Mark(run.folder.path / name)
-        self._guarded(self._open)
+        self.mark = Mark.read(run.folder.path / name)
+        self.thread: threading.Thread | None = None  # which has the latest call
+        self.is_given_up = False
+        self._call(self._open)
 
     def hear(self, event: Event) -> None:
+        step = self.progress.step
         match event:
-            case Stepped() if self.progress.step == self.mark.steps.get("train"):
-                self._guarded(lambda: self._reach_the_mark(event.result.record))
+            case Stepped() if step == self.mark.steps.get("train"):
+                size = self.run.folder.journal.stat().st_size
+                self._call(lambda: self._reach_the_mark(event.result.record, size))
             case Validated():
-                self.scores["valid", event.validation["step"]] = event.validation["metrics"]
+                scores = {("valid", event.validation["step"]): event.validation["metrics"]}
+                self.scores = self.scores | scores  # a new dict, since the thread may be reading it
             case BetweenSteps() | EpochClosed():
-                self.whole_step = self.progress.step
-                if time.monotonic() >= self.due:
-                    self._guarded(self._send)
+                self.whole_step = step
+                if time.monotonic() >= self.due and not self._is_busy():
+                    self._call(lambda: self._send(step))
             case Finished():
-                self.scores["test", self.progress.step] = event.result["metrics"]["test"]
-                self.finished, self.whole_step = True, self.progress.step
-                if self.progress.step < self.mark.steps.get("train", 0):
-                    self._guarded(self._begin_anew)
-                self._guarded(self._send)
+                self.scores = self.scores | {("test", step): event.result["metrics"]["test"]}
+                self.finished, self.whole_step = True, step
+                if step < self.mark.steps.get("train", 0):
+                    self._call(self._begin_anew)
+                self._call(lambda: self._send(step))
 
     def close(self) -> None:
-        if self.dashboard is not None:
-            self._guarded(self._close)
+        if self.dashboard is not None or self._is_busy():
+            self._call(self._close)
+            if not self._wait(LAST_PATIENCE):
+                self.is_given_up = True
+                log.warning(
+                    f"The logger {self.name} does not answer. The same command will send it the "
+                    "rest, even once the run has finished."
+                )
 
-    def _guarded(self, work: Callable[[], object]) -> None:
+    def _call(self, work: Callable[[], object]) -> None:
+        """Have some work done, after any that is under way. If there is none, wait for it."""
+        earlier = self.thread if self._is_busy() else None
+        self.thread = threading.Thread(target=self._guarded, args=(earlier, work), daemon=True)
+        self.thread.start()
+        if earlier is None:
+            self._wait(PATIENCE)
+
+    def _is_busy(self) -> bool:
+        return self.thread is not None and self.thread.is_alive()
+
+    def _wait(self, seconds: float) -> bool:
+        """Wait while the thread sends or computes, as on an import. Tell whether it is done."""
+        while self.thread is not None and self.thread.is_alive():
+            offset, computed = self.mark.offset, time.process_time()
+            self.thread.join(seconds)
+            if self.mark.offset == offset and time.process_time() - computed < seconds / 20:
+                break
+        return not self._is_busy()
+
+    def _guarded(self, earlier: threading.Thread | None, work: Callable[[], object]) -> None:
+        if earlier is not None:
+            earlier.join()
         try:
-            work()
+            if not self.is_given_up:
+                work()
         except Exception as error:
             self.dashboard, self.due = None, time.monotonic() + RETRY_SECONDS
+            reason = without_secrets(f"{type(error).__name__}: {error}")
             log.warning(
-                f"The logger {self.name} has failed: {type(error).__name__}: {error}\n"
+                f"The logger {self.name} has failed: {reason}\n"
                 "Training goes on. It is tried again later, and then gets what it has missed."
             )
 
@@ -127,15 +169,15 @@ class Feed:
         return self.dashboard
 
     def _close(self) -> None:
-        self._send()
+        self._send(self.whole_step)
         assert self.dashboard is not None
         self.dashboard.close(self.finished)
         self.mark.write()
 
-    def _send(self) -> None:
+    def _send(self, last: int) -> None:
         dashboard = self.dashboard or self._open()
-        while True:
-            groups, offset, weights = self._unsent()
+        while not self.is_given_up:
+            groups, offset, weights = self._unsent(last)
             if not groups:
                 break
             rows: dict[int, dict[str, float]] = {}
@@ -149,9 +191,9 @@ class Feed:
                 self.mark.write()
         self.due = time.monotonic() + SEND_SECONDS
 
-    def _unsent(self) -> tuple[Groups, int, str | None]:
+    def _unsent(self, last: int) -> tuple[Groups, int, str | None]:
         """Return the next values beyond the mark, and its offset and weights after them."""
-        mark, groups, last = self.mark, Groups(), self.whole_step
+        mark, groups = self.mark, Groups()
         offset, weights = mark.offset, mark.weights
         # Until the steps up to the mark have been made again, the journal is shorter than that.
         if last > mark.steps.get("train", 0):
@@ -165,8 +207,9 @@ class Feed:
         new = {key: values for key, values in groups.items() if key[1] > mark.steps.get(key[0], 0)}
         return new, offset, weights
 
-    def _reach_the_mark(self, record: journal.Record) -> None:
-        size = self.run.folder.journal.stat().st_size
+    def _reach_the_mark(self, record: journal.Record, size: int) -> None:
+        if record["step"] != self.mark.steps.get("train"):  # a late opening has rewound it
+            return
         if record["weights"] != self.mark.weights:
             self._begin_anew()
         elif size != self.mark.offset:  # what is logged may be a time

@@ -14,7 +14,8 @@ class MLflow:
     is_safe_at_once = True
 
     def __init__(self, info: RunInfo, mark: Mark) -> None:
-        # By default it would wait minutes for a dead server, and training with it.
+        # A retry beside training must not draw from `random`, which a step may be using.
+        os.environ["MLFLOW_HTTP_REQUEST_BACKOFF_JITTER"] = "0"
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
         from mlflow import MlflowClient
         from mlflow.entities import Param

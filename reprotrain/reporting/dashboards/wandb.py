@@ -31,7 +31,10 @@ class WeightsAndBiases:
             dir=self.folder,
             resume="allow",
             reinit="create_new",  # a run of the user's own stays theirs
-            settings=wandb.Settings(console="off", quiet=True),
+            # It would record the command line, which may hold a secret, and the script.
+            settings=wandb.Settings(
+                console="off", quiet=True, x_disable_meta=True, disable_git=True, save_code=False
+            ),
         )
         self.first_step = self.run.step
 

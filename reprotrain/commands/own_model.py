@@ -1,0 +1,255 @@
+"""This module builds a stored run's own model, with all of its checkpoint's state.
+
+The class that can be imported today may have been edited since, or be another project's. So what is
+built is compared with what the checkpoint recorded. If it differs, it is built from the folder's
+copy of the source instead. The data sets are built only if something cannot be had without them.
+"""
+
+import argparse
+import contextlib
+import copy
+import dataclasses
+import itertools
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..data.datasets import SPLITS, Data
+from ..determinism import portable
+from ..determinism.flags import deterministic_mode
+from ..determinism.keys import generators_restored
+from ..errors import Interrupted, ReprotrainError
+from ..log import log
+from ..program.rows import ABSENT, assign, value_at
+from ..program.user_calls import TrainerProtocol, scope_of
+from ..rebuild import provenance, trust
+from ..rebuild.importing import classes_of, imported_module
+from ..rebuild.likeness import LAYERS, PREDICTING, SCORING, Likeness
+from ..rebuild.source_copy import CopiedModules, copies_for
+from ..rebuild.trainers import Factory, needs_a_factory, reconfigure
+from ..run.resume import resume
+from ..settings import with_keywords
+from ..state.attributes import Attributes, changed_paths
+from ..state.loan import Place, assigned, places_of_copies
+from ..state.roots import inventory_of
+from ..state.state import State
+from ..storage.checkpoint import Checkpoint
+from ..storage.differences import Change, changes_between
+from ..storage.encoding import decode
+from ..storage.folder import run_of
+from ..storage.manifest import Blueprint
+from ..storage.rows import is_ignored
+from ..training import building
+from ..training.held import register_held
+from .stored import opened, stored_trainer
+
+
+@dataclass
+class Built:
+    """A loaded state, and how it differs from the run's."""
+
+    state: State
+    data: Data | None  # if it was built with the data sets
+    modules: CopiedModules = field(default_factory=lambda: CopiedModules({}))
+    variables: list[Place] = field(default_factory=list)  # the globals, as the checkpoint has them
+    likeness: Likeness | None = None
+    differences: list[str] = field(default_factory=list)
+
+    def differing(self, roots: Iterable[str]) -> list[str]:
+        """List the differences that matter to the user's methods of these names."""
+        if self.likeness is None or not self.differences:
+            return []
+        return self.likeness.mattering(self.differences, roots)
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        with (
+            self.modules.in_use(),
+            assigned(self.variables),
+            deterministic_mode(self.state.config.trainer, self.state.device),
+        ):
+            yield
+
+
+class OwnModel:
+    """Builds a checkpoint's model, with a `factory` or from the class that it names."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, factory: Factory | None, settings: dict[str, Any]
+    ) -> None:
+        self.checkpoint, self.factory, self.settings = checkpoint, factory, settings
+        self.blueprint: Blueprint = checkpoint.state["trainer"]
+        self.config, self.program = checkpoint.state["config"], self.blueprint.get("program")
+        self.run = run_of(checkpoint)
+        # These three are known once a trainer has been made.
+        self.may_drift = self.has_other_settings = False
+        self.platform_changes: list[Change] = []
+
+    def first(self, trust_code: bool) -> Built:
+        """Build from the code at hand or, if that is not the run's, from the folder's copy."""
+        is_trusted = trust_code or trust.is_own(self.blueprint, self.config)
+        file = None if self.factory else self.blueprint["class"]["file"]
+        copies = copies_for(self.checkpoint) if file else CopiedModules({})
+        if not is_trusted and (asks := trust.untrusted(self.blueprint, self.config, self.factory)):
+            raise trust.Untrusted([*copies.files(), *asks])
+        chosen = self._attempt(CopiedModules({}))
+        if copies.files() and not self.may_drift:
+            is_edited, has_rows = bool(copies.edited()), self.program and not self.platform_changes
+            module = imported_module(self.blueprint["class"])
+            is_another = getattr(module, "__file__", None) != file and os.path.exists(str(file))
+            if is_trusted and (_doubts(chosen) or is_another or (is_edited and not has_rows)):
+                copied = self._attempt(copies)
+                order = [chosen, copied] if has_rows and not is_another else [copied, chosen]
+                if (chosen := min(order, key=_doubts)) is copied:
+                    log.info(f"Running {self.blueprint['class']['name']} as the run has kept it.")
+            elif is_edited and (_doubts(chosen) or not self.program):
+                raise trust.Untrusted(copies.files())
+        if isinstance(chosen, Exception):
+            raise chosen
+        return chosen
+
+    def build(
+        self, modules: CopiedModules, with_data: bool = False, replays: bool = False
+    ) -> Built:
+        """Build the state. One that `replays` has what the checkpoint has lost, too."""
+        with modules.in_use():
+            trainer = self.trainer(modules)
+            with deterministic_mode(trainer.config.trainer, trainer.device):
+                register_held(trainer, vars(trainer))
+                variables = _own_copies(trainer, changed_paths(self.checkpoint))
+                with assigned(variables):
+                    built = self._replayed(trainer) if replays else self._loaded(trainer, with_data)
+                    built.variables = [(at, key, value_at(at, key)) for at, key, _ in variables]
+        built.modules = modules
+        return built
+
+    def trainer(self, modules: CopiedModules) -> TrainerProtocol:
+        if self.factory is None:
+            self._import(modules)
+        here = {"run.allow_drift": False} | ({"run.dir": self.run.path} if self.run else {})
+        trainer = stored_trainer(self.blueprint, self.config, self.factory, here, needs_data=False)
+        stored, config = trainer.config, with_keywords(trainer.config, self.settings)
+        reconfigure(trainer, config)
+        self.may_drift = config.run.allow_drift
+        self.has_other_settings = dataclasses.replace(config, run=stored.run) != stored
+        if config.trainer.portable:
+            with contextlib.suppress(ReprotrainError):  # the weights load all the same
+                portable.check_kernels(config.trainer, trainer.device)
+        if self.program:
+            then = self.program["platform"]
+            hardware = provenance.hardware(trainer.device, config.trainer.portable)
+            now = {"packages": provenance.versions_of(then["packages"]), "hardware": hardware}
+            self.platform_changes = changes_between(then, now)
+        return trainer
+
+    def _attempt(self, modules: CopiedModules) -> Built | Exception:
+        try:
+            try:
+                return self.build(modules)
+            except (AttributeError, TypeError):  # `build_model` may read what `train_data` sets
+                return self.build(modules, with_data=True)
+        except Exception as error:
+            if self.factory is None and self.blueprint.get("left_out"):
+                error.add_note(str(needs_a_factory(self.blueprint)))
+            return error
+
+    def _import(self, modules: CopiedModules) -> None:
+        """Import the script, with no options: one such as `--overwrite` must not act again."""
+        address = self.blueprint["class"]
+        try:
+            with assigned([(sys, "argv", sys.argv[:1])]), generators_restored(torch.device("cpu")):
+                classes_of(self.blueprint)
+        except SystemExit as stop:
+            if isinstance(stop, Interrupted):
+                raise
+            raise ReprotrainError(
+                f"{address['file']} exits as it is imported. From Python, pass factory=<a function "
+                "that returns the trainer>."
+            ) from None
+        if self.program and modules.files():  # they are ours alone, so they can have its options
+            for path, value in self.program["values"].items():
+                _set_global(imported_module(address), path, decode(value, {}), modules)
+
+    def _loaded(self, trainer: TrainerProtocol, with_data: bool) -> Built:
+        checkpoint, scope, given = self.checkpoint, scope_of(trainer), dict(vars(trainer))
+        data = Data(trainer) if with_data else None
+        scope.assets = checkpoint.part("assets")
+        if data is not None:
+            _build_in_order(data)
+        blank = building.blank_state(trainer, checkpoint, trains=False)
+        built = Built(blank, data)
+        if self.program and self.program["rows"]:
+            built.likeness = likeness = Likeness(blank)
+            changed, tree = changed_paths(checkpoint), checkpoint.tree(Attributes.name)
+            ignored = [*changed, *tree["rebuilt"], *tree["by_loop"], *likeness.places()]
+            ignored += likeness.of_libraries() if self.platform_changes else []
+            ignored += [LAYERS] if self.has_other_settings or blank.progress.task else []
+            if self.has_other_settings:  # which may be meant to change what is built
+                ignored += (k for k, each in vars(trainer).items() if given.get(k) is not each)
+            built.differences = likeness.differences(self.program, ignored)
+            for home, path in self.program["shared"].items() if data is None else ():
+                built.differences += [path] * any(is_ignored(each, [home]) for each in changed)
+        building.past_state(blank, checkpoint, data)
+        return built
+
+    def _replayed(self, trainer: TrainerProtocol) -> Built:
+        assert self.run is not None
+        with opened(trainer, self.run) as (history, description):
+            state = resume(history, self.checkpoint, description)
+        state.put_in_for_scoring()
+        return Built(state, history.data)
+
+
+def _doubts(built: Built | Exception) -> float:
+    """Count the reasons to think that something built is not the run's."""
+    if isinstance(built, Exception):
+        return math.inf
+    return len(built.differing([*PREDICTING, *SCORING, "prepare", "train_data"]))
+
+
+def _build_in_order(data: Data) -> None:
+    """Build the data sets as training did, since one may leave something for the next."""
+    scope = scope_of(data.trainer)
+    assets, tasks = scope.assets, range(len(data.trainer.config.trainer.tasks))
+    with contextlib.suppress(Exception):  # what is gone shows as a difference, if it matters
+        data.prepare(assets if data.trainer.config.trainer.init_from else {})
+    scope.assets = assets
+    for task, split in itertools.product(tasks, SPLITS):
+        with contextlib.suppress(Exception):
+            data.get(task, split)
+
+
+def _own_copies(trainer: TrainerProtocol, changed: list[str]) -> list[Place]:
+    """Copy what a checkpoint will overwrite, since others may have it too. Return the globals."""
+    scope, copies = scope_of(trainer), {id(trainer): trainer}
+    scope.registry = scope.registry.untrained_copy(copies)
+    rows = [*inventory_of(trainer, None).rows.values()] if changed or scope.registry else []
+    outermost = (row for row in rows if row.owner is not None and row.parent in ("self", None))
+    written = [row for row in outermost if any(is_ignored(path, [row.path]) for path in changed)]
+    for row in written:
+        with contextlib.suppress(Exception):  # such as a file, which is then shared
+            copy.deepcopy(row.value, copies)
+    for place in places_of_copies((row for row in rows if row.root != "code"), copies):
+        assign(*place)
+    variables = [(row.owner, row.key, row.value) for row in written if row.root == "code"]
+    return variables + places_of_copies((row for row in rows if row.root == "code"), copies)
+
+
+def _set_global(script: Any, path: str, value: Any, modules: CopiedModules) -> None:
+    """Set a variable such as "WIDTH", "sizes.WIDTH" or "args.width", unless it is so already."""
+    *owners, name = path.split(".")
+    if all(each.isidentifier() for each in (*owners, name)):
+        for each in owners:
+            if not hasattr(script, each):  # as options are that only the main program parses
+                setattr(script, each, argparse.Namespace())
+            script = getattr(script, each)
+        is_private = not isinstance(script, ModuleType) or script.__name__ in modules.copies
+        if is_private and repr(getattr(script, name, ABSENT)) != repr(value):
+            with contextlib.suppress(AttributeError):  # it is frozen, and shows as a difference
+                setattr(script, name, value)

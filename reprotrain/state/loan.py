@@ -1,0 +1,103 @@
+"""A trainer is lent to a past state, and gets all of its own back afterwards.
+
+The best epoch's model with the last epoch's threshold is a model that never existed. A copy of the
+trainer would not cure that, since its closures, its data sets and its globals are the original's.
+So the trainer itself is taken back to how it was built, for a checkpoint to be loaded into it.
+"""
+
+import contextlib
+import copy
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ..program.backup import Backup
+from ..program.inventory import SINK, Inventory
+from ..program.rows import ABSENT, Row, assign, value_at
+from ..program.user_calls import TrainerProtocol, scope_of
+from ..program.values import SCALARS
+from ..storage.rows import differing, is_ignored
+from .roots import DataSets, inventory_of
+
+Place = tuple[Any, Any, Any]  # an owner, a key, and a value to put there
+
+
+@contextlib.contextmanager
+def assigned(places: Iterable[Place]) -> Iterator[None]:
+    """Set attributes, items or variables for a while."""
+    with contextlib.ExitStack() as stack:
+        for owner, key, value in places:
+            stack.callback(assign, owner, key, value_at(owner, key))
+            assign(owner, key, value)
+        yield
+
+
+def places_of_copies(rows: Iterable[Row], copies: Mapping[int, Any]) -> list[Place]:
+    """Find where a program keeps the objects that `deepcopy` has noted in `copies`."""
+    outside = (row for row in rows if row.owner is not None)
+    return [
+        (row.owner, row.key, copies[id(row.value)])
+        for row in outside
+        if id(row.value) in copies and copies.get(id(row.owner), row.owner) is row.owner
+    ]
+
+
+class Loan(contextlib.ExitStack):
+    """Undoes training in a trainer, until it is closed. `changed` has the rows that training set.
+
+    Build and load the state within `loading`. What else is changed after that stays changed, such
+    as the outputs that a `score` collects. If no row can change, `data` is None, and is not read.
+    """
+
+    def __init__(
+        self, trainer: TrainerProtocol, data: DataSets | None, changed: Collection[str]
+    ) -> None:
+        super().__init__()
+        self.trainer, self.data, self.changed = trainer, data, changed
+
+    @contextlib.contextmanager
+    def loading(self) -> Iterator[None]:
+        trainer, scope = self.trainer, scope_of(self.trainer)
+        before, copies = dict(vars(trainer)), {id(trainer): trainer}
+        lent = replace(scope, registry=scope.registry.untrained_copy(copies), is_looping=False)
+        live = inventory_of(trainer, self.data) if self.data or lent.registry else None
+        backup = Backup(live, self.changed)
+        try:
+            if live is not None:
+                lent.stuck = _undo(self.changed, live, backup, scope.backup)
+                self.enter_context(assigned(places_of_copies(live.rows.values(), copies)))
+            for name in (path.removeprefix("self.") for path in (*scope.ignored, *lent.stuck)):
+                if type(value := before.get(name)) in (list, dict, set):
+                    vars(trainer)[name] = copy.copy(value)  # so a replay's hooks add nothing
+            vars(trainer)["_reprotrain_scope"] = lent
+            yield
+        finally:
+            if live is not None:
+                self._put_back_later(backup)
+            for name in before.keys() | vars(trainer).keys():
+                if (value := before.get(name, ABSENT)) is not vars(trainer).get(name, ABSENT):
+                    self.callback(assign, vars(trainer), name, value)
+
+    def _put_back_later(self, backup: Backup) -> None:
+        loaded, touched = inventory_of(self.trainer, self.data), {*self.changed}
+        touched.update(differing(backup.digests, loaded.digests))
+        touched.update(p for p, row in backup.rows.items() if row.current() is not row.value)
+
+        def put_back() -> None:
+            now = inventory_of(self.trainer, self.data)
+            backup.restore(now, spared=(backup.rows.keys() | now.rows.keys()) - touched)
+
+        self.callback(put_back)
+
+
+def _undo(
+    changed: Collection[str], live: Inventory, backup: Backup, built: Backup
+) -> dict[str, Row]:
+    """Make the changed rows what they were built as, but for those that could not be put back."""
+    rows = (row for row in map(backup.rows.get, changed) if row and row.path in built.rows)
+    mutable = (row for row in rows if type(row.value) not in SCALARS)
+    in_place = (row for row in mutable if row.value is built.rows[row.path].value)
+    stuck = {r.path: r for r in in_place if not (r.covered_by or r.path in backup.copies)}
+    undone = {p for p in changed if not is_ignored(p, stuck) and live.digests.get(p) != SINK}
+    built.restore(live, spared=(built.rows.keys() | live.rows.keys()) - undone)
+    return stuck
