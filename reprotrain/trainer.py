@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -261,8 +262,9 @@ class Trainer:
         # Not in `__init__`: `register` works before `super().__init__`, and another process
         # repeats the call with the subclass's own arguments.
         self = super().__new__(cls)
+        names = [*inspect.signature(cls.__init__).parameters][1:]
         vars(self).update(
-            _reprotrain_scope=Scope(),
+            _reprotrain_scope=Scope(dict(zip(names, args, strict=False)) | kwargs),
             _reprotrain_origin=Origin(args, kwargs),
             _reprotrain_loop=UsersLoop(),
         )

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 import subprocess
@@ -5,6 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from processes import cli
 from toys import Toy, result_of
 
@@ -58,3 +60,23 @@ def test_long_work_besides_training_shows_progress(monkeypatch, capsys):
     shown = capsys.readouterr().err
     assert "computing again: 2 of 3 steps" in shown
     assert "scoring the valid data" in shown and "scoring the test data" in shown
+
+
+def test_runs_that_differ_only_in_seed_get_their_mean_and_spread():
+    for lr, seed in itertools.product((0.02, 0.002), range(3)):
+        Toy(f"runs/{lr}-{seed}", lr=lr, seed=seed).fit()
+    edited = type("Toy", (Toy,), {"loss": lambda self, model, batch: model(batch[0]).mean()})
+    edited("runs/edited", seed=3).fit()
+    rows = {Path(row.folder).name: row for row in list_runs()}
+    assert rows["edited"].seeds is None and rows["0.02-1"].seeds["seeds"] == [0, 1, 2]
+    table = cli("list").ok().out.partition("\n\n")[2].splitlines()
+    for lr in (0.02, 0.002):
+        (line,) = [line for line in table if line.endswith(f"optimizer.lr={lr}")]
+        for split in ("valid", "test"):
+            scores = [result_of(f"runs/{lr}-{seed}")["metrics"][split]["loss"] for seed in range(3)]
+            assert f"{np.mean(scores):.4g} ± {np.std(scores, ddof=1):.4g}" in line
+
+
+def test_a_report_marks_the_best_step():
+    best = Toy(lr=0.9, epochs=9).fit()["best"]["step"]
+    assert best < 36 and report("run").read_text().count(f"<title>best: step {best}</title>") >= 2

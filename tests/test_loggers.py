@@ -9,8 +9,10 @@ import os
 import re
 import shutil
 import signal
+import socket
 import struct
 import sys
+import threading
 import types
 from pathlib import Path
 
@@ -151,6 +153,34 @@ def test_a_logger_that_fails_warns_and_catches_up_later():
         assert "The logger mlflow has failed" in Child(lambda: start(loggers=["mlflow"])).ok().err
     Child(lambda: start(loggers=["mlflow"])).ok()
     check_each_step_once("mlflow")
+
+
+@importing_once(*MLFLOW)
+def test_training_does_not_wait_for_a_server_that_never_answers():
+    def train(port):
+        os.environ.update(MLFLOW_TRACKING_URI=f"http://127.0.0.1:{port}", no_proxy="127.0.0.1")
+        os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] = "9999"  # so it would hang
+        feed.PATIENCE = feed.LAST_PATIENCE = 0.2
+        start(loggers=["mlflow"])
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        assert "does not answer" in Child(train, server.getsockname()[1]).ok().err
+    Child(lambda: start(loggers=["mlflow"])).ok()
+    check_each_step_once("mlflow")
+
+
+@importing_once(TENSORBOARD)
+def test_a_logger_that_answers_late_gets_each_step_once():
+    def train():
+        has_finished, send = threading.Event(), DASHBOARDS["tensorboard"].send
+        DASHBOARDS["tensorboard"].send = lambda *call: has_finished.wait() and send(*call)
+        feed.SEND_SECONDS, feed.PATIENCE = 0, 0.05
+        trainer = Toy(loggers=["tensorboard"])
+        trainer.listen(lambda event: isinstance(event, events.Finished) and has_finished.set())
+        trainer.fit()
+
+    Child(train).ok()
+    check_each_step_once("tensorboard")
 
 
 def test_a_missing_package_is_named(monkeypatch):

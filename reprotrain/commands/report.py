@@ -1,6 +1,5 @@
 """`report` writes an HTML page with no script and nothing to fetch. All text is escaped."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean, stdev
@@ -21,6 +20,7 @@ from .inspect import Overview
 from .listing import all_but_the_seed, differing, format_settings, settings_of
 
 _MARK = b"<h3>To repeat this run</h3>"  # which each of our pages has
+_HIGHEST = 1e150  # that can be drawn, with its spread
 Runs = list[tuple[str, Overview]]  # each with its name on the page
 
 
@@ -112,7 +112,7 @@ def _charts(runs: Runs, labels: list[str], colours: list[str]) -> list[Markup]:
         label = label if labels.count(label) == 1 else f"{name} {label}".strip()
         series: dict[str, list[Point]] = {"train loss": []}
         for step, title, value in _readings(run):
-            if value is not None and math.isfinite(value) and ":" not in title:
+            if value is not None and abs(value) < _HIGHEST and ":" not in title:
                 series.setdefault(title, []).append((step, value))
         label, group = printable(label or name), all_but_the_seed(run.manifest)
         for title, points in series.items():

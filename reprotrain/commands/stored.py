@@ -15,7 +15,7 @@ from ..determinism.flags import deterministic_mode
 from ..errors import ReprotrainError
 from ..log import log_level
 from ..program.user_calls import TrainerProtocol, scope_of
-from ..rebuild.blueprint import header_of
+from ..rebuild.blueprint import header_of, values_in
 from ..rebuild.origin import changed_since, origin_of, plain_attributes
 from ..rebuild.trainers import Factory, create, rebuild, reconfigure
 from ..run.changes import changed_rows, check_settings, other_arithmetic
@@ -26,7 +26,6 @@ from ..settings import flatten, to_plain, with_keywords
 from ..state.state import State
 from ..storage.checkpoint import Checkpoint
 from ..storage.differences import listed
-from ..storage.encoding import decode
 from ..storage.folder import RunFolder
 from ..storage.manifest import Blueprint, Manifest
 from ..storage.saver import write_checkpoint
@@ -97,7 +96,7 @@ def later_attributes(manifest: Manifest) -> dict[str, Any]:
     """Return the attributes that a script set after the constructor. Call it in that program."""
     bare = manifest.trainer | {"attributes": {}}
     fresh = stored_trainer(bare, manifest.config, None, {}, manifest.device_kind)
-    return changed_since(plain_attributes(fresh), decode(manifest.trainer["attributes"], {}))
+    return changed_since(plain_attributes(fresh), values_in(manifest.trainer)[2])
 
 
 def changed_trainer(

@@ -3,7 +3,7 @@
 If adding a `print` made another program, nobody could touch a script while it trains. But each
 entry here is a way to miss a real change, so the list is closed: what is not on it counts.
 Besides these, the inventory has no comments, docstrings, annotations or names of locals, no methods
-that training never names, and nothing that was passed to `self.ignore`.
+that training never names, no secret that no step reads, and nothing passed to `self.ignore`.
 """
 
 import ast

@@ -10,6 +10,7 @@ engine knows a trainer by `TrainerProtocol`. `trainer.py` describes its methods.
 """
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,7 +30,7 @@ from ..errors import ReprotrainError
 from ..gpu.transfers import number_in
 from ..settings import to_plain
 from .backup import Backup
-from .code import HOOKS
+from .code import HOOKS, is_users
 from .inputs import Recorder
 from .registered import Registry
 from .rows import Row
@@ -71,6 +72,7 @@ class Listeners:
 class Scope:
     """Holds all that the engine keeps on a trainer, under one attribute."""
 
+    arguments: Mapping[str, Any] = field(default_factory=dict)  # the constructor's, by name
     counters: Counters = field(default_factory=Counters)
     call: Call = field(default_factory=Call)
     batch_counts: Sequence[Counts] = ()  # of the last evaluation, for the default `score`
@@ -161,10 +163,14 @@ def scope_of(trainer: TrainerProtocol) -> Scope:
 
 
 def secrets_of(trainer: TrainerProtocol) -> Secrets:
+    """Find the secrets in a trainer's settings, arguments and attributes, and in global names."""
     scope = scope_of(trainer)
     if scope.secrets is None:
-        attributes = {name: each for name, each in vars(trainer).items() if type(each) is str}
-        scope.secrets = Secrets(to_plain(trainer.config), attributes)
+        modules = (getattr(each, "__dict__", {}) for each in list(sys.modules.values()))
+        own = [each for each in modules if is_users(each.get("__file__"))]
+        tables = (scope.arguments, vars(trainer), *own)
+        texts = ({name: v for name, v in each.items() if type(v) is str} for each in tables)
+        scope.secrets = Secrets(to_plain(trainer.config), *texts)
     return scope.secrets
 
 

@@ -5,6 +5,7 @@ so it keeps only what is short, or what the model needs, and no secret.
 """
 
 import contextlib
+import itertools
 from collections.abc import Sized
 from typing import Any
 
@@ -40,8 +41,9 @@ def stored_config(trainer: TrainerProtocol) -> dict[str, Any]:
 def blueprint_of(trainer: TrainerProtocol) -> Blueprint:
     origin, sieve = origin_of(trainer), _Sieve(trainer)
     args, kwargs = (origin.args, origin.kwargs) if overrides(trainer, "__init__") else ((), {})
+    names = itertools.chain(scope_of(trainer).arguments, itertools.repeat("arguments"))
     arguments = [
-        [sieve.argument(each, f"argument {place}") for place, each in enumerate(args, 1)],
+        [sieve.argument(each, name) for each, name in zip(args, names, strict=False)],
         {name: sieve.argument(each, name) for name, each in kwargs.items()},
     ]
     attributes = {k: v for k, v in (origin.attributes or {}).items() if sieve.keeps(v, k)}
@@ -56,9 +58,14 @@ def blueprint_of(trainer: TrainerProtocol) -> Blueprint:
     }
 
 
-def arguments_in(blueprint: Blueprint) -> tuple[list[Any], dict[str, Any]]:
-    args, kwargs = decode(blueprint["arguments"], {})
-    return [*map(_as_given, args)], {name: _as_given(each) for name, each in kwargs.items()}
+def values_in(blueprint: Blueprint) -> tuple[list[Any], dict[str, Any], dict[str, Any]]:
+    """Return the constructor's arguments and keywords, and the attributes."""
+    try:
+        args, kwargs = decode(blueprint["arguments"], {})
+        attributes = {**decode(blueprint["attributes"], {})}
+        return [*map(_as_given, args)], {k: _as_given(v) for k, v in kwargs.items()}, attributes
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise ReprotrainError("The run's record of its trainer's arguments is damaged.") from None
 
 
 class _Sieve:

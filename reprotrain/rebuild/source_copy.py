@@ -27,7 +27,7 @@ from ..program.code import is_users
 from ..storage.checkpoint import Checkpoint
 from ..storage.files import replace_file, replace_text, writing
 from ..storage.folder import RunFolder, run_of
-from ..storage.manifest import Manifest, Sources
+from ..storage.manifest import Manifest, Source, Sources
 
 NOT_ON_PYPI = ("python", "reprotrain")  # so pip cannot be asked for their versions
 
@@ -62,7 +62,7 @@ def has_our_requirements(folder: RunFolder, manifest: Manifest) -> bool:
 
 def imported_sources() -> Sources:
     return {
-        name: [file, "" if _is_ignored_by_git(Path(file)) else sha256(text)]
+        name: Source(file=file, sha256=None if _is_ignored_by_git(Path(file)) else sha256(text))
         for name, (file, text) in sorted(_imported().items())
     }
 
@@ -79,7 +79,8 @@ def copies_for(checkpoint: Checkpoint) -> "CopiedModules":
     if sources is None:  # an earlier release has written it
         return copies_of(run) if run else CopiedModules({})
     folders, copies = sorted((run or checkpoint).path.glob("source*")), {}
-    for name, (file, wanted) in ((name, each) for name, each in sources.items() if each[1]):
+    for name, each in (pair for pair in sources.items() if pair[1]["sha256"]):
+        file, wanted = each["file"], each["sha256"]
         paths = (copy_of(folder, name, file) for folder in folders)
         if not (found := [path for path in paths if sha256(_content(path)) == wanted]):
             log.warning(f"{(run or checkpoint).path} has no whole copy of {file}.")
@@ -177,16 +178,19 @@ def _imported() -> dict[str, tuple[str, bytes]]:
 
 def _is_ignored_by_git(file: Path) -> bool:
     """Read git's rules ourselves: a project may have a `.gitignore` before it has a repository."""
-    everywhere = Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git", "ignore")
-    for folder in file.parents:
-        lists, is_top = [folder / ".gitignore"], (folder / ".git").exists()
-        lists += [folder / ".git/info/exclude", Path(os.path.expanduser(everywhere))] * is_top
-        for rules in filter(None, map(_content, lists)):  # the nearest rule that fits decides
-            if (verdict := _parsed(rules).check_file(file.relative_to(folder)).include) is not None:
-                return verdict
-        if is_top:
-            break
-    return False
+    top = next((each for each in file.parents if (each / ".git").exists()), file.parents[-1])
+    users = os.path.expanduser(Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore"))
+    lists = [(each, each / ".gitignore") for each in file.parents if each.is_relative_to(top)]
+    lists += [(top, top / ".git/info/exclude"), (top, Path(users))]
+    specs = [(folder, _parsed(rules)) for folder, path in lists if (rules := _content(path))]
+
+    def is_ignored(path: Path, end: str) -> bool:
+        """The nearest list with a rule that fits decides."""
+        above = ((folder, spec) for folder, spec in specs if folder in path.parents)
+        verdicts = (spec.check_file(f"{path.relative_to(at)}{end}").include for at, spec in above)
+        return next((each for each in verdicts if each is not None), False)
+
+    return is_ignored(file, "") or any(is_ignored(folder, "/") for folder in file.parents)
 
 
 @functools.cache

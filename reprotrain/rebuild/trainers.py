@@ -13,9 +13,8 @@ from ..credentials import HIDDEN
 from ..errors import ReprotrainError
 from ..program.user_calls import TrainerProtocol
 from ..settings import with_changes
-from ..storage.encoding import decode
 from ..storage.manifest import Blueprint
-from .blueprint import arguments_in
+from .blueprint import values_in
 from .importing import classes_of
 from .origin import changed_since, origin_of, plain_attributes
 
@@ -55,7 +54,8 @@ def rebuild(
     if blueprint["arguments"] is None or (needs_data and blueprint.get("left_out")):
         raise needs_a_factory(blueprint)
     config = with_changes(config_class(), settings)
-    return create(cls, *arguments_in(blueprint), config, decode(blueprint["attributes"], {}))
+    args, kwargs, attributes = values_in(blueprint)
+    return create(cls, args, kwargs, config, attributes)
 
 
 def needs_a_factory(blueprint: Blueprint) -> ReprotrainError:

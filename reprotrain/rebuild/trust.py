@@ -40,7 +40,7 @@ def remember(blueprint: Blueprint, config: Mapping[str, Any]) -> None:
 
 def is_own(blueprint: Blueprint, config: Mapping[str, Any]) -> bool:
     """Tell whether one of this user's runs had these very files, with the classes among them."""
-    files = {(name, file) for name, (file, _) in blueprint.get("sources", {}).items()}
+    files = {(name, each["file"]) for name, each in blueprint.get("sources", {}).items()}
     if all((name_of(a), a["file"]) in files or _is_at_hand(a) for a in _addresses(blueprint)):
         with contextlib.suppress(OSError, RuntimeError):
             return _mark(blueprint, config).stat().st_uid == os.getuid()  # a cache may be shared

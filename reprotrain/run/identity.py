@@ -14,7 +14,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ..config import Config, is_universal
-from ..credentials import HIDDEN, without_secrets
+from ..credentials import HIDDEN, Secrets, without_secrets
 from ..data.batches import schedule_reads_length
 from ..data.datasets import Data
 from ..data.summary import Described, describe_data
@@ -121,7 +121,7 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     inventory |= {
         f"{METRIC}{name}": _digest_of_logs(each) for name, each in built.code.logs.items()
     }
-    read, secrets = built.read_by_steps(), secrets_of(trainer).by_name.items()
+    read, secrets = built.read_by_steps(), Secrets(to_plain(config)).by_name.items()
     inventory |= {f"the secret {name}": digest(each) for name, each in secrets if name in read}
     scope.backup = Backup(built)
 

@@ -54,7 +54,12 @@ class Program(TypedDict):
     platform: dict[str, Any]  # the packages and the hardware
 
 
-Sources = dict[str, list[str]]  # by module, its file, and the SHA-256 of its copy if it has one
+class Source(TypedDict):
+    file: str
+    sha256: str | None  # of its copy, if it has one
+
+
+Sources = dict[str, Source]  # by module
 # How to build the trainer again. `arguments` is None if they cannot be stored.
 Blueprint = TypedDict(
     "Blueprint",
@@ -165,9 +170,10 @@ class Manifest:
             (self.arithmetic, "reprotrain"),
             (self.environment.packages, "reprotrain python"),
             (self.initial_digests, "model registered"),
-            *((split, "examples digest") for split in self.data.values()),
+            *((split, "digest") for split in self.data.values()),
         ]
-        return all(table.keys() >= {*keys.split()} for table, keys in tables)
+        has_counts = all(type(split.get("examples")) is int for split in self.data.values())
+        return has_counts and all(table.keys() >= {*keys.split()} for table, keys in tables)
 
     def to_plain(self) -> dict[str, Any]:
         return vars(self) | {"identity": vars(self.identity), "environment": vars(self.environment)}
