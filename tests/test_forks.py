@@ -159,7 +159,8 @@ def test_edited_code_acts_from_the_fork_on():
 def test_a_released_run_can_be_forked():
     shutil.copytree(Path(__file__).parent / "released/stored/format-1-63c0f65/toy/killed", "old")
     step = result_of("old")["step"]
-    cli("fork", "old", "--step", step, "run.dir=new").ok()  # an earlier one needs its maker's CPU
+    # An earlier step needs its maker's CPU.
+    cli("fork", "old", "--step", step, "run.dir=new", "--trust-code").ok()
     past, journal = journal_of("old"), journal_of("new")
     assert journal[: len(past)] == past and len(journal) > len(past)
 

@@ -52,9 +52,9 @@ def test_a_checkpoint_crosses_devices_with_optimizer_and_ewc(first, second):
         *_, last = Recurrent(device=second, allow_drift=True, **SETTINGS).iter_train(
             only_cached=True
         )
-        state = last._history.state_at(last.step)
-        assert state.capture().fingerprint() == last.fingerprint
-        assert state.capture().parts["ewc"].tensors
+        with last._history.state_at(last.step) as state:
+            assert state.capture().fingerprint() == last.fingerprint
+            assert state.capture().parts["ewc"].tensors
         moments = next(iter(state.optimization.optimizer.state.values()))["exp_avg"]
         assert moments.device.type == next(state.model.parameters()).device.type == second
         Recurrent(device=second, allow_drift=True, **SETTINGS).fit()

@@ -419,7 +419,7 @@ def test_another_version_of_a_library_goes_on_only_if_steps_repeat(is_long):
 
             sys.dont_write_bytecode = True
             sys.path.insert(0, os.path.abspath("site-packages"))
-            provenance._distributions.cache_clear()
+            provenance.distributions.cache_clear()
             Uses(epochs=epochs).fit()
 
         metadata = f"Name: layers\nVersion: {version}\n"

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import answers
+import own_recipe  # noqa: F401  # a script that is imported already needs no trust
 import programs
 import pytest
 import record

@@ -145,7 +145,7 @@ def test_checkpoints_scored_in_a_loop_equal_their_scores_in_fresh_processes():
     trainer = compose([*tiny("tagger"), *settings]).trainer()
     epochs, data = list(trainer), Data(trainer)
     fresh = [json.loads(cli("evaluate", epoch.checkpoint).ok().out) for epoch in epochs]
-    state = reprotrain.load("run")._state  # one model and one data set for all
+    state = reprotrain.load("run")._built.state  # one model and one data set for all
     for index in (2, 0, 1, 0, 0, 2):
         state.load(Checkpoint(epochs[index].checkpoint), only_for_prediction=True)
         assert evaluate(state, data, "valid", Group()) == fresh[index]

@@ -177,7 +177,8 @@ def test_a_released_run_opens_whole_and_goes_on(version):
     first, second = trainer
     assert (first.cached, first.fingerprint, second.cached) == (True, stored["fingerprint"], False)
     assert trainer.seen == {(1, "a"): float("inf"), 2: 4} and second.metrics["ewc"] > 0
-    assert first._history.state_at(first.step).capture().fingerprint() == stored["fingerprint"]
+    with first._history.state_at(first.step) as state:
+        assert state.capture().fingerprint() == stored["fingerprint"]
     assert digest(first.model().state_dict()) == digest(
         load_file(first.checkpoint / "model.safetensors")
     )

@@ -21,6 +21,7 @@ from ..program import code
 from ..program.inventory import Inventory
 from ..program.rows import Row
 from ..program.values import CODE, SCALARS
+from ..state.changed_rows import SLOW
 from ..state.roots import inventory_of
 from ..state.state import State
 from ..storage.encoding import encode
@@ -36,12 +37,13 @@ _SIMPLE = 32  # characters, up to which a global's value is stored
 
 
 class Likeness:
-    """Takes the inventory of a state that has just been built."""
+    """Takes the inventory of a state just `built`. That one's large rows are not read again."""
 
-    def __init__(self, state: State) -> None:
-        self.trainer_class = type(state.trainer)
-        self.inventory = inventory = inventory_of(state.trainer, None, state)
+    def __init__(self, state: State, built: Inventory | None = None) -> None:
+        self.trainer_class, large = type(state.trainer), _large_rows(built) if built else {}
+        self.inventory = inventory = inventory_of(state.trainer, None, state, large)
         digests, rows = inventory.digests, inventory.rows
+        digests |= {p: built.digests[row.path] for p, row in large.items() if built and p in rows}
         layers = {p: without_clocks(digests[p]) for p, row in rows.items() if _is_a_layers(row)}
         self.rows = {LAYERS: digest(layers)} | {
             path: each
@@ -110,6 +112,15 @@ class Likeness:
         return not names.isdisjoint(outer)
 
 
+def _large_rows(built: Inventory) -> dict[str, Row]:
+    """Find the rows that were slow to read, by the paths that they have without the data sets."""
+    first: dict[int, str] = {}
+    for row in (row for row in built.rows.values() if row.root != "data"):
+        first.setdefault(id(row.value), row.path)
+    homes = ((path, built.homes.get(identity)) for identity, path in first.items())
+    return {path: row for path, row in homes if row and row.seconds > SLOW and not row.has_rows}
+
+
 def _is_a_layers(row: Row) -> bool:
     """Tell whether a row is a module of the model, or one of a module's options."""
     is_option = isinstance(row.owner, nn.Module) and type(row.value) in SCALARS
@@ -126,7 +137,9 @@ def _may_differ(row: Row) -> bool:
 
 def _is_simple(row: Row) -> bool:
     """Tell whether a global is an option, such as a width or a name, that may be stored."""
-    if type(row.value) not in (*SCALARS, list, tuple, dict) or row.size > 99 or row.has_secret:
+    if type(row.value) not in (*SCALARS, list, tuple, dict) or row.has_secret:
+        return False
+    if not 0 < row.size <= 3 * _SIMPLE:  # before `repr` reads a large one
         return False
     try:
         return bool(ast.literal_eval(text := repr(row.value)) == row.value) and len(text) <= _SIMPLE

@@ -8,7 +8,7 @@ listener's job, and is done by the driver: stopping at a signal, and waiting for
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,6 +34,12 @@ from .agreement import check_same_state
 from .checkpointer import Checkpointer
 from .identity import Description
 from .open_run import Run
+
+
+class _Tested(NamedTuple):
+    best: State
+    metrics: dict[str, float]
+    declared: list[Place]
 
 
 class Driver:
@@ -157,24 +163,28 @@ class Driver:
         is_real = not scope_of(self.state.trainer).listeners.is_absent
         calls_hook = group.is_main and is_real and overrides(self.state.trainer, "on_finish")
 
-        def test(best: State) -> tuple[State, list[Place], dict[str, float]]:
+        def test(best: State) -> _Tested:
             metrics = evaluate(best, self.run.data, "test", group) if tests else {}
-            return best, _declared_in(best), metrics
+            return _Tested(best, metrics, _declared_in(best) if best is not self.state else [])
 
-        needs_best = tests or calls_hook
-        with self.stages.room_for_the_best() if needs_best else contextlib.nullcontext():
-            best, own, metrics = self.stages.on_the_best(test) if needs_best else test(self.state)
-            if result is None:
-                result = group.from_main(results.write_finished(metrics) if results else None)
-            assert result is not None
+        def end(tested: _Tested) -> dict[str, Any]:
+            final = result
+            if final is None:
+                final = group.from_main(results.write_finished(tested.metrics) if results else None)
+            assert final is not None
             group.is_done = True
-            conclude(self.run, result, was_finished)
+            conclude(self.run, final, was_finished)
             for listener in self.listeners:
-                listener.hear(Finished(result))
+                listener.hear(Finished(final))
             if calls_hook:
-                with assigned(own if best is not self.state else []):
-                    self._call_on_finish(best, result)
-        return result
+                with assigned(tested.declared):
+                    self._call_on_finish(tested.best, final)
+            return final
+
+        if not (tests or calls_hook):
+            return end(test(self.state))
+        with self.stages.room_for_the_best():
+            return end(self.stages.on_the_best(test))
 
     def _call_on_finish(self, best: State, result: dict[str, Any]) -> None:
         with (

@@ -176,7 +176,8 @@ def _note_program(description: Description, state: State) -> None:
         rows={}, values={}, shared={}, needed=[], data=description.identity.data, platform=platform
     )
     if description.has_code:
-        Likeness(state).record_in(program, state.part(Attributes).built)
+        built = state.part(Attributes).built
+        Likeness(state, built).record_in(program, built)
     origin_of(state.trainer).program = program
 
 

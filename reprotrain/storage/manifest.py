@@ -157,11 +157,11 @@ class Manifest:
         identity, environment = Identity(**plain["identity"]), Environment(**plain["environment"])
         sections: dict[str, Any] = {"identity": identity, "environment": environment}
         manifest = cls(**known | sections)
-        if not (fits(known, cls) and manifest._has_the_usual_keys()):
+        if not (fits(known, cls) and manifest.has_the_usual_keys()):
             raise TypeError
         return manifest
 
-    def _has_the_usual_keys(self) -> bool:
+    def has_the_usual_keys(self) -> bool:
         tables: list[tuple[Any, str]] = [
             (self.config, "seed"),
             (self.config["validation"], "metric"),
