@@ -18,7 +18,7 @@ class TrainerConfig:
     steps_per_epoch: Count | None = None  # None: an epoch is a pass over the data
     batch_size: Count = 32
     eval_batch_size: Count | None = None
-    shards: Count = 1
+    shards: Annotated[int, Bounds(1, 65_536)] = 1
     threads: Count = 1
     precision: Literal["fp64", "fp32", "bf16", "fp16"] = "fp32"
     tf32: bool = False

@@ -7,6 +7,9 @@ Only a name can say what a value is for. Some always mean a secret. Any other "t
 be a tokenizer's or a column's, and is one only if its value looks the part.
 """
 
+import ast
+import codecs
+import functools
 import os
 import re
 import sys
@@ -15,27 +18,29 @@ from typing import Any
 
 HIDDEN = "<secret>"
 _ALWAYS = re.compile(
-    r"(password|passwd|passphrase|secret|credentials?|authorization|webhook(_url)?"
-    r"|(api|access|auth|secret|private)_?key|(api|access|auth|refresh|hf|hub)_?token)$"
+    r"(password|passwd|passphrase|secret|credential|authorization|webhook(_url)?"
+    r"|(api|access|auth|secret|private)_?key|(api|access|auth|refresh|hf|hub)_?token)s?$"
 )
 _PERHAPS = re.compile(r"(?:^|_)(token|key|auth|pass|pat|pwd|sig|signature)$")
+_TEMPLATE = re.compile(r"\$?\{.*\}|%(\(\w+\))?s")
 _OF_A_SERVICE = re.compile(r"\b(?:hf_|sk-|gh[opsu]_|github_pat_|glpat-|xox[abp]-|AKIA)[\w-]{16,}")
 _IN_A_URL = re.compile(r"(?<=://)([^\s/@:]*:)?([^\s/@]+)(?=@)")
 _PAIR = re.compile(r"(?<![\w.-])([\w.-]+)=([^\s&]+)")  # as in a URL's query, or a command
-# A name and a string in Python: an assignment, a keyword, an item, or a function's default.
-_LITERAL = re.compile(
-    r"""(?<![\w-])([\w-]+)["'\]]*\s*([:=,])\s*(?:str\s*=\s*|default=)?["'](?=([^"'\s]+)["'])"""
-)
 
 
 def is_secret(name: str, value: Any) -> bool:
-    words = re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    if not (isinstance(value, str) and value) or not (kind := _kind_of(words)):
+    if not (isinstance(value, str) and value and (kind := _kind_of(name))):
         return False
-    if value.startswith(("/", "~", ".")) and os.path.exists(os.path.expanduser(value)):
-        return False  # it says where the secret is
-    is_token = kind == "token" and re.fullmatch(r"[^\W_][\w.:/+=~-]{15,}", value)
+    is_a_path = value.startswith(("/", "~", ".")) and os.path.exists(os.path.expanduser(value))
+    if is_a_path or _TEMPLATE.fullmatch(value):  # these say where the secret is
+        return False
+    is_token = kind == "token" and re.fullmatch(r"(?![a-z_]+$|[A-Z_]+$)\w[\w.:/+=~-]{15,}", value)
     return kind == "always" or bool(is_token) or _is_random(value)
+
+
+def is_doubtful(name: str) -> bool:
+    """Tell whether a name, such as "cache_key", may be that of an ordinary value too."""
+    return _kind_of(name) not in (None, "always", "token")
 
 
 class Secrets:
@@ -53,6 +58,8 @@ class Secrets:
             return {key: self.hide(item, str(key)) for key, item in value.items()}
         if type(value) in (list, tuple):
             return type(value)(self.hide(item, key) for key, item in _items_of(value, name))
+        if type(value) is bytes:
+            return self.hide(value.decode("latin-1"), name).encode("latin-1")
         if type(value) is not str:
             return value
         if is_secret(name, value):
@@ -64,17 +71,21 @@ class Secrets:
         """Tell whether `hide` would change a value."""
         return any(self.hide(text, key) != text for key, text in _named_in(value, name))
 
-    def hide_in_source(self, source: str) -> str:
-        for name, sign, text in _LITERAL.findall(source):
-            if is_secret(name, text) and (_is_random(text) if sign == "," else _is_no_word(text)):
-                source = source.replace(f'"{text}"', f'"{HIDDEN}"')
-                source = source.replace(f"'{text}'", f"'{HIDDEN}'")
-        return self._hide_by_value(source)
+    def hide_in_source(self, source: bytes) -> bytes:
+        """Hide them in Python's strings, each under the name that it is given, and in comments."""
+        source = source.removeprefix(codecs.BOM_UTF8)  # which the columns do not count
+        lines = source.splitlines(keepends=True)
+        for node, name in _strings_in(source):
+            if (hidden := self.hide(node.value, name)) != node.value:
+                first, last = node.lineno - 1, (node.end_lineno or 0) - 1
+                before, after = lines[first][: node.col_offset], lines[last][node.end_col_offset :]
+                lines[first : last + 1] = [before + ascii(hidden).encode() + after]
+        return self._hide_by_value(b"".join(lines).decode("latin-1")).encode("latin-1")
 
     def _hide_by_value(self, text: str) -> str:
         for secret in self._anywhere:
             text = text.replace(secret, HIDDEN)
-        text = _OF_A_SERVICE.sub(lambda m: HIDDEN if _is_random(m[0]) else m[0], text)
+        text = _OF_A_SERVICE.sub(lambda m: HIDDEN if re.search(r"[^\W_]{12}", m[0]) else m[0], text)
         return _IN_A_URL.sub(_without_password, text)
 
 
@@ -85,27 +96,69 @@ def without_secrets(tree: Any) -> Any:
 
 def _without_password(login: re.Match[str]) -> str:
     user, secret = login.groups("")
-    is_there = "{" not in secret and (user or _is_random(secret))  # "{" begins a format's field
+    is_there = not _TEMPLATE.search(secret) and (user or _is_random(secret))
     return user + HIDDEN if is_there else login[0]
 
 
-def _kind_of(words: str) -> str | None:
+@functools.lru_cache(maxsize=4096)
+def _kind_of(name: str) -> str | None:
+    words = re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name).lower()
     return "always" if _ALWAYS.search(words) else (found := _PERHAPS.search(words)) and found[1]
 
 
 def _is_random(text: str) -> bool:
     """Tell whether text has a stretch of letters and digits that nobody would have made up."""
-    stretches = re.findall("[A-Za-z0-9]{12,}", text)
-    return any(len(each) >= 20 or not (each.isalpha() or each.isdigit()) for each in stretches)
+    stretches = re.findall("[A-Za-z0-9]{16,}", text)
+    is_mixed = any(len(each) >= 24 or len(re.findall(r"\d+", each)) >= 3 for each in stretches)
+    return is_mixed or bool(re.search("[0-9a-f]{16}", text.replace("-", "")))
 
 
 def _is_no_word(text: str) -> bool:
-    return len(text) >= (20 if text.isalpha() else 8) and text != HIDDEN
+    return len(text) >= (20 if text.isalpha() or text.isdigit() else 8) and text != HIDDEN
 
 
-def _named_in(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+@functools.lru_cache(maxsize=1024)
+def _strings_in(source: bytes) -> list[tuple[ast.Constant, str]]:
+    """List a file's strings from the last to the first, each with the name that it is given."""
+    try:
+        nodes = [*ast.walk(ast.parse(source))]
+    except (SyntaxError, ValueError):  # it has been edited since its import
+        return []
+    names: dict[ast.AST | None, str] = {}
+    for node in nodes:  # a node comes before its parts
+        names |= ((value, name) for name, value in _given_in(node, names.get(node, "")) if name)
+    formats = {part for node in nodes if isinstance(node, ast.JoinedStr) for part in ast.walk(node)}
+    strings = (n for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str | bytes))
+    found = [(node, names.get(node, "")) for node in strings if node not in formats]
+    return sorted(found, key=lambda each: (each[0].lineno, each[0].col_offset), reverse=True)
+
+
+def _given_in(node: ast.AST, name: str) -> list[tuple[str, Any]]:
+    """Pair the values that a piece of Python sets with their names. `name` is its own."""
+    match node:
+        case ast.Assign([target, *_], value) | ast.AnnAssign(target, value=value):
+            return [(ast.unparse(target).rstrip("']"), value)]
+        case ast.keyword(str(key), value) if key != "default":
+            return [(key, value)]
+        case ast.Dict(keys, values):
+            return [(str(getattr(k, "value", "")), v) for k, v in zip(keys, values, strict=True)]
+        case ast.arguments(args=plain, defaults=defaults, kwonlyargs=only, kw_defaults=theirs):
+            pairs = zip([*plain, *only][::-1], [*defaults, *theirs][::-1], strict=False)
+            return [(argument.arg, value) for argument, value in pairs]
+        case ast.BoolOp(values=values) | ast.List(values):
+            return [(name, value) for value in values]
+        case ast.Call(
+            ast.Attribute(_, "get" | "getenv" | "setdefault"), [ast.Constant(key), value]
+        ):
+            return [(str(key), value)]
+        case ast.Call(_, [*_, ast.Constant(str(option))], keywords):  # as `add_argument` is called
+            return [(option, each.value) for each in keywords if each.arg == "default"]
+    return []
+
+
+def _named_in(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each text in a tree, with the name that it goes by."""
-    if isinstance(value, str):
+    if isinstance(value, str | bytes):
         yield name, value
     elif type(value) in (dict, list, tuple) or value is os.environ:
         items = value.items() if isinstance(value, Mapping) else _items_of(value, name)

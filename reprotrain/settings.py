@@ -9,12 +9,15 @@ one refuses a list for a tuple, text for a path and NumPy's integers. Neither re
 name, which is how run folders store it.
 """
 
+import argparse
+import contextlib
 import dataclasses
 import enum
 import functools
 import math
 import numbers
 import os
+import re
 import types
 import typing
 from collections.abc import Mapping, MutableSequence, Sequence
@@ -52,6 +55,9 @@ NonNegative = Annotated[float, Bounds(0)]
 Fraction = Annotated[float, Bounds(0, 1, open_high=True)]
 Location = Annotated[str, Path]  # text that says where something is. As a path, it is no identity
 
+_MOST_OPTIONS = 200  # a dict with more keys is a table
+_NAMESPACES = argparse.Namespace, types.SimpleNamespace
+_is_a_key = re.compile(r"[\w.-]+").fullmatch
 _LISTS = tuple, MutableSequence  # OmegaConf's too
 _SHORT_NAMES = {
     "run_dir": "run.dir",
@@ -134,6 +140,23 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
+
+
+def options_in(value: Any, depth: int = 5) -> dict[str, Any] | None:
+    """Return a script's own options, by dotted key, if a value is one of their usual holders."""
+    if type(value).__module__.startswith("omegaconf."):
+        with contextlib.suppress(Exception):  # a value may be missing
+            value = to_plain(value)
+    elif isinstance(value, _NAMESPACES) or dataclasses.is_dataclass(type(value)):
+        value = getattr(value, "__dict__", None)
+    is_small = isinstance(value, dict) and 0 < len(value) <= _MOST_OPTIONS
+    if not (is_small and all(type(key) is str and _is_a_key(key) for key in value)):
+        return None
+    options: dict[str, Any] = {}
+    for key, each in value.items():
+        inner = options_in(each, depth - 1) if depth else None
+        options |= {f"{key}.{k}": v for k, v in inner.items()} if inner else {key: each}
+    return options
 
 
 def paths_in(config: Any) -> dict[str, Any]:

@@ -20,7 +20,9 @@ from ..tables import format_number, format_table
 
 _as_json = json.JSONEncoder(separators=(",", ":")).encode
 _DEEPEST = 3
-_OF_ONE_RUN = r"the initial .*|sys\.argv|self\.\w+"  # rows
+# These rows may differ among seeds, unless the model reads them. An attribute may be a path.
+_OF_ONE_RUN = r"the initial .*|sys\.argv|self\.\w+"
+_is_a_seed = re.compile(r"(?i)seed\W*$").search
 
 
 @dataclass(frozen=True)
@@ -78,13 +80,15 @@ def _spread(members: dict[int, Listed]) -> dict[str, Any]:
 def all_but_the_seed(manifest: Manifest) -> str:
     """Describe a run, less its seed and what follows from that: its data and its initial state."""
     splits = [split.get("row", "") for split in manifest.data.values()]
-    rows = {
+    program: Any = manifest.trainer.get("program") or {"needed": [], "names_the_run": []}
+    rows: dict[str, Any] = {
         path: without_clocks(each)
         for path, each in manifest.inventory.items()
-        # A plain attribute is among the settings, unless it is a path.
-        if not (is_ignored(path, [*splits, "assets"]) or re.fullmatch(_OF_ONE_RUN, path))
+        if not is_ignored(path, [*splits, "assets", *program["names_the_run"]])
+        if not re.fullmatch(_OF_ONE_RUN, path) or is_ignored(path, program["needed"])
     }
-    facts = {k: v for k, v in (settings_of(manifest) | rows).items() if "seed" not in k.lower()}
+    rows |= {name: split["examples"] for name, split in manifest.data.items()}
+    facts = {k: v for k, v in (rows | settings_of(manifest)).items() if not _is_a_seed(k)}
     forks = [(fork["step"], fork["changes"]) for fork in manifest.lineage]
     return json.dumps([facts, forks], sort_keys=True)
 

@@ -17,6 +17,7 @@ from ..log import log
 from ..pipes import is_open_pipe, settle_stdin, wait_for_stdin
 from ..processes.group import Group
 from ..program import user_calls
+from ..program.registered import Entry
 from ..program.rows import NotSaved
 from ..progress_bars import showing_progress
 from ..rebuild.importing import stop_if_only_importing
@@ -24,7 +25,6 @@ from ..rebuild.likeness import BUILDING, PREDICTING, SCORING
 from ..rebuild.trainers import Factory, needs_a_factory
 from ..run.identity import describe_run
 from ..run.refusals import shortened
-from ..state.attributes import changed_paths
 from ..state.state import State
 from ..storage.checkpoint import Checkpoint
 from ..storage.differences import changes_between, listed
@@ -32,12 +32,12 @@ from ..storage.files import finite
 from ..storage.folder import PathLike, best_checkpoint, run_of
 from ..trainer import Trainer
 from ..training.evaluation import evaluate
-from .own_model import Built, OwnModel
+from .own_model import OF_THE_DATA, Built, OwnModel
 
 T = TypeVar("T")
 _ANYWAY = "run.allow_drift=true takes things as they are now"
 _OTHER_CAUSES = (
-    "the model or the trainer has been changed since, by you or by on_epoch_end; "
+    "the model or the trainer has been changed since: by you, by on_epoch_end, or by an edit; "
     "or a score depends on the clock, or on a file that has changed"
 )
 
@@ -85,13 +85,15 @@ class Trained:
         source, likeness = self._source, self._built.likeness
         is_own = not source.has_other_settings and self._task == self._built.state.progress.task
         recorded = recorded_scores(source.checkpoint) if is_own else {}
-        # What training has changed, or one data set has left in a cache, may reach another.
-        if likeness and (changed_paths(source.checkpoint) or likeness.inventory.caches):
-            self._build_with_data()
+        # The data sets were built before training changed anything, and may share a cache.
+        changed = [path for path in source.changed if path.startswith(OF_THE_DATA)]
+        changed += likeness.mattering(source.changed, ["eval_data"]) if likeness else []
+        if likeness and (changed or likeness.inventory.caches) and not self._built.data:
+            self._build_again(with_data=True)
         with showing_progress():
             for name in [split] if split else ["test", "valid"]:
                 try:
-                    scores = self._scores(name)
+                    scores = self._scores(name, recorded.get(name))
                 except _DataIsGone as error:
                     if not recorded.get(name):
                         raise error.__cause__ or error from None
@@ -104,7 +106,7 @@ class Trained:
             f"This run has no {split or 'test or valid'} data. Name a file to evaluate on."
         )
 
-    def _scores(self, split: str) -> dict[str, float] | None:
+    def _scores(self, split: str, recorded: dict[str, Any] | None) -> dict[str, float] | None:
         def work(state: State) -> dict[str, float] | None:
             data = self._built.data or Data(self.trainer)
             try:
@@ -120,6 +122,13 @@ class Trained:
             self._source.factory or self._source.has_other_settings
         ):
             raise _DataIsGone(needs_a_factory(blueprint))
+        try:
+            self._check(SCORING)
+        except ReprotrainError:
+            with contextlib.suppress(Exception):  # the recorded score shows that it does not matter
+                if recorded and finite(scores := self._do(BUILDING, work)) == finite(recorded):
+                    return scores
+            raise
         return self._do(SCORING, work)
 
     def _compare(self, split: str, scores: dict[str, float], recorded: dict[str, Any]) -> None:
@@ -139,10 +148,10 @@ class Trained:
         log.warning(f"{finding}\nThis may be why:\n{causes}")
 
     def _data_changes(self) -> list[Any]:
-        source, modules = self._source, self._built.modules
+        source = self._source
         with contextlib.suppress(Exception), self._built.in_use():  # the training data may be gone
             assert source.program is not None
-            trainer = source.trainer(modules)
+            trainer = source.trainer()
             description = describe_run(trainer, Data(trainer))
             return changes_between(source.program["data"], description.identity.data)
         return []
@@ -163,31 +172,32 @@ class Trained:
         except NotSaved:
             if self._source.run is None:
                 raise
-            self._take(self._source.build(self._built.modules, replays=True))
+            self._build_again(replays=True)
             with self._built.in_use():
                 return work(self._built.state)
         finally:
             user_calls.show(self.trainer, self._built.state.progress.counters(self._task))
 
     def _check(self, roots: Iterable[str]) -> None:
-        if self._built.differing(roots):  # perhaps only because the data sets were not built
-            self._build_with_data()
+        if self._built.differing(roots) and not self._built.data:  # which may be the only cause
+            self._build_again(with_data=True)
         if (rows := self._built.differing(roots)) and not self._source.may_drift:
-            source = self._source
+            shown = listed(shortened(rows))
+            if self._built.gone and all(row.startswith("self.") for row in rows):
+                raise _DataIsGone(f"{self._built.gone}\nThat data is needed for:\n{shown}")
             ways = [_ANYWAY, "factory= takes a function that returns the trainer as it was"]
             raise ReprotrainError(
-                f"{source.checkpoint.path} was made by another program than the one at hand. "
-                f"These differ:\n{listed(shortened(rows))}\nThe ways on:\n{listed(ways)}"
+                f"{self._source.checkpoint.path} was made by another program than the one at hand. "
+                f"These differ:\n{shown}\nThe ways on:\n{listed(ways)}"
             )
 
-    def _build_with_data(self) -> None:
-        """Build the trainer again. What the caller has done to the last one stays done."""
-        if self._built.data is None:
-            built, own = self._source.build(self._built.modules, with_data=True), vars(self.trainer)
-            assigned = {k: v for k, v in own.items() if self._as_loaded.get(k) is not v}
-            vars(built.state.trainer).update(assigned)
-            built.state.model = self._built.state.model
-            self._take(built)
+    def _build_again(self, **how: bool) -> None:
+        """Take a new trainer and model, with the attributes and weights that the caller has set."""
+        built, own = self._source.build(self._built.modules, **how), vars(self.trainer)
+        assigned = {k: v for k, v in own.items() if self._as_loaded.get(k) is not v}
+        vars(built.state.trainer).update(assigned)
+        Entry(built.state.model).write(Entry(self._built.state.model).read())
+        self._take(built)
 
     def _take(self, built: Built) -> None:
         self._built, self._as_loaded = built, dict(vars(built.state.trainer))

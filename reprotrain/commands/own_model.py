@@ -5,15 +5,14 @@ built is compared with what the checkpoint recorded. If it differs, it is built 
 copy of the source instead. The data sets are built only if something cannot be had without them.
 """
 
-import argparse
 import contextlib
 import copy
 import dataclasses
-import itertools
+import functools
 import math
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -26,7 +25,7 @@ from ..determinism.flags import deterministic_mode
 from ..determinism.keys import generators_restored
 from ..errors import Interrupted, ReprotrainError
 from ..log import log
-from ..program.rows import ABSENT, assign, value_at
+from ..program.rows import assign, value_at
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..rebuild import provenance, trust
 from ..rebuild.importing import classes_of, imported_module
@@ -35,7 +34,7 @@ from ..rebuild.source_copy import CopiedModules, copies_for
 from ..rebuild.trainers import Factory, needs_a_factory, reconfigure
 from ..run.resume import resume
 from ..settings import with_keywords
-from ..state.attributes import Attributes, changed_paths
+from ..state.attributes import Attributes, changed_paths, with_aliases
 from ..state.loan import Place, assigned, places_of_copies
 from ..state.roots import inventory_of
 from ..state.state import State
@@ -49,6 +48,8 @@ from ..training import building
 from ..training.held import register_held
 from .stored import opened, stored_trainer
 
+OF_THE_DATA = ("train_data(", "eval_data(", "assets[")  # so begin the paths of its rows
+
 
 @dataclass
 class Built:
@@ -56,6 +57,7 @@ class Built:
 
     state: State
     data: Data | None  # if it was built with the data sets
+    gone: Exception | None = None  # what kept one of those from being built
     modules: CopiedModules = field(default_factory=lambda: CopiedModules({}))
     variables: list[Place] = field(default_factory=list)  # the globals, as the checkpoint has them
     likeness: Likeness | None = None
@@ -87,6 +89,7 @@ class OwnModel:
         self.blueprint: Blueprint = checkpoint.state["trainer"]
         self.config, self.program = checkpoint.state["config"], self.blueprint.get("program")
         self.run = run_of(checkpoint)
+        self.changed = with_aliases(changed_paths(checkpoint), self.program)
         # These three are known once a trainer has been made.
         self.may_drift = self.has_other_settings = False
         self.platform_changes: list[Change] = []
@@ -105,8 +108,9 @@ class OwnModel:
             is_another = getattr(module, "__file__", None) != file and os.path.exists(str(file))
             if is_trusted and (_doubts(chosen) or is_another or (is_edited and not has_rows)):
                 copied = self._attempt(copies)
-                order = [chosen, copied] if has_rows and not is_another else [copied, chosen]
-                if (chosen := min(order, key=_doubts)) is copied:
+                wins_a_tie = has_rows and not is_another and isinstance(chosen, Built)
+                chosen = min([chosen, copied] if wins_a_tie else [copied, chosen], key=_doubts)
+                if chosen is copied and isinstance(chosen, Built):
                     log.info(f"Running {self.blueprint['class']['name']} as the run has kept it.")
             elif is_edited and (_doubts(chosen) or not self.program):
                 raise trust.Untrusted(copies.files())
@@ -119,19 +123,17 @@ class OwnModel:
     ) -> Built:
         """Build the state. One that `replays` has what the checkpoint has lost, too."""
         with modules.in_use():
-            trainer = self.trainer(modules)
+            trainer = self.trainer()
             with deterministic_mode(trainer.config.trainer, trainer.device):
                 register_held(trainer, vars(trainer))
-                variables = _own_copies(trainer, changed_paths(self.checkpoint))
+                variables = _own_copies(trainer, self.changed)
                 with assigned(variables):
                     built = self._replayed(trainer) if replays else self._loaded(trainer, with_data)
                     built.variables = [(at, key, value_at(at, key)) for at, key, _ in variables]
         built.modules = modules
         return built
 
-    def trainer(self, modules: CopiedModules) -> TrainerProtocol:
-        if self.factory is None:
-            self._import(modules)
+    def trainer(self) -> TrainerProtocol:
         here = {"run.allow_drift": False} | ({"run.dir": self.run.path} if self.run else {})
         trainer = stored_trainer(self.blueprint, self.config, self.factory, here, needs_data=False)
         stored, config = trainer.config, with_keywords(trainer.config, self.settings)
@@ -150,9 +152,14 @@ class OwnModel:
 
     def _attempt(self, modules: CopiedModules) -> Built | Exception:
         try:
+            if self.factory is None:
+                with modules.in_use():
+                    self._import(modules)
             try:
                 return self.build(modules)
-            except (AttributeError, TypeError):  # `build_model` may read what `train_data` sets
+            except Exception:  # `build_model` may read what `train_data` sets
+                if not (self.program and self.program["rows"]):
+                    raise
                 return self.build(modules, with_data=True)
         except Exception as error:
             if self.factory is None and self.blueprint.get("left_out"):
@@ -174,27 +181,28 @@ class OwnModel:
             ) from None
         if self.program and modules.files():  # they are ours alone, so they can have its options
             for path, value in self.program["values"].items():
-                _set_global(imported_module(address), path, decode(value, {}), modules)
+                if not (os.path.isabs(str(value)) and not os.path.exists(value)):
+                    _set_global(imported_module(address), path, decode(value, {}), modules)
 
     def _loaded(self, trainer: TrainerProtocol, with_data: bool) -> Built:
         checkpoint, scope, given = self.checkpoint, scope_of(trainer), dict(vars(trainer))
         data = Data(trainer) if with_data else None
         scope.assets = checkpoint.part("assets")
-        if data is not None:
-            _build_in_order(data)
+        gone = _build_in_order(data) if data else None
         blank = building.blank_state(trainer, checkpoint, trains=False)
-        built = Built(blank, data)
+        built = Built(blank, data, gone)
         if self.program and self.program["rows"]:
             built.likeness = likeness = Likeness(blank)
-            changed, tree = changed_paths(checkpoint), checkpoint.tree(Attributes.name)
-            ignored = [*changed, *tree["rebuilt"], *tree["by_loop"], *likeness.places()]
+            tree = checkpoint.tree(Attributes.name)
+            ignored = [*self.changed, *tree["rebuilt"], *tree["by_loop"]]
             ignored += likeness.of_libraries() if self.platform_changes else []
             ignored += [LAYERS] if self.has_other_settings or blank.progress.task else []
             if self.has_other_settings:  # which may be meant to change what is built
                 ignored += (k for k, each in vars(trainer).items() if given.get(k) is not each)
             built.differences = likeness.differences(self.program, ignored)
-            for home, path in self.program["shared"].items() if data is None else ():
-                built.differences += [path] * any(is_ignored(each, [home]) for each in changed)
+            if data is None:  # these are stored under the data sets' paths
+                of_data = [path for path in self.changed if path.startswith(OF_THE_DATA)]
+                built.differences += with_aliases(of_data, self.program)[len(of_data) :]
         building.past_state(blank, checkpoint, data)
         return built
 
@@ -210,19 +218,25 @@ def _doubts(built: Built | Exception) -> float:
     """Count the reasons to think that something built is not the run's."""
     if isinstance(built, Exception):
         return math.inf
-    return len(built.differing([*PREDICTING, *SCORING, "prepare", "train_data"]))
+    # An edit to the training data counts only if that may have to be built.
+    roots = [*PREDICTING, *SCORING]
+    return len(built.differing(roots) and built.differing([*roots, "prepare", "train_data"]))
 
 
-def _build_in_order(data: Data) -> None:
-    """Build the data sets as training did, since one may leave something for the next."""
-    scope = scope_of(data.trainer)
-    assets, tasks = scope.assets, range(len(data.trainer.config.trainer.tasks))
-    with contextlib.suppress(Exception):  # what is gone shows as a difference, if it matters
-        data.prepare(assets if data.trainer.config.trainer.init_from else {})
-    scope.assets = assets
-    for task, split in itertools.product(tasks, SPLITS):
-        with contextlib.suppress(Exception):
-            data.get(task, split)
+def _build_in_order(data: Data) -> Exception | None:
+    """Build the data sets as training did, as far as they are there. Return the first error."""
+    scope, config = scope_of(data.trainer), data.trainer.config.trainer
+    calls = [functools.partial(data.prepare, scope.assets if config.init_from else {})]
+    for task in range(len(config.tasks)):
+        calls += (functools.partial(data.get, task, split) for split in SPLITS)
+    assets, first = scope.assets, None
+    for call in calls:
+        try:
+            call()
+        except Exception as error:  # what is gone shows as a difference, if it matters
+            first = first or error
+        scope.assets = assets
+    return first
 
 
 def _own_copies(trainer: TrainerProtocol, changed: list[str]) -> list[Place]:
@@ -241,15 +255,24 @@ def _own_copies(trainer: TrainerProtocol, changed: list[str]) -> list[Place]:
     return variables + places_of_copies((row for row in rows if row.root == "code"), copies)
 
 
+class _Options(dict[str, Any]):
+    """Stands for the options that only a script's main program parses."""
+
+    def __getattr__(self, name: str) -> Any:
+        return self[name] if name in self else object.__getattribute__(self, name)
+
+
 def _set_global(script: Any, path: str, value: Any, modules: CopiedModules) -> None:
-    """Set a variable such as "WIDTH", "sizes.WIDTH" or "args.width", unless it is so already."""
+    """Set a variable such as "WIDTH", "sizes.WIDTH" or "args.width", in a copied module."""
     *owners, name = path.split(".")
-    if all(each.isidentifier() for each in (*owners, name)):
+    with contextlib.suppress(Exception):  # what cannot be set shows as a difference
         for each in owners:
-            if not hasattr(script, each):  # as options are that only the main program parses
-                setattr(script, each, argparse.Namespace())
-            script = getattr(script, each)
-        is_private = not isinstance(script, ModuleType) or script.__name__ in modules.copies
-        if is_private and repr(getattr(script, name, ABSENT)) != repr(value):
-            with contextlib.suppress(AttributeError):  # it is frozen, and shows as a difference
-                setattr(script, name, value)
+            if isinstance(script, Mapping) or not hasattr(script, each):
+                table: Any = script if isinstance(script, Mapping) else vars(script)
+                script = table.setdefault(each, _Options())
+            else:
+                script = getattr(script, each)
+        if isinstance(script, MutableMapping):
+            script[name] = value
+        elif not isinstance(script, ModuleType) or script.__name__ in modules.copies:
+            (setattr if isinstance(script, type) else object.__setattr__)(script, name, value)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..errors import ReprotrainError
 from ..storage.encoding import GENERATORS
-from ..storage.rows import UNREAD
+from ..storage.rows import UNREAD, is_ignored
 from ..storage.snapshot import Encoded
 from .inventory import Inventory
 from .registered import Entry
@@ -42,6 +42,13 @@ class Backup:
     def covers(self, row: Row) -> bool:
         """Leave out the model's rows, since it is built anew: a copy would fill its device."""
         return row.root != "model" and not (row.alias_of or "").startswith(("model", "optimizer"))
+
+    def include(self, inventory: Inventory, holders: Collection[str]) -> None:
+        """Add the rows within some others, from a second inventory of the same moment."""
+        rows = {path: row for path, row in inventory.rows.items() if is_ignored(path, holders)}
+        self.rows |= rows
+        self.objects |= {id(row.value) for row in rows.values()}
+        self.copy([path for path, row in rows.items() if row.size <= _SMALL])
 
     def copy(self, paths: Collection[str]) -> None:
         """Copy the content of further rows, which must still be as they were."""

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..config import CheckpointConfig, RunConfig
-from ..credentials import Secrets
+from ..credentials import Secrets, is_doubtful
 from ..model import pruning
 from ..model.weights import has_extra_state
 from ..storage.encoding import is_storable_kind
@@ -84,17 +84,20 @@ class Inventory:
         own = {getattr(inner, "__name__", ""), *row.names}
         self.called_as[function] = self.called_as.get(function, frozenset()) | own
 
-    def read_by_steps(self) -> set[str]:
-        """Find the names that may decide a step's or an evaluation's numbers."""
-        return self.code.functions.names([*EVALUATING, "update"], only_reads=True)
+    def may_decide(self, secret: str) -> bool:
+        """Tell whether what is taken for a secret of this name may decide a result all the same."""
+        if is_doubtful(secret):
+            return secret in self.code.reads
+        roots = [*EVALUATING, "update", "predict"]
+        return secret in self.code.functions.names(roots, only_reads=True)
 
     def _hide_secrets(self) -> None:
         """Digest small rows without their secrets, unless those may decide a result."""
         for row in self.rows.values():
-            kinds = (str,) if row.root == "data" else (str, dict, list, tuple)
+            kinds = (str,) if row.root == "data" else (str, bytes, dict, list, tuple)
             if type(row.value) in kinds and 0 < row.size < _BRIEF and not row.has_rows:
                 row.has_secret = self.walk.secrets.are_in(row.value, str(row.key))
-            if row.has_secret and row.key not in self.read_by_steps():
+            if row.has_secret and not self.may_decide(str(row.key)):
                 hidden = self.walk.secrets.hide(row.value, str(row.key))
                 self.digests[row.path] = self._digest(hidden, row)
 

@@ -11,7 +11,7 @@ engine knows a trainer by `TrainerProtocol`. `trainer.py` describes its methods.
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol, SupportsFloat, TypeVar
@@ -28,7 +28,7 @@ from ..determinism.keys import key_generators
 from ..determinism.sums import Reading
 from ..errors import ReprotrainError
 from ..gpu.transfers import number_in
-from ..settings import to_plain
+from ..settings import options_in, to_plain
 from .backup import Backup
 from .code import HOOKS, is_users
 from .inputs import Recorder
@@ -87,6 +87,7 @@ class Scope:
     device: torch.device | None = None  # chosen on first use
     run_dir: Path | None = None  # once the run is open
     stuck: Mapping[str, Row] = field(default_factory=dict)  # rows that a `Loan` cannot undo
+    results: Collection[str] = ()  # and those that it need not, as training never reads them
     secrets: Secrets | None = None  # as at the first inventory
     optimizer_names: tuple[str, ...] = ()  # if there are several, for the default `eval_step`
     reserved_metrics: tuple[str, ...] = ("loss",)
@@ -168,8 +169,10 @@ def secrets_of(trainer: TrainerProtocol) -> Secrets:
     if scope.secrets is None:
         modules = (getattr(each, "__dict__", {}) for each in list(sys.modules.values()))
         own = [each for each in modules if is_users(each.get("__file__"))]
-        tables = (scope.arguments, vars(trainer), *own)
-        texts = ({name: v for name, v in each.items() if type(v) is str} for each in tables)
+        named = [pair for each in (scope.arguments, vars(trainer), *own) for pair in each.items()]
+        named = [pair for pair in named if not pair[0].startswith(("__", "_reprotrain_"))]
+        named += [pair for _, each in named for pair in (options_in(each) or {}).items()]
+        texts = ({name: each} for name, each in named if type(each) is str)
         scope.secrets = Secrets(to_plain(trainer.config), *texts)
     return scope.secrets
 

@@ -12,7 +12,7 @@ from typing import Any
 from ..config import Config
 from ..errors import ReprotrainError
 from ..program.user_calls import TrainerProtocol, overrides, scope_of, secrets_of
-from ..settings import to_plain
+from ..settings import options_in, to_plain
 from ..storage.encoding import decode, encode
 from ..storage.manifest import Blueprint
 from ..storage.rows import is_ignored
@@ -23,7 +23,7 @@ from .trust import remember
 
 BRIEF = 500  # characters. A longer value is taken for data, unless the model needs it
 _A_LINE = 80  # the same, for a value with as many items as a data set
-_MOST_OPTIONS = 100  # a dict with more keys is a table
+_FEW_KEYS = 16
 _OMEGACONF = "_omegaconf_"  # marks an argument that was one of its containers
 
 
@@ -78,12 +78,12 @@ class _Sieve:
         sizes = [int(each.split()[0]) for each in program["data"].values()] if program else []
         self.sizes = {*sizes, sum(sizes[:2]), sum(sizes)}
 
-    def argument(self, value: Any, name: str) -> Any:
+    def argument(self, value: Any, name: str, is_needed: bool = False) -> Any:
         """Return an argument as it is stored. Data is emptied, which most constructors can bear."""
         value = _without_config(value)
-        is_needed = any(vars(self.trainer).get(each) is value for each in self.needed)
-        if _are_options(value) and not is_needed:
-            return {key: self.argument(item, key) for key, item in value.items()}
+        is_needed |= any(vars(self.trainer).get(each) is value for each in self.needed)
+        if type(value) is dict and options_in(value) and not self._is_a_table(value):
+            return {key: self.argument(item, key, is_needed) for key, item in value.items()}
         if not self._is_data(value, is_needed):
             return self.secrets.hide(value, name)
         self.left_out.append(name)
@@ -100,18 +100,17 @@ class _Sieve:
             is_later or not (ignored or self.secrets.are_in(value, name))
         )
 
+    def _is_a_table(self, value: dict[str, Any]) -> bool:
+        """Tell whether a dict has an example under each key, and not options or columns."""
+        texts = [each for each in value.values() if len(repr(each)) > _A_LINE]
+        return len(value) > _FEW_KEYS and (len(value) in self.sizes or len(texts) > _FEW_KEYS)
+
     def _is_data(self, value: Any, is_needed: bool) -> bool:
         if not (isinstance(value, Sized) and _is_storable(value)):
             return False
         if len(value) in self.sizes and not isinstance(value, str):
             return len(repr(value)) > _A_LINE
         return not is_needed and len(repr(value)) > BRIEF
-
-
-def _are_options(value: Any) -> bool:
-    """Tell whether a value is a dict of settings or of columns, whose items each stand alone."""
-    is_small = type(value) is dict and len(value) <= _MOST_OPTIONS
-    return is_small and all(type(k) is str and k.replace(".", "").isidentifier() for k in value)
 
 
 def _without_config(value: Any) -> Any:

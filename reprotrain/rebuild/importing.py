@@ -63,8 +63,9 @@ def _class_at(address: Address, home_of_the_base: str) -> Any:
         found = functools.reduce(getattr, address["name"].split("."), module)
     except (ImportError, AttributeError) as error:
         raise ReprotrainError(
-            f"Cannot import the class {where} ({error}). Put its module on PYTHONPATH or, "
-            "from Python, pass factory=<a function that returns the trainer>."
+            f"Cannot import the class {where} ({error}). Put its module on PYTHONPATH; or add "
+            "--trust-code, to run the folder's copy; or, from Python, pass factory=<a function "
+            "that returns the trainer>."
         ) from None
     bases = found.__mro__ if isinstance(found, type) else ()
     if not any(base.__module__ == home_of_the_base for base in bases):

@@ -6,12 +6,13 @@ data sets, which whoever loads the model may not have. A row that differs *matte
 code that the call can reach names it.
 """
 
-import argparse
-import ast
 import os
 import re
+import sys
 from collections.abc import Collection, Iterable
 from pathlib import PurePath
+from types import NoneType
+from typing import Any
 
 import torch
 from torch import nn
@@ -20,17 +21,19 @@ from ..determinism.digests import digest
 from ..program import code
 from ..program.inventory import Inventory
 from ..program.rows import Row
-from ..program.values import CODE, SCALARS
+from ..program.values import CODE, SCALARS, content_digest
+from ..settings import options_in
 from ..state.changed_rows import SLOW
 from ..state.roots import inventory_of
 from ..state.state import State
 from ..storage.encoding import encode
 from ..storage.manifest import Program
-from ..storage.rows import differing, is_opaque, without_clocks
+from ..storage.rows import differing, is_ignored, is_opaque, without_clocks
 
 # The names by which the user's code is entered for each purpose.
 BUILDING = ("build_model", "forward", "__call__")
-PREDICTING = (*BUILDING, "predict", "read_inputs")
+_ONLY_TO_PREDICT = ("predict", "read_inputs")
+PREDICTING = (*BUILDING, *_ONLY_TO_PREDICT)
 SCORING = (*BUILDING, *code.EVALUATING, "eval_data")
 LAYERS = "the model's layers"  # one row for all, since each checkpoint has the table
 _SIMPLE = 32  # characters, up to which a global's value is stored
@@ -41,53 +44,73 @@ class Likeness:
 
     def __init__(self, state: State, built: Inventory | None = None) -> None:
         self.trainer_class, large = type(state.trainer), _large_rows(built) if built else {}
-        self.inventory = inventory = inventory_of(state.trainer, None, state, large)
-        digests, rows = inventory.digests, inventory.rows
+        methods = [getattr(self.trainer_class, name) for name in _ONLY_TO_PREDICT]
+        more = [Row("predict", methods, "code")]
+        self.inventory = inventory = inventory_of(state.trainer, None, state, large, more)
+        digests, rows, secrets = inventory.digests, inventory.rows, inventory.walk.secrets
         digests |= {p: built.digests[row.path] for p, row in large.items() if built and p in rows}
+        # A script's options are compared one by one, since most are not about the model.
+        self.options = {path: each for path, row in rows.items() if (each := self._options(row))}
+        self.values = {p: row.value for p, row in rows.items() if row.root != "model"}
         layers = {p: without_clocks(digests[p]) for p, row in rows.items() if _is_a_layers(row)}
         self.rows = {LAYERS: digest(layers)} | {
             path: each
             for path, each in digests.items()
-            if path not in rows or not (rows[path].root == "model" or _may_differ(rows[path]))
+            if path not in rows or not (rows[path].root == "model" or _is_loaded(rows[path]))
+            if not is_ignored(path, self.options)
         }
+        for holder, options in self.options.items():
+            for key, value in options.items():
+                self.values[f"{holder}.{key}"] = value
+                hidden = value if inventory.may_decide(key) else secrets.hide(value, key)
+                self.rows[f"{holder}.{key}"] = content_digest(hidden)
 
     def record_in(self, program: Program, built: Inventory) -> None:
         """Fill in what a checkpoint keeps. `built` is the inventory with the data sets."""
-        program["rows"], names = self.rows, self.names([*PREDICTING, *SCORING])
+        program["rows"], rows = self.rows, self.inventory.rows
         needed = self.names([*PREDICTING, "collate", "loss", "eval_step", "score"])
-        for path, row in self.inventory.rows.items():
-            if row.root == "code" and row.key in names and _is_simple(row):
-                program["values"][path] = encode(row.value, "", {})
-            is_variable = row.parent in ("self", None) and not isinstance(row.value, CODE)
-            if is_variable and row.key in needed:
+        for path, row in ((path, row) for path, row in rows.items() if _is_a_variable(row)):
+            if row.key in needed:
                 program["needed"].append(path.removeprefix("self."))
             home = built.homes.get(id(row.value)) if type(row.value) not in SCALARS else None
-            if home and home.root == "data" and is_variable:
+            if home and home.root in ("data", "model"):
                 program["shared"][home.path] = path
+        of_the_script = (p for p in self.rows if p in self.values and not p.startswith("self"))
+        for path in self.mattering(of_the_script, [*PREDICTING, *SCORING]):
+            value = self.values[path]
+            # Other text may come from a file that git ignores.
+            is_option = is_ignored(path, self.options) or str(value) in " ".join(sys.argv)
+            is_simple = _is_simple(value) and (is_option or type(value) is not str)
+            if is_simple and not self.inventory.walk.secrets.are_in(value, path):
+                program["values"][path] = encode(value, "", {})
 
     def differences(self, program: Program, ignored: Collection[str]) -> list[str]:
         """List the rows that are not as recorded. An opaque one has been refused or ignored."""
-        stored, left_out = program["rows"], [*ignored, *self.inventory.walk.ignored]
-        rows = self.inventory.rows.items()
-        left_out += (path for path, row in rows if _may_differ(row))
-        paths = differing(stored, self.rows, left_out)
-        return [p for p in paths if not (is_opaque(stored.get(p)) and is_opaque(self.rows.get(p)))]
+        stored = program["rows"]
+        left_out = {path for path, row in self.inventory.rows.items() if _is_loaded(row)}
+        for path, value in self.values.items():
+            # Where a file lies does not count, unless the run's is still there.
+            is_a_place = isinstance(value, str | PurePath) and os.path.isabs(value)
+            has_moved = is_a_place and not os.path.exists(str(program["values"].get(path)))
+            # Code that reads a new value is new itself.
+            is_new = path not in stored
+            if has_moved or is_new or _is_a_device(value) or is_opaque(stored.get(path)):
+                left_out.add(path)
+        paths = differing(stored, self.rows, [*ignored, *self.inventory.walk.ignored])
+        paths = [path for path in paths if path not in left_out]
+        if any(path.startswith("the code") and path.endswith(_ONLY_TO_PREDICT) for path in paths):
+            return self.mattering(paths, [*SCORING, "prepare", "train_data"])  # a new one is meant
+        return paths
 
     def of_libraries(self) -> list[str]:
         """List the rows that another version of a library, or another machine, would change."""
         rows, is_users = self.inventory.rows.values(), self.inventory.code.is_users
-        objects = (
-            row for row in rows if type(row.value).__module__ not in ("builtins", "argparse")
-        )
-        return [LAYERS, *(row.path for row in objects if not is_users(type(row.value)))]
-
-    def places(self) -> list[str]:
-        """List the rows that say where something lies."""
-        rows = (r for r in self.inventory.rows.values() if isinstance(r.value, str | PurePath))
-        return [row.path for row in rows if os.path.isabs(row.value)]
+        objects = (row for row in rows if type(row.value).__module__ != "builtins")
+        paths = {row.path for row in objects if not is_users(type(row.value))}
+        return [LAYERS, *paths - self.options.keys()]
 
     def names(self, roots: Iterable[str]) -> set[str]:
-        """Find all that a call may name. The inventory lacks `predict`, so read compiled code."""
+        """Find all that a call may name. The inventory lacks a recipe's methods, which may too."""
         waiting, found = list(roots), set[str]()
         while waiting:
             if (name := waiting.pop()) not in found:
@@ -106,10 +129,25 @@ class Likeness:
     def _is_named(self, path: str, names: set[str]) -> bool:
         words = re.findall(r"\w+", re.sub(r"^the \w+ of ", "", path))
         outer = words[1:2] if words[0] == "self" else words if " " in path else words[:2]
-        holder = self.inventory.rows.get(path.rpartition(".")[0])
-        if holder and isinstance(holder.value, argparse.Namespace) and words[-1] not in names:
-            return False  # a script's options have much that is not about the model
+        for holder in (holder for holder in self.options if path.startswith(f"{holder}.")):
+            # A table's keys are never named, and so they all matter.
+            keys = {word for key in self.options[holder] for word in key.split(".")}
+            has_named_keys = not keys.isdisjoint(self.inventory.code.names)
+            own = path.removeprefix(f"{holder}.").split(".")
+            return holder.split(".")[-1] in names and (own[0] in names or not has_named_keys)
         return not names.isdisjoint(outer)
+
+    def _options(self, row: Row) -> dict[str, Any] | None:
+        is_candidate = _is_a_variable(row) and id(row.value) not in self.inventory.walk.declared
+        options = options_in(row.value) if is_candidate and not row.covered_by else None
+        has_state = any(isinstance(v, nn.Module | torch.Tensor) for v in (options or {}).values())
+        return None if has_state else options
+
+
+def _is_a_variable(row: Row) -> bool:
+    """Tell whether a row is an attribute of the trainer, or a global, that is no code."""
+    is_outermost = row.parent in ("self", None) and row.owner is not None
+    return is_outermost and not isinstance(row.value, CODE)
 
 
 def _large_rows(built: Inventory) -> dict[str, Row]:
@@ -124,24 +162,22 @@ def _large_rows(built: Inventory) -> dict[str, Row]:
 def _is_a_layers(row: Row) -> bool:
     """Tell whether a row is a module of the model, or one of a module's options."""
     is_option = isinstance(row.owner, nn.Module) and type(row.value) in SCALARS
-    is_public = is_option and not row.key.startswith("_") and not _may_differ(row)
+    is_public = is_option and not row.key.startswith("_") and not _is_a_device(row.value)
     return row.path.startswith("model") and (isinstance(row.value, nn.Module) or is_public)
 
 
-def _may_differ(row: Row) -> bool:
-    """Tell whether a row is loaded from the checkpoint, or names the device."""
-    is_device = type(row.value) is str and re.fullmatch(r"(cpu|cuda|mps)(:\d+)?", row.value)
-    is_loaded = row.covered_by in ("registered", "digest") and not row.has_rows
-    return bool(is_device) or is_loaded or isinstance(row.value, torch.device)
+def _is_loaded(row: Row) -> bool:
+    return row.covered_by in ("registered", "digest") and not row.has_rows
 
 
-def _is_simple(row: Row) -> bool:
-    """Tell whether a global is an option, such as a width or a name, that may be stored."""
-    if type(row.value) not in (*SCALARS, list, tuple, dict) or row.has_secret:
-        return False
-    if not 0 < row.size <= 3 * _SIMPLE:  # before `repr` reads a large one
-        return False
-    try:
-        return bool(ast.literal_eval(text := repr(row.value)) == row.value) and len(text) <= _SIMPLE
-    except (ValueError, SyntaxError, TypeError):
-        return False
+def _is_a_device(value: Any) -> bool:
+    is_its_name = type(value) is str and re.fullmatch(r"(cpu|cuda|mps)(:\d+)?", value)
+    return bool(is_its_name) or isinstance(value, torch.device)
+
+
+def _is_simple(value: Any) -> bool:
+    """Tell whether a value is an option, such as a width, a name or a file, that may be stored."""
+    if type(value) is str:
+        return not _is_a_device(value) and (len(value) <= _SIMPLE or os.path.exists(value))
+    is_short = type(value) in (list, tuple) and len(value) <= _SIMPLE
+    return all(type(v) in (int, float, bool, NoneType) for v in (value if is_short else [value]))

@@ -24,6 +24,8 @@ from ..program.values import content_digest
 from ..storage.manifest import Program
 
 _PLAIN = str | int | float | bytes | range | PurePath | enum.Enum | np.generic | torch.dtype | None
+_SEQUENCES = (list, tuple, set, frozenset)
+_DEEPEST = 100  # levels, since `deepcopy` and JSON recurse
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict, collections.Counter)
 # Each checkpoint has the plain attributes, so that `load` can set them again. What is long and
 # comes from the constructor is data, which the constructor makes again.
@@ -88,11 +90,14 @@ def plain_attributes(trainer: TrainerProtocol) -> dict[str, Any]:
 
 def _is_plain(value: Any, most: int) -> bool:
     """Tell whether a value is a tree of numbers and text, with at most so many nodes."""
-    waiting, count = [value], 0
-    while waiting and count < most:
-        value, count = waiting.pop(), count + 1
-        if isinstance(value, list | tuple | set | frozenset) or type(value) in _DICTS:
-            waiting += value.items() if isinstance(value, dict) else value
-        elif not isinstance(value, _PLAIN):
+    level, count = [value], 0
+    for _ in range(_DEEPEST):
+        nested = [each for each in level if not isinstance(each, _PLAIN)]
+        if not all(isinstance(each, _SEQUENCES) or type(each) in _DICTS for each in nested):
             return False
-    return not waiting
+        if (count := count + sum(map(len, nested))) >= most or not nested:
+            return count < most
+        level = [
+            item for each in nested for item in (each.items() if type(each) in _DICTS else each)
+        ]
+    return False

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import os
 import shutil
+import subprocess
 import sys
 from collections.abc import Iterator, Mapping
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -38,7 +39,8 @@ def keep_source(folder: RunFolder, manifest: Manifest, step: int, only_new: bool
     After an edit, the copy so far is set aside.
     """
     found = {k: v for k, v in _imported().items() if not (only_new and k in manifest.sources)}
-    found = {name: each for name, each in found.items() if not _is_ignored_by_git(Path(each[0]))}
+    for name in [name for name, (file, _) in found.items() if _is_ignored_by_git(Path(file))]:
+        log.info(f"The run keeps no copy of {found.pop(name)[0]}, which git ignores.")
     copies = {copy_of(folder.source, name, file): text for name, (file, text) in found.items()}
     stale = {path: text for path, text in copies.items() if _content(path) != text}
     earlier = folder.source.with_name(f"source-until-step-{step}")
@@ -91,9 +93,8 @@ def copies_for(checkpoint: Checkpoint) -> "CopiedModules":
 
 def as_copied(file: str) -> bytes | None:
     """Read a file of Python, less the secrets that are typed into it."""
-    if (content := _content(Path(file))) is None:
-        return None
-    return os.fsencode(Secrets().hide_in_source(os.fsdecode(content)))
+    content = _content(Path(file))
+    return content and Secrets().hide_in_source(content)
 
 
 def sha256(text: bytes | None) -> str:
@@ -176,26 +177,19 @@ def _imported() -> dict[str, tuple[str, bytes]]:
     return found
 
 
-def _is_ignored_by_git(file: Path) -> bool:
-    """Read git's rules ourselves: a project may have a `.gitignore` before it has a repository."""
-    top = next((each for each in file.parents if (each / ".git").exists()), file.parents[-1])
-    users = os.path.expanduser(Path(os.environ.get("XDG_CONFIG_HOME") or "~/.config", "git/ignore"))
-    lists = [(each, each / ".gitignore") for each in file.parents if each.is_relative_to(top)]
-    lists += [(top, top / ".git/info/exclude"), (top, Path(users))]
-    specs = [(folder, _parsed(rules)) for folder, path in lists if (rules := _content(path))]
-
-    def is_ignored(path: Path, end: str) -> bool:
-        """The nearest list with a rule that fits decides."""
-        above = ((folder, spec) for folder, spec in specs if folder in path.parents)
-        verdicts = (spec.check_file(f"{path.relative_to(at)}{end}").include for at, spec in above)
-        return next((each for each in verdicts if each is not None), False)
-
-    return is_ignored(file, "") or any(is_ignored(folder, "/") for folder in file.parents)
-
-
 @functools.cache
-def _parsed(rules: bytes) -> GitIgnoreSpec:
-    return GitIgnoreSpec.from_lines(rules.decode("utf-8-sig", "replace").splitlines())
+def _is_ignored_by_git(file: Path) -> bool:
+    """Ask git. A project may have its `.gitignore` without a repository, as in a container."""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "-C", str(file.parent), "check-ignore", "-q", "--", file.name]
+        code = subprocess.run(command, capture_output=True, timeout=5, check=False).returncode
+        if code in (0, 1):
+            return code == 0
+    lists = ((folder, _content(folder / ".gitignore") or b"") for folder in file.parents)
+    rules = ((at, text.decode("utf-8-sig", "replace").splitlines()) for at, text in lists)
+    return any(
+        GitIgnoreSpec.from_lines(each).match_file(file.relative_to(at)) for at, each in rules
+    )
 
 
 def _requirements(manifest: Manifest) -> str:

@@ -20,12 +20,14 @@ from ..storage.folder import RunFolder
 from ..storage.manifest import Address, Blueprint
 from .importing import imported_module, name_of
 from .provenance import distributions
+from .source_copy import copies_of
 
 
 class Untrusted(ReprotrainError):
     def __init__(self, code: list[Any]) -> None:
+        here = [each for each in code if not os.path.isabs(each) or os.path.exists(each)] or code
         super().__init__(
-            f"This would run code that none of your own runs has recorded:\n{listed(code)}\n"
+            f"This would run code that none of your own runs has recorded:\n{listed(here)}\n"
             "Read it. If you trust it, add --trust-code or, in Python, trust_code=True."
         )
 
@@ -56,11 +58,14 @@ def untrusted(blueprint: Blueprint, config: Mapping[str, Any], factory: object) 
 
 
 def check_trusted(folder: RunFolder, factory: object, trust_code: bool) -> None:
-    """Refuse a run whose class may not be imported."""
+    """Refuse a run whose class may not be imported. If its script is gone, trust runs the copy."""
     manifest = folder.existing_manifest()
     is_trusted = trust_code or is_own(manifest.trainer, manifest.config)
     if not is_trusted and (asks := untrusted(manifest.trainer, manifest.config, factory)):
-        raise Untrusted(asks)
+        raise Untrusted([*copies_of(folder).files(), *asks])
+    if trust_code and not os.path.exists(manifest.trainer["class"]["file"] or "/"):
+        sys.dont_write_bytecode = True  # into the run's folder
+        sys.path.append(str(folder.source))
 
 
 def _addresses(blueprint: Blueprint) -> list[Address]:

@@ -19,12 +19,13 @@ from ..program.user_calls import overrides, scope_of
 from ..reporting.console import conclude
 from ..reporting.listeners import Listener, chosen_listeners
 from ..state.attributes import Attributes
-from ..state.loan import Place, assigned
+from ..state.loan import assigned
 from ..state.progress import EpochRecord
 from ..state.state import State
 from ..storage.checkpoint import Checkpoint
 from ..storage.files import wait_until_seen
 from ..storage.journal import Divergence
+from ..storage.rows import is_ignored
 from ..training.evaluation import evaluate
 from ..training.loop import run_epoch
 from ..training.loop_events import BetweenSteps, EpochClosed, Event, Finished, Stepped, TaskEnding
@@ -39,7 +40,7 @@ from .open_run import Run
 class _Tested(NamedTuple):
     best: State
     metrics: dict[str, float]
-    declared: list[Place]
+    kept: dict[str, Any]  # attributes
 
 
 class Driver:
@@ -164,8 +165,9 @@ class Driver:
         calls_hook = group.is_main and is_real and overrides(self.state.trainer, "on_finish")
 
         def test(best: State) -> _Tested:
+            loaded = dict(vars(best.trainer))
             metrics = evaluate(best, self.run.data, "test", group) if tests else {}
-            return _Tested(best, metrics, _declared_in(best) if best is not self.state else [])
+            return _Tested(best, metrics, _for_on_finish(best, loaded, self.state))
 
         def end(tested: _Tested) -> dict[str, Any]:
             final = result
@@ -177,7 +179,8 @@ class Driver:
             for listener in self.listeners:
                 listener.hear(Finished(final))
             if calls_hook:
-                with assigned(tested.declared):
+                own = vars(self.state.trainer)
+                with assigned((own, k, v) for k, v in tested.kept.items() if own.get(k) is not v):
                     self._call_on_finish(tested.best, final)
             return final
 
@@ -217,14 +220,19 @@ class Driver:
             wait_until_seen(best)
 
 
-def _declared_in(state: State) -> list[Place]:
-    """List the trainer's modules and registered objects, which `on_finish` gets with the model.
+def _for_on_finish(best: State, loaded: dict[str, Any], live: State) -> dict[str, Any]:
+    """Return the attributes that `on_finish` gets as the best state and its test have left them.
 
-    Its other attributes stay as training has left them, since that hook may plot a whole history.
+    Plain values that training has changed are not among them: that hook may plot a whole history.
     """
-    attributes, registered = vars(state.trainer), state.registry.target_ids()
-    return [
-        (attributes, name, value)
-        for name, value in attributes.items()
-        if isinstance(value, torch.nn.Module) or id(value) in registered
-    ]
+    attributes, registered = live.part(Attributes), best.registry.target_ids()
+    changed = attributes.changed(attributes.latest)
+    return {
+        name: value
+        for name, value in vars(best.trainer).items()
+        if not name.startswith("_reprotrain_")
+        if isinstance(value, torch.nn.Module)
+        or id(value) in registered
+        or value is not loaded.get(name)
+        or not any(is_ignored(path, [name]) for path in changed)
+    }

@@ -22,7 +22,8 @@ from ..processes.group import Group
 from ..program.caches import Additions
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..progress_bars import counting
-from ..state.attributes import Attributes, changed_paths
+from ..rebuild.origin import origin_of
+from ..state.attributes import Attributes, changed_paths, with_aliases
 from ..state.core_parts import group_names, trainable
 from ..state.loan import Loan
 from ..state.roots import inventory_of, restored_afterwards
@@ -151,6 +152,7 @@ class History:
         if start and is_ours and (replays or not is_there) and lost_in(start, self.trainer):
             start, is_there = self.starts_for(start)[0], False
         rows = {*changed, *self._changing_rows(), *changed_paths(start)}
+        rows = {*with_aliases(rows, origin_of(self.trainer).program)}
         with Loan(self.trainer, None if is_there and not rows else self.data, rows) as loan:
             with loan.loading():
                 if start is not None and is_there:
@@ -159,6 +161,7 @@ class History:
                 else:
                     state = self._replayed_beside(start, step)
             yield state
+            loan.detach(state.model)
 
     def _replayed_beside(self, start: Checkpoint | None, step: int) -> State:
         state = self.own_state(start)

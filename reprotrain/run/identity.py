@@ -13,6 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
+from torch import Tensor, nn
+
 from ..config import Config, is_universal
 from ..credentials import HIDDEN, Secrets, without_secrets
 from ..data.batches import schedule_reads_length
@@ -121,9 +123,11 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     inventory |= {
         f"{METRIC}{name}": _digest_of_logs(each) for name, each in built.code.logs.items()
     }
-    read, secrets = built.read_by_steps(), Secrets(to_plain(config)).by_name.items()
-    inventory |= {f"the secret {name}": digest(each) for name, each in secrets if name in read}
+    secrets = Secrets(to_plain(config)).by_name.items()
+    inventory |= {f"the secret {k}": digest(each) for k, each in secrets if built.may_decide(k)}
     scope.backup = Backup(built)
+    if shared := _shared_with_the_model(built):  # the model is built anew, but not these
+        scope.backup.include(inventory_of(trainer, data), shared)
 
     for split in splits.values():
         split.setdefault("digest", _digest_of_data(split["row"], built, inventory))
@@ -172,11 +176,18 @@ def _note_program(description: Description, state: State) -> None:
     """Note what each checkpoint is to say of the program, for `load` to compare with."""
     environment = description.environment
     platform = {"packages": dict(environment.packages), "hardware": environment.hardware}
+    built, folder = state.part(Attributes).built, str(state.config.run.dir)
+    texts = (row for row in built.rows.values() if isinstance(row.value, str | PurePath))
     program = Program(
-        rows={}, values={}, shared={}, needed=[], data=description.identity.data, platform=platform
+        rows={},
+        values={},
+        shared={},
+        needed=[],
+        names_the_run=[row.path for row in texts if os.path.abspath(row.value) == folder],
+        data=description.identity.data,
+        platform=platform,
     )
     if description.has_code:
-        built = state.part(Attributes).built
         Likeness(state, built).record_in(program, built)
     origin_of(state.trainer).program = program
 
@@ -209,6 +220,13 @@ def _undo_training(trainer: TrainerProtocol) -> dict[str, str]:
     rows = {path: each for path, each in trained.items() if now.digests.get(path) == each}
     scope.backup.restore(now, spared=(scope.backup.rows.keys() | now.rows.keys()) - rows.keys())
     return {path: each for path, each in rows.items() if each is not None}
+
+
+def _shared_with_the_model(built: Inventory) -> list[str]:
+    """List the plain objects, such as options, that both the trainer and its model have."""
+    aliases = (row for row in built.rows.values() if (row.alias_of or "").startswith("model."))
+    plain = (row for row in aliases if not isinstance(row.value, nn.Module | Tensor))
+    return [row.path for row in plain if row.root != "model"]
 
 
 def _limits_that_matter(trainer: TrainerProtocol, built: Inventory) -> dict[str, str]:

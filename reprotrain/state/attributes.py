@@ -23,6 +23,7 @@ from ..program.user_calls import scope_of
 from ..program.values import SCALARS
 from ..storage.checkpoint import Checkpoint
 from ..storage.encoding import decode, encode
+from ..storage.manifest import Program
 from ..storage.rows import UNREAD, differing, is_ignored, is_opaque
 from ..storage.snapshot import Encoded, Layout
 from .changed_rows import ChangedRows
@@ -93,7 +94,11 @@ class Attributes(ChangedRows, Part):
         tensors |= {name: tensors[name].to(state.device) for name in tree["on_device"]}
         self.earlier, self.rebuilt = dict(tree["earlier"]), set(tree["rebuilt"])
         scope, rows = scope_of(state.trainer), self.built.rows
-        spared = [*self.stuck(state), *(tree["by_loop"] if scope.is_looping else ())]
+        spared = [
+            *self.stuck(state),
+            *scope.results,
+            *(tree["by_loop"] if scope.is_looping else ()),
+        ]
         for entry in tree["changed"]:
             row = rows.get(entry["path"])
             owner = row.owner if row and entry["key"] is not None else None
@@ -202,6 +207,13 @@ class Attributes(ChangedRows, Part):
         names = now.code.functions.names(STREAMING, only_reads=True)
         paths = (p for p in differing(start, now.digests, now.walk.unread) if p in now.rows)
         return [p for p in paths if now.rows[p].names & names and start.get(p) != UNREAD]
+
+
+def with_aliases(paths: Collection[str], program: Program | None) -> list[str]:
+    """Add the paths that rows have from the trainer, in an inventory without the model."""
+    shared = program["shared"].items() if program else ()
+    within = ((home, own, p) for home, own in shared for p in paths if is_ignored(p, [home]))
+    return [*paths, *(own + path.removeprefix(home) for home, own, path in within)]
 
 
 def changed_paths(checkpoint: Checkpoint | None) -> list[str]:

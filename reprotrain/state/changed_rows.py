@@ -154,14 +154,19 @@ class ChangedRows:
         return path in changed
 
     def is_read(self, path: str, *others: Inventory) -> bool:
-        """Tell whether training may read a row. It cannot read an attribute that it never names."""
-        row, reads = self.row(path, *others), self.built.code.reads
-        return not row or row.root != "self" or code.reflects(reads) or bool(row.names & reads)
+        row = self.row(path, *others)
+        return not row or is_read(row, self.built)
 
     def matters(self, path: str) -> bool:
         """Tell whether training may read a row, and nothing else answers for it."""
         row = self.row(path)
         return not (row and row.covered_by) and self.is_read(path)
+
+
+def is_read(row: Row, inventory: Inventory) -> bool:
+    """Tell whether training may read a row. It cannot read an attribute that it never names."""
+    reads = inventory.code.reads
+    return row.root != "self" or code.reflects(reads) or bool(row.names & reads)
 
 
 def _slow_rows(inventory: Inventory) -> dict[str, Row]:

@@ -11,12 +11,15 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from ..program.backup import Backup
 from ..program.inventory import SINK, Inventory
 from ..program.rows import ABSENT, Row, assign, value_at
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..program.values import SCALARS
 from ..storage.rows import differing, is_ignored
+from .changed_rows import is_read
 from .roots import DataSets, inventory_of
 
 Place = tuple[Any, Any, Any]  # an owner, a key, and a value to put there
@@ -54,6 +57,8 @@ class Loan(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self.trainer, self.data, self.changed = trainer, data, changed
+        # The ids of the trainer's objects, and of those among them that have changed rows.
+        self._live, self._changing = set[int](), set[int]()
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:
@@ -64,7 +69,12 @@ class Loan(contextlib.ExitStack):
         backup = Backup(live, self.changed)
         try:
             if live is not None:
-                lent.stuck = _undo(self.changed, live, backup, scope.backup)
+                rows = [row for row in map(live.rows.get, self.changed) if row and not row.alias_of]
+                objects = {id(r.owner if type(r.value) in SCALARS else r.value) for r in rows}
+                self._live, self._changing = backup.objects, objects - {id(trainer)}
+                lent.results = [row.path for row in rows if not is_read(row, live)]
+                paths = [path for path in self.changed if not is_ignored(path, lent.results)]
+                lent.stuck = _undo(paths, live, backup, scope.backup)
                 self.enter_context(assigned(places_of_copies(live.rows.values(), copies)))
             for name in (path.removeprefix("self.") for path in (*scope.ignored, *lent.stuck)):
                 if type(value := before.get(name)) in (list, dict, set):
@@ -78,9 +88,13 @@ class Loan(contextlib.ExitStack):
                 if (value := before.get(name, ABSENT)) is not vars(trainer).get(name, ABSENT):
                     self.callback(assign, vars(trainer), name, value)
 
+    def detach(self, model: nn.Module) -> None:
+        """Give a model that outlives the loan its own copy of what it shares with the trainer."""
+        for own in (vars(each) for each in model.modules() if id(each) not in self._live):
+            own |= {k: copy.deepcopy(each) for k, each in own.items() if id(each) in self._changing}
+
     def _put_back_later(self, backup: Backup) -> None:
-        loaded, touched = inventory_of(self.trainer, self.data), {*self.changed}
-        touched.update(differing(backup.digests, loaded.digests))
+        touched = {*differing(backup.digests, inventory_of(self.trainer, self.data).digests)}
         touched.update(p for p, row in backup.rows.items() if row.current() is not row.value)
 
         def put_back() -> None:
@@ -99,5 +113,6 @@ def _undo(
     in_place = (row for row in mutable if row.value is built.rows[row.path].value)
     stuck = {r.path: r for r in in_place if not (r.covered_by or r.path in backup.copies)}
     undone = {p for p in changed if not is_ignored(p, stuck) and live.digests.get(p) != SINK}
+    undone -= built.digests.keys() - built.rows.keys()  # the model has these too
     built.restore(live, spared=(built.rows.keys() | live.rows.keys()) - undone)
     return stuck

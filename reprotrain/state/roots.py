@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from torch.optim import Optimizer
@@ -28,6 +28,7 @@ def inventory_of(
     data: DataSets | None,
     state: State | None = None,
     unread: Mapping[str, Row] = {},
+    more: Iterable[Row] = (),
 ) -> Inventory:
     """Take the inventory. The settings, the weights and the optimizer are compared as such."""
     config, scope = trainer.config, scope_of(trainer)
@@ -40,7 +41,7 @@ def inventory_of(
         roots += _of_the_model(state, declared)
     sections = [type(each) for each in (config, *vars(config).values())]
     classes = [cls for cls in sections if dataclasses.is_dataclass(cls)]
-    roots += [Row("self", trainer, "self"), Row("the settings' classes", classes, "code")]
+    roots += [Row("self", trainer, "self"), Row("the settings' classes", classes, "code"), *more]
     places = {path: key for key, path in paths_in(config).items() if isinstance(path, str)}
     if scope.sinks is None:
         scope.sinks = frozenset(f"self.{k}" for k, each in vars(trainer).items() if is_sink(each))

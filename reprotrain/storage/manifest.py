@@ -48,8 +48,9 @@ class Program(TypedDict):
 
     rows: dict[str, str]  # digests of the trainer and its model as built, without the data sets
     values: dict[str, Any]  # the simple globals that the model depends on
-    shared: dict[str, str]  # the trainer's rows, by the paths that they have within the data sets
+    shared: dict[str, str]  # the trainer's rows, by their paths within the data sets or the model
     needed: list[str]  # the attributes that the model, an evaluation or a prediction may read
+    names_the_run: list[str]  # the rows that have the path of its `run.dir`
     data: dict[str, str]  # each split's size and digest
     platform: dict[str, Any]  # the packages and the hardware
 

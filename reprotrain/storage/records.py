@@ -63,7 +63,7 @@ class RecordsFile(Appender):
             if _is_lasting(record, progress)
         )
         text = b"".join(line for _, _, line in in_time)
-        if not path.exists() or path.read_bytes() != text:
+        if not path.is_file() or path.read_bytes() != text:
             replace_file(path, [text])
         super().__init__(path, len(text))
 

@@ -75,7 +75,9 @@ def fits(value: Any, hint: Any) -> bool:
         return all(fits(value[key], each) for key, each in _hints(hint).items() if key in value)
     if origin in (dict, list) and isinstance(value, origin):
         return all(fits(each, args[-1]) for each in (value.values() if origin is dict else value))
-    return hint is Any or isinstance(value, int | float if hint is float else origin)
+    if hint is float:  # we write no infinity, and a mean of larger numbers would be one
+        return isinstance(value, int | float) and abs(value) < 1e300
+    return hint is Any or isinstance(value, origin)
 
 
 _hints = functools.cache(typing.get_type_hints)

@@ -9,7 +9,6 @@ A server that does not answer would hold up training for minutes. So each call i
 which training waits for only as long as it gets on. What is left to do waits its turn there.
 """
 
-import json
 import threading
 import time
 import uuid
@@ -23,7 +22,7 @@ from ...log import log
 from ...settings import flatten
 from ...storage import journal
 from ...storage.files import replace_json
-from ...storage.shapes import fits
+from ...storage.shapes import fits, read_json
 from ...training.loop_events import BetweenSteps, EpochClosed, Event, Finished, Stepped, Validated
 from ..open_run import OpenRun
 
@@ -55,9 +54,9 @@ class Mark:
     @classmethod
     def read(cls, folder: Path) -> Self:
         try:
-            plain = json.loads((folder / "mark.json").read_bytes())
+            plain = read_json(folder / "mark.json")
             mark, home = cls(**plain | {"folder": folder}), Path(plain["folder"])
-        except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        except (OSError, ValueError, TypeError, KeyError):
             return cls(folder)
         is_a_copy = (home / "mark.json").exists() and not home.samefile(folder)
         return cls(folder) if is_a_copy or not fits(vars(mark), cls) else mark
