@@ -25,6 +25,7 @@ _PERHAPS = re.compile(r"(?:^|_)(token|key|auth|pass|pat|pwd|sig|signature)$")
 _TEMPLATE = re.compile(r"\$?\{.*\}|%(\(\w+\))?s")
 _OF_A_SERVICE = re.compile(r"\b(?:hf_|sk-|gh[opsu]_|github_pat_|glpat-|xox[abp]-|AKIA)[\w-]{16,}")
 _IN_A_URL = re.compile(r"(?<=://)([^\s/@:]*:)?([^\s/@]+)(?=@)")
+_OPTION = re.compile(r"(--[\w-]+[ =])([\w.:/+=~-]{16,})")  # as in a comment on usage
 _PAIR = re.compile(r"(?<![\w.-])([\w.-]+)=([^\s&]+)")  # as in a URL's query, or a command
 
 
@@ -86,6 +87,7 @@ class Secrets:
         for secret in self._anywhere:
             text = text.replace(secret, HIDDEN)
         text = _OF_A_SERVICE.sub(lambda m: HIDDEN if re.search(r"[^\W_]{12}", m[0]) else m[0], text)
+        text = _OPTION.sub(lambda m: m[1] + HIDDEN if is_secret(m[1][:-1], m[2]) else m[0], text)
         return _IN_A_URL.sub(_without_password, text)
 
 

@@ -18,7 +18,7 @@ from reprotrain.storage import files, saver
 
 FILES = "manifest.json result.json journal.jsonl epoch-records.jsonl inputs.jsonl".split()
 FILES += ["checkpoints/step-00000012/checksums.json", "tensorboard/mark.json"]
-OTHERS = [None, "text", -1, 1e308, [], [[]], {}, {"a": None}]
+OTHERS = [None, "text", -1, 1e308, float("nan"), [], [[]], {}, {"a": None}]
 
 
 def places(tree):
@@ -61,7 +61,7 @@ def commands():
 def check_damage(name, seeds):
     Path("note").write_text("")
     Reading("whole", tensorboard=True).fit()
-    Reading("runs/b", seed=1).fit()
+    Reading("runs/b", seed=1).fit()  # so that the two are summed up
     for seed in seeds:
         shutil.rmtree("runs/a", ignore_errors=True)
         path = shutil.copytree("whole", Path("runs/a")) / name

@@ -18,9 +18,11 @@ from pathlib import Path
 import pytest
 from generated import draw_menu, draw_settings, trainer_of
 from processes import Child
-from toys import as_if_long, fit_until, outcome
+from toys import as_if_long, fit_until, outcome, result_of
 
+from reprotrain import load
 from reprotrain.run.refusals import AnotherRun, ProgramDiffers
+from reprotrain.storage.files import finite
 
 CASES = int(os.environ.get("GENERATED_CASES", 30))
 BLOCK = max(15, CASES // 40)  # the cases in one test
@@ -99,4 +101,40 @@ def test_a_generated_program_gives_a_fresh_runs_bits_or_is_refused_after_an_edit
             except AssertionError as error:
                 failures.append(f"Case {number}: {draw_case(number)}\n{error}")
     print(dict(outcomes))
+    assert not failures, "\n\n".join(failures)
+
+
+def fit(menu, own):
+    trainer_of(menu, **own).fit()
+
+
+def look_back_while_training(menu, own):
+    trainer, epochs = trainer_of(menu, **own), []
+    for epoch in trainer:
+        epochs.append(epoch)
+        for each in (epochs[0], epoch):
+            each.model()
+    trainer.fit()
+
+
+def check_loaded_scores(menu, own):
+    if recorded := result_of("fresh")["metrics"]["test"]:
+        trained = load("fresh", factory=lambda: trainer_of(menu, **own))
+        assert finite(trained.evaluate("test")) == recorded
+
+
+@pytest.mark.parametrize("first", range(0, CASES, BLOCK))
+def test_a_generated_programs_past_states_are_its_own_and_looking_changes_nothing(first):
+    failures = []
+    for number in range(first, min(first + BLOCK, CASES)):
+        menu, own, *_ = draw_case(number)
+        own["keep_checkpoints"] = None
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            try:
+                Child(look_back_while_training, menu, own | {"run_dir": "looked"}).ok()
+                Child(fit, menu, own | {"run_dir": "fresh"}).ok()
+                assert outcome("looked") == outcome("fresh")
+                Child(check_loaded_scores, menu, own).ok()
+            except AssertionError as error:
+                failures.append(f"Case {number}: {menu}, {own}\n{error}")
     assert not failures, "\n\n".join(failures)

@@ -1,5 +1,6 @@
 """A run folder is safe to send and to receive, and holds what docs/how-to/hand-over.md says."""
 
+import ast
 import json
 import os
 import py_compile
@@ -16,9 +17,9 @@ from processes import Child, cli
 from scripts import edit, run_as_main, run_script, write_script
 from toys import Toy, contents, manifest_of, result_of
 
+import reprotrain
 from reprotrain import ReprotrainError, export, fork, load, report
-from reprotrain.credentials import HIDDEN, without_secrets
-from reprotrain.rebuild.source_copy import _is_ignored_by_git
+from reprotrain.credentials import HIDDEN, Secrets, without_secrets
 
 PAGE = Path(__file__).parents[1] / "docs/how-to/hand-over.md"
 PLACES = """
@@ -157,12 +158,38 @@ def test_no_secret_is_in_an_error_or_in_hydras_files(monkeypatch):
         {"pad_token": "<pad>", "eos_token": "<|endoftext|>", "unk_token": "UNKNOWN_WORD"},
         {"max_tokens": 512, "tokenizer": "bert-base-multilingual-cased", "use_auth_token": True},
         {"sort_key": "length", "text_key": "sentence1", "label_key": "coarse_label_level2"},
+        {"freeze_key": "encoderLayer1", "model_key": "mobilenetv3large", "password": "%s"},
         {"revision": "c9745ed1d9f207416be6d2e6f8de32d1f16199bf", "name": "sk-learn-baseline-run-1"},
         {"url": "https://host/a?b=c&page=2", "mail": "me@host", "repository": "ssh://git@host/a"},
     ],
 )
 def test_what_only_sounds_like_a_secret_is_kept(settings):
     assert without_secrets(settings) == settings
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'parser.add_argument("-k", "--api-key", type=str, default="X")',
+        'headers = {"Authorization": "Bearer X"}',
+        'key = os.environ.get("DB_PASSWORD", "X")',
+        'API_KEY = os.environ.get("KEY") or (\n    "é" "X"\n)',
+        'def connect(host="a", *, password: str | None = b"X"): ...',
+        'url = f"{base}/a" + "https://host/a?page=2&api_key=X"',
+        'os.environ["HF_TOKEN"] = "X"  # python train.py --api-key X',
+    ],
+)
+def test_a_secret_that_is_typed_into_the_source_is_taken_out(line):
+    secret = secrets(1)["typed"]
+    copied = Secrets().hide_in_source(f"{line}\nrate = 0.1\n".replace("X", secret).encode())
+    assert secret.encode() not in copied
+    assert ast.unparse(ast.parse(copied).body[-1]) == "rate = 0.1"
+
+
+def test_a_source_without_secrets_is_copied_as_it_is():
+    for path in Path(reprotrain.__file__).parents[1].glob("[er][xe]*/**/*.py"):
+        if path.name != "credentials.py":
+            assert Secrets().hide_in_source(path.read_bytes()) == path.read_bytes(), path
 
 
 def test_a_secret_that_the_loss_reads_still_counts():
@@ -205,17 +232,22 @@ def test_rows_that_a_resume_needs_are_not_exported_and_none_is_needed_to_predict
         fork("run")
 
 
-@pytest.mark.skipif(not shutil.which("git"), reason="git is the oracle")
-def test_a_file_is_left_out_if_git_would_ignore_it():
-    subprocess.run(["git", "init", "-q"], check=True)
-    Path("a/b").mkdir(parents=True)
-    Path(".gitignore").write_text("local_*.py\n/top.py\nb/\n")
-    Path("a/.gitignore").write_text("!local_kept.py\nnear.py\n")
-    Path(".git/info/exclude").write_text("mine.py\n")
-    names = "local_x.py local_kept.py top.py near.py mine.py plain.py".split()
-    for path in (Path(folder, name) for folder in (".", "a", "a/b") for name in names):
-        by_git = not subprocess.run(["git", "check-ignore", "-q", path], check=False).returncode
-        assert _is_ignored_by_git(path.absolute()) == by_git, path
+@pytest.mark.skipif(not shutil.which("git"), reason="it needs git")
+def test_a_file_is_copied_unless_git_ignores_it():
+    write_script()
+    Path(".gitignore").write_text("helpers/\n")
+    assert "no copy of" in run_script().ok().err and not Path("run/source/helpers").exists()
+    subprocess.run("git init -q && git add -f helpers/sizes.py", shell=True, check=True)
+    run_script('{"run_dir": "tracked"}').ok()
+    assert Path("tracked/source/helpers/sizes.py").exists()
+
+
+def test_a_dict_of_examples_is_data_too():
+    class Keyed(Shuffling):
+        def on_epoch_end(self, model, metrics): ...
+
+    Keyed({f"patient_{n}": f"diagnosis {n}" for n in range(22)}).fit()
+    assert not any(b"patient_" + b"21" in content for content in contents("run").values())
 
 
 def test_a_folder_and_an_export_hold_the_files_that_the_page_lists():

@@ -1,5 +1,6 @@
 """A stored run gives back its own model. The oracle is what validation or the test has recorded."""
 
+import argparse
 import copy
 import functools
 import json
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from omegaconf import OmegaConf
 from processes import Child, cli
 from scripts import edit, run_as_main, run_script, write_script
 from torch import nn
@@ -158,9 +160,52 @@ class SharedWithTheData(Picky):
         return model(torch.stack([*inputs])) + self.options["scale"]
 
 
+class Tempered(nn.Linear):
+    def __init__(self, options):
+        super().__init__(4, 1)
+        self.options = options
+
+    def forward(self, x):
+        return super().forward(x) / self.options["temperature"]
+
+
+class SharedWithTheModel(Picky):
+    def setup(self):
+        self.options = {"temperature": 1.0}
+
+    def build_model(self):
+        return Tempered(self.options)
+
+    def on_epoch_start(self, model):
+        self.options["temperature"] = float(self.epoch)
+
+    def predict(self, model, inputs):
+        return model(torch.stack([*inputs]))
+
+
+class BuiltFromTheData(SharedWithTheModel):
+    def train_data(self):
+        self.options = {"temperature": super().train_data().x.std().item()}
+        return super().train_data()
+
+    def on_epoch_start(self, model): ...
+
+
+class WithAForwardHook(SharedWithTheData):
+    def build_model(self):
+        model, self.seen = super().build_model(), {}
+        model[1].register_forward_hook(lambda _, __, out: self.seen.update(hidden=out.detach()))
+        return model
+
+    def predict(self, model, inputs):
+        model(torch.stack([*inputs]))
+        return self.seen["hidden"]
+
+
 PROGRAMS = [
     *(Threshold, SetOnlyLater, InAClosure, InGlobals, Teacher, TeacherOfTheModel),
     *(RegisteredWithin, TeacherMadeAnew, SetWithTheData, SharedWithTheData),
+    *(SharedWithTheModel, BuiltFromTheData, WithAForwardHook),
 ]
 
 
@@ -176,7 +221,7 @@ def test_the_test_and_load_have_all_that_the_best_validation_had(program, caplog
     result = trainer.fit()
     valid = result["metrics"]["valid"]
     assert result["best"]["epoch"] == 2 and result["metrics"]["test"] == valid
-    scale, trained = 0.5 if program is SharedWithTheData else None, load("run")
+    scale, trained = 0.5 if issubclass(program, SharedWithTheData) else None, load("run")
     inputs = [torch.full((4,), n * scale) for n in range(5)] if scale else trainer.eval_data("test")
     assert torch.stack(trained.predict(inputs)).mean().item() == pytest.approx(valid["seen"])
     assert trained.evaluate("test") == load("run").evaluate("valid") == valid
@@ -202,6 +247,54 @@ def test_the_trainer_is_as_training_left_it_after_the_test_and_in_on_finish():
     assert trainer.threshold == 4 and trainer.plotted == trainer.history["epochs"] == [1, 2, 3, 4]
     InGlobals("other").fit()
     assert (LEVEL, STATE) == (4, {"scale": 2})
+
+
+def test_each_epochs_model_has_that_epochs_options():
+    epochs, x = [*SharedWithTheModel()], SharedWithTheModel().eval_data("valid")
+    for epoch, model in [(epoch, epoch.model()) for epoch in epochs]:
+        assert model(x).mean().item() == pytest.approx(epoch.metrics["valid/seen"])
+
+
+def test_on_finish_has_what_the_test_has_set_and_what_was_built_with_the_model():
+    class Keeping(Threshold):
+        def build_model(self):
+            self.parts = {"first": (model := super().build_model())[0]}
+            return model
+
+        def eval_data(self, split):
+            return torch.ones(3 if split == "test" else 5, 4)
+
+        def eval_step(self, model, batch):
+            return super().eval_step(model, batch) | {"size": len(batch)}
+
+        def score(self, outputs):
+            self.size = outputs[0]["size"]
+            return super().score(outputs)
+
+        def on_finish(self, model, result):
+            Path("seen").write_text(f"{self.size} {self.parts['first'] is model[0]}")
+
+    Keeping().fit()
+    assert Path("seen").read_text() == "3 True"
+
+
+@pytest.mark.parametrize("holder", [dict, argparse.Namespace, lambda **k: OmegaConf.create(k)])
+def test_only_the_options_that_the_model_reads_count(holder):
+    class Sized(Toy):
+        def __init__(self, **options):
+            super().__init__(lr=options["rate"])
+            self.options = holder(**options)
+
+        def build_model(self):
+            slope = self.options["slope"] if holder is dict else self.options.slope
+            layers = nn.Linear(4, 8), nn.Linear(8, 1)
+            layers[0].register_forward_hook(lambda _, __, out: nn.functional.leaky_relu(out, slope))
+            return nn.Sequential(*layers)
+
+    test = Sized(slope=0.1, rate=0.1).fit()["metrics"]["test"]
+    assert load("run", factory=lambda: Sized(slope=0.1, rate=0.5)).evaluate() == test
+    with pytest.raises(ReprotrainError, match=r"self\.options\.slope"):
+        load("run", factory=lambda: Sized(slope=0.2, rate=0.1))
 
 
 def test_two_checkpoints_in_one_process_keep_their_own_globals():
@@ -275,7 +368,18 @@ def test_an_edit_that_leaves_the_model_alone_is_used():
     run_script().ok()
     method = "    def predict(self, model, inputs):\n        return ['new'] * len(inputs)\n\n"
     edit("mine.py", "    def loss(", f"{method}    def loss(")
+    edit("mine.py", "return torch.tensor(json", "return 2 * torch.tensor(json")
     assert cli("predict", "run", "-", stdin="x\n").ok().out == "new\n"
+
+
+def test_a_global_that_the_runs_own_predict_reads_is_the_runs():
+    write_script()
+    method = "    def predict(self, model, inputs):\n        return LABELS[: len(inputs)]\n\n"
+    edit("mine.py", "    def loss(", f"{method}    def loss(")
+    edit("mine.py", "class Mine", "LABELS = ['no', 'yes']\n\n\nclass Mine")
+    run_script().ok()
+    edit("mine.py", "'no', 'yes'", "'yes', 'no'")
+    assert cli("predict", "run", "-", stdin="x\n").ok().out == "no\n"
 
 
 def test_two_projects_with_the_same_names_keep_their_own_code(monkeypatch):

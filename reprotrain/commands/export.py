@@ -17,7 +17,6 @@ from ..rebuild.source_copy import copies_for, copy_of
 from ..rebuild.trainers import Factory
 from ..state.attributes import Attributes
 from ..state.averaging import Average, final_weights
-from ..state.core_parts import Weights
 from ..storage.checkpoint import Checkpoint
 from ..storage.folder import PathLike, best_checkpoint
 from ..storage.manifest import Blueprint
@@ -59,7 +58,7 @@ def _export_parts(checkpoint: Checkpoint, path: Path) -> None:
     trees[Attributes.name] = _without_data(trees[Attributes.name], blueprint)
     tensors: dict[str, dict[str, Tensor]] = {}
     for part in kept:
-        held = final_weights(checkpoint) if part == Weights.name else checkpoint.tensors(part)
+        held = final_weights(checkpoint, part)
         if part == Attributes.name:
             named = {*tree_leaves(trees[part]["changed"])}
             held = {name: each for name, each in held.items() if name in named}

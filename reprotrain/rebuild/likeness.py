@@ -60,10 +60,10 @@ class Likeness:
             if not is_ignored(path, self.options)
         }
         for holder, options in self.options.items():
-            for key, value in options.items():
-                self.values[f"{holder}.{key}"] = value
-                hidden = value if inventory.may_decide(key) else secrets.hide(value, key)
-                self.rows[f"{holder}.{key}"] = content_digest(hidden)
+            for key, value in self._named_among(options).items():
+                path, name = (f"{holder}.{key}", key) if key else (holder, str(rows[holder].key))
+                hidden = value if inventory.may_decide(name) else secrets.hide(value, name)
+                self.values[path], self.rows[path] = value, content_digest(hidden)
 
     def record_in(self, program: Program, built: Inventory) -> None:
         """Fill in what a checkpoint keeps. `built` is the inventory with the data sets."""
@@ -130,12 +130,16 @@ class Likeness:
         words = re.findall(r"\w+", re.sub(r"^the \w+ of ", "", path))
         outer = words[1:2] if words[0] == "self" else words if " " in path else words[:2]
         for holder in (holder for holder in self.options if path.startswith(f"{holder}.")):
-            # A table's keys are never named, and so they all matter.
-            keys = {word for key in self.options[holder] for word in key.split(".")}
-            has_named_keys = not keys.isdisjoint(self.inventory.code.names)
-            own = path.removeprefix(f"{holder}.").split(".")
-            return holder.split(".")[-1] in names and (own[0] in names or not has_named_keys)
+            key = path.removeprefix(f"{holder}.").partition(".")[0]
+            return holder.split(".")[-1] in names and key in names
         return not names.isdisjoint(outer)
+
+    def _named_among(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Return the options that any code names. A table, whose keys are data, stays whole."""
+        named = {k: v for k, v in options.items() if k.split(".")[0] in self.inventory.code.names}
+        numbers = sorted(each for each in options.values() if type(each) is int)
+        is_an_index = numbers == [*range(len(options))]  # as a vocabulary is
+        return named if named and not is_an_index else {"": options}
 
     def _options(self, row: Row) -> dict[str, Any] | None:
         is_candidate = _is_a_variable(row) and id(row.value) not in self.inventory.walk.declared
@@ -163,7 +167,8 @@ def _is_a_layers(row: Row) -> bool:
     """Tell whether a row is a module of the model, or one of a module's options."""
     is_option = isinstance(row.owner, nn.Module) and type(row.value) in SCALARS
     is_public = is_option and not row.key.startswith("_") and not _is_a_device(row.value)
-    return row.path.startswith("model") and (isinstance(row.value, nn.Module) or is_public)
+    is_within = row.root == "model" and row.path.startswith("model")  # and not the optimizer
+    return is_within and (isinstance(row.value, nn.Module) or is_public)
 
 
 def _is_loaded(row: Row) -> bool:

@@ -37,7 +37,8 @@ class Average(Extension):
         return encoded
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
-        self.means = {k: t.to(state.device) for k, t in checkpoint.tensors(self.name).items()}
+        stored = checkpoint.tensors(self.name).items()
+        self.means = {k: t.to(state.device) for k, t in stored if not k.startswith("registered/")}
         self.updates = checkpoint.state.get("averaged_updates", 0)
 
     def tensors(self) -> list[Tensor]:
@@ -80,11 +81,16 @@ class OptimizersAverage(Part):
     name, layout = Average.name, Average.layout
 
     def read(self, state: State) -> Encoded | None:
-        if not any(has_modes(each.optimizer) for each in state.optimizations.values()):
+        if not _has_own_average(state):
             return None
         with state.evaluating():
             named = weights.parameters(state.model).items()
-            return _encoded(state, {k: p.detach().clone() for k, p in named if p.requires_grad})
+            means = {k: p.detach().clone() for k, p in named if p.requires_grad}
+        return _encoded(state, means)
+
+
+def _has_own_average(state: State) -> bool:
+    return any(has_modes(each.optimizer) for each in state.optimizations.values())
 
 
 def _averaged(state: State) -> dict[str, Tensor]:
@@ -102,13 +108,19 @@ def _encoded(state: State, means: dict[str, Tensor]) -> Encoded:
         for name, each in named
         if isinstance(each, Tensor) and each in first_names
     }
+    if state.registry and _has_own_average(state):  # which covers the weights of a loss, say
+        with state.evaluating():
+            trained = {parameter.data_ptr() for parameter in state.optimized()}
+            for name, tensor in Encoded.of(state.registry.read(), "registered").tensors.items():
+                if tensor.data_ptr() in trained:
+                    encoded.tensors[name], encoded.notes["averaged"][name] = tensor.clone(), name
     return encoded
 
 
-def final_weights(checkpoint: Checkpoint) -> dict[str, Tensor]:
-    """Return a checkpoint's dense weights, with the averaged ones in their places."""
-    stored = checkpoint.tensors("model")
-    if checkpoint.has(Average.name):
+def final_weights(checkpoint: Checkpoint, part: str = "model") -> dict[str, Tensor]:
+    """Return a part's tensors, with the averaged ones in their places."""
+    stored = checkpoint.tensors(part)
+    if checkpoint.has(Average.name) and stored.keys() & checkpoint.state["averaged"].keys():
         means = checkpoint.tensors(Average.name)
         for name, first_name in checkpoint.state["averaged"].items():
             if name in stored:  # a model's `state_dict` may leave some out

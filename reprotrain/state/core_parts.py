@@ -60,7 +60,9 @@ class Registered(Part):
         state.registry.inherit(self._stored(state, parent))
 
     def _stored(self, state: State, checkpoint: Checkpoint) -> dict[str, Any]:
-        tensors = checkpoint.tensors(self.name)
+        is_final = not state.optimizations  # such a state only predicts
+        read = final_weights if is_final else Checkpoint.tensors
+        tensors = read(checkpoint, self.name)
         # A CPU's checkpoint cannot tell which bytes belong on a GPU, but the new objects can.
         built = Encoded.of(state.registry.read(), self.name).tensors if tensors else {}
         bytes_on_gpu = {k for k, t in built.items() if t.is_cuda and t.dtype == torch.uint8}

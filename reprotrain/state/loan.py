@@ -16,7 +16,7 @@ from torch import nn
 from ..program.backup import Backup
 from ..program.inventory import SINK, Inventory
 from ..program.rows import ABSENT, Row, assign, value_at
-from ..program.user_calls import TrainerProtocol, scope_of
+from ..program.user_calls import Scope, TrainerProtocol, scope_of
 from ..program.values import SCALARS
 from ..storage.rows import differing, is_ignored
 from .changed_rows import is_read
@@ -57,6 +57,7 @@ class Loan(contextlib.ExitStack):
     ) -> None:
         super().__init__()
         self.trainer, self.data, self.changed = trainer, data, changed
+        self._touched: set[str] = set()  # the rows to put back
         # The ids of the trainer's objects, and of those among them that have changed rows.
         self._live, self._changing = set[int](), set[int]()
 
@@ -69,12 +70,7 @@ class Loan(contextlib.ExitStack):
         backup = Backup(live, self.changed)
         try:
             if live is not None:
-                rows = [row for row in map(live.rows.get, self.changed) if row and not row.alias_of]
-                objects = {id(r.owner if type(r.value) in SCALARS else r.value) for r in rows}
-                self._live, self._changing = backup.objects, objects - {id(trainer)}
-                lent.results = [row.path for row in rows if not is_read(row, live)]
-                paths = [path for path in self.changed if not is_ignored(path, lent.results)]
-                lent.stuck = _undo(paths, live, backup, scope.backup)
+                self._undo(live, backup, lent)
                 self.enter_context(assigned(places_of_copies(live.rows.values(), copies)))
             for name in (path.removeprefix("self.") for path in (*scope.ignored, *lent.stuck)):
                 if type(value := before.get(name)) in (list, dict, set):
@@ -93,8 +89,29 @@ class Loan(contextlib.ExitStack):
         for own in (vars(each) for each in model.modules() if id(each) not in self._live):
             own |= {k: copy.deepcopy(each) for k, each in own.items() if id(each) in self._changing}
 
+    def _undo(self, live: Inventory, backup: Backup, lent: Scope) -> None:
+        """Make the changed rows what they were built as, and tell the scope of the exceptions."""
+        built = lent.backup
+        rows = [row for row in map(backup.rows.get, self.changed) if row and not row.alias_of]
+        objects = {id(row.owner if type(row.value) in SCALARS else row.value) for row in rows}
+        self._live, self._changing = backup.objects, objects - {id(self.trainer)}
+        lent.results = [row.path for row in rows if not is_read(row, live)]
+        lent.stuck = {
+            row.path: row
+            for row in rows
+            if type(row.value) not in SCALARS and not (row.covered_by or row.path in backup.copies)
+            if row.path in built.rows and row.value is built.rows[row.path].value
+        }
+        spared = [*lent.results, *lent.stuck]
+        paths = {
+            p for p in self.changed if not is_ignored(p, spared) and live.digests.get(p) != SINK
+        }
+        self._touched = paths - (built.digests.keys() - built.rows.keys())  # those are the model's
+        built.restore(live, spared=(built.rows.keys() | live.rows.keys()) - self._touched)
+
     def _put_back_later(self, backup: Backup) -> None:
-        touched = {*differing(backup.digests, inventory_of(self.trainer, self.data).digests)}
+        loaded, touched = inventory_of(self.trainer, self.data), self._touched
+        touched.update(differing(backup.digests, loaded.digests))
         touched.update(p for p, row in backup.rows.items() if row.current() is not row.value)
 
         def put_back() -> None:
@@ -102,17 +119,3 @@ class Loan(contextlib.ExitStack):
             backup.restore(now, spared=(backup.rows.keys() | now.rows.keys()) - touched)
 
         self.callback(put_back)
-
-
-def _undo(
-    changed: Collection[str], live: Inventory, backup: Backup, built: Backup
-) -> dict[str, Row]:
-    """Make the changed rows what they were built as, but for those that could not be put back."""
-    rows = (row for row in map(backup.rows.get, changed) if row and row.path in built.rows)
-    mutable = (row for row in rows if type(row.value) not in SCALARS)
-    in_place = (row for row in mutable if row.value is built.rows[row.path].value)
-    stuck = {r.path: r for r in in_place if not (r.covered_by or r.path in backup.copies)}
-    undone = {p for p in changed if not is_ignored(p, stuck) and live.digests.get(p) != SINK}
-    undone -= built.digests.keys() - built.rows.keys()  # the model has these too
-    built.restore(live, spared=(built.rows.keys() | live.rows.keys()) - undone)
-    return stuck
