@@ -22,10 +22,15 @@ _ALWAYS = re.compile(
     r"|(api|access|auth|secret|private)_?key|(api|access|auth|refresh|hf|hub)_?token)s?$"
 )
 _PERHAPS = re.compile(r"(?:^|_)(token|key|auth|pass|pat|pwd|sig|signature)$")
+_OF_A_TOKENIZER = re.compile(r"(?:^|_)(bos|eos|sos|start|end|pad|unk|mask|sep|cls)_token$")
 _TEMPLATE = re.compile(r"\$?\{.*\}|%(\(\w+\))?s")
 _OF_A_SERVICE = re.compile(r"\b(?:hf_|sk-|gh[opsu]_|github_pat_|glpat-|xox[abp]-|AKIA)[\w-]{16,}")
 _IN_A_URL = re.compile(r"(?<=://)([^\s/@:]*:)?([^\s/@]+)(?=@)")
-_OPTION = re.compile(r"(--[\w-]+[ =])([\w.:/+=~-]{16,})")  # as in a comment on usage
+# A name and a long value in any text, such as a comment or an f-string.
+_NAMED = re.compile(
+    r"""(?i)(?<![\w-])([\w-]*(?:key|token|password|secret|authorization))"""
+    r"""(["']?\s*[ =:]\s*(?:f?["'])?(?:Bearer )?)(?=[\w-]*\d)([\w+/~-]{16,})"""
+)
 _PAIR = re.compile(r"(?<![\w.-])([\w.-]+)=([^\s&]+)")  # as in a URL's query, or a command
 
 
@@ -87,13 +92,18 @@ class Secrets:
         for secret in self._anywhere:
             text = text.replace(secret, HIDDEN)
         text = _OF_A_SERVICE.sub(lambda m: HIDDEN if re.search(r"[^\W_]{12}", m[0]) else m[0], text)
-        text = _OPTION.sub(lambda m: m[1] + HIDDEN if is_secret(m[1][:-1], m[2]) else m[0], text)
+        text = _NAMED.sub(_without_value, text)
         return _IN_A_URL.sub(_without_password, text)
 
 
 def without_secrets(tree: Any) -> Any:
     """Hide the secrets in settings, in a command or in text."""
     return Secrets(tree).hide(tree)
+
+
+def _without_value(pair: re.Match[str]) -> str:
+    name, between, value = pair.groups()
+    return name + between + HIDDEN if is_secret(name, value) and _is_random(value) else pair[0]
 
 
 def _without_password(login: re.Match[str]) -> str:
@@ -105,6 +115,8 @@ def _without_password(login: re.Match[str]) -> str:
 @functools.lru_cache(maxsize=4096)
 def _kind_of(name: str) -> str | None:
     words = re.sub(r"\W|(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    if _OF_A_TOKENIZER.search(words):
+        return None
     return "always" if _ALWAYS.search(words) else (found := _PERHAPS.search(words)) and found[1]
 
 
@@ -138,6 +150,8 @@ def _strings_in(source: bytes) -> list[tuple[ast.Constant, str]]:
 def _given_in(node: ast.AST, name: str) -> list[tuple[str, Any]]:
     """Pair the values that a piece of Python sets with their names. `name` is its own."""
     match node:
+        case ast.Assign([ast.Tuple(targets)], ast.Tuple(values)):
+            return [*zip(map(ast.unparse, targets), values, strict=False)]
         case ast.Assign([target, *_], value) | ast.AnnAssign(target, value=value):
             return [(ast.unparse(target).rstrip("']"), value)]
         case ast.keyword(str(key), value) if key != "default":
@@ -147,14 +161,18 @@ def _given_in(node: ast.AST, name: str) -> list[tuple[str, Any]]:
         case ast.arguments(args=plain, defaults=defaults, kwonlyargs=only, kw_defaults=theirs):
             pairs = zip([*plain, *only][::-1], [*defaults, *theirs][::-1], strict=False)
             return [(argument.arg, value) for argument, value in pairs]
-        case ast.BoolOp(values=values) | ast.List(values):
+        case ast.BoolOp(values=values) | ast.List(values) | ast.Tuple(values):
             return [(name, value) for value in values]
+        case ast.IfExp(_, body, otherwise):
+            return [(name, body), (name, otherwise)]
         case ast.Call(
             ast.Attribute(_, "get" | "getenv" | "setdefault"), [ast.Constant(key), value]
         ):
             return [(str(key), value)]
-        case ast.Call(_, [*_, ast.Constant(str(option))], keywords):  # as `add_argument` is called
-            return [(option, each.value) for each in keywords if each.arg == "default"]
+        case ast.Call(_, options, keywords):  # as `add_argument` is called
+            names = (each.value for each in options if isinstance(each, ast.Constant))
+            longest = max(map(str, names), key=len, default="")
+            return [(longest, each.value) for each in keywords if each.arg == "default"]
     return []
 
 

@@ -171,6 +171,9 @@ def test_what_only_sounds_like_a_secret_is_kept(settings):
     "line",
     [
         'parser.add_argument("-k", "--api-key", type=str, default="X")',
+        'parser.add_argument("--api-key", "-k", default="X")',
+        'USER, PASSWORD = "me", "X"',
+        'get(f"{base}?api_key=X&run={run}", auth=("me", "X"))  # API_KEY = "X"',
         'headers = {"Authorization": "Bearer X"}',
         'key = os.environ.get("DB_PASSWORD", "X")',
         'API_KEY = os.environ.get("KEY") or (\n    "é" "X"\n)',

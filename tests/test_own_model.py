@@ -202,10 +202,48 @@ class WithAForwardHook(SharedWithTheData):
         return self.seen["hidden"]
 
 
+class Aliased(Picky):
+    def setup(self):
+        self.level = torch.ones(2)
+        self.views = {"whole": self.level, "items": [*self.level]}
+
+    def on_epoch_start(self, model):
+        self.level *= 0.5
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) * self.views["whole"][0] * self.views["items"][1]
+
+    def predict(self, model, inputs):
+        return model(torch.stack([*inputs])) * self.views["items"][0]
+
+
+class Snapshots(Picky):
+    def setup(self):
+        self.snapshots = []
+
+    def on_epoch_start(self, model):
+        self.snapshots.append(copy.deepcopy(model).eval())
+
+    def predict(self, model, inputs):
+        return sum(each(torch.stack([*inputs])) for each in self.snapshots)
+
+
+class SharedBackbone(Picky):
+    def setup(self):
+        self.backbone = nn.Sequential(nn.BatchNorm1d(4), nn.Dropout(0.3)).requires_grad_(False)
+
+    def build_model(self):
+        return nn.Sequential(self.backbone, super().build_model())
+
+    def predict(self, model, inputs):
+        return model(torch.stack([*inputs]))
+
+
 PROGRAMS = [
     *(Threshold, SetOnlyLater, InAClosure, InGlobals, Teacher, TeacherOfTheModel),
     *(RegisteredWithin, TeacherMadeAnew, SetWithTheData, SharedWithTheData),
     *(SharedWithTheModel, BuiltFromTheData, WithAForwardHook),
+    *(Aliased, Snapshots, SharedBackbone),
 ]
 
 
@@ -231,13 +269,13 @@ def test_the_test_and_load_have_all_that_the_best_validation_had(program, caplog
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_looking_at_past_states_changes_nothing_in_training(program):
     def looking():
-        for epoch in (trainer := program("looked")):
+        for epoch in program("looked"):
             for path in sorted(epoch.checkpoint.parent.glob("step-*"))[:2]:
                 load(path).evaluate()
             epoch.model()
-        trainer.fit()
 
     Child(looking).ok()
+    Child(lambda: program("looked").fit()).ok()
     program().fit()
     assert outcome("looked") == outcome("run")
 
@@ -380,6 +418,27 @@ def test_a_global_that_the_runs_own_predict_reads_is_the_runs():
     run_script().ok()
     edit("mine.py", "'no', 'yes'", "'yes', 'no'")
     assert cli("predict", "run", "-", stdin="x\n").ok().out == "no\n"
+
+
+def test_a_table_that_the_model_looks_up_is_compared_whole():
+    write_script()
+    edit(
+        "mine.py", "class Mine(Trainer):", 'RATES = {"a": 0.1, "b": 0.2}\n\n\nclass Mine(Trainer):'
+    )
+    edit("mine.py", "square().mean()", 'square().mean() * RATES[chr(98) or "a"]')
+    run_script().ok()
+    edit("mine.py", '"b": 0.2', '"b": 0.9')
+    assert scores_of("run") == recorded("run")
+
+
+def test_a_token_that_only_downloads_need_not_be_there_to_load(monkeypatch):
+    write_script()
+    edit("mine.py", "class Mine", "HF_TOKEN = __import__('os').getenv('HF_TOKEN')\n\n\nclass Mine")
+    edit("mine.py", "        return nn.Seq", "        dict(token=HF_TOKEN)\n        return nn.Seq")
+    with monkeypatch.context() as patch:
+        patch.setenv("HF_TOKEN", "made-up")
+        run_script().ok()
+    assert scores_of("run") == recorded("run")
 
 
 def test_two_projects_with_the_same_names_keep_their_own_code(monkeypatch):

@@ -185,7 +185,7 @@ class Trained:
             shown = listed(shortened(rows))
             if self._built.gone and all(row.startswith("self.") for row in rows):
                 raise _DataIsGone(f"{self._built.gone}\nThat data is needed for:\n{shown}")
-            ways = [_ANYWAY, "factory= takes a function that returns the trainer as it was"]
+            ways = [_ANYWAY, "factory= gives the trainer as it was, with its data and its secrets"]
             raise ReprotrainError(
                 f"{self._source.checkpoint.path} was made by another program than the one at hand. "
                 f"These differ:\n{shown}\nThe ways on:\n{listed(ways)}"

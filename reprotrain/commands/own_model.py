@@ -28,7 +28,7 @@ from ..log import log
 from ..program.rows import assign, value_at
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..rebuild import provenance, trust
-from ..rebuild.importing import classes_of, imported_module
+from ..rebuild.importing import classes_of, imported_module, name_of
 from ..rebuild.likeness import LAYERS, PREDICTING, SCORING, Likeness
 from ..rebuild.source_copy import CopiedModules, copies_for
 from ..rebuild.trainers import Factory, needs_a_factory, reconfigure
@@ -122,11 +122,13 @@ class OwnModel:
         self, modules: CopiedModules, with_data: bool = False, replays: bool = False
     ) -> Built:
         """Build the state. One that `replays` has what the checkpoint has lost, too."""
+        shared = self.program["shared"].items() if self.program else ()
+        in_the_model = [path for home, path in shared if home.startswith("model.")]
         with modules.in_use():
             trainer = self.trainer()
             with deterministic_mode(trainer.config.trainer, trainer.device):
                 register_held(trainer, vars(trainer))
-                variables = _own_copies(trainer, self.changed)
+                variables = _own_copies(trainer, [*self.changed, *in_the_model])
                 with assigned(variables):
                     built = self._replayed(trainer) if replays else self._loaded(trainer, with_data)
                     built.variables = [(at, key, value_at(at, key)) for at, key, _ in variables]
@@ -179,7 +181,7 @@ class OwnModel:
                 f"{address['file']} exits as it is imported. From Python, pass factory=<a function "
                 "that returns the trainer>."
             ) from None
-        if self.program and modules.files():  # they are ours alone, so they can have its options
+        if self.program and name_of(address) in modules.copies:  # which is ours alone
             for path, value in self.program["values"].items():
                 if not (os.path.isabs(str(value)) and not os.path.exists(value)):
                     _set_global(imported_module(address), path, decode(value, {}), modules)
@@ -272,7 +274,9 @@ def _set_global(script: Any, path: str, value: Any, modules: CopiedModules) -> N
                 script = table.setdefault(each, _Options())
             else:
                 script = getattr(script, each)
+            if isinstance(script, ModuleType) and script.__name__ not in modules.names:
+                return  # others have this module too
         if isinstance(script, MutableMapping):
             script[name] = value
-        elif not isinstance(script, ModuleType) or script.__name__ in modules.copies:
+        else:
             (setattr if isinstance(script, type) else object.__setattr__)(script, name, value)

@@ -6,15 +6,14 @@ from an earlier checkpoint, it must be as it was built. The next inventory shows
 
 import array
 import collections
-import contextlib
+import copy
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ..errors import ReprotrainError
-from ..storage.encoding import GENERATORS
+from ..storage.encoding import GENERATORS, is_storable_kind
 from ..storage.rows import UNREAD, is_ignored
 from ..storage.snapshot import Encoded
 from .inventory import Inventory
@@ -23,6 +22,51 @@ from .rows import ABSENT, Row, assign
 from .values import SCALARS
 
 _SMALL = 1 << 20  # bytes up to which a value is copied without being asked for
+_CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
+
+
+class Contents:
+    """Notes what a value holds: each container's very items, and each tensor's numbers.
+
+    An equal copy would not do, since a tensor in a list may be an attribute's too, or a view.
+    """
+
+    def __init__(self, value: Any, is_deep: bool) -> None:
+        self.held: dict[int, tuple[Any, Any]] = {}
+        self.is_whole = True  # else it has an object that may change, and that we cannot enter
+        waiting = [value]
+        while waiting:
+            if type(each := waiting.pop()) in SCALARS or id(each) in self.held:
+                continue
+            if isinstance(each, _CONTAINERS) and _is_pythons(each):
+                items = dict(each) if isinstance(each, dict) else list(each)
+                self.held[id(each)] = each, items
+                waiting += (items.values() if isinstance(items, dict) else items) if is_deep else ()
+            elif isinstance(each, Tensor):
+                self.held[id(each)] = each, each.detach().clone()
+            elif type(each) in (np.ndarray, bytearray, array.array, *GENERATORS):
+                self.held[id(each)] = each, _copy_of(each)
+            elif is_deep and (
+                isinstance(each, (*_CONTAINERS, np.ndarray)) or not is_storable_kind(each)
+            ):
+                self.is_whole = False
+
+    def put_back(self) -> None:
+        for live, content in self.held.values():
+            if not isinstance(live, _CONTAINERS):
+                overwritten(live, content)
+            elif not isinstance(live, tuple | frozenset):
+                live.clear()
+                (live.update if isinstance(live, dict | set) else live.extend)(content)
+
+
+def _is_pythons(container: Any) -> bool:
+    """Tell whether a container is no library's own, which may not let itself be cleared."""
+    return isinstance(container, tuple) or type(container).__module__ in ("builtins", "collections")
+
+
+def _copy_of(value: Any) -> Any:
+    return Encoded.of(value, "").decoded_copy() if type(value) in GENERATORS else copy.copy(value)
 
 
 class Backup:
@@ -33,7 +77,7 @@ class Backup:
         self.rows = {path: row for path, row in rows.items() if self.covers(row)}
         self.digests = inventory.digests if inventory else {}
         self.objects = {id(row.value) for row in self.rows.values()}
-        self.copies: dict[str, Encoded] = {}
+        self.copies: dict[str, Contents] = {}
         self.copy([*large, *(path for path, row in self.rows.items() if row.size <= _SMALL)])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -54,9 +98,8 @@ class Backup:
         """Copy the content of further rows, which must still be as they were."""
         wanted = (self.rows.keys() & paths) - self.copies.keys()
         for row in (self.rows[path] for path in wanted if self.digests.get(path) != UNREAD):
-            if not (type(row.value) in SCALARS or row.has_rows or row.covered_by or row.alias_of):
-                with contextlib.suppress(ReprotrainError, RecursionError):
-                    self.copies[row.path] = Encoded.of(Encoded.of(row.value, "").decoded_copy(), "")
+            if not (type(row.value) in SCALARS or row.covered_by or row.alias_of):
+                self.copies[row.path] = Contents(row.value, is_deep=not row.has_rows)
 
     def restore(self, now: Inventory, spared: Collection[str] = ()) -> None:
         """Delete the rows that are new, and put back those that have changed."""
@@ -70,7 +113,7 @@ class Backup:
             is_same = path in now.rows and now.rows[path].value is row.value
             is_as_it_was = is_same and now.digests.get(path) == self.digests.get(path)
             if path in self.copies and not is_as_it_was:
-                overwritten(row.value, self.copies[path].decoded_copy())
+                self.copies[path].put_back()
             if row.owner is not None and not is_same and not _is_method(row):
                 assign(row.owner, row.key, row.value)
 

@@ -38,6 +38,7 @@ LOADING = (
 EVALUATING = (*LOADING, "loss", "eval_batches", "eval_step", "score", "derived_metrics")
 SETS_STATE = "an assignment that outlasts the call"  # stands among the names of code that has one
 WRITES_DATA = "a write through .data"  # likewise. Torch does not count it
+LOOKED_UP = "a computed key of "  # likewise, before the name of a table
 _DATA = re.compile(r"(?<!\bself)\.data\b")
 _ADDING = ("append", "extend", "add")  # as a statement, such a call tells its caller nothing
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "methodcaller", "globals", "eval"}
@@ -173,16 +174,28 @@ def _summarize(code: CodeType, variables: dict[str, Any], sinks: frozenset[str])
     normalizer = _Normalizer(sinks, own - arguments - outer)
     tree = ast.Module([normalizer.visit(copy.deepcopy(each)) for each in trees], [])
     names, reads, dotted = _names_in_tree(tree)
+    tables = {LOOKED_UP + name for name in map(_looked_up_in, ast.walk(tree)) if name}
     marks = {SETS_STATE: _sets_state, WRITES_DATA: _writes_data}
     return Summary(
         digest(ast.unparse(tree)),
-        names | {mark for mark, has in marks.items() if any(map(has, ast.walk(tree)))},
+        names | tables | {mark for mark, has in marks.items() if any(map(has, ast.walk(tree)))},
         reads,
         dotted,
         _imports(tree, variables.get("__package__")),
         normalizer.logs,
         is_empty=all(getattr(each, "body", None) == [] for each in tree.body),
     )
+
+
+def _looked_up_in(node: ast.AST) -> str | None:
+    match node:
+        case (
+            ast.Subscript(table, key)
+            | ast.Call(ast.Attribute(table, "get"), [key, *_])
+            | ast.Call(ast.Name("getattr"), [table, key, *_])
+        ) if not isinstance(key, ast.Constant):
+            return getattr(table, "id", None) or getattr(table, "attr", None)
+    return None
 
 
 def _sets_state(node: ast.AST) -> bool:

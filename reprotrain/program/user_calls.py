@@ -88,6 +88,7 @@ class Scope:
     run_dir: Path | None = None  # once the run is open
     stuck: Mapping[str, Row] = field(default_factory=dict)  # rows that a `Loan` cannot undo
     results: Collection[str] = ()  # and those that it need not, as training never reads them
+    shared_layers: Sequence[nn.Module] = ()  # frozen, and in each model that is built
     secrets: Secrets | None = None  # as at the first inventory
     optimizer_names: tuple[str, ...] = ()  # if there are several, for the default `eval_step`
     reserved_metrics: tuple[str, ...] = ("loss",)

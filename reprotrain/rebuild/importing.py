@@ -62,10 +62,12 @@ def _class_at(address: Address, home_of_the_base: str) -> Any:
         module = imported_module(address) or _import(address)
         found = functools.reduce(getattr, address["name"].split("."), module)
     except (ImportError, AttributeError) as error:
+        cure = "Put its module on PYTHONPATH; or add --trust-code, to run the folder's copy"
+        if isinstance(error, AttributeError):  # the import ends where the script would train
+            cure = "Define it at its module's top level, before any training"
         raise ReprotrainError(
-            f"Cannot import the class {where} ({error}). Put its module on PYTHONPATH; or add "
-            "--trust-code, to run the folder's copy; or, from Python, pass factory=<a function "
-            "that returns the trainer>."
+            f"Cannot import the class {where} ({error}). {cure}; or, from Python, pass "
+            "factory=<a function that returns the trainer>."
         ) from None
     bases = found.__mro__ if isinstance(found, type) else ()
     if not any(base.__module__ == home_of_the_base for base in bases):

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..credentials import HIDDEN
 from ..determinism.digests import digest
 from ..program import code
 from ..program.inventory import Inventory
@@ -59,8 +60,8 @@ class Likeness:
             if path not in rows or not (rows[path].root == "model" or _is_loaded(rows[path]))
             if not is_ignored(path, self.options)
         }
-        for holder, options in self.options.items():
-            for key, value in self._named_among(options).items():
+        for holder in self.options:
+            for key, value in self._named_among(holder).items():
                 path, name = (f"{holder}.{key}", key) if key else (holder, str(rows[holder].key))
                 hidden = value if inventory.may_decide(name) else secrets.hide(value, name)
                 self.values[path], self.rows[path] = value, content_digest(hidden)
@@ -86,15 +87,17 @@ class Likeness:
 
     def differences(self, program: Program, ignored: Collection[str]) -> list[str]:
         """List the rows that are not as recorded. An opaque one has been refused or ignored."""
-        stored = program["rows"]
+        stored, hidden = program["rows"], content_digest(HIDDEN)
         left_out = {path for path, row in self.inventory.rows.items() if _is_loaded(row)}
+        left_out |= {path for path, each in stored.items() if each == hidden or is_opaque(each)}
         for path, value in self.values.items():
             # Where a file lies does not count, unless the run's is still there.
             is_a_place = isinstance(value, str | PurePath) and os.path.isabs(value)
             has_moved = is_a_place and not os.path.exists(str(program["values"].get(path)))
             # Code that reads a new value is new itself.
             is_new = path not in stored
-            if has_moved or is_new or _is_a_device(value) or is_opaque(stored.get(path)):
+            is_secret = self.rows.get(path) == hidden and value != HIDDEN  # and not a copy's gap
+            if has_moved or is_new or is_secret or _is_a_device(value):
                 left_out.add(path)
         paths = differing(stored, self.rows, [*ignored, *self.inventory.walk.ignored])
         paths = [path for path in paths if path not in left_out]
@@ -134,12 +137,14 @@ class Likeness:
             return holder.split(".")[-1] in names and key in names
         return not names.isdisjoint(outer)
 
-    def _named_among(self, options: dict[str, Any]) -> dict[str, Any]:
+    def _named_among(self, holder: str) -> dict[str, Any]:
         """Return the options that any code names. A table, whose keys are data, stays whole."""
-        named = {k: v for k, v in options.items() if k.split(".")[0] in self.inventory.code.names}
+        options, names = self.options[holder], self.inventory.code.names
+        named = {key: value for key, value in options.items() if key.split(".")[0] in names}
+        is_a_table = code.LOOKED_UP + holder.split(".")[-1] in names
         numbers = sorted(each for each in options.values() if type(each) is int)
         is_an_index = numbers == [*range(len(options))]  # as a vocabulary is
-        return named if named and not is_an_index else {"": options}
+        return named if named and not (is_a_table or is_an_index) else {"": options}
 
     def _options(self, row: Row) -> dict[str, Any] | None:
         is_candidate = _is_a_variable(row) and id(row.value) not in self.inventory.walk.declared

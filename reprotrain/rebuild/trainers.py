@@ -9,10 +9,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..config import Config
-from ..credentials import HIDDEN
+from ..credentials import HIDDEN, without_secrets
 from ..errors import ReprotrainError
 from ..program.user_calls import TrainerProtocol
-from ..settings import with_changes
+from ..settings import to_plain, with_changes
 from ..storage.manifest import Blueprint
 from .blueprint import values_in
 from .importing import classes_of
@@ -43,17 +43,16 @@ def rebuild(
     needs_data: bool = True,
 ) -> TrainerProtocol:
     """Build a stored run's trainer, with its stored config. A secret's place has its default."""
-    settings = _without_hidden(stored_config)
     if factory is not None:
         trainer = factory()
         if origin_of(trainer).attributes is not None:  # it has trained, and is not ours to change
             trainer = factory_of(trainer)()
-        reconfigure(trainer, with_changes(trainer.config, settings))
+        reconfigure(trainer, _with_stored(trainer.config, stored_config))
         return trainer
     cls, config_class = classes_of(blueprint)
     if blueprint["arguments"] is None or (needs_data and blueprint.get("left_out")):
         raise needs_a_factory(blueprint)
-    config = with_changes(config_class(), settings)
+    config = _with_stored(config_class(), stored_config)
     args, kwargs, attributes = values_in(blueprint)
     return create(cls, args, kwargs, config, attributes)
 
@@ -80,9 +79,12 @@ def create(
     return trainer
 
 
-def _without_hidden(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        key: _without_hidden(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if not (isinstance(value, str) and HIDDEN in value)
-    }
+def _with_stored(config: Config, stored: Mapping[str, Any]) -> Config:
+    return with_changes(config, _with_secrets(stored, to_plain(config)))
+
+
+def _with_secrets(stored: Any, own: Any) -> Any:
+    """Fill in what stored settings have hidden, where a config of the program's own has it."""
+    if isinstance(stored, dict) and isinstance(own, dict):
+        return {key: _with_secrets(each, own.get(key, each)) for key, each in stored.items()}
+    return own if HIDDEN in str(stored) and stored in (HIDDEN, without_secrets(own)) else stored

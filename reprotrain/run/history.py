@@ -20,6 +20,8 @@ from ..optim.optimization import one_or_all
 from ..optim.optimizers import regroup
 from ..processes.group import Group
 from ..program.caches import Additions
+from ..program.code import EVALUATING
+from ..program.rows import Row
 from ..program.user_calls import TrainerProtocol, scope_of
 from ..progress_bars import counting
 from ..rebuild.origin import origin_of
@@ -153,11 +155,13 @@ class History:
             start, is_there = self.starts_for(start)[0], False
         rows = {*changed, *self._changing_rows(), *changed_paths(start)}
         rows = {*with_aliases(rows, origin_of(self.trainer).program)}
-        with Loan(self.trainer, None if is_there and not rows else self.data, rows) as loan:
+        data = None if is_there and not rows else self.data
+        with Loan(self.trainer, data, rows, lost_in(start, self.trainer) if start else ()) as loan:
             with loan.loading():
                 if start is not None and is_there:
                     blank = building.blank_state(self.trainer, start, trains)
-                    state = building.past_state(blank, start, loan.data)
+                    state = building.past_state(blank, start, data)
+                    _warn_of(loan.not_undone if trains else [], start, state)
                 else:
                     state = self._replayed_beside(start, step)
             yield state
@@ -209,6 +213,20 @@ class History:
                     "Pass replay=True to compute it again from an earlier one."
                 )
             Checkpoint(path).check()
+
+
+def _warn_of(rows: list[Row], checkpoint: Checkpoint, state: State) -> None:
+    """Name the rows that an evaluation may read, and that are not as they were at a checkpoint."""
+    saved = {entry["path"] for entry in checkpoint.tree(Attributes.name)["changed"]}
+    read = state.functions.names(EVALUATING, only_reads=True)
+    left = [
+        r.path for r in rows if r.path not in saved and r.names & read and r.current() is r.value
+    ]
+    if left:
+        log.warning(
+            f"Step {state.progress.step} is scored with {', '.join(left[:4])} as training has left "
+            "it, since its value of that time is gone. Declare it with self.register."
+        )
 
 
 def lost_in(checkpoint: Checkpoint, trainer: TrainerProtocol) -> list[str]:

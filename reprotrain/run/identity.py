@@ -126,8 +126,7 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     secrets = Secrets(to_plain(config)).by_name.items()
     inventory |= {f"the secret {k}": digest(each) for k, each in secrets if built.may_decide(k)}
     scope.backup = Backup(built)
-    if shared := _shared_with_the_model(built):  # the model is built anew, but not these
-        scope.backup.include(inventory_of(trainer, data), shared)
+    _note_what_is_shared(trainer, data, built)
 
     for split in splits.values():
         split.setdefault("digest", _digest_of_data(split["row"], built, inventory))
@@ -222,11 +221,14 @@ def _undo_training(trainer: TrainerProtocol) -> dict[str, str]:
     return {path: each for path, each in rows.items() if each is not None}
 
 
-def _shared_with_the_model(built: Inventory) -> list[str]:
-    """List the plain objects, such as options, that both the trainer and its model have."""
-    aliases = (row for row in built.rows.values() if (row.alias_of or "").startswith("model."))
-    plain = (row for row in aliases if not isinstance(row.value, nn.Module | Tensor))
-    return [row.path for row in plain if row.root != "model"]
+def _note_what_is_shared(trainer: TrainerProtocol, data: Data, built: Inventory) -> None:
+    """Note what the trainer and its model both have. A past model is built anew, but not that."""
+    scope, rows = scope_of(trainer), (row for row in built.rows.values() if row.root != "model")
+    shared = [row for row in rows if (row.alias_of or "").startswith("model.")]
+    if plain := [row.path for row in shared if not isinstance(row.value, nn.Module | Tensor)]:
+        scope.backup.include(inventory_of(trainer, data), plain)
+    layers = (row.value for row in shared if isinstance(row.value, nn.Module))
+    scope.shared_layers = [m for m in layers if not any(p.requires_grad for p in m.parameters())]
 
 
 def _limits_that_matter(trainer: TrainerProtocol, built: Inventory) -> dict[str, str]:

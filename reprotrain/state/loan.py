@@ -48,15 +48,21 @@ def places_of_copies(rows: Iterable[Row], copies: Mapping[int, Any]) -> list[Pla
 class Loan(contextlib.ExitStack):
     """Undoes training in a trainer, until it is closed. `changed` has the rows that training set.
 
+    `lost` has those that the checkpoint lacks. If no row can change, `data` is None, and not read.
     Build and load the state within `loading`. What else is changed after that stays changed, such
-    as the outputs that a `score` collects. If no row can change, `data` is None, and is not read.
+    as the outputs that a `score` collects.
     """
 
     def __init__(
-        self, trainer: TrainerProtocol, data: DataSets | None, changed: Collection[str]
+        self,
+        trainer: TrainerProtocol,
+        data: DataSets | None,
+        changed: Collection[str],
+        lost: Collection[str],
     ) -> None:
         super().__init__()
-        self.trainer, self.data, self.changed = trainer, data, changed
+        self.trainer, self.data, self.changed, self.lost = trainer, data, changed, lost
+        self.not_undone: list[Row] = []  # that training has changed, and may read
         self._touched: set[str] = set()  # the rows to put back
         # The ids of the trainer's objects, and of those among them that have changed rows.
         self._live, self._changing = set[int](), set[int]()
@@ -66,15 +72,17 @@ class Loan(contextlib.ExitStack):
         trainer, scope = self.trainer, scope_of(self.trainer)
         before, copies = dict(vars(trainer)), {id(trainer): trainer}
         lent = replace(scope, registry=scope.registry.untrained_copy(copies), is_looping=False)
-        live = inventory_of(trainer, self.data) if self.data or lent.registry else None
+        for layer in scope.shared_layers:  # which would get another mode, and other buffers
+            copy.deepcopy(layer, copies)
+        live = inventory_of(trainer, self.data) if self.data or len(copies) > 1 else None
         backup = Backup(live, self.changed)
         try:
             if live is not None:
                 self._undo(live, backup, lent)
                 self.enter_context(assigned(places_of_copies(live.rows.values(), copies)))
-            for name in (path.removeprefix("self.") for path in (*scope.ignored, *lent.stuck)):
+            for name in scope.ignored:  # so that a replay's hooks add nothing to these
                 if type(value := before.get(name)) in (list, dict, set):
-                    vars(trainer)[name] = copy.copy(value)  # so a replay's hooks add nothing
+                    vars(trainer)[name] = copy.copy(value)
             vars(trainer)["_reprotrain_scope"] = lent
             yield
         finally:
@@ -96,12 +104,14 @@ class Loan(contextlib.ExitStack):
         objects = {id(row.owner if type(row.value) in SCALARS else row.value) for row in rows}
         self._live, self._changing = backup.objects, objects - {id(self.trainer)}
         lent.results = [row.path for row in rows if not is_read(row, live)]
-        lent.stuck = {
-            row.path: row
-            for row in rows
-            if type(row.value) not in SCALARS and not (row.covered_by or row.path in backup.copies)
-            if row.path in built.rows and row.value is built.rows[row.path].value
-        }
+        rows = [row for row in rows if is_read(row, live) and live.digests.get(row.path) != SINK]
+        mutable = (row for row in rows if row.path in backup.copies and row.path in built.rows)
+        in_place = [row for row in mutable if row.value is built.rows[row.path].value]
+        stuck = [row for row in in_place if not backup.copies[row.path].is_whole]
+        # With any of those there can be no replay, so what only a replay gives stays too.
+        stuck += [row for row in rows if row.path in self.lost] if stuck else []
+        lent.stuck = {row.path: row for row in stuck}
+        self.not_undone = stuck + [row for row in in_place if row.path not in built.copies]
         spared = [*lent.results, *lent.stuck]
         paths = {
             p for p in self.changed if not is_ignored(p, spared) and live.digests.get(p) != SINK
@@ -115,6 +125,8 @@ class Loan(contextlib.ExitStack):
         touched.update(p for p, row in backup.rows.items() if row.current() is not row.value)
 
         def put_back() -> None:
+            for path in touched & backup.copies.keys():  # equal values may be other objects now
+                backup.copies[path].put_back()
             now = inventory_of(self.trainer, self.data)
             backup.restore(now, spared=(backup.rows.keys() | now.rows.keys()) - touched)
 
