@@ -58,12 +58,15 @@ class Secrets:
         # These are hidden under any name. A word such as "postgres" could be something else too.
         self._anywhere = sorted(filter(_is_no_word, self.by_name.values()), key=len, reverse=True)
 
-    def hide(self, value: Any, name: str = "") -> Any:
+    def hide(self, value: Any, name: str = "", within: tuple[int, ...] = ()) -> Any:
         """Return text, or a tree of lists and dicts, with `HIDDEN` in the place of each secret."""
+        if id(value) in within:  # a cycle
+            return None
+        within = (*within, id(value))
         if type(value) is dict:
-            return {key: self.hide(item, str(key)) for key, item in value.items()}
+            return {key: self.hide(item, str(key), within) for key, item in value.items()}
         if type(value) in (list, tuple):
-            return type(value)(self.hide(item, key) for key, item in _items_of(value, name))
+            return type(value)(self.hide(item, k, within) for k, item in _items_of(value, name))
         if type(value) is bytes:
             return self.hide(value.decode("latin-1"), name).encode("latin-1")
         if type(value) is not str:
@@ -178,12 +181,15 @@ def _given_in(node: ast.AST, name: str) -> list[tuple[str, Any]]:
 
 def _named_in(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """Yield each text in a tree, with the name that it goes by."""
-    if isinstance(value, str | bytes):
-        yield name, value
-    elif type(value) in (dict, list, tuple) or value is os.environ:
-        items = value.items() if isinstance(value, Mapping) else _items_of(value, name)
-        for key, item in items:
-            yield from _named_in(item, str(key))
+    waiting, seen = [(name, value)], set[int]()
+    while waiting:
+        name, value = waiting.pop()
+        if isinstance(value, str | bytes):
+            yield name, value
+        elif (type(value) in (dict, list, tuple) or value is os.environ) and id(value) not in seen:
+            seen.add(id(value))
+            items = value.items() if isinstance(value, Mapping) else _items_of(value, name)
+            waiting += ((str(key), item) for key, item in items)
 
 
 def _items_of(items: Any, name: str) -> Iterator[tuple[str, Any]]:

@@ -142,8 +142,11 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def options_in(value: Any, depth: int = 5) -> dict[str, Any] | None:
+def options_in(value: Any, seen: dict[int, Any] | None = None) -> dict[str, Any] | None:
     """Return a script's own options, by dotted key, if a value is one of their usual holders."""
+    if id(value) in (seen := seen or {}) or len(seen) > _MOST_OPTIONS:  # a graph, or a table
+        return None
+    holder = value
     if type(value).__module__.startswith("omegaconf."):
         with contextlib.suppress(Exception):  # a value may be missing
             value = to_plain(value)
@@ -153,8 +156,9 @@ def options_in(value: Any, depth: int = 5) -> dict[str, Any] | None:
     if not (is_small and all(type(key) is str and _is_a_key(key) for key in value)):
         return None
     options: dict[str, Any] = {}
+    seen[id(holder)] = holder  # which keeps the id its own
     for key, each in value.items():
-        inner = options_in(each, depth - 1) if depth else None
+        inner = options_in(each, seen)
         options |= {f"{key}.{k}": v for k, v in inner.items()} if inner else {key: each}
     return options
 

@@ -195,6 +195,14 @@ def test_a_source_without_secrets_is_copied_as_it_is():
             assert Secrets().hide_in_source(path.read_bytes()) == path.read_bytes(), path
 
 
+def test_a_secret_is_found_in_options_that_refer_to_themselves():
+    (trainer := Toy()).options = options = {"api_key": secrets(1)["typed"], "children": []}
+    options["children"].append({"parent": options})
+    options["root"] = options
+    trainer.fit()
+    assert not any(options["api_key"].encode() in each for each in contents("run").values())
+
+
 def test_a_secret_that_the_loss_reads_still_counts():
     class Locked(Toy):
         def loss(self, model, batch):
