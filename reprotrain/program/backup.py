@@ -11,6 +11,7 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..storage.encoding import GENERATORS, is_storable_kind
@@ -42,6 +43,8 @@ class Contents:
                 items = dict(each) if isinstance(each, dict) else list(each)
                 self.held[id(each)] = each, items
                 waiting += (items.values() if isinstance(items, dict) else items) if is_deep else ()
+            elif isinstance(each, Tensor) and (each.layout is not torch.strided or each.is_nested):
+                self.is_whole = False
             elif isinstance(each, Tensor):
                 self.held[id(each)] = each, each.detach().clone()
             elif type(each) in (np.ndarray, bytearray, array.array, *GENERATORS):
