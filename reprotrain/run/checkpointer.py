@@ -64,8 +64,9 @@ class Checkpointer:
         stored = list_checkpoints(run.home.checkpoints) if run.recheck else []
         self.kept_before = [*map(step_of, stored)]
         self.inputs_file = InputsFile(run.folder.inputs)
-        self.records = RecordsFile(run.folder.records, run.records(), vars(run.state.progress))
-        self.retention, self.results = run.retention(), ResultFile(run)
+        records = run.records()
+        self.records = RecordsFile(run.folder.records, records, vars(run.state.progress))
+        self.retention, self.results = run.retention(records), ResultFile(run)
         self.saver, self.frozen_files = Saver(), FrozenFiles(run.folder.checkpoints)
         self.shares_frozen = self.config.checkpoint.frozen == "once"
         self.newest: Path | None = run.newest.path if run.newest else None

@@ -167,7 +167,8 @@ class Driver:
         def test(best: State) -> _Tested:
             loaded = dict(vars(best.trainer))
             metrics = evaluate(best, self.run.data, "test", group) if tests else {}
-            return _Tested(best, metrics, _for_on_finish(best, loaded, self.state))
+            kept = _for_on_finish(best, loaded, self.state) if calls_hook else {}
+            return _Tested(best, metrics, kept)
 
         def end(tested: _Tested) -> dict[str, Any]:
             final = result

@@ -63,8 +63,8 @@ class Run:
     def finished(self) -> bool:
         return self.state.progress.finished(self.state.config)
 
-    def retention(self) -> Retention:
-        epoch_ends = [record["step"] for record in self.records().epochs]
+    def retention(self, records: Records) -> Retention:
+        epoch_ends = [record["step"] for record in records.epochs]
         return Retention(self.folder.checkpoints, self.state.config.checkpoint.keep, epoch_ends)
 
     def prune(self) -> None:
@@ -73,7 +73,7 @@ class Run:
             kept = [*self.state.progress.steps_to_keep(self.state.config), self.manifest.forked_at]
             if lost_in(self.newest, self.state.trainer):  # a replay needs its start
                 kept += [step_of(s.path) for s in self.history().starts_for(self.newest) if s]
-            self.retention().prune(self.newest.path, False, kept)
+            self.retention(self.records()).prune(self.newest.path, False, kept)
 
     def note_start(self, procs: int) -> None:
         """Record that the run is about to train, and under which limits."""

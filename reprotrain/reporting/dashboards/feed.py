@@ -100,14 +100,13 @@ class Feed:
                 size = self.run.folder.journal.stat().st_size
                 self._call(lambda: self._reach_the_mark(event.result.record, size))
             case Validated():
-                scores = {("valid", event.validation["step"]): event.validation["metrics"]}
-                self.scores = self.scores | scores  # a new dict, since the thread may be reading it
+                self.scores["valid", event.validation["step"]] = event.validation["metrics"]
             case BetweenSteps() | EpochClosed():
                 self.whole_step = step
                 if time.monotonic() >= self.due and not self._is_busy():
                     self._call(lambda: self._send(step))
             case Finished():
-                self.scores = self.scores | {("test", step): event.result["metrics"]["test"]}
+                self.scores["test", step] = event.result["metrics"]["test"]
                 self.finished, self.whole_step = True, step
                 if step < self.mark.steps.get("train", 0):
                     self._call(self._begin_anew)
@@ -202,7 +201,8 @@ class Feed:
                     break
                 groups["train", record["step"]] = journal.scalars_of(record)
                 offset, weights = offset + len(line), record["weights"]
-        groups |= {key: values for key, values in self.scores.items() if key[1] <= last}
+        scores = self.scores.copy()  # since training may add to them meanwhile
+        groups |= {key: values for key, values in scores.items() if key[1] <= last}
         new = {key: values for key, values in groups.items() if key[1] > mark.steps.get(key[0], 0)}
         return new, offset, weights
 
