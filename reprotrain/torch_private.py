@@ -7,6 +7,8 @@ can be read in a minute, and a test calls each. `make torch-floor` runs it on th
 import contextlib
 import ctypes
 import functools
+import importlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -144,6 +146,23 @@ def composites_replaced(functions: Mapping[str, Callable[..., Any]]) -> Iterator
         yield
     finally:
         library._destroy()
+
+
+def formulas_of_a_cpu() -> Iterator[tuple[Any, str, Any]]:
+    """Yield what to replace, and by what, so that torch's Python treats a GPU as it does a CPU.
+
+    For a GPU it updates whole lists of tensors by default, by other formulas. And in deterministic
+    mode, some layers of `nn.functional` are put together from other operations there.
+    """
+    for name in ("optimizer", "swa_utils"):
+        module = importlib.import_module(f"torch.optim.{name}")
+        yield module, "_get_foreach_kernels_supported_devices", list
+    is_enabled = torch.are_deterministic_algorithms_enabled
+
+    def unless_a_layer_asks() -> bool:
+        return is_enabled() and sys._getframe(1).f_globals is not vars(nn.functional)
+
+    yield torch, "are_deterministic_algorithms_enabled", unless_a_layer_asks
 
 
 def composite_of(operation: Any) -> Callable[..., Any] | None:

@@ -19,7 +19,7 @@ from .config import Config
 from .data import loader
 from .data.batched import Batched
 from .determinism import portable
-from .determinism.flags import likely_device
+from .determinism.flags import fix_cublas_workspace, likely_device
 from .errors import ReprotrainError
 from .events import Event
 from .lines import read_lines
@@ -59,6 +59,7 @@ class Trainer:
         changes = vars(config) if isinstance(config, Config) else config or {}
         own = with_keywords(with_changes(base, changes), settings)
         vars(self)["config"] = self._reprotrain_origin.imposed or own
+        fix_cublas_workspace()
         if self.config.trainer.portable:
             portable.request()
 

@@ -12,7 +12,9 @@ import time
 from pathlib import Path
 
 import cloudpickle
+import pytest
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["preloaded"])
 # The server ignores sys.path.

@@ -1,6 +1,8 @@
 """Users' own programs on a host that has a GPU."""
 
+import gc
 import itertools
+import os
 import signal
 import time
 
@@ -102,6 +104,63 @@ class Compiled(Toy):
 def test_a_compiled_model_trains_with_tf32():
     Child(lambda: Compiled(device=GPU, tf32=True, epochs=1).fit()).ok()
     assert result_of("run")["step"] == 4
+
+
+def test_a_compiled_run_has_its_bits_with_kernels_that_were_compiled_anew(monkeypatch, tmp_path):
+    """A compiler that chose among kernels by timing them would choose anew in each process."""
+
+    def start(name, work):
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / f"kernels of {name}"))
+        return Child(work)
+
+    def make(run):
+        return pictures(run, compile=True, precision="bf16", checkpoint_every=1)
+
+    reference = start("reference", lambda: make("reference").fit())
+    killed = start("killed", lambda: fit_until(make("run"), 6)).wait(600)
+    assert killed.code == -signal.SIGKILL, killed.err
+    reference.wait(600).ok()
+    said = start("reference", lambda: make("run").fit()).wait(600).ok().err
+    assert "Resuming from step 5" in said and outcome("run") == outcome("reference")
+
+
+class Joined(Toy):
+    """Autograd gives `rest` a view for a gradient, which begins 4 bytes into its memory."""
+
+    def build_model(self):
+        return nn.ParameterDict({"first": torch.randn(1), "rest": torch.randn(4096)})
+
+    def train_data(self):
+        return TensorDataset(torch.randn(36, 4097))
+
+    def eval_data(self, split):
+        return self.train_data()
+
+    def loss(self, model, batch):
+        return (batch[0] @ torch.cat([model["first"], model["rest"]])).square().mean()
+
+
+class Trees(Toy):
+    """Its loss leaves each batch in a cycle, and its loading makes the collector run."""
+
+    def collate(self, examples):
+        if os.getpid() != os.getpgrp():  # in a worker
+            gc.collect()
+        return super().collate(examples)
+
+    def loss(self, model, batch):
+        def encode(depth):
+            return encode(depth - 1).tanh() if depth else model(batch[0])
+
+        return encode(2).square().mean()
+
+
+def test_a_worker_leaves_the_garbage_of_the_training_process_alone():
+    def train():
+        gc.disable()
+        Trees(device=GPU, workers=1).fit()
+
+    Child(train).ok()
 
 
 class Remembers(Toy):

@@ -3,10 +3,13 @@
 The stand-in computes with the CPU's kernels, so a run under it must have a CPU run's bits.
 """
 
+import gc
 import gzip
 import os
 import random
 import signal
+import sys
+import weakref
 from pathlib import Path
 
 import cuda_stand_in
@@ -15,7 +18,7 @@ import torch
 import torch.distributed as dist
 from processes import Child
 from test_examples import example
-from test_gpu_hosts import Remembers
+from test_gpu_hosts import Joined, Remembers, Trees
 from test_processes import launched
 from tiny_models import FAMILIES, pretrained, save_model
 from tiny_recipes import RECIPES, tiny
@@ -26,6 +29,8 @@ import reprotrain
 from reprotrain import ReprotrainError
 from reprotrain.cli.compose import compose
 from reprotrain.run.session import driving
+from reprotrain.storage import saver
+from reprotrain.storage.snapshot import Snapshot
 from reprotrain.training.loop_events import StepBegins, Stepped
 
 CORE = str(Path(reprotrain.__file__).parent)
@@ -324,3 +329,66 @@ def test_a_gpus_run_records_its_host_and_its_workspace(monkeypatch):
     on_a_gpu(lambda _: Toy(device="cuda", epochs=1).fit()).ok()
     manifest = Path("run/manifest.json").read_text()
     assert '"cublas": ":16:8"' in manifest and '"host": "' in manifest
+
+
+@pytest.mark.parametrize(("held", "recorded"), [(0, ":4096:8"), (512, "unknown")])
+def test_creating_a_trainer_fixes_the_workspace_unless_the_gpu_has_computed(held, recorded):
+    def train(_):
+        os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
+        vars(torch.cuda).update(is_initialized=lambda: True, memory_allocated=lambda _: held)
+        trainer = Toy(device="cuda", epochs=1)
+        assert os.environ["CUBLAS_WORKSPACE_CONFIG"] == ":4096:8"
+        trainer.fit()
+
+    on_a_gpu(train).ok()
+    assert f'"cublas": "{recorded}' in Path("run/manifest.json").read_text()
+
+
+def test_a_large_state_is_saved_from_the_gpu_with_no_pinned_copy():
+    def train(_):
+        saver._MOST_COPIED = 1_000_000
+        del Snapshot.detach
+        Fills(device="cuda", checkpoint_every=1).fit()
+
+    on_a_gpu(train).ok()
+    Fills("cpu").fit()
+    assert outcome("run") == outcome("cpu")
+
+
+def test_nccls_store_outlives_its_groups_after_a_signal():
+    """NCCL asks the store each second until its group is closed, and waits minutes for a file."""
+
+    def train(_):
+        stores, make, destroy = [], dist.FileStore, dist.destroy_process_group
+        dist.FileStore = lambda *arguments: stores.append(make(*arguments)) or stores[0]
+        dist.destroy_process_group = lambda g: (print(Path(stores[0].path).exists()), destroy(g))
+        with pytest.raises(SystemExit):
+            fit_until(Toy(device="cuda", shards=2, procs=2), 3, signal.SIGTERM)
+        assert not Path(stores[0].path).parent.exists()
+
+    assert set(on_a_gpu(train, count=2).ok().out.split()) == {"True"}
+
+
+def test_a_gradient_begins_its_own_memory_on_one_process_as_on_several():
+    class Aligned(Joined):
+        def update(self, model, optimizer):
+            assert model["rest"].grad.data_ptr() % 16 == 0
+            optimizer.step()
+
+    assert Aligned(shards=2, procs=1, epochs=1).fit()["step"] == 6
+
+
+def test_a_worker_frees_no_batch_of_the_training_process():
+    class Watched(Trees):
+        def loss(self, model, batch):
+            weakref.finalize(batch[0], lambda: print(os.getpid())).atexit = False
+            return super().loss(model, batch)
+
+    def train():
+        sys.stdout.reconfigure(line_buffering=True)
+        gc.disable()
+        Watched(workers=1).fit()
+        gc.collect()
+
+    child = Child(train).ok()
+    assert set(child.out.split()) == {str(child.pid)}

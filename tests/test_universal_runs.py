@@ -3,14 +3,16 @@
 import doctest
 import json
 import signal
+import sys
 import textwrap
 
 import pytest
 import torch
-from processes import Child
+from processes import DEVICES, Child
 from reprotrain.universal.operations import COMPOSITES, EXACT_OPERATIONS, KERNELS
 from tiny_models import pretrained, save_model
 from tiny_recipes import tiny
+from torch.nn import functional as F
 from toys import Toy, fit_until, journal_of, outcome
 from universal_programs import HERE, PROGRAMS, STORED, bits_of, bits_of_operations, trainer_for
 
@@ -20,7 +22,6 @@ from reprotrain.cli.compose import compose
 
 BITS = json.loads(STORED.read_text())
 PAGE = HERE.parent / "docs/universal.md"
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -34,6 +35,23 @@ def test_a_run_has_the_stored_bits(name, device):
 def test_each_operation_has_the_stored_bits(device):
     found = Child(lambda: print(json.dumps(bits_of_operations(device)))).ok().out
     assert json.loads(found) == BITS["operations"]
+
+
+def test_each_operation_has_them_on_the_branches_that_torch_takes_for_a_gpu():
+    def as_on_a_gpu():
+        def claiming(name, answer):
+            real = getattr(torch.Tensor, name)
+            return property(
+                lambda x: answer if sys._getframe(1).f_globals is vars(F) else real.__get__(x)
+            )
+
+        torch.Tensor.is_cuda = claiming("is_cuda", True)
+        torch.Tensor.is_cpu = claiming("is_cpu", False)
+        optimizers = sys.modules["torch.optim.optimizer"]
+        optimizers._get_foreach_kernels_supported_devices = lambda: ["cpu"]
+        print(json.dumps(bits_of_operations()))
+
+    assert json.loads(Child(as_on_a_gpu).ok().out) == BITS["operations"]
 
 
 @pytest.mark.parametrize(

@@ -317,6 +317,8 @@ CASES = {
     "adam on lists": optimizer(torch.optim.AdamW, foreach=True, amsgrad=True),
     "sgd": optimizer(torch.optim.SGD, momentum=0.9, nesterov=True, foreach=True),
     "rmsprop": optimizer(torch.optim.RMSprop, centered=True, foreach=False),
+    # Each of these has another formula for lists of tensors, which torch would take on a GPU.
+    **{name: optimizer(getattr(torch.optim, name)) for name in ("NAdam", "RAdam", "ASGD")},
     "functions": (
         with_methods("exp exp2 expm1 erf erfc sin cos abs sign sgn floor ceil round trunc frac"),
         V,

@@ -11,7 +11,6 @@ import tempfile
 from pathlib import Path
 
 import torch
-from reprotrain.universal.mode import universal_arithmetic
 from tiny_recipes import tiny
 from torch import nn
 from torch.nn import functional as F
@@ -21,7 +20,9 @@ from universal_cases import CASES, computed, random_draws
 
 from reprotrain import Trainer
 from reprotrain.cli.compose import compose
+from reprotrain.config import TrainerConfig
 from reprotrain.determinism.digests import digest
+from reprotrain.determinism.flags import choose_device, deterministic_mode
 
 HERE = Path(__file__).absolute().parent
 STORED = HERE / "universal_bits.json"
@@ -100,7 +101,7 @@ def bits_of(name, run=None, **settings):
 
 
 def bits_of_operations(device="cpu"):
-    with universal_arithmetic():
+    with deterministic_mode(TrainerConfig(arithmetic="universal"), choose_device(device)):
         found = {name: digest(computed(name, device=device)) for name in CASES}
         torch.manual_seed(0)
         return found | {"random draws": digest(random_draws(device))}

@@ -48,7 +48,8 @@ class _Replacements:
     def _replace(self, stack: contextlib.ExitStack) -> None:
         importlib.import_module(torch_private.COMPILER_MODULE)  # which notes `math`'s functions
         starting = threading.Thread, "start", _starting_within(threading.Thread.start)
-        for owner, name, value in [starting, *scalars.replacements(lambda: self.users > 0)]:
+        functions = scalars.replacements(lambda: self.users > 0)
+        for owner, name, value in [starting, *functions, *torch_private.formulas_of_a_cpu()]:
             stack.enter_context(_set(owner, name, value))
         attention = torch.backends.mha
         stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())

@@ -5,9 +5,11 @@ set that seeds itself by it, as many do, would give other bits with workers than
 reports a dead worker from a signal handler, which may strike in the middle of an update.
 """
 
+import contextlib
+import gc
 import multiprocessing
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, Generic, NoReturn, TypeVar
@@ -28,8 +30,8 @@ class Workers(Generic[T]):
         fork = multiprocessing.get_context("fork")
         self._pool = ProcessPoolExecutor(count, fork, _start, (function, os.getpid()))
         others = set(multiprocessing.active_children())
-        with signals.blocked():  # the first job forks the workers, which leave signals to us
-            self._pool.submit(int)
+        with signals.blocked(), _without_collecting():  # the workers leave signals to us
+            self._pool.submit(int)  # the first job forks them
         self._processes = set(multiprocessing.active_children()) - others
 
     def close(self) -> None:
@@ -59,9 +61,23 @@ class Workers(Generic[T]):
         ) from None
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Pause the garbage collector, so that it does not run in a fork before `_start`."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def _start(function: Callable[..., Any], parent: int) -> None:
     global _function
     _function = function
+    gc.freeze()  # the parent's garbage may hold a GPU's tensors, and freeing one aborts a fork
+    gc.enable()
     reopen_files()
     signals.die_with(parent)
     torch.set_num_threads(1)

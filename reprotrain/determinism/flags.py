@@ -45,7 +45,7 @@ _WORKSPACE_CURE = (
 
 def choose_device(name: str, offset: int = 0) -> torch.device:
     """Return the named device. `offset` counts the processes that have the GPUs before it."""
-    fix_cublas_workspace()
+    fix_cublas_workspace()  # for a trainer that was unpickled
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
@@ -226,6 +226,12 @@ def fix_cublas_workspace() -> str:
     It decides the kernels, and so a GPU's bits. Torch reads the variable once, at the first matrix
     product, so unlike the other flags it cannot be set for a while.
     """
-    is_late = _WORKSPACE not in os.environ and torch.cuda.is_initialized()
+    is_late = _WORKSPACE not in os.environ and _may_have_a_workspace()
     value = os.environ.setdefault(_WORKSPACE, _USUAL)
-    return f"{value}, set after CUDA had started" if is_late else value
+    return "unknown, since the GPU was used before a trainer was created" if is_late else value
+
+
+def _may_have_a_workspace() -> bool:
+    """Tell whether cuBLAS may have run. Torch never frees the memory that it takes for that."""
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    return any(map(torch.cuda.memory_allocated, gpus))

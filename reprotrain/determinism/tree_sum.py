@@ -36,7 +36,9 @@ class Gradients:
             if gradient is not None and gradient.is_sparse:
                 result.sparse[index] = gradient.coalesce()
             elif gradient is not None:
-                result.dense[index] = gradient
+                # Autograd may give a view, such as a piece of `cat`'s gradient. Several processes
+                # would copy it, and a GPU adds up a norm in an order that follows the alignment.
+                result.dense[index] = gradient.clone() if gradient.storage_offset() else gradient
         return result
 
     def add(self, other: "Gradients") -> "Gradients":

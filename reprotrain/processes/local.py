@@ -163,7 +163,9 @@ class LocalProcesses:
             else:
                 child.wait()
         self._children.clear()
-        # Not sooner: NCCL connects at its first transfer, through the store in this folder.
+
+    def remove_store(self) -> None:
+        """Call this once the group is closed. Till then NCCL asks the store, and would wait."""
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
 

@@ -181,6 +181,7 @@ class Session:
 
     def close(self) -> None:
         with self.resources:
+            self.resources.callback(self.local_processes.remove_store)
             if self.in_the_users_loop:  # the others are waiting in `all_go_on`
                 with contextlib.suppress(ReprotrainError):
                     self.group.gather(False)

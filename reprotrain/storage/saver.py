@@ -139,9 +139,9 @@ class Saver:
 
 
 def _is_too_large_to_copy(snapshot: Snapshot) -> bool:
-    """Tell whether a copy, which doubles the state's share of host memory, is too costly."""
+    """Tell whether a copy takes too much of the host's memory. A GPU's would be locked there."""
     parts = (part for name, part in snapshot.parts.items() if not snapshot.layouts[name].immutable)
-    return sum(t.nbytes for part in parts for t in part.tensors.values() if t.is_cpu) > _MOST_COPIED
+    return sum(t.nbytes for part in parts for t in part.tensors.values()) > _MOST_COPIED
 
 
 def safetensors(tensors: dict[str, Tensor]) -> Iterator[Any]:
