@@ -25,7 +25,7 @@ torch.set_num_threads(1)  # tests run side by side, and fork
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["REPROTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", DO_NOT_TRACK="true")
     os.environ.update(MLFLOW_DISABLE_TELEMETRY="true")
     for name in ("WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):

@@ -125,8 +125,9 @@ def some_of(rng, *options):
     return sorted(rng.sample(options, rng.randint(0, 3)))
 
 
-def draw_menu(rng):
+def draw_menu(rng, device="cpu"):
     return {
+        "device": device,
         "home": rng.choice(list(HOMES)),
         "acts": rng.choice(ACTS),
         "layers": some_of(rng, "dropout", "batch_norm", "tied", "frozen"),
@@ -278,7 +279,7 @@ class Methods:
     """The program, for a `Trainer` or for the plain loop."""
 
     def __init__(self, menu, scale, **settings):
-        super().__init__(batch_size=12, lr=0.02, device="cpu", quiet=True, **settings)
+        super().__init__(batch_size=12, lr=0.02, device=menu["device"], quiet=True, **settings)
         self.menu, self.kept = menu, HOMES[menu["home"]][0](scale)
         self.level = self.register("level", torch.ones(()))
         self.seen = self.register("seen", {"rows": 0}, merge=add_counts)
@@ -307,7 +308,7 @@ class Methods:
     def build_model(self):
         model = Model(self.menu).to(torch.bfloat16 if self.menu["half"] else None)
         if self.menu["held"] == "reference":
-            self.reference = copy.deepcopy(model.second).requires_grad_(False)
+            self.reference = copy.deepcopy(model.second).requires_grad_(False).to(self.device)
         if self.menu["moved"] == "merged queue":
             self.register("queue", model.queue, merge=Queue.merge)
         return model

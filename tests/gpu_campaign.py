@@ -17,9 +17,11 @@ from pathlib import Path
 import torch
 from processes import Child, start_cli, wait_for
 from toys import outcome, result_of
+from two_gpus import spread
 
 from reprotrain import to_device
 from reprotrain.cli.compose import compose
+from reprotrain.cli.main import main as run_cli
 from reprotrain.determinism.flags import autocast
 from reprotrain.losses.terms import terms_of
 from reprotrain.run.session import driving
@@ -40,7 +42,7 @@ KILLED_AFTER = 5  # the step of the first checkpoint
 
 
 def finished(*arguments):
-    child = start_cli(*arguments).wait(1800)
+    child = Child(spread, run_cli, list(arguments)).wait(1800)
     assert child.code == 0, child.out + child.err
     return child
 
@@ -105,13 +107,12 @@ def command_of(recipe, mode, device, procs):
 
 def check(recipe, mode, device, procs):
     """Return the table's row, and whether the promise held."""
-    run, command = f"{recipe}-{mode}", command_of(recipe, mode, device, max(2, procs))
+    run, command = f"{recipe}-{mode}", command_of(recipe, mode, device, procs)
     try:
         finished(*command, f"run.dir={run}")
         same = killed_and_resumed(command, f"{run}-killed") == outcome(run)
-        if procs > 1:
-            finished(*command, f"run.dir={run}-all", f"run.procs={procs}")
-        spread = procs == 1 or outcome(f"{run}-all") == outcome(run)
+        finished(*command, f"run.dir={run}-all", f"run.procs={procs}")
+        same_on_all = outcome(f"{run}-all") == outcome(run)
         verified = start_cli("verify", run, "--steps=2").wait(1800).code == 0
         on_cpu = finished(
             "evaluate", run, "--split=valid", "run.device=cpu", "trainer.precision=fp32"
@@ -126,14 +127,14 @@ def check(recipe, mode, device, procs):
         mode,
         result["fingerprint"],
         "same" if same else "DIFFERENT",
-        "-" if procs == 1 else "same" if spread else "DIFFERENT",
+        "same" if same_on_all else "DIFFERENT",
         "held" if verified else "FAILED",
         metric,
         f"{score:.6g}",
         f"{json.loads(on_cpu.out)[metric]:.6g}",
     ]
     print(*row, file=sys.stderr, flush=True)
-    return row, same and spread and verified
+    return row, same and same_on_all and verified
 
 
 def main():
@@ -145,7 +146,9 @@ def main():
     options = parser.parse_args()
     if options.device != "cpu" and not torch.cuda.is_available():
         sys.exit(f"torch {torch.__version__} finds no GPU.")
-    procs = 2 if options.device == "cpu" else torch.cuda.device_count()
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    gpus = 0 if options.device == "cpu" else torch.cuda.device_count()
+    procs = max(2, gpus)  # two share a lone GPU
     cases = [(recipe, mode) for mode in options.modes for recipe in options.recipes]
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -160,7 +163,7 @@ def main():
     ]
     if options.device != "cpu":
         name, cudnn = torch.cuda.get_device_name(options.device), torch.backends.cudnn.version()
-        print(f"{procs} x {name}, torch {torch.__version__}, cuDNN {cudnn}")
+        print(f"{gpus} x {name}, torch {torch.__version__}, cuDNN {cudnn}")
     checks = ["after a kill", f"on {procs} processes", "verify", "valid", "GPU", "CPU"]
     print(format_table([["recipe", "mode", "fingerprint", *checks, "steps/s", "x plain"], *rows]))
     return int(not all(held for _, held in checked))

@@ -9,11 +9,13 @@ from torch.utils.data import DataLoader, default_collate
 from reprotrain import order
 from reprotrain.determinism.keys import key_generators
 
+GPU = torch.device("cuda", 0)
+
 
 def plain_loop(program, epochs, clip_norm=None, ema_decay=None):
     """Yield, for each epoch, its validation loss and the program and model that were scored."""
     train, valid = keyed("data/train", 0, program.train_data), program.valid_data()
-    model = keyed("model", 0, program.build_model)
+    model = keyed("model", 0, program.build_model).to(program.device)
     optimizer = program.build_optimizer(model)
     getattr(optimizer, "train", tuple)()
     average = ema_decay and AveragedModel(model, None, None, get_ema_multi_avg_fn(ema_decay), True)
@@ -52,7 +54,7 @@ def validated(program, model, optimizer, average, data):
 
 
 def keyed(purpose, counter, function, *arguments):
-    key_generators(0, purpose, counter, None)
+    key_generators(0, purpose, counter, GPU if torch.cuda.is_initialized() else None)
     return function(*arguments)
 
 
@@ -68,8 +70,9 @@ class Plain:
 
     step = epoch = 0
 
-    def __init__(self, **settings):
-        """Take no notice of a trainer's settings."""
+    def __init__(self, device="cpu", **settings):
+        """Take no notice of a trainer's other settings."""
+        self.device = torch.device(device)
 
     def register(self, name, value, merge=None):
         return value
@@ -90,7 +93,7 @@ class Plain:
 
     def load(self, data, indices):
         data = data.dataset if isinstance(data, DataLoader) else data
-        return self.collate([data[index] for index in indices])
+        return [each.to(self.device) for each in self.collate([data[index] for index in indices])]
 
     def collate(self, examples):
         return default_collate(examples)

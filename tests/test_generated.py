@@ -26,20 +26,25 @@ from reprotrain.storage.files import finite
 
 CASES = int(os.environ.get("GENERATED_CASES", 30))
 BLOCK = max(15, CASES // 40)  # the cases in one test
+BLOCKS = [
+    *((first, BLOCK, "cpu") for first in range(0, CASES, BLOCK)),
+    # Each process takes seconds to start a GPU, so these are in smaller blocks.
+    *(pytest.param(first, 3, "cuda", marks=pytest.mark.gpu) for first in range(0, CASES, 3)),
+]
 EDITS = "setting", "setting", "source", "example", "print"
 REFUSED = 40  # an exit code
 
 
-def draw_place(rng):
+def draw_place(rng, device):
     return {
-        "procs": rng.randint(1, 3),
+        "procs": rng.randint(1, 3 if device == "cpu" else 1),
         "workers": rng.choice([0, 0, 1]),
         "checkpoint_every": rng.choice([None, 1, 2]),
         "log_every": rng.choice([None, 1]),
     }
 
 
-def draw_case(number):
+def draw_case(number, device):
     """Each on its own. Hypothesis would vary the last case, and so cover less of the menu."""
     rng = random.Random(number)
     starts = [
@@ -47,16 +52,16 @@ def draw_case(number):
             rng.choice(["kill", "kill", "signal", "trial"]),
             rng.choice(EDITS) if rng.random() < 0.4 else None,
             rng.randint(1, 13),
-            draw_place(rng),
+            draw_place(rng, device),
         )
         for _ in range(rng.randint(1, 2))
     ]
-    menu, own = draw_menu(rng), draw_settings(rng)
+    menu, own = draw_menu(rng, device), draw_settings(rng)
     if (
         menu["moved"] == "queue" and own["shards"] > 1
     ):  # which is refused, as the oracle's test shows
         menu["moved"] = "merged queue"
-    return menu, own, starts, draw_place(rng), rng.random() < 0.5
+    return menu, own, starts, draw_place(rng, device), rng.random() < 0.5
 
 
 def start(menu, own, how, edit, step, place):
@@ -91,15 +96,18 @@ def ends_as_a_fresh_run(menu, own, starts, last_place, is_long):
     return True
 
 
-@pytest.mark.parametrize("first", range(0, CASES, BLOCK))
-def test_a_generated_program_gives_a_fresh_runs_bits_or_is_refused_after_an_edit(first):
+@pytest.mark.parametrize(("first", "size", "device"), BLOCKS)
+def test_a_generated_program_gives_a_fresh_runs_bits_or_is_refused_after_an_edit(
+    first, size, device
+):
     outcomes, failures = collections.Counter(), []
-    for number in range(first, min(first + BLOCK, CASES)):
+    for number in range(first, min(first + size, CASES)):
+        case = draw_case(number, device)
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             try:
-                outcomes["fresh" if ends_as_a_fresh_run(*draw_case(number)) else "refused"] += 1
+                outcomes["fresh" if ends_as_a_fresh_run(*case) else "refused"] += 1
             except AssertionError as error:
-                failures.append(f"Case {number}: {draw_case(number)}\n{error}")
+                failures.append(f"Case {number}: {case}\n{error}")
     print(dict(outcomes))
     assert not failures, "\n\n".join(failures)
 
@@ -123,11 +131,13 @@ def check_loaded_scores(menu, own):
         assert finite(trained.evaluate("test")) == recorded
 
 
-@pytest.mark.parametrize("first", range(0, CASES, BLOCK))
-def test_a_generated_programs_past_states_are_its_own_and_looking_changes_nothing(first):
+@pytest.mark.parametrize(("first", "size", "device"), BLOCKS)
+def test_a_generated_programs_past_states_are_its_own_and_looking_changes_nothing(
+    first, size, device
+):
     failures = []
-    for number in range(first, min(first + BLOCK, CASES)):
-        menu, own, *_ = draw_case(number)
+    for number in range(first, min(first + size, CASES)):
+        menu, own, *_ = draw_case(number, device)
         own["keep_checkpoints"] = None
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             try:

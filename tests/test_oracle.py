@@ -17,9 +17,10 @@ import pytest
 import torch
 from generated import Generated, Methods, draw_menu
 from plain_loop import Plain, plain_loop
-from processes import Child
+from processes import DEVICES, Child
 
 from reprotrain import Config, ReprotrainError
+from reprotrain.determinism.flags import fix_cublas_workspace
 from reprotrain.state.shard_merge import ForwardState
 from reprotrain.state.traces import Traces
 from reprotrain.training import building
@@ -47,9 +48,9 @@ class ByHand(Methods, Plain):
         copy.deepcopy(model).eval()
 
 
-def draw_case(number):
+def draw_case(number, device):
     rng = random.Random(f"oracle {number}")
-    menu = draw_menu(rng) | {"home": "attribute", "scheduler": None}
+    menu = draw_menu(rng, device) | {"home": "attribute", "scheduler": None}
     shards = rng.choice([1, 1, 2, 3])
     left_out = ["prune", "timer", "cached draw", *(BY_SHARD if shards > 1 else ())]
     for name, chosen in menu.items():
@@ -64,6 +65,8 @@ def draw_case(number):
     if may_average and "group" not in menu["undeclared"] and rng.random() < 0.3:
         loop["ema_decay"] = 0.8
     place = {"shards": shards, "procs": rng.choice([1, 1, shards])}
+    if device != "cpu":
+        place["procs"] = 1
     return menu, loop, place, rng.choice([torch.float32, torch.float32, torch.float64])
 
 
@@ -96,21 +99,26 @@ def compare(menu, loop, place, dtype):
     return "bit for bit" if is_exact else "to rounding"
 
 
-def compare_all(numbers):
+def compare_all(numbers, device="cpu"):
+    if device != "cpu":  # so that the plain loop, which goes first, has the same kernels
+        fix_cublas_workspace()
+        torch.cuda.init()
+        torch.use_deterministic_algorithms(True)
     outcomes, failures = collections.Counter(), []
     for number in numbers:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             try:
-                outcomes[compare(*draw_case(number))] += 1
+                outcomes[compare(*draw_case(number, device))] += 1
             except (Exception, pytest.fail.Exception) as error:
-                failures.append(f"Case {number}: {draw_case(number)}\n{error!r}")
+                failures.append(f"Case {number}: {draw_case(number, device)}\n{error!r}")
     print(dict(outcomes))
     assert not failures, "\n\n".join(failures)
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("first", range(0, CASES, BLOCK))
-def test_a_generated_program_agrees_with_the_plain_loop_or_is_refused_at_once(first):
-    print(Child(compare_all, range(first, min(first + BLOCK, CASES))).wait(600).ok().out)
+def test_a_generated_program_agrees_with_the_plain_loop_or_is_refused_at_once(first, device):
+    print(Child(compare_all, range(first, min(first + BLOCK, CASES)), device).wait(600).ok().out)
 
 
 @pytest.mark.parametrize(
