@@ -70,7 +70,7 @@ class OptimizerConfig:
 @dataclass(frozen=True)
 class ScheduleConfig:
     name: Literal["constant", "step", "cosine", "linear", "noam", "plateau"] = "constant"
-    warmup_steps: Annotated[int, Bounds(0)] = 0
+    warmup_steps: Annotated[int, Bounds(0)] | None = 0  # None: 6% of the steps
     min_ratio: Fraction = 0.0  # cosine, linear, plateau: the lowest rate, as a share of lr
     factor: Fraction = 0.5  # step, plateau
     every_steps: Count = 10_000  # step
@@ -79,7 +79,7 @@ class ScheduleConfig:
     width: Count = 512  # noam
 
     def __post_init__(self) -> None:
-        if self.name == "noam" and not self.warmup_steps:
+        if self.name == "noam" and self.warmup_steps == 0:
             raise ValueError("warmup_steps must be above 0 for the noam schedule")
         if self.name == "plateau" and (self.warmup_steps or not self.factor):
             raise ValueError("name=plateau needs warmup_steps=0 and a factor above 0")

@@ -20,6 +20,8 @@ MAX_RECORD = 16_000_000  # characters in one line or field: five times War and P
 _MAX_PACKING = 100  # times that a stretch may be as large as its packed form. Text packs to a third
 _STRETCH = 32 << 20
 _BLOCK = 1 << 20
+_LEAD = 1.2  # times the confidence of any encoding that would give another text
+_NOT_ASCII = bytes(range(128, 256))
 
 
 def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
@@ -31,11 +33,17 @@ def read_lines(path: Path, encoding: str | None = None) -> Iterator[str]:
     return itertools.chain.from_iterable(read_batches(path, encoding))
 
 
-def read_batches(path: Path, encoding: str | None) -> Iterator[list[str]]:
-    """Yield the lines that each read completes: many of a file, of a pipe those that came."""
+def read_batches(
+    path: Path, encoding: str | None, content: bytes | None = None
+) -> Iterator[list[str]]:
+    """Yield the lines that each read completes: many of a file, of a pipe those that came.
+
+    `content` is a part of the file that has been read already, and stands for all of it.
+    """
+    blocks = _blocks(path) if content is None else iter([content])
     count, rest, end = 0, "", ""
     try:
-        for text in filter(None, _decoded(_blocks(path), encoding, path)):
+        for text in filter(None, _decoded(blocks, encoding, path)):
             if not end:
                 ends_in_crs = text.count("\r") > 1 + text.endswith("\r\n")
                 end = "\r" if ends_in_crs and "\n" not in text.rstrip("\n") else "\n"
@@ -48,7 +56,7 @@ def read_batches(path: Path, encoding: str | None) -> Iterator[list[str]]:
         before = getattr(error, "object", b"")[: getattr(error, "start", 0)].count(b"\n")
         raise ReprotrainError(
             f"{path}, line {count + before + 1}: this cannot be decoded ({error}). "
-            "Save the file as UTF-8, or set data.encoding."
+            "Save the file as UTF-8, or name its encoding, as in data.encoding=cp1252."
         ) from None
     except LookupError:
         raise ReprotrainError(f"There is no text encoding called '{encoding}'.") from None
@@ -91,27 +99,33 @@ def _blocks(path: Path) -> Iterator[bytes]:
 
 
 def _decoded(blocks: Iterator[bytes], encoding: str | None, path: Path) -> Iterator[str]:
-    """Decode the blocks. The first that is not plain ASCII decides the encoding."""
-    for block in blocks:
-        if encoding is None and block.isascii() and b"\0" not in block:
-            yield block.decode()
-        else:
-            # A read may end within that first character.
-            while b"\n" not in block[-4:] and len(block) <= _BLOCK and (more := next(blocks, b"")):
-                block += more
-            encoding = encoding or _encoding_of(block, path)
-            "".encode(encoding)  # refuses a codec that is not for text
-            yield from codecs.iterdecode(itertools.chain([block], blocks), encoding)
+    first = next(blocks, b"")
+    encoding = encoding or _encoding_of(first, path)
+    "".encode(encoding)  # refuses a codec that is not for text
+    return codecs.iterdecode(itertools.chain([first], blocks), encoding)
 
 
 def _encoding_of(block: bytes, path: Path) -> str:
-    era = chardet.EncodingEra.MODERN_WEB
-    found = chardet.detect(block, prefer_superset=True, encoding_era=era, max_bytes=len(block))
-    if (encoding := found["encoding"]) is None:
+    """Take chardet's answer where it is sure enough, or else UTF-8, which names a line at fault."""
+    block = block.rstrip(_NOT_ASCII)  # a read may end within a character
+    if block.isascii() and b"\0" not in block:
+        return "utf-8"
+    era, size = chardet.EncodingEra.MODERN_WEB, len(block)
+    best, *others = chardet.detect_all(
+        block, prefer_superset=True, encoding_era=era, max_bytes=size
+    )
+    if (encoding := best["encoding"]) is None:
         raise ReprotrainError(
-            f"{path} is not text, but binary data such as a spreadsheet or an archive. "
-            "Unpack it, or save it as CSV or text."
+            f"{path} is not text, but binary data such as an archive or an old spreadsheet. "
+            "Unpack it, or save it as .xlsx, CSV or text."
         )
-    if not encoding.lower().startswith("utf"):
-        warn_once(f"{path} is not UTF-8. Reading it as {encoding}, a guess; see data.encoding.")
+    if encoding.lower().startswith("utf"):
+        return encoding
+    text = block.decode(encoding, "replace")
+    close = (each["encoding"] for each in others if _LEAD * each["confidence"] > best["confidence"])
+    has_rival = any(other and block.decode(other, "replace") != text for other in close)
+    as_utf8 = block.decode(errors="replace").split("\n")
+    if has_rival or any(not line.isascii() and "\ufffd" not in line for line in as_utf8):
+        return "utf-8"
+    warn_once(f"{path} is not UTF-8. Reading it as {encoding}; data.encoding names another.")
     return encoding

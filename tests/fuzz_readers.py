@@ -11,12 +11,15 @@ import itertools
 import json
 import logging
 import random
+import re
 import sys
 import tempfile
 import time
+import zipfile
 from collections import Counter
 from pathlib import Path
 
+import openpyxl
 import pyarrow.parquet
 from reprotrain.recipes.nmt_brnn import data as parallel
 from reprotrain.recipes.nmt_brnn.config import ParallelConfig
@@ -29,6 +32,7 @@ from reprotrain.recipes.text.rows import Lines
 from reprotrain.recipes.text.sources import Source
 from reprotrain.recipes.textcat import corpus as labelled
 from reprotrain.recipes.textcat.config import LabelledConfig
+from reprotrain.recipes.transformer_lm import chats
 from reprotrain.recipes.transformer_lm import corpus as documents
 from reprotrain.recipes.transformer_lm.config import TextConfig
 
@@ -36,6 +40,20 @@ from reprotrain import ReprotrainError
 
 _ROWS = [{"id": n, "text": f"thé {n} 很好", "label": ["a", "b"][: n % 3]} for n in range(4)]
 _TAGGED = [{"tokens": ["Ann", "runs"], "ner_tags": ["B-PER", "O"]}] * 2
+
+
+def _spreadsheet():
+    book = openpyxl.Workbook()
+    for row in ["text", "label"], ["thé 很好", 1], ["two", None]:
+        book.active.append(row)
+    book.save(file := io.BytesIO())
+    with zipfile.ZipFile(file) as dated, zipfile.ZipFile(timeless := io.BytesIO(), "w") as copy:
+        for name in dated.namelist():
+            copy.writestr(
+                zipfile.ZipInfo(name),
+                re.sub(rb"20\d\d-[\d:T-]+", b"2020-01-01T00:00:00", dated.read(name)),
+            )
+    return timeless.getvalue()
 
 
 def _parquet(rows):
@@ -64,6 +82,11 @@ SAMPLES = [
     (".json", json.dumps(_ROWS, indent=1, ensure_ascii=False)),
     (".parquet", _parquet(_ROWS)),
     (".parquet", _parquet(_TAGGED)),
+    (".xlsx", _spreadsheet()),
+    (".json", '{"text": {"0": "a", "1": "b"}, "label": {"0": "x", "1": null}}'),
+    (".jsonl", '{"messages": [{"role": "user", "content": "a"}, {"from": "gpt", "value": "b"}]}'),
+    (".jsonl", '{"instruction": "a", "input": "", "output": "b", "meta": {"label": [{"a": 1}]}}'),
+    (".csv", "tokens,tags\n\"['a', 'b']\",O B-X\nc d,O O\n"),
 ]
 _PIECES = [
     *"\n\r\t ,;|\"'#{}[]<>:\\\0\ufeff\u2028\x85²٣é很-.",
@@ -115,6 +138,8 @@ def readers(path, rng):
         "textcat": lambda: labelled.records(corpus(LabelledConfig(**table, **labels)), {}),
         "pairs": lambda: parallel.pairs(corpus(pairs), {}),
         "texts": lambda: documents.texts(corpus(TextConfig(**table)), {}),
+        "chats": lambda: chats.chats_in(path, TextConfig(**table), {}),
+        "labels": lambda: labelled._census(corpus(LabelledConfig(**table, **labels))),
         "tagged": lambda: conll.read_sentences(Lines(path, None), tags, {}),
         "untagged": lambda: conll.read_untagged(path, tags, ["O", "B-PER"]),
         "documents": lambda: records.read_documents([path], collection, {}),

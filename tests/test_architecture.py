@@ -21,6 +21,7 @@ PUBLIC = {
         for name in ("", "Trainer", "Optimizer", "Schedule", "Validation", "Run", "Checkpoint")
     },
     "reprotrain.errors": {"suggestion"},
+    "reprotrain.findings": {"Findings", "Mistake", "Confusion", "class_metrics", "class_table"},
     "reprotrain.kernels": {"product"},
     "reprotrain.lines": {"read_lines", "read_batches", "MAX_RECORD", "too_long", "check_packing"},
     "reprotrain.log": {"log", "warn_once", "gathering_warnings"},

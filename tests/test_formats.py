@@ -52,9 +52,10 @@ def test_lines_with_a_label_are_read_as_the_table_is(form, settings):
     assert records("a.txt", written(form), **settings) == EXPECTED
 
 
-def test_first_words_that_recur_are_labels_and_that_is_said(capsys):
+def test_first_words_that_recur_are_labels_unless_the_last_ones_may_be():
     assert records("a.txt", written("{label} {text}\n") * 2) == EXPECTED * 2
-    assert "taking each first word for a label" in capsys.readouterr().err
+    with pytest.raises(ReprotrainError, match="Put a tab between them"):
+        records("a.txt", "What town is it PLACE\nWhich year was it TIME\n" * 4)
 
 
 def test_a_fasttext_line_may_have_several_labels_and_commas():

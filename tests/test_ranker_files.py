@@ -30,11 +30,12 @@ def test_trec_documents():
         documents(saved(".I 1\n.W\nwings\n"))
 
 
-def test_a_title_is_joined_on_request_and_otherwise_mentioned(capsys):
+def test_a_title_is_read_unless_another_column_is_named(capsys):
     path = saved('{"_id": "d1", "title": "Aspirin", "text": "it helps"}')
     assert documents(path, text="title+text") == {"d1": "Aspirin it helps"}
     assert not capsys.readouterr().err
-    assert documents(path) == {"d1": "it helps"} and "title+text" in capsys.readouterr().err
+    assert documents(path) == {"d1": "Aspirin it helps"}
+    assert documents(path, text="text") == {"d1": "it helps"}
     assert documents(saved("d1\turl\tA\tb\n", "d.tsv"), id=1, text="3+4") == {"d1": "A b"}
 
 

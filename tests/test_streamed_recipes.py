@@ -199,7 +199,7 @@ def test_a_large_corpus_is_known_by_blocks_from_all_over_it(monkeypatch):
     [
         (LM, "needs either data.train"),
         (f"{LM} data.train=absent", "no file or folder .*absent"),
-        (f"{LM} data.train=latin.txt", "not UTF-8 at byte 1"),
+        (f"{LM} data.train=latin.txt", "line 1: this cannot be decoded"),
         (f"{NMT} data.train=odd data.source=en data.target=de", "odd.de has 1"),
         (f"{LM} data.train=torn.jsonl", "line 2001: not valid JSON"),
         ("+recipe=textcat data=stream", "is for the recipes nmt_brnn and transformer_lm"),

@@ -141,7 +141,12 @@ def test_the_memory_pools_in_shard_order(pooling, value):
 
 
 def test_checkpoints_scored_in_a_loop_equal_their_scores_in_fresh_processes():
-    settings = ["trainer.epochs=3", "trainer.steps_per_epoch=null", "run.dir=run"]
+    settings = [
+        "trainer.epochs=3",
+        "trainer.steps_per_epoch=null",
+        "data.min_batches=1",
+        "run.dir=run",
+    ]
     trainer = compose([*tiny("tagger"), *settings]).trainer()
     epochs, data = list(trainer), Data(trainer)
     fresh = [json.loads(cli("evaluate", epoch.checkpoint).ok().out) for epoch in epochs]

@@ -61,7 +61,7 @@ def train(name, content, *settings):
 def records(name, content, **settings):
     Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
     corpus = Corpus.of(sources.Source(Path(name)), LabelledConfig(**settings))
-    return [(record.text, record.labels) for record in labelled.records(corpus, {})]
+    return [(*record.texts, record.labels) for record in labelled.records(corpus, {})]
 
 
 def test_a_file_as_people_save_it_gives_the_clean_files_weights():
@@ -132,9 +132,9 @@ def test_lists_and_scores_as_labels(labels, multilabel):
 
 
 def test_empty_texts_are_reported(capsys):
-    train("a.csv", "text,label\nx,a\n,b\n")
-    assert "1 texts are empty, the first on line 3" in capsys.readouterr().err
-    with pytest.raises(ReprotrainError, match="every text is empty"):
+    train("a.csv", "text,label\nx,a\n,b\ny,b\nz,a\n")
+    assert "skipped 1 rows with an empty text: line 3" in capsys.readouterr().err
+    with pytest.raises(ReprotrainError, match="2 of 2 are rows with an empty text"):
         train("b.csv", "text,label\n,a\n,b\n")
 
 
@@ -189,9 +189,11 @@ def test_whatever_a_reader_can_see_is_in_the_caches_key():
     READINGS.clear()
     Path("a").write_text("unique to this other test")
     seen = {"text": "x", "label": 2, "multilabel": True, "separator": ";", "overflow": "error"}
-    seen |= {"encoding": "cp1251", "header": False, "delimiter": "|"}
+    seen |= {"encoding": "cp1251", "header": False, "delimiter": "|", "sheet": "x"}
+    seen |= {"text_pair": "y", "ignore_case": True, "max_skipped": 0.5}
     unseen = {"name": "x", "train": Path("b"), "valid": Path("c"), "test": Path("d")}
     unseen |= {"valid_share": 0.3, "task_known": True, "dataset": "e", "subset": "f"}
+    unseen |= {"valid_by": "row", "min_batches": 3}
     assert seen.keys() | unseen.keys() == vars(LabelledConfig()).keys()
     tokenise(**unseen)
     tokenise()

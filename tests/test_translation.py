@@ -101,7 +101,8 @@ def test_text_comes_back_readable_and_marks_stay_text(tokens):
 
 def test_a_long_pair_is_cut_and_counted_or_refused():
     command = [*tiny("nmt_brnn"), "model.max_len=9", "trainer.max_steps=1"]
-    assert compose(command).trainer().fit()["data"]["train"]["truncated"] > 0
+    result = compose([*command, "data.overflow=truncate"]).trainer().fit()
+    assert result["data"]["train"]["truncated"] > 0
     with pytest.raises(ReprotrainError, match=r"pairs.tsv, line \d+, has \d+ tokens"):
         compose([*command, "data.overflow=error"]).trainer().fit()
 

@@ -38,7 +38,7 @@ def test_a_run_says_before_its_first_step_what_the_command_does(recipe, capsys):
 def test_the_command_shows_columns_counts_cuts_and_overlap():
     Path("a.csv").write_text("id,Intent,Message\n1,hi,hello there you\n2,bye,go\n3,hi,hey\n")
     Path("b.csv").write_text("text,label\ngo,bye\nleave,bye\n")
-    settings = "data.train=a.csv data.valid=b.csv model.max_len=4"
+    settings = "data.train=a.csv data.valid=b.csv model.max_len=4 data.overflow=truncate"
     done = cli("data", "+recipe=textcat", *settings.split()).ok()
     assert done.out.replace(f"{Path.cwd()}/", "").splitlines() == [
         "train: 3 texts of 5 tokens, 1 (20.0%) cut, from a.csv",
@@ -57,34 +57,9 @@ def test_the_command_describes_any_trainer():
     assert "first example: " in describe(Toy())
 
 
-@pytest.mark.parametrize(
-    ("recipe", "text", "settings", "doubt"),
-    [
-        (
-            "textcat",
-            "my text\tlabel\n" + rows("say {n} now\tc{half}"),
-            "data.header=false",
-            "header",
-        ),
-        ("textcat", "text\tlabel\n" + rows("say it now\tid{n}"), "", "Is data.label right?"),
-        ("tagger", rows("w{n}\tt{n}\nv{n}\tu{n}\n"), "", "See data.word and data.tag"),
-        (
-            "tagger",
-            "Wort\tKlasse\n" + rows("w{n}\tA\nv{n}\tB\n"),
-            "",
-            "'Klasse'. If that is a header",
-        ),
-        ("nmt_brnn", "source\ttarget\n" + rows("a {n}\ta {n}"), "", "are the same texts"),
-        ("nmt_brnn", "中文\t日文\n" + rows("我们喝茶{n}\t私はお茶を飲む"), "", "is a header"),
-        ("textcat", "text\tlabel\n" + rows("say {n}\t[{half}, 1, 0]"), "", "the same labels"),
-        ("nmt_brnn", rows("{n}\tein Satz"), "", "all numbers"),
-        ("transformer_lm", "text\n" + rows("a{n} b{n} c{n}"), "vocabulary.size=10", "are unknown"),
-    ],
-    ids=lambda value: value[:12],
-)
-def test_what_cannot_be_meant_is_warned_of(recipe, text, settings, doubt, capsys):
-    shown(recipe, text, *settings.split())
-    assert doubt in capsys.readouterr().err
+def test_a_vocabulary_that_knows_too_little_is_warned_of(capsys):
+    shown("transformer_lm", "text\n" + rows("a{n} b{n} c{n}"), "vocabulary.size=10")
+    assert "are unknown" in (said := capsys.readouterr().err) and "too good" not in said
 
 
 @pytest.mark.parametrize("recipe", ["nmt_brnn", "transformer_lm", "textcat", "tagger", "ranker"])
@@ -95,16 +70,18 @@ def test_sound_data_draws_no_warning(recipe, capsys):
 
 def test_a_readers_warning_is_given_again_when_the_tokens_are_cached():
     for name in ("a.txt", "copy.txt"):
-        Path(name).write_text(rows("c{half} say {n} again"))
+        Path(name).write_text("My title\n\ntext,label\n" + rows("say {n} again,c{half}"))
         said = cli("data", "+recipe=textcat", f"data.train={name}").ok().err
-        assert said.count("taking each first word") == said.count(f"{name}: taking each") == 1
+        assert said.count("the header is on") == said.count(f"{name}: the header is on") == 1
 
 
 @pytest.mark.parametrize("share", [0.03, 0.05, 0.15, 0.3, 0.4, 0.5])
-def test_the_share_that_is_held_out_is_the_one_asked_for(share):
-    held, rest = (set(Source(Path(), part, share).select(range(1000))) for part in ("held", "rest"))
-    assert abs(len(held) - 1000 * share) <= 1
-    assert held ^ rest == set(range(1000))
+@pytest.mark.parametrize("by", ["content", "row"])
+def test_the_share_that_is_held_out_is_the_one_asked_for(share, by):
+    inputs = [*map(str, range(1000))]
+    held, rest = (Source(Path(), part, share, by).chosen(inputs) for part in ("held", "rest"))
+    assert abs(held.sum() - 1000 * share) <= 1
+    assert (held ^ rest).all()
 
 
 def test_a_recipe_holds_out_the_share_that_is_asked_for():

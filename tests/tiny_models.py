@@ -55,4 +55,5 @@ def save_model(folder, family, seed=0):
 def pretrained(recipe, folder):
     """The overrides of `tiny`, for the model in a folder."""
     usual = [line for line in tiny(recipe) if not line.startswith("model.")]
-    return [*usual, "model=pretrained", f"model.name={folder}"]
+    cut = ["data.overflow=truncate"] * (recipe == "textcat")  # its words have many pieces
+    return [*usual, *cut, "model=pretrained", f"model.name={folder}"]

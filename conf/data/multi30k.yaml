@@ -3,3 +3,4 @@
 _recipe_of_data_: nmt_brnn
 data: {name: multi30k, source: en, target: de, tokenized: true}
 vocabulary: {lowercase: true, min_count: 2}
+schedule: {warmup_steps: 200}

@@ -2,4 +2,4 @@
 # Rare named entities (Derczynski et al. 2017).
 _recipe_of_data_: tagger
 data: {name: wnut17}
-trainer: {epochs: 6}
+trainer: {epochs: 18}

@@ -1,4 +1,4 @@
 """Translation with OpenNMT-py's brnn model."""
 
 # It is recorded with each run, and rises whenever a result of this recipe changes.
-ARITHMETIC = 3
+ARITHMETIC = 4

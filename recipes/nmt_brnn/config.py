@@ -56,14 +56,14 @@ class SearchConfig:
 class ParallelConfig(TableConfig):
     source: Column = None  # a file suffix, or a column
     target: Column = None
-    overflow: Literal["truncate", "error"] = "truncate"
+    overflow: Literal["auto", "truncate", "error"] = "auto"  # auto skips a few long pairs
     tokenized: bool = not_for_readers(False)  # BLEU then splits at spaces only
     max_held_out: Count | None = not_for_readers(2_000)  # pairs of valid_share that are scored
 
 
 @dataclass(frozen=True)
 class TranslatorConfig(Config):
-    data: ParallelConfig = ParallelConfig()
+    data: ParallelConfig = ParallelConfig(min_batches=100)
     vocabulary: VocabularyConfig = VocabularyConfig()
     model: BrnnConfig = BrnnConfig()
     search: SearchConfig = SearchConfig()
@@ -71,7 +71,7 @@ class TranslatorConfig(Config):
         epochs=10, batch_size=64, shards=2, clip_norm=1.0, ema_decay="growing"
     )
     optimizer: OptimizerConfig = OptimizerConfig(lr=4e-3, betas=(0.9, 0.98), weight_decay=0.05)
-    schedule: ScheduleConfig = ScheduleConfig("linear", warmup_steps=200)
+    schedule: ScheduleConfig = ScheduleConfig("linear", warmup_steps=None)
     validation: ValidationConfig = ValidationConfig(metric="bleu")
     run: RunConfig = RunConfig(procs="auto")
     checkpoint: CheckpointConfig = CheckpointConfig(keep=3)
@@ -79,7 +79,8 @@ class TranslatorConfig(Config):
 
 @dataclass(frozen=True)
 class StreamedParallelConfig(StreamConfig, ParallelConfig):
-    pass
+    def input_of(self, record: tuple[str, ...]) -> str:
+        return record[0]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """Parallel text: two files with a line for each sentence, or two columns of one."""
 
 import itertools
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +12,8 @@ from reprotrain import ReprotrainError
 from reprotrain.lines import read_lines
 
 from ..text import overflow, sources
-from ..text.cache import Notes, Skipped
+from ..text.accounting import Skipped
+from ..text.cache import Notes
 from ..text.corpus import Corpus, Rows, Tokenised
 from ..text.fields import Field
 from ..text.tables import read_table
@@ -53,18 +53,16 @@ def find(config: ParallelConfig, split: str, task: str) -> Parallel | None:
 
 def pairs(corpus: Parallel, notes: Notes) -> Iterator[tuple[int, str, str]]:
     """Yield each pair's line and its two sides."""
-    skipped = Skipped(notes, "pairs with one side blank")
 
-    def whole() -> Iterator[tuple[int, str, str]]:
+    def whole(notes: Notes) -> Iterator[tuple[int, str, str]]:
+        skipped = Skipped("pairs with one side blank", "See data.source and data.target.")
         for line, sides in _read(corpus, notes):
             source, target = (normalized(" ".join(side.split())) for side in sides)
-            if source and target:
+            if (source or target) and skipped.keeps(line, source and target):
                 yield line, source, target
-            elif source or target:
-                skipped.add(line)
+        skipped.report(corpus.source, corpus.settings, notes)
 
-    yield from corpus.source.select(whole())
-    skipped.report()
+    return corpus.select(whole, lambda pair: pair[1], notes)
 
 
 def length_key(sources: NDArray[Any], targets: NDArray[Any], loss_per: str) -> NDArray[Any]:
@@ -84,9 +82,10 @@ def shown(pair: Pair) -> str:
 
 
 def fields_of(config: ParallelConfig) -> list[Field]:
+    sources, targets = "source src input original", "target tgt trg output translation"
     return [
-        Field("data.source", config.source, ("source", "src", "input", "original")),
-        Field("data.target", config.target, ("target", "tgt", "trg", "output", "translation")),
+        Field("data.source", config.source, sources.split(), is_text=True),
+        Field("data.target", config.target, targets.split(), is_text=True),
     ]
 
 
@@ -96,15 +95,15 @@ class Pairs(Tokenised):
     def __init__(
         self, corpus: Parallel, words: tuple[Vocabulary, Vocabulary], max_len: int
     ) -> None:
-        limit = max_len if corpus.settings.overflow == "error" else None
-        arrays = corpus.arrays(_COLUMNS, _tokenised, words, limit)
+        arrays = corpus.arrays(_COLUMNS, _tokenised, words, max_len)
         super().__init__(corpus, arrays, lack="no sentence pairs")
         self.room = max_len - 2
         sizes = np.stack([column.lengths for column in arrays.columns[:2]])
         self.lengths = sizes.clip(max=self.room)
-        self.cut = (sizes - self.lengths).sum(0)
         self.vocabulary = f"{len(words[0]):,} source and {len(words[1]):,} target tokens"
-        self.report_cut(int(sizes.sum()), max_len)
+        self.report_cut(sizes.flatten(), self.room, max_len)
+        if self.source.is_trained_on and corpus.settings.source is None:
+            self._check_sides()
 
     def __getitem__(self, index: int) -> Pair:
         source, target, *texts = (column[index] for column in self.arrays.columns)
@@ -114,28 +113,31 @@ class Pairs(Tokenised):
     def show(self, pair: Pair) -> str:
         return shown(pair)
 
-    def doubts(self) -> Iterator[str]:
-        some = [self[index] for index in range(min(len(self), 200))]
-        if sum(pair.source_text == pair.target_text for pair in some) > 0.9 * len(some):
-            yield "the sources and the targets are the same texts. See data.source and data.target."
-        elif all(pair.source_text.isdigit() for pair in some):
-            yield "the sources are all numbers, as ids are. See data.source and data.target."
-        elif _looks_like_names(some[0], some[1:]):
-            yield f"if '{shown(some[0])}' is a header, set data.header=true."
-
-    def stats(self) -> dict[str, int]:
-        cut = {"truncated": int((self.cut > 0).sum()), "tokens_cut": int(self.cut.sum())}
-        return {**cut, "skipped": self.arrays.notes.get("skipped", 0)}
+    def _check_sides(self) -> None:
+        some = [self[index] for index in range(0, len(self), max(1, len(self) // 200))]
+        are_equal = all(pair.source_text == pair.target_text for pair in some)
+        if are_equal or all(pair.source_text.isdigit() for pair in some):
+            found = "the same texts as the targets" if are_equal else "all numbers, as ids are"
+            raise ReprotrainError(
+                f"{self.source.path}: the sources are {found}. If that is meant, or if other "
+                "columns are, name them with data.source and data.target."
+            )
 
 
 def _tokenised(
-    corpus: Parallel, notes: Notes, words: tuple[Vocabulary, Vocabulary], limit: int | None
+    corpus: Parallel, notes: Notes, words: tuple[Vocabulary, Vocabulary], max_len: int
 ) -> Rows:
+    """Cut short, a pair's sides would not match, so `data.overflow=auto` does not train on it."""
+    policy = corpus.settings.overflow
+    skipped = Skipped(f"pairs longer than model.max_len={max_len}", "Raise that.")
+    may_skip = policy == "auto" and corpus.source.is_trained_on
     for line, source, target in pairs(corpus, notes):
         ids = words[0].encode(source), words[1].encode(target)
-        if limit and (size := max(map(len, ids))) > limit - 2:
-            raise overflow.too_long(f"{corpus.source.path}, line {line},", size, limit)
-        yield *ids, source.encode(), target.encode()
+        if (size := max(map(len, ids))) > max_len - 2 and policy == "error":
+            raise overflow.too_long(f"{corpus.source.path}, line {line},", size, max_len)
+        if skipped.keeps(line, size <= max_len - 2 or not may_skip):
+            yield *ids, source.encode(), target.encode()
+    skipped.report(corpus.source, corpus.settings, notes)
 
 
 def _named(config: ParallelConfig, split: str, task: str) -> Path:
@@ -150,14 +152,6 @@ def _named(config: ParallelConfig, split: str, task: str) -> Path:
     if english.parent != german.parent:
         raise ReprotrainError(f"{english} and {german} must be in one folder.")
     return english.with_name(stem)
-
-
-def _looks_like_names(first: Pair, others: Sequence[Pair]) -> bool:
-    """Two short words, above sentences."""
-    names = first.source_text, first.target_text
-    longer = sum(len(pair.source) + len(pair.target) > 6 for pair in others)
-    are_words = all(re.fullmatch(r"\w[\w-]{1,7}", name) for name in names)
-    return are_words and len(first.source) + len(first.target) <= 6 and longer > 0.9 * len(others)
 
 
 def _read(corpus: Parallel, notes: Notes) -> Iterator[tuple[int, Any]]:

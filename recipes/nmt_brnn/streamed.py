@@ -11,6 +11,7 @@ from reprotrain import ReprotrainError
 from reprotrain.log import log
 
 from ..text import overflow, streamed, streamed_records
+from ..text.accounting import is_few
 from ..text.batching import in_batches_of_like_length
 from ..text.sources import unless_empty
 from ..text.streamed_records import Record, Records
@@ -27,30 +28,24 @@ class StreamedTranslator(Translator):
     config: StreamedTranslatorConfig
 
     def prepare(self) -> Mapping[str, Any]:
-        assets, max_len = self.assets, self.config.model.max_len
+        assets = self.assets
         for task in self.config.trainer.tasks:
             records = self._records(task)
             check_small_pairs(records, self.config.data.encoding)
             sample = streamed.Sample.of(records, self.config.data)
             if not (pairs := list(_whole_pairs(sample.rest))):
                 raise ReprotrainError("The corpus begins with no pair that has both its sides.")
-            if lacking := len(sample.rest) - len(pairs):
-                log.warning(
-                    f"Pairs with a blank side are skipped: {lacking:,} of the first "
-                    f"{len(sample.rest):,}."
-                )
-            assets = streamed.with_stream(assets, task, records, sample)
+            assets = streamed.with_stream(assets, task, records, sample, self.config.data)
             assets |= vocabularies_of(
                 pairs.__iter__, assets, self.config.vocabulary, self.config.search.copy_unknown
             )
-            if self.config.data.overflow == "truncate":
-                self._report_cut(pairs, assets, max_len)
+            self._account_for(sample.rest, assets)
         return with_signatures(self, assets)
 
     def train_data(self) -> Any:
         held, data = streamed.held_out(self.assets, self.task), self.config.data
         records = self._records(self.task)
-        return streamed.Pools(records, self._pool, shown, held, data.pool, self.config.seed)
+        return streamed.Pools(records, self._pool, shown, held, data, self.config.seed)
 
     def eval_data(self, split: str) -> Pairs | None:
         data = dataclasses.replace(self.config.data, valid_share=0.0, train=Path())
@@ -73,6 +68,8 @@ class StreamedTranslator(Translator):
             max_len, longest = config.model.max_len, max(map(len, ids))
             if config.data.overflow == "error" and longest > max_len - 2:
                 raise overflow.too_long(f"The pair {texts[0][:40]!r}...", longest, max_len)
+            if config.data.overflow == "auto" and longest > max_len - 2:
+                continue
             source, target = (np.array(side[: max_len - 2], np.int32) for side in ids)
             pairs.append(Pair(source, target, *texts))
         sizes = np.array([(len(pair.source), len(pair.target)) for pair in pairs]).reshape(-1, 2)
@@ -80,15 +77,22 @@ class StreamedTranslator(Translator):
         size = config.trainer.batch_size
         return [pairs[i] for i in in_batches_of_like_length(lengths, size, given, config.seed, key)]
 
-    def _report_cut(self, pairs: list[tuple[str, str]], assets: Any, max_len: int) -> None:
+    def _account_for(self, sample: list[Record], assets: Any) -> None:
+        """Say what a sample loses, which stands for the corpus."""
+        data, max_len = self.config.data, self.config.model.max_len
+        some = [pair for pair in sample[:: max(1, len(sample) // 2_000)] if "".join(pair).strip()]
         sides = Vocabulary(assets["source"]), Vocabulary(assets["target"])
-        some = pairs[:: max(1, len(pairs) // 2_000)]
         sizes = np.array([[len(w.split(t)) for w, t in zip(sides, p, strict=True)] for p in some])
-        cuts = (sizes - (max_len - 2)).clip(min=0).sum(1)
         where = f"In a sample of {len(some):,} pairs"
-        overflow.report_cut(
-            where, int((cuts > 0).sum()), int(cuts.sum()), int(sizes.sum()), max_len
-        )
+        if data.overflow == "truncate":
+            overflow.report_cut(where, sizes.flatten(), max_len - 2, max_len, "truncate")
+        long = int((sizes.max(1) > max_len - 2).sum()) if data.overflow == "auto" else 0
+        blank = int((sizes.min(1) == 0).sum())
+        said = f"{where}, {blank:,} have a blank side and {long:,} exceed model.max_len={max_len}."
+        if not is_few(blank + long, len(some), data.max_skipped):
+            raise ReprotrainError(f"{said} To go on without such pairs, set data.max_skipped=1.")
+        if blank or long:
+            log.warning(f"{said} Such pairs are skipped.")
 
 
 def _whole_pairs(records: Iterable[Record]) -> Iterator[tuple[str, str]]:

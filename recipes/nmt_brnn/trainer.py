@@ -1,10 +1,12 @@
 """Training, scoring and using the translation model."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Container, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,19 +15,22 @@ from torch import Tensor
 from torch.distributions import Categorical
 
 from reprotrain import Trainer, order
+from reprotrain.findings import Findings
 from reprotrain.log import log
 
 from ..layers.softmax_loss import softmax_loss
 from ..text import overflow
-from ..text.batching import length_mask, padded
+from ..text.batching import enough_batches, length_mask, padded
 from ..text.derived import from_assets
+from ..text.inputs import holds_a_table, placed, read_rows
 from ..text.output import note_synthetic, suggest_next
+from ..text.rows import Lines
 from ..text.sources import unless_empty
 from ..text.vocabulary import END, START, UNKNOWN, Vocabulary
 from .config import TranslatorConfig
-from .data import Pair, Pairs, find, length_key
+from .data import Pair, Pairs, fields_of, find, length_key
 from .model import Brnn
-from .scores import metrics_of, signatures, with_signatures
+from .scores import findings, metrics_of, signatures, with_signatures
 from .search import beam_search
 from .vocabularies import extended_vocabularies
 
@@ -71,7 +76,8 @@ class Translator(Trainer):
         size = self.config.trainer.batch_size
         sources, targets = data.lengths
         lengths = length_key(sources, targets, self.config.model.loss_per)
-        return order.bucketed(lengths, self.config.seed, epoch, batch_size=size)
+        one_pass = functools.partial(order.bucketed, lengths, self.config.seed, batch_size=size)
+        return enough_batches(self.config, epoch, one_pass)
 
     def eval_batches(self, data: Pairs) -> Iterable[Sequence[int]]:
         """Batch the pairs by length. A large held-out share is thinned evenly, to save time."""
@@ -119,6 +125,7 @@ class Translator(Trainer):
         return {
             "loss": (self.loss(model, batch).item(), self.counts(batch)["loss"]),
             "texts": list(zip(self._translate(model, sources), references, strict=True)),
+            "sources": sources,
         }
 
     def score(self, outputs: list[dict[str, Any]]) -> dict[str, float]:
@@ -130,7 +137,19 @@ class Translator(Trainer):
             for name, metric in metrics_of(self, self.assets["target"]).items()
         }
 
-    def predict(self, model: Brnn, inputs: list[str]) -> list[str]:
+    def _reprotrain_findings(self, model: Brnn, outputs: list[Any], examples: Any) -> Findings:
+        rows = [(s, *p) for o in outputs for s, p in zip(o["sources"], o["texts"], strict=True)]
+        return findings(rows, metrics_of(self, self.assets["target"]))
+
+    def read_inputs(self, path: Path) -> Iterable[str]:
+        data = self.config.data
+        lines, (source, target) = Lines(path, data.encoding, data.sheet), fields_of(data)
+        return read_rows(lines, [source], target, data) if holds_a_table(lines, [source]) else lines
+
+    def predict(self, model: Brnn, inputs: list[str]) -> list[Any]:
+        return [*map(placed, inputs, self._translate_all(model, inputs))]
+
+    def _translate_all(self, model: Brnn, inputs: list[str]) -> list[str]:
         sizes = [len(self._words[0].split(text)) for text in inputs]
         overflow.check_inputs(sizes, self.config.model.max_len, self.config.data.overflow)
         batches = [

@@ -15,7 +15,6 @@ import torch
 from torch import nn
 
 from reprotrain import ReprotrainError
-from reprotrain.log import log
 
 from .config import PretrainedConfig
 from .hub import Found, find, library
@@ -28,23 +27,15 @@ _HEADS = {
     "CAUSAL_LM": "AutoModelForCausalLM",
 }
 # These number their positions from 2, as RoBERTa does, and so have two fewer.
-_FROM_TWO = (
-    "roberta",
-    "camembert",
-    "mpnet",
-    "longformer",
-    "data2vec-text",
-    "xmod",
-    "luke",
-    "ibert",
-)
+_FROM_TWO = "roberta camembert mpnet longformer data2vec-text xmod luke ibert".split()
 
 
 class Base:
     def __init__(self, asset: Mapping[str, Any], config: PretrainedConfig) -> None:
+        self.asset = asset
         self.config, self.trust = config, {"trust_remote_code": config.trust_remote_code}
         transformers = library("transformers")
-        with self._unpacked(asset) as folder, self._explaining():
+        with self._unpacked(asset) as folder, self.explaining():
             self.architecture = transformers.AutoConfig.from_pretrained(folder, **self.trust)
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **self.trust)
             self.generation = None  # such as a chat model's end tokens, which an export needs
@@ -61,43 +52,93 @@ class Base:
     def width(self) -> int:
         return int(self.architecture.get_text_config().hidden_size)
 
+    def examine(self, head: str, weights: Found) -> dict[str, Any]:
+        """Load the model as it comes. Return what a later build needs and the config cannot say."""
+        model, lacking = self._loaded(head, copy.deepcopy(self.architecture), weights)
+        body = sorted(name for name in lacking if name.startswith(f"{model.base_model_prefix}."))
+        if needed := [name for name in body if "pooler" not in name]:
+            raise ReprotrainError(
+                f"{self.config.name} lacks {len(needed)} of its model's tensors, or has them in "
+                f"another shape, such as {needed[0]}. Its weights do not fit its config.json."
+            )
+        found: dict[str, Any] = {"head": not lacking}
+        found["new"] = sorted({name.rpartition(".")[0] for name in body})
+        if head == "CAUSAL_LM":
+            self._check_causal(model)
+            tables = model.get_input_embeddings(), model.get_output_embeddings()
+            found["untied"] = tables[0].weight is not tables[1].weight
+        return found
+
     def build(self, head: str, weights: Found | None, **options: Any) -> nn.Module:
         """With one of `_HEADS`. Without `weights` it is blank, for a checkpoint to fill."""
-        architecture, auto = copy.deepcopy(self.architecture), library("transformers")
-        architecture.update(options | {"pad_token_id": self.tokens.padding})
-        maker, trust = getattr(auto, _HEADS[head]), self.trust
-        with self._explaining():
-            if weights is None:
-                model = maker.from_config(architecture, dtype=torch.float32, **trust)
-            else:
-                model = self._with_weights(maker, architecture, weights)
-        if self.generation is not None and model.can_generate():
-            model.generation_config = copy.deepcopy(self.generation)
+        architecture = copy.deepcopy(self.architecture)
+        architecture.update(options)
+        if self.asset.get("untied"):  # as `from_pretrained` leaves two matrices that differ
+            architecture.tie_word_embeddings = False
+            architecture.get_text_config().tie_word_embeddings = False
+        if weights is None:
+            maker = getattr(library("transformers"), _HEADS[head])
+            with self.explaining():
+                model = maker.from_config(architecture, dtype=torch.float32, **self.trust)
+        else:
+            model, lacking = self._loaded(head, architecture, weights)
+            if not (lacking or self.asset.get("head")):  # its rows stand for other labels
+                *_, output = (each for each in model.modules() if isinstance(each, nn.Linear))
+                output.reset_parameters()
+        if head == "CAUSAL_LM":
+            model.loss_type = model.loss_type or "ForCausalLM"  # its default, less the warning
+            self._set_end_tokens(model)
+        else:  # only now, or a pad token that also ends texts would get no gradient
+            self.tokens.tokenizer.pad_token = self.tokens.own.pad_token
+            for each in model.config, model.config.get_text_config():
+                each.pad_token_id = self.tokens.padding
         return self._with_adapters(model, head) if self.config.lora_rank else model
 
-    def _with_weights(self, maker: Any, architecture: Any, weights: Found) -> Any:
-        model, report = maker.from_pretrained(
-            weights.folder,
-            config=architecture,
-            dtype=torch.float32,
-            use_safetensors=not weights.is_pickled,
-            ignore_mismatched_sizes=True,  # as a head for other labels is
-            output_loading_info=True,
-            use_kernels=False,  # on a GPU it would download code, which no run records
-            **self.trust,
-        )
-        new = {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
-        body = f"{model.base_model_prefix}."
-        if lacking := sorted(
-            name for name in new if name.startswith(body) and "pooler" not in name
-        ):
-            log.warning(
-                f"{self.config.name} lacks {len(lacking)} of its model's tensors, such as "
-                f"{lacking[0]}. They start from random values."
+    def _loaded(self, head: str, architecture: Any, weights: Found) -> tuple[Any, set[str]]:
+        """Return the model, and the names of the tensors that start from random values."""
+        with self.explaining():
+            model, report = getattr(library("transformers"), _HEADS[head]).from_pretrained(
+                weights.folder,
+                config=architecture,
+                dtype=torch.float32,
+                use_safetensors=not weights.is_pickled,
+                ignore_mismatched_sizes=True,  # as a head for other labels is
+                output_loading_info=True,
+                use_kernels=False,  # on a GPU it would download code, which no run records
+                **self.trust,
             )
         for parameter in model.parameters():  # out of the file's mapping, where it is unaligned
             parameter.data = parameter.data.clone()
-        return model
+        return model, {*report["missing_keys"], *(each[0] for each in report["mismatched_keys"])}
+
+    def _check_causal(self, model: Any) -> None:
+        """Try it out. An encoder would load too, and see each token that it is to predict."""
+        ids = torch.tensor([[1, 2, 3], [1, 2, 4]])
+        with self.explaining(), torch.no_grad():
+            output = model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids)
+        before = output.logits[:, :-1]
+        loss = nn.functional.cross_entropy(before.flatten(0, 1), ids[:, 1:].flatten())
+        has_that_loss = output.get("aux_loss") is not None or loss.isclose(output.loss, 1e-3)
+        if not (has_that_loss and (before[0] - before[1]).abs().max() <= 1e-5 * before.abs().max()):
+            raise ReprotrainError(
+                "transformer_lm needs a causal model, such as distilbert/distilgpt2. "
+                f"{self.config.name} does not predict each token from those before it."
+            )
+
+    def _set_end_tokens(self, model: Any) -> None:
+        """It stops at the base's end tokens, and at the one with which training ends a text."""
+        settings = model.generation_config = copy.deepcopy(
+            self.generation or model.generation_config
+        )
+        ends = (
+            settings.eos_token_id
+            if isinstance(settings.eos_token_id, list)
+            else [settings.eos_token_id]
+        )
+        if self.tokens.tokenizer.eos_token_id not in ends:
+            settings.eos_token_id = [
+                n for n in (*ends, self.tokens.tokenizer.eos_token_id) if n is not None
+            ]
 
     def _with_adapters(self, model: Any, head: str) -> nn.Module:
         peft, config = library("peft"), self.config
@@ -110,8 +151,10 @@ class Base:
             target_modules=list(config.lora_targets or usual.get(model.config.model_type, ()))
             or "all-linear",
             fan_in_fan_out=any(type(layer).__name__ == "Conv1D" for layer in model.modules()),
-            # A head that stayed frozen would stay at its random values.
-            modules_to_save=None if head == "CAUSAL_LM" else _head_layers(model),
+            # A layer that the base lacks would stay at its random values.
+            modules_to_save=None
+            if head == "CAUSAL_LM"
+            else _head_layers(model) + self.asset.get("new", []),
         )
         try:
             wrapped: nn.Module = peft.get_peft_model(model, adapters)
@@ -144,7 +187,7 @@ class Base:
             yield Path(folder)
 
     @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
+    def explaining(self) -> Iterator[None]:
         """`transformers` would also print a bar and a table for each model that is built."""
         logging = library("transformers").logging
         level, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()

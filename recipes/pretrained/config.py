@@ -2,11 +2,10 @@
 
 import os
 from dataclasses import dataclass
-from typing import Annotated
 
 from reprotrain import ReprotrainError
 from reprotrain.config import CheckpointConfig, Config, OptimizerConfig, RunConfig, ScheduleConfig
-from reprotrain.settings import Bounds, Count, Fraction, Location, NonNegative, Positive
+from reprotrain.settings import Count, Fraction, Location, NonNegative, Positive
 
 from ..text.config import MaxLen
 
@@ -41,18 +40,9 @@ class FineTuningOptimizer(OptimizerConfig):
 
 
 @dataclass(frozen=True)
-class FineTuningSchedule(ScheduleConfig):
-    warmup_steps: Annotated[int, Bounds(0)] | None = None  # type: ignore[assignment]  # None: 6%
-
-    def __post_init__(self) -> None:
-        if self.warmup_steps is not None or self.name == "plateau":
-            super().__post_init__()
-
-
-@dataclass(frozen=True)
 class FineTuningConfig(Config):
     model: PretrainedConfig = PretrainedConfig()
     optimizer: FineTuningOptimizer = FineTuningOptimizer()
-    schedule: FineTuningSchedule = FineTuningSchedule("linear")
+    schedule: ScheduleConfig = ScheduleConfig("linear", warmup_steps=None)
     run: RunConfig = RunConfig(procs="auto")
     checkpoint: CheckpointConfig = CheckpointConfig(keep=2, frozen="once")

@@ -8,6 +8,7 @@ import contextlib
 import dataclasses
 import importlib
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,16 @@ def find(config: PretrainedConfig) -> Found:
         raise ReprotrainError(
             f"{config.name} has no config.json, so it is no transformers model. For a run of "
             "reprotrain, use trainer.init_from, or its export with --format huggingface."
+        )
+    if found.files(("adapter_config.json",)):
+        raise ReprotrainError(
+            f"{config.name} has adapters beside its weights, in adapter_config.json. Merge them "
+            "with peft's merge_and_unload() and save that model, or move them away."
+        )
+    if re.search(rb'"quantization_config"\s*:\s*{', (found.folder / "config.json").read_bytes()):
+        raise ReprotrainError(
+            f"{config.name} is quantized, and such weights cannot be trained. Name the model that "
+            "it was made from."
         )
     if found.is_pickled and not (config.allow_pickle and found.files(_PICKLED)):
         way = " Its weights may be pickled. If you trust it, set model.allow_pickle=true."

@@ -1,15 +1,15 @@
 """What a recipe's trainer needs in order to fine-tune: the base model, rates and a schedule."""
 
 import contextlib
-import dataclasses
-import math
+import inspect
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from reprotrain import Config, ReprotrainError, Trainer
-from reprotrain.config import OptimizerConfig, ScheduleConfig
+from reprotrain.config import OptimizerConfig
 from reprotrain.log import log
 
 from ..layers.precision import widened
@@ -22,7 +22,6 @@ from .tokens import Inputs
 
 _RATE_TIMES_WIDTH = 0.04  # which gives BERT its usual 5e-5, and a narrower model more
 _LORA_RATE = 1e-3
-_WARMUP_SHARE = 0.06
 
 
 class FineTuning(Trainer):
@@ -35,10 +34,10 @@ class FineTuning(Trainer):
 
     @from_assets
     def _base(self) -> Base:
-        return Base(self.assets["pretrained"], self.config.model)
+        return Base(self.assets["pretrained"] | self.assets.get("examined", {}), self.config.model)
 
-    def _base_assets(self) -> dict[str, Any]:
-        """For `prepare`."""
+    def _base_assets(self, head: str, labels: Collection[str] = ()) -> dict[str, Any]:
+        """For `prepare`. If the base has a head for these labels, they keep its order."""
         config = as_recorded(self.config.model, self.config.run.dir)
         library("peft" if config.lora_rank else "transformers")
         self._weights = found = find(config)
@@ -54,7 +53,16 @@ class FineTuning(Trainer):
         if found.revision is not None:
             provenance["model revision"] = found.revision
             log.info(f"{config.name} is at the revision {found.revision}.")
-        return {"pretrained": asset, "_provenance_": provenance}
+        base = Base(asset, config)
+        examined = base.examine(head, found)
+        known = self.assets.get("labels", [])
+        if examined["head"] and labels:
+            own = _in_the_order_of(base.architecture.id2label, labels)
+            examined["head"], known = bool(own), known or own
+        elif head == "SEQ_CLS":  # a ranker's has one output
+            examined["head"] &= base.architecture.num_labels == 1
+        assets = {"pretrained": asset, "examined": examined, "_provenance_": provenance}
+        return assets | ({"labels": known} if labels else {})
 
     def _build(self, head: str, labels: list[str] | None = None, **options: Any) -> nn.Module:
         if labels is not None:
@@ -65,10 +73,17 @@ class FineTuning(Trainer):
         return model
 
     def _forward(self, model: nn.Module, inputs: Inputs) -> Tensor:
+        return widened(self._outputs(model, inputs).logits)
+
+    def _outputs(self, model: Any, inputs: Inputs) -> Any:
+        inner = model.get_base_model() if self.config.model.lora_rank else model
+        is_padded_left = self._base.tokens.own.padding_side == "left" and "labels" not in inputs
+        if is_padded_left and "position_ids" in inspect.signature(inner.forward).parameters:
+            positions = inputs["attention_mask"].cumsum(1) - 1  # as `generate` counts them
+            inputs = inputs | {"position_ids": positions.clamp(min=0)}
         is_quick = not self.config.trainer.compile and prefers_onednn(inputs["input_ids"])
         with QuickProducts() if is_quick else contextlib.nullcontext():
-            logits: Tensor = model(**inputs).logits
-        return widened(logits)
+            return model(**inputs)
 
     def build_optimizer(self, model: Any) -> Optimizer:
         rate = self.config.optimizer.lr
@@ -90,7 +105,8 @@ class FineTuning(Trainer):
     def _groups(self, model: Any, rate: float) -> list[dict[str, Any]]:
         """A new head learns faster. As is usual, biases and norms have no weight decay."""
         config, groups = self.config.model, []
-        head = set() if config.lora_rank else head_parameters(model) - self._pretrained_head(model)
+        is_new = not (config.lora_rank or self._base.asset.get("head"))
+        head = head_parameters(model) if is_new else set()
         trained = [p for p in model.parameters() if p.requires_grad]
         for in_head, own_rate in (False, rate), (True, rate * config.head_rate):
             members = [p for p in trained if (p in head) == in_head]
@@ -102,23 +118,19 @@ class FineTuning(Trainer):
             groups.append({"params": rest, "lr": own_rate, "weight_decay": 0.0})
         return [group for group in groups if group["params"]]
 
-    def build_scheduler(self, optimizer: Optimizer, steps: int) -> Any:
-        settings = dataclasses.asdict(self.config.schedule)
-        if settings["warmup_steps"] is None:
-            is_plateau = settings["name"] == "plateau"
-            settings["warmup_steps"] = 0 if is_plateau else math.ceil(_WARMUP_SHARE * steps)
-        config = Config(schedule=ScheduleConfig(**settings), validation=self.config.validation)
-        return Trainer(config).build_scheduler(optimizer, steps)
-
-    def _pretrained_head(self, model: Any) -> set[nn.Parameter]:
-        """A language model's or a cross-encoder's is not new."""
-        came_whole = type(model).__name__ in (self._base.architecture.architectures or ())
-        same_labels = model.config.id2label == self._base.architecture.id2label
-        return set(model.parameters()) if came_whole and same_labels else set()
-
     def _make_sparse(self, model: Any) -> None:
         """A batch has few of the table's words, so our Adam updates only their rows."""
         table, config = model.get_input_embeddings(), self.config
         is_plain = type(table) is nn.Embedding and model.get_output_embeddings() is None
         if is_plain and config.optimizer.name != "sgd" and not config.trainer.compile:
             table.sparse = table.weight.requires_grad
+
+
+def _in_the_order_of(rows: Mapping[int, str], labels: Collection[str]) -> list[str]:
+    """Name each row of a trained head as the data does. Return none if it has other labels."""
+    spelled = {label.lower(): label for label in labels}
+    by_name = [spelled.get(name.lower(), name) for _, name in sorted(rows.items())]
+    numbers = [*map(str, sorted(rows))]
+    if {*labels} <= {*by_name}:
+        return by_name
+    return numbers if {*labels} == {*numbers} else []

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,23 +46,19 @@ class IndexedCollection:
     def digest(self) -> str:
         return self.collection.digest
 
-    def report_cut(self, where: str, queries: Iterable[str]) -> tuple[int, int]:
-        """Warn of the documents that are too long. Return their number, and the tokens lost."""
-        sizes = np.array([len(row) for row in self.collection.rows()])
-        cuts = (sizes - (self.model.max_len - 2)).clip(min=0)
-        truncated, cut = int((cuts > 0).sum()), int(cuts.sum())
-        overflow.report_cut(where, truncated, cut, int(sizes.sum()), self.model.max_len)
-        return truncated, cut
+    def report_cut(self, where: str, queries: Iterable[str], policy: str) -> overflow.Cut:
+        """Account for the documents that are too long."""
+        sizes, max_len = [*map(len, self.collection.rows())], self.model.max_len
+        return overflow.report_cut(where, sizes, max_len - 2, max_len, policy)
 
     def check_queries(self, where: str, texts: Mapping[str, str], policy: str) -> None:
         """Refuse, or report, those that are too long. Words that no document has do not count."""
         max_len, number = self.model.max_len, self.collection.number
         sizes = {name: len(number(self.analyser(text))) for name, text in texts.items()}
-        cuts = {name: size - (max_len - 2) for name, size in sizes.items() if size > max_len - 2}
-        if cuts and policy == "error":
-            name = next(iter(cuts))
-            raise overflow.too_long(f"{where}: query {name}", sizes[name], max_len)
-        overflow.report_cut(where, len(cuts), sum(cuts.values()), sum(sizes.values()), max_len)
+        for name, size in sizes.items() if policy == "error" else ():
+            if size > max_len - 2:
+                raise overflow.too_long(f"{where}: query {name}", size, max_len)
+        overflow.report_cut(where, [*sizes.values()], max_len - 2, max_len, "truncate")
 
     def terms(self, text: str) -> list[int]:
         return self.collection.number(self.analyser(text))[: self.model.max_len - 2]

@@ -35,7 +35,7 @@ class CollectionConfig(TableConfig):
     language: str | None = "english"  # of the stemmer; English also loses its stop words
     character_pairs: bool = True  # are the terms of Chinese, Japanese, Thai and Korean
     number_queries: bool = False  # by position, whatever ids the file gives them
-    overflow: Literal["truncate", "error"] = "truncate"
+    overflow: Literal["auto", "truncate", "error"] = "auto"
 
 
 @dataclass(frozen=True)

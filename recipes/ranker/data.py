@@ -12,6 +12,7 @@ import xxhash
 from reprotrain import ReprotrainError, order
 from reprotrain.log import log
 
+from ..text.sources import content_key
 from ..text.summary import columns, overlap, size_of
 from . import first_stage
 from .batches import IndexedCollection, Query
@@ -32,7 +33,7 @@ class JudgedQueries:
         self._files: dict[Path, Scores] = {}
         self._splits: dict[str, list[Query]] = {}
         indexed.check_queries(str(config.queries), self.texts, config.overflow)
-        cut = indexed.report_cut(str(config.documents), self.texts.values())
+        cut = indexed.report_cut(str(config.documents), self.texts.values(), config.overflow)
         self.truncated, self.tokens_cut = cut
 
     def queries(self, split: str) -> list[Query]:
@@ -72,6 +73,10 @@ class JudgedQueries:
         for name, share in (("test", self.config.test_share), ("valid", self.config.valid_share)):
             count = round(share * len(grades)) if getattr(self.config, name) is None else 0
             held[name], rest = rest[:count], rest[count:]
+            if self.config.valid_by == "content":  # a query may come again, under another id
+                keys = {content_key(self.texts[query]) for query in held[name]}
+                held[name] += [query for query in rest if content_key(self.texts[query]) in keys]
+                rest = [query for query in rest if content_key(self.texts[query]) not in keys]
         return {name: grades[name] for name in (sorted(rest) if split == "train" else held[split])}
 
     def _report_overlap(self, path: Path, split: str, grades: Scores) -> None:
@@ -106,7 +111,8 @@ class JudgedQueries:
         no_document = [
             d for q, d in rows if q in self.texts and d not in self.indexed.collection.places
         ]
-        report(path, "judgements match no query (see data.number_queries)", no_query, len(rows))
+        fault = "judgements match no query (see data.number_queries)"
+        report(path, fault, no_query, len(rows), self.config.max_skipped)
         report(path, "judgements match no document", no_document, len(rows))
         self.unmatched[path] = len(no_query) + len(no_document)
         return {

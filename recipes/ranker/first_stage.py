@@ -7,6 +7,7 @@ from typing import Any
 from reprotrain import ReprotrainError
 from reprotrain.log import log
 
+from ..text.accounting import is_few
 from ..text.corpus import Corpus
 from .batches import IndexedCollection
 from .collection import Collection
@@ -46,7 +47,8 @@ def listed(indexed: IndexedCollection, config: CollectionConfig) -> Scores:
     assert config.first_stage is not None
     run, places = read_run(config.first_stage, config.encoding), indexed.collection.places
     missing = [name for scores in run.values() for name in scores if name not in places]
-    report(config.first_stage, "results name no document", missing, sum(map(len, run.values())))
+    total = sum(map(len, run.values()))
+    report(config.first_stage, "results name no document", missing, total, config.max_skipped)
 
     def best(scores: Mapping[str, float]) -> dict[str, float]:
         known = (item for item in scores.items() if item[0] in places)
@@ -87,12 +89,15 @@ def for_inputs(
     return run | afresh(rest)
 
 
-def report(path: Any, fault: str, names: Iterable[str], total: int) -> None:
-    """Warn of ids that match nothing, or refuse if all do."""
+def report(path: Any, fault: str, names: Iterable[str], total: int, most: float = 1.0) -> None:
+    """Warn of ids that match nothing. Refuse if all do, or a larger share than `most`."""
     if names := list(names):
         some = ", ".join(list(dict.fromkeys(names))[:5])
+        found = f"{path}: {len(names):,} of {total:,} {fault}, such as {some}."
         if len(names) == total:
             raise ReprotrainError(
                 f"{path}: all {total:,} {fault}, such as {some}. Do the ids agree?"
             )
-        log.warning(f"{path}: {len(names):,} of {total:,} {fault}, such as {some}.")
+        if not is_few(len(names), total, most):
+            raise ReprotrainError(f"{found} To go on without them, set data.max_skipped=1.")
+        log.warning(found)

@@ -22,7 +22,7 @@ from .sources import located
 from .trainer import Ranker, check_settings
 
 _GROUP = 16  # pairs of like length that are padded together
-_ALL_TERMS = 1 << 30  # BM25 reads a whole text, however little the model does
+_ALL_TERMS = overflow.NO_LIMIT  # BM25 reads a whole text, however little the model does
 
 
 class Batch(NamedTuple):
@@ -41,7 +41,7 @@ class Texts(IndexedCollection):
     ) -> None:
         super().__init__(collection, [], analyser, KnrmConfig(max_len=_ALL_TERMS))
         self.config, self.tokens = config, tokens
-        self.marks = tokens.core.num_special_tokens_to_add(True)
+        self.marks = tokens.pair_marks
 
     @functools.cached_property
     def _arrays(self) -> Any:
@@ -58,7 +58,7 @@ class Texts(IndexedCollection):
             return self.collection.texts[place]
         return str(self._arrays.columns[0][place].tobytes().decode())
 
-    def report_cut(self, where: str, queries: Iterable[str]) -> tuple[int, int]:
+    def report_cut(self, where: str, queries: Iterable[str], policy: str) -> overflow.Cut:
         """Beside the longest query."""
         taken = self.marks + max((len(self.tokens.of(text)) for text in queries), default=0)
         sizes, max_len = self._arrays.columns[1].values, self.tokens.max_len
@@ -69,25 +69,20 @@ class Texts(IndexedCollection):
             raise overflow.too_long(
                 pair, int(sizes[place]) + taken - self.marks, max_len, self.marks
             )
-        truncated, cut = int((cuts > 0).sum()), int(np.minimum(cuts, sizes).sum())
-        overflow.report_cut(where, truncated, cut, int(sizes.sum()), max_len)
-        return truncated, cut
+        return overflow.report_cut(where, sizes, max(0, max_len - taken), max_len, policy)
 
     def check(self, queries: Sequence[Query]) -> None:
         """The pairs of a prediction."""
         pairs = [(query.text, self.text(name)) for query in queries for name in query.candidates]
-        sizes = [sum(len(self.tokens.of(text)) for text in pair) for pair in pairs]
+        sizes = [*map(self.tokens.size_of, pairs)]
         overflow.check_inputs(sizes, self.tokens.max_len, self.config.overflow, self.marks)
 
     def batch(self, queries: list[Query]) -> Any:
-        pairs = [
-            self.tokens.pair(q.text, self.text(name)) for q in queries for name in q.candidates
-        ]
-        by_length = np.argsort([len(pair) for pair in pairs], kind="stable")
+        pairs = [self.tokens.cut(q.text, self.text(name)) for q in queries for name in q.candidates]
+        by_length = np.argsort([len(ids) for ids, _ in pairs], kind="stable")
         groups = [
-            self.tokens.inputs([pair.ids for pair in group], [pair.type_ids for pair in group])
+            self.tokens.inputs([pairs[place] for place in by_length[at : at + _GROUP]])
             for at in range(0, len(pairs), _GROUP)
-            for group in [[pairs[place] for place in by_length[at : at + _GROUP]]]
         ]
         return Batch(groups, torch.from_numpy(by_length.argsort()), *judged_pairs(queries), queries)
 
@@ -103,7 +98,7 @@ class PretrainedRanker(FineTuning, Ranker):
 
     def prepare(self) -> Mapping[str, Any]:
         check_settings(self.config.data)
-        return self._base_assets() | {"words": []}
+        return self._base_assets("SEQ_CLS") | {"words": []}
 
     def _collection(self, task: str) -> Collection:
         return Collection.read(located(self.config.data, task), self._analyser, _ALL_TERMS)

@@ -18,7 +18,7 @@ from .config import CollectionConfig
 from .trec import Entry
 
 _ID_NAMES = ("id", "_id", "docno", "docid", "doc_id", "pid", "qid", "query_id")
-_TITLE = Field("title", None, ["title"], is_optional=True)
+_TITLE = Field("data.text, first,", None, ["title"], is_optional=True)
 _SAMPLE = 200
 _NUMBERED = re.compile(r"\s*(\d{1,30})(?::\s*|\.?\s+)(\S.*)")  # `2:french lick`, `2 french lick`
 
@@ -29,7 +29,7 @@ def read_documents(
     """Among several files, one of plain text is one document, named as the file is."""
     plain = []
     for path in files:
-        lines = Lines(path, config.encoding)
+        lines = Lines(path, config.encoding, config.sheet)
         tabbed = {bool(re.match(r"\S+\t", line)) for line in lines.sample(_SAMPLE)} == {True}
         if trec.has_tag(lines, "doc"):
             yield from ((path, entry) for entry in trec.documents(lines))
@@ -67,7 +67,7 @@ def read_queries(path: Path, config: CollectionConfig, by_position: bool) -> dic
 def _entries(lines: Lines, config: CollectionConfig, prefix: str, notes: Notes) -> Iterator[Entry]:
     name = Field(f"data.{prefix}id", getattr(config, f"{prefix}id"), _ID_NAMES)
     usual = (*TEXT_NAMES, "contents", "title")
-    text = Field(f"data.{prefix}text", getattr(config, f"{prefix}text"), usual)
+    text = Field(f"data.{prefix}text", getattr(config, f"{prefix}text"), usual, is_text=True)
     first = "".join(lines.sample(1))
     is_header = "\t" in first and any(
         f.find(first.split("\t", 99)) is not None for f in (name, text)
@@ -85,16 +85,11 @@ def _entries(lines: Lines, config: CollectionConfig, prefix: str, notes: Notes) 
 def _of_table(
     lines: Lines, name: Field, text: Field, config: CollectionConfig, notes: Notes
 ) -> Iterator[Entry]:
-    texts, path = [text], lines.path
-    if isinstance(text.column, str) and "+" in text.column:
-        parts = map(str.strip, text.column.split("+"))
-        texts = [text._replace(column=int(part) if part.isdigit() else part) for part in parts]
-        if any(text.column in line for line in lines.sample(1)):  # one column has that very name
-            texts = [text]
-    for line, (found, *cells, title) in read_table(lines, [name, *texts, _TITLE], config, notes):
-        if title and title not in cells and text.column is None and text.key == "data.text":
-            warn_once(f"{path}: the column `title` is not read. See data.text=title+text.")
-        yield line, _checked(found, path, line), " ".join(cells)
+    """Unless a column is named, a document's title goes before its text."""
+    titles = [_TITLE] if text.column is None and text.key == "data.text" else []
+    for line, (found, own, *title) in read_table(lines, [name, text, *titles], config, notes):
+        parts = [part for part in title if isinstance(part, str) and part != own]
+        yield line, _checked(found, lines.path, line), objects.joined([*parts, own])
 
 
 def _of_plain(lines: Lines) -> Iterator[Entry]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from reprotrain import ReprotrainError, Trainer, to_device
+from reprotrain.findings import Findings, Mistake
 from reprotrain.log import log
 from reprotrain.pipes import is_open_pipe
 
@@ -123,20 +124,23 @@ class Ranker(Trainer):
 
     def score(self, outputs: list[Ranked]) -> dict[str, float]:
         ranked = [pair for output in outputs for pair in output]
-        qrels = {
-            query.name: {name: int(grade) for name, grade in query.grades.items()}
-            for query, _ in ranked
+        runs = {"": ranked, "first_stage_": [(query, query.candidates) for query, _ in ranked]}
+        return {
+            prefix + name: math.fsum(_by_query(name, run)) / len(run)
+            for prefix, run in runs.items()
+            for name in _MEASURES
         }
-        runs = {
-            "": {query.name: scores for query, scores in ranked if scores},
-            "first_stage_": {query.name: query.candidates for query, scores in ranked if scores},
-        }
-        measures, metrics = library("ir_measures"), {}
-        for prefix, run in runs.items():
-            for name, spelling in _MEASURES.items():
-                each = measures.iter_calc([measures.parse_measure(spelling)], qrels, run)
-                metrics[prefix + name] = math.fsum(metric.value for metric in each) / len(qrels)
-        return metrics
+
+    def _reprotrain_findings(self, model: Any, outputs: list[Ranked], examples: Any) -> Findings:
+        ranked, metric = [pair for o in outputs for pair in o], self.config.validation.metric
+        metric, mistakes = metric if metric in _MEASURES else "map", []
+        values = _by_query(metric, ranked)
+        for value, (query, scores) in zip(values, ranked, strict=True):
+            due = " ".join(name for name, grade in query.grades.items() if grade >= 1)
+            given = " ".join(sorted(scores, key=lambda name: -scores[name])[:10])
+            texts = {"text": f"{query.name}: {query.text}", "due": due, "given": given}
+            mistakes += [Mistake(-value, texts)] if value < 1 else []
+        return Findings(metric, [(v, 1) for v in values], lambda t: t[0] / t[1], mistakes)
 
     def read_inputs(self, path: Path) -> Iterable[Any]:
         """Queries, to be run on the collection; or JSON lines that bring their own documents."""
@@ -223,6 +227,15 @@ class Ranker(Trainer):
                 log.info(f"Wrote {split}.run and {split}.qrels in the run folder, for trec_eval.")
                 example = queries[0].text[:200]
         suggest_next(result, example)
+
+
+def _by_query(measure: str, ranked: Ranked) -> list[float]:
+    """One without candidates scores 0."""
+    qrels = {q.name: {name: int(grade) for name, grade in q.grades.items()} for q, _ in ranked}
+    run, measures = {q.name: scores for q, scores in ranked if scores}, library("ir_measures")
+    found = measures.iter_calc([measures.parse_measure(_MEASURES[measure])], qrels, run)
+    values = {each.query_id: each.value for each in found}
+    return [values.get(query.name, 0.0) for query, _ in ranked]
 
 
 def check_settings(data: CollectionConfig) -> None:

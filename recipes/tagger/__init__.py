@@ -1,4 +1,4 @@
 """Sequence tagging with a BiLSTM-CRF and pooled contextual embeddings."""
 
 # It is recorded with each run, and rises whenever a result of this recipe changes.
-ARITHMETIC = 3
+ARITHMETIC = 4

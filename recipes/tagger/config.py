@@ -15,16 +15,17 @@ from reprotrain.config import (
 from reprotrain.settings import Count, Fraction
 
 from ..pretrained.config import FineTuningConfig
-from ..text.config import DataConfig, MaxLen
+from ..text.config import MaxLen, TableConfig
 
 Pooling = Literal["min", "max", "mean", "fade", "none"]
 
 
 @dataclass(frozen=True)
-class ColumnsConfig(DataConfig):
-    word: Count | None = None  # a column from 1; None is the first, or CoNLL-U's form
+class ColumnsConfig(TableConfig):
+    word: Count | str | None = None  # a column, from 1 or by name; None finds it
     tag: Count | str | None = None  # or a column's name. None: the last, or CoNLL-U's upos
-    overflow: Literal["truncate", "window", "error"] = "truncate"
+    tag_names: tuple[str, ...] | None = None  # of tags that are numbers. With none, they stay so
+    overflow: Literal["truncate", "window", "error"] = "window"
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,11 @@ class CrfConfig:
 
 @dataclass(frozen=True)
 class TaggerConfig(Config):
-    data: ColumnsConfig = ColumnsConfig()
+    data: ColumnsConfig = ColumnsConfig(min_batches=20)
     model: CrfConfig = CrfConfig()
     trainer: TrainerConfig = TrainerConfig(epochs=15, batch_size=32, shards=2, clip_norm=5.0)
     optimizer: OptimizerConfig = OptimizerConfig(lr=1e-2)
-    schedule: ScheduleConfig = ScheduleConfig("linear", warmup_steps=20)
+    schedule: ScheduleConfig = ScheduleConfig("linear", warmup_steps=None)
     validation: ValidationConfig = ValidationConfig(metric="f1")
     run: RunConfig = RunConfig(procs="auto")
     checkpoint: CheckpointConfig = CheckpointConfig(keep=3)
@@ -57,6 +58,6 @@ class TaggerConfig(Config):
 
 @dataclass(frozen=True)
 class PretrainedTaggerConfig(FineTuningConfig):
-    data: ColumnsConfig = ColumnsConfig()
+    data: ColumnsConfig = ColumnsConfig(min_batches=10)
     trainer: TrainerConfig = TrainerConfig(epochs=5, batch_size=16, shards=2, clip_norm=1.0)
     validation: ValidationConfig = ValidationConfig(metric="f1")

@@ -3,7 +3,7 @@
 import itertools
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,10 +13,13 @@ from reprotrain.pipes import is_open_pipe
 
 from ..text import objects
 from ..text.cache import Notes
+from ..text.fields import Cells, described, text_field
+from ..text.headers import is_stranger, unsure
+from ..text.inputs import read_rows
 from ..text.rows import BLANKS, Lines, Row, between_blanks, suffix_of
-from ..text.tables import Table
+from ..text.tables import Table, delimiters_of, is_table, read_table
 from .config import ColumnsConfig
-from .layout import TAG, WORD, Layout, are_span_tags
+from .layout import SENTENCE, TAG, WORD, Layout, are_span_tags, items_in
 
 _SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".tsv", ".annotated")
 _ROW = re.compile(r"\t|^\S+ +\S+$| [BIESLU]-\S+$")
@@ -35,15 +38,33 @@ def read_sentences(
     """A line of white space ends a sentence. Comments and document marks are passed over."""
     if objects.holds_them(lines):
         fields = [WORD._replace(column=config.word, is_label=True), TAG._replace(column=config.tag)]
-        records = objects.fields_of(lines.path, objects.read(lines), fields[: 1 + tagged], notes)
-        found = (_of_lists(lines.path, line, lists[0], lists[-1]) for line, lists in records)
+        fields = [SENTENCE, *fields[: 1 + tagged]]
+        found = _of_records(
+            lines.path, objects.fields_of(lines.path, objects.read(lines), fields, notes)
+        )
         return (sentence for sentence in found if sentence.words or not tagged)
     if not lines.sample(1):
         return iter(())
-    table = Table(lines, [WORD, TAG], (BLANKS, ",", ";") if tagged else [BLANKS], None)
+
+    def guess(first: list[str], below: Sequence[Cells]) -> bool:
+        is_tag = re.match("#|-DOCSTART-", first[0]) or re.match("O$|[BIESLUM]-", first[-1])
+        if tagged and not is_tag and len(first) == len(below) and is_stranger(first[-1], below[-1]):
+            raise unsure(lines.path, first)
+        return False
+
+    marks = (BLANKS, ",", ";") if tagged or is_table(lines.path) else [BLANKS]
+    table = Table(
+        lines, [WORD, TAG], delimiters_of(config, marks), config.header if tagged else None, guess
+    )
     layout = Layout(table.header, table.sample)
     layout.apply(lines.path, config, tagged)
-    table.note(notes, {WORD.key: layout.word, TAG.key: layout.tag})
+    notes["columns"] = described(
+        [WORD, TAG], [[layout.word], [layout.tag]], [*table.names, *[""] * layout.width]
+    )
+    if layout.has_sentences_in_rows():
+        rows = (row for row in table.rows if row.is_filled)
+        cells = ((line, [*each, *[""] * layout.width]) for line, each, _ in rows)
+        return (_of_lists(lines.path, n, c[layout.word], c[layout.tag]) for n, c in cells)
     return _of_rows(lines.path, _words(table.rows, layout), layout)
 
 
@@ -51,7 +72,9 @@ def read_untagged(
     path: Path, config: ColumnsConfig, labels: Collection[str]
 ) -> Iterable[str | list[str]]:
     """The words of each sentence of a file in columns, or else the file's lines."""
-    lines = Lines(path, config.encoding)
+    lines = Lines(path, config.encoding, config.sheet)
+    if suffix_of(path) in (".csv", ".xlsx", *objects.SUFFIXES):
+        return _of_a_table(lines, config)
     sample = [x for x in lines.sample(_SAMPLE) if not x.startswith(("#", "-DOCSTART-"))]
     rows = [*map(between_blanks, sample)]
     # Of a pipe, one line may be all that has come. That is enough if it can hardly be a sentence.
@@ -62,7 +85,7 @@ def read_untagged(
     telling = {label for label in labels if any(map(str.isalnum, label))}
     has_tags = any(2 * sum(c in telling for c in cells) > len(cells) for cells in columns[1:])
     has_tags = has_tags or (bool(columns) and are_span_tags(columns[0]))
-    by_suffix = suffix_of(path) in (*_SUFFIXES, *objects.SUFFIXES)
+    by_suffix = suffix_of(path) in _SUFFIXES
     if suffix_of(path) == ".tsv" and not any("\t" in line for line in sample):
         by_suffix = all(len(row) == 1 for row in rows)
     if not (has_tags or by_suffix):
@@ -70,7 +93,33 @@ def read_untagged(
     return (sentence.words for sentence in read_sentences(lines, config, {}, tagged=False))
 
 
+def _of_a_table(lines: Lines, config: ColumnsConfig) -> Iterable[str | list[str]]:
+    """It has a column of words, as a training file does, or else one of texts."""
+    notes: Notes = {}
+    words = WORD._replace(column=config.word, is_optional=True)
+    next(read_table(lines.path, [words], config, notes), None)
+    if notes.get("columns"):
+        return (sentence.words for sentence in read_sentences(lines, config, {}, tagged=False))
+    return read_rows(lines, [text_field(None)], None, config)
+
+
+def _of_records(path: Path, records: objects.Numbered) -> Iterator[Sentence]:
+    """A record has a sentence, or else a word and the name of its sentence."""
+
+    def sentence_of(record: tuple[int, list[Any]]) -> Any:
+        line, (name, words, *_) = record
+        return name if name and isinstance(words, str) and " " not in words else line
+
+    for _, group in itertools.groupby(records, sentence_of):
+        parts = [_of_lists(path, line, values[1], values[-1]) for line, values in group]
+        words, tags = (
+            [item for part in parts for item in getattr(part, n)] for n in ("words", "tags")
+        )
+        yield Sentence(parts[0].line, words, tags)
+
+
 def _of_lists(path: Path, line: int, words: Any, tags: Any) -> Sentence:
+    words, tags = (items_in(each) if isinstance(each, str) else each for each in (words, tags))
     is_pair = isinstance(words, list) and isinstance(tags, list) and len(words) == len(tags)
     if not (is_pair and all(isinstance(x, str) and x and "\t" not in x for x in words + tags)):
         raise ReprotrainError(f"{path}, line {line}: expected a list of words, and as many tags.")

@@ -1,27 +1,30 @@
 """Tagged sentences, their vocabularies, and batches of them."""
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from reprotrain import ReprotrainError
+
 from ..text import overflow, sources
 from ..text.batching import padded
-from ..text.cache import Notes
+from ..text.cache import Arrays, Notes
 from ..text.corpus import Corpus, Rows, Tokenised
-from ..text.labels import header_doubts, report_unseen
+from ..text.fields import are_numbers
+from ..text.labels import report_unseen
 from ..text.rows import Lines
 from ..text.synthetic import ADJECTIVES, NOUNS, PREPOSITIONS, VERBS, StableRandom
 from ..text.vocabulary import normalized
 from .config import ColumnsConfig
 from .conll import Sentence, read_sentences
-from .layout import TAG
 
 PAD, UNKNOWN, FIRST = 0, 1, 2
 VOCABULARIES = ("forms", "words", "characters")  # forms keep their case, and key the memory
+SHARED_COLUMNS = {"size": "i", "place": "i", "words": "B", "tags": "B"}
 _LONGEST = 32  # a longer word is read as its two ends
 _FILES = {
     "ud_ewt": {"train": "en_ewt-ud-dev.conllu", "test": "en_ewt-ud-test.conllu"},
@@ -36,6 +39,7 @@ _FILES = {
 class Example(NamedTuple):
     words: list[str]
     tags: list[str]
+    place: Sequence[int] = ()  # its sentence's number, and that of its first word there
 
 
 class Batch(NamedTuple):
@@ -46,7 +50,7 @@ class Batch(NamedTuple):
     character_counts: Tensor  # [B]
     spaces: Tensor  # [B, T + 1], where those spaces are
     tags: Tensor  # [B, T]; -1 for a tag that training has not seen
-    gold: list[list[str]]
+    gold: list[Example]
 
 
 def find(config: ColumnsConfig, split: str, task: str) -> Corpus[ColumnsConfig] | None:
@@ -68,48 +72,102 @@ def contents(corpus: Corpus[ColumnsConfig]) -> dict[str, list[str]]:
     for sentence in sentences_of(corpus, {}):
         forms.update(sentence.words)
         tags.update(sentence.tags)
+    _check(corpus, forms, tags)
     found = forms, {form.lower() for form in forms}, set(" ".join([*forms, ""])), tags
     return dict(zip([*VOCABULARIES, "tags"], map(sorted, found), strict=True))
 
 
+def _check(corpus: Corpus[ColumnsConfig], words: set[str], tags: set[str]) -> None:
+    config, path = corpus.settings, corpus.source.path
+    if are_numbers([*tags]) and config.tag_names is None:
+        raise ReprotrainError(
+            f"{path}: the tags are numbers, which do not show where a span is. Name them from 0 "
+            "on, as in data.tag_names=[O,B-PER,I-PER]. If they mark no spans, data.tag_names=[]."
+        )
+    are_many = len(tags) > (0.7 * len(words) if len(tags) > 20 else len(words))
+    if (are_many or are_numbers([*words])) and not (config.word or config.tag):
+        raise ReprotrainError(
+            f"{path}: {len(words):,} different words, such as '{min(words)[:40]}', have "
+            f"{len(tags):,} tags. Name their columns with data.word and data.tag."
+        )
+
+
 def sentences_of(corpus: Corpus[ColumnsConfig], notes: Notes) -> Iterator[Sentence]:
-    lines = Lines(corpus.source.path, corpus.settings.encoding)
-    for line, words, tags in corpus.source.select(read_sentences(lines, corpus.settings, notes)):
-        yield Sentence(line, [*map(normalized, words)], [*map(normalized, tags)])
+    config, path = corpus.settings, corpus.source.path
+    names = {str(number): name for number, name in enumerate(config.tag_names or ())}
+
+    def read(notes: Notes) -> Iterator[Sentence]:
+        return read_sentences(Lines(path, config.encoding, config.sheet), config, notes)
+
+    for line, words, tags in corpus.select(read, lambda each: " ".join(each.words), notes):
+        if names and (lacking := {*tags} - {*names, *names.values()}):
+            raise ReprotrainError(f"{path}, line {line}: data.tag_names lacks {min(lacking)}.")
+        yield Sentence(line, [*map(normalized, words)], [normalized(names.get(t, t)) for t in tags])
+
+
+def windows(pieces: Sequence[Sequence[Any]], room: int) -> Iterator[slice]:
+    """Runs of whole words, whose pieces fit the model."""
+    start, size = 0, 0
+    for at, word in enumerate(pieces):
+        if at > start and size + len(word) > room:
+            yield slice(start, at)
+            start, size = at, 0
+        size += len(word)
+    if pieces:
+        yield slice(start, len(pieces))
+
+
+def in_windows(
+    corpus: Corpus[ColumnsConfig],
+    notes: Notes,
+    labels: list[str],
+    split: Callable[[list[str]], list[Any]],
+    max_len: int,
+    marks: int,
+) -> Iterator[tuple[list[Any], list[Any]]]:
+    """Yield the pieces of each window's words, and its `SHARED_COLUMNS`. All words are scored."""
+    policy, known, unseen = corpus.settings.overflow, set(labels), dict[str, int]()
+    most = 1 if policy == "truncate" and corpus.source.is_trained_on else None
+    for number, (line, words, tags) in enumerate(sentences_of(corpus, notes)):
+        unseen = {tag: line for tag in tags if tag not in known} | unseen
+        pieces = split(words)
+        if (size := sum(map(len, pieces))) > max_len - marks and policy == "error":
+            raise overflow.too_long(f"{corpus.source.path}, line {line},", size, max_len, marks)
+        for part in [*windows(pieces, max_len - marks)][:most]:
+            texts = ("\t".join(column[part]).encode() for column in (words, tags))
+            yield pieces[part], [[] if part.start else [size], [number, part.start], *texts]
+    report_unseen(notes, "tags", unseen)
+
+
+def whole_words(words: list[str]) -> list[list[str]]:
+    return [[word] for word in words]
 
 
 def _cut_to_size(
     corpus: Corpus[ColumnsConfig], notes: Notes, labels: list[str], max_len: int
 ) -> Rows:
-    room, policy = max_len - 2, corpus.settings.overflow
-    notes.update(tokens=0, truncated=0, tokens_cut=0)
-    known, unseen = set(labels), dict[str, int]()
-    for line, words, tags in sentences_of(corpus, notes):
-        unseen = {tag: line for tag in tags if tag not in known} | unseen
-        notes["tokens"] += len(words)
-        if len(words) > room and policy == "error":
-            raise overflow.too_long(f"{corpus.source.path}, line {line},", len(words), max_len)
-        if len(words) > room and policy == "truncate":
-            notes["truncated"] += 1
-            notes["tokens_cut"] += len(words) - room
-        for at in range(0, len(words), room) if policy == "window" else [0]:
-            yield ["\t".join(column[at : at + room]).encode() for column in (words, tags)]
-    report_unseen(notes, "tags", unseen)
+    return (row for _, row in in_windows(corpus, notes, labels, whole_words, max_len, 2))
 
 
 class Sentences(Tokenised):
     noun, compared = "sentences", -2
 
     def __init__(self, corpus: Corpus[ColumnsConfig], labels: list[str], max_len: int) -> None:
-        arrays = corpus.arrays({"words": "B", "tags": "B"}, _cut_to_size, labels, max_len)
-        super().__init__(corpus, arrays, lack="no sentences")
-        self.report_cut(arrays.notes["tokens"], max_len, can_window=True)
-        self.lengths = arrays.columns[0].lengths  # in bytes, which the time follows
+        self._take(corpus, corpus.arrays(SHARED_COLUMNS, _cut_to_size, labels, max_len), max_len, 2)
+        self.lengths = self.arrays.columns[-2].lengths  # in bytes, which the time follows
 
-    def __getitem__(self, index: int) -> Example:
-        return Example(
-            *(column[index].tobytes().decode().split("\t") for column in self.arrays.columns)
-        )
+    def _take(
+        self, corpus: Corpus[ColumnsConfig], arrays: Arrays, max_len: int, marks: int
+    ) -> None:
+        super().__init__(corpus, arrays, lack="no sentences")
+        is_cut = self.policy == "truncate" and self.source.is_trained_on
+        room = max_len - marks if is_cut else overflow.NO_LIMIT
+        self.report_cut(arrays.columns[-4].values, room, max_len, can_window=True)
+
+    def __getitem__(self, index: int) -> Any:
+        place, *texts = (column[index] for column in self.arrays.columns[-3:])
+        words, tags = (text.tobytes().decode().split("\t") for text in texts)
+        return Example(words, tags, place.tolist())
 
     def show(self, example: Example) -> str:
         return " ".join(map("{}/{}".format, example.words, example.tags))
@@ -117,17 +175,8 @@ class Sentences(Tokenised):
     def label_counts(self) -> dict[str, int]:
         return collections.Counter(tag for index in range(len(self)) for tag in self[index].tags)
 
-    def doubts(self) -> Iterator[str]:
-        some = [self[index] for index in range(min(len(self), 2000))]
-        words, tags = (len({item for example in some for item in example[n]}) for n in (0, 1))
-        if tags > (0.7 * words if tags > 20 else words):
-            yield f"{words:,} different words have {tags:,} tags. See data.word and data.tag."
-        else:
-            remedy = "call its columns word and tag, or delete it"
-            yield from header_doubts(self.label_counts(), some[0].tags[:1], TAG.names, remedy)
-
     def stats(self) -> dict[str, int]:
-        return {key: self.arrays.notes[key] for key in ("tokens", "truncated", "tokens_cut")}
+        return {"tokens": self.tokens, **super().stats()}
 
 
 class Numberer:
@@ -154,7 +203,7 @@ class Numberer:
             *numbered("characters", [f" {' '.join(words)} " for words in spelled]),
             padded([np.cumsum([0, *(len(word) + 1 for word in words)]) for words in spelled])[0],
             padded([[self.tags.get(tag, -1) for tag in example.tags] for example in examples])[0],
-            [example.tags for example in examples],
+            list(examples),
         )
 
 

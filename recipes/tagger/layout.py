@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from reprotrain import ReprotrainError
 
-from ..text.fields import Field
+from ..text.fields import Field, listed_in
 from ..text.rows import Row
 from .config import ColumnsConfig
 
@@ -14,7 +14,7 @@ _CONLLU = {"upos": 4, "xpos": 5, "deprel": 8}
 _TAG_NAMES = "tag tags label labels ner ner_tag ner_tags entity upos pos pos_tag pos_tags".split()
 WORD = Field("data.word", None, "word words token tokens form".split())
 TAG = Field("data.tag", None, _TAG_NAMES, is_label=True)
-_SENTENCE = Field("", None, ["sentence", "sentence_id", "sent_id", "sentence_#"])
+SENTENCE = Field("", None, ["sentence_id", "sent_id", "sentence_#", "sentence"], is_optional=True)
 _COMMENT = re.compile(r"#(.*=| \S+ .*[a-z]| ?[a-z_]+\s*$| [a-z_]+\d+\s*$|\s*$)")
 
 
@@ -25,11 +25,12 @@ class Layout:
         self.filled = [r for r in sample if not r.text.startswith(("#", "-DOCSTART-"))] or sample
         first = (header or self.filled[0]).cells
         self.width, self.word, self.tag = len(first), 0, len(first) - 1
-        self.sentence, self.numbered, self.universal = None, False, False
+        self.numbered, self.universal = False, False
+        self.sentence: int | None = None
+        self.rival: str | None = None  # another column that may hold the tags
         self.names = {name: at for at, name in enumerate(first, 1)} if header else {}
         if header:
-            self.word, self.sentence = WORD.find(first) or 0, _SENTENCE.find(first)
-            self.tag = self.tag if TAG.find(first[-1:]) == 0 else TAG.find(first) or 0
+            self._find_in(first)
             return
         tabs = self.filled[0].text.rstrip("\t").count("\t")
         if re.fullmatch(r"[\d.-]+", first[0]) and (tabs >= 9 or self.width == 10):
@@ -46,23 +47,52 @@ class Layout:
         elif are_span_tags(columns[0]) and not are_span_tags([r.cells[-1] for r in self.filled]):
             self.word, self.tag = self.tag, 0  # as in MIT's corpora
 
+    def _find_in(self, header: list[str]) -> None:
+        """Of several columns that are named like tags, the best name should have the spans."""
+        self.sentence, tag, word = (field.find(header) for field in (SENTENCE, TAG, WORD))
+        self.tag = self.tag if tag is None else tag
+        others = [at for at in range(self.width) if at not in (self.sentence, self.tag)]
+        self.word = word if word is not None else [*others, self.sentence or 0][0]
+        self.sentence = None if self.sentence == self.word else self.sentence
+        spans = [
+            at
+            for at, name in enumerate(header)
+            if TAG.find([name]) == 0
+            and are_span_tags([row.cells[at] for row in self.filled if row.cells[at:]])
+        ]
+        self.rival = header[spans[0]] if spans and self.tag not in spans else None
+
     def apply(self, where: object, config: ColumnsConfig, tagged: bool) -> None:
+        if self.rival and tagged and not config.tag:
+            raise ReprotrainError(
+                f"{where}: the tags may be in '{[*self.names][self.tag]}' or in '{self.rival}'. "
+                "Set data.tag to one of them."
+            )
         if config.word and (tagged or self.width > 1):
-            self.word = config.word - 1
+            self.word = self._place(where, "data.word", config.word)
             if self.word == self.tag == 0 or (self.numbered and not self.universal):
                 self.tag = self.width - 1
         if not tagged:
             self.tag = self.word
-        elif isinstance(config.tag, str) and config.tag not in self.names:
-            known = "".join(f"{name}, " for name in self.names) + "or " * bool(self.names)
-            raise ReprotrainError(f"{where} has no data.tag={config.tag}. Give {known}a number.")
         elif config.tag:
-            self.tag = (self.names[config.tag] if isinstance(config.tag, str) else config.tag) - 1
+            self.tag = self._place(where, "data.tag", config.tag)
         if max(self.word, self.tag) >= self.width or (tagged and self.word == self.tag):
             raise ReprotrainError(
                 f"{where}: found {self.width} column{'s' * (self.width > 1)}, and need a word and "
                 "a tag. data.word and data.tag choose the columns, from 1."
             )
+
+    def _place(self, where: object, key: str, column: int | str) -> int:
+        if isinstance(column, str) and column not in self.names:
+            known = "".join(f"{name}, " for name in self.names) + "or " * bool(self.names)
+            raise ReprotrainError(f"{where} has no {key}={column}. Give {known}a number.")
+        return (self.names[column] if isinstance(column, str) else column) - 1
+
+    def has_sentences_in_rows(self) -> bool:
+        """Tell whether a row has a sentence's words in one cell, and its tags in another."""
+        rows = [row.cells for row in self.filled if len(row.cells) == self.width]
+        several = (all(items_in(cells[at])[1:] for at in (self.word, self.tag)) for cells in rows)
+        return 2 * sum(several) > len(rows)
 
     def is_comment(self, row: Row, within: bool) -> bool:
         """A comment stands before a sentence, and "#" or "#love" may be a word."""
@@ -76,6 +106,10 @@ class Layout:
         tags = (r.cells[self.tag] for r in self.filled if len(r.cells) == self.width)
         is_tag = re.match("[BIES]-", cells[self.tag]) or cells[self.tag] in tags
         return not is_tag and "\t" not in line and bool(_COMMENT.match(line))
+
+
+def items_in(cell: str) -> list[str]:
+    return listed_in(cell) or cell.split()
 
 
 def are_span_tags(cells: Sequence[str]) -> bool:

@@ -4,6 +4,7 @@ Its tokenizer cuts words into pieces. A word's tag is read off its first piece, 
 counts pieces.
 """
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -18,22 +19,24 @@ from ..pretrained.trainer import FineTuning
 from ..text import overflow
 from ..text.batching import padded, token_places
 from ..text.cache import Notes
-from ..text.corpus import Corpus, Rows, Tokenised
-from ..text.labels import grown_labels, report_unseen
+from ..text.corpus import Corpus, Rows
+from ..text.labels import grown_labels
 from ..text.output import note_synthetic
 from ..text.sources import unless_empty
-from ..text.vocabulary import normalized
+from ..text.vocabulary import split_words
 from .config import ColumnsConfig, PretrainedTaggerConfig
-from .data import Sentences, contents, find, sentences_of
-from .trainer import Scored, Tagger, tagged, words_in
+from .data import SHARED_COLUMNS, Sentences, contents, find, in_windows, windows
+from .trainer import Scored, Tagger
 
-_COLUMNS = {"ids": "i", "firsts": "i", "words": "B", "tags": "B"}
+_COLUMNS = {"ids": "i", "types": "i", "firsts": "i", **SHARED_COLUMNS}
 
 
 class Example(NamedTuple):
     words: list[str]
     tags: list[str]
+    place: Sequence[int]
     ids: Any
+    types: Any
     firsts: Any  # where each word begins among the ids
 
 
@@ -42,54 +45,31 @@ class Batch(NamedTuple):
     firsts: Tensor  # [B, T]
     lengths: Tensor  # [B], in words
     tags: Tensor  # [B, T]; -1 for a tag that training has not seen
-    gold: list[list[str]]
+    gold: list[Example]
 
 
-def windows(tokens: Tokens, pieces: Sequence[list[int]]) -> Iterator[tuple[slice, Any, list[int]]]:
-    """Runs of whole words that fit the model: which words, their ids, and their first pieces."""
-    start = 0
-    while start < len(pieces):
-        ids, firsts, stop = list[int](), list[int](), start
-        while stop < len(pieces) and (stop == start or len(ids) + len(pieces[stop]) <= tokens.room):
-            firsts.append(len(tokens.before) + len(ids))
-            ids += pieces[stop]
-            stop += 1
-        yield slice(start, stop), tokens.marked(ids), firsts
-        start = stop
+def _encoded(tokens: Tokens, pieces: Sequence[list[int]]) -> tuple[Any, ...]:
+    """A window's ids, their types, and its words' first pieces."""
+    firsts = itertools.accumulate(map(len, pieces[:-1]), initial=len(tokens.before))
+    return *tokens.marked([token for word in pieces for token in word]), list(firsts)
 
 
 def _aligned(
     corpus: Corpus[ColumnsConfig], notes: Notes, tokens: Tokens, labels: list[str]
 ) -> Rows:
-    policy, known, unseen = corpus.settings.overflow, set(labels), dict[str, int]()
-    notes.update(tokens=0, truncated=0, tokens_cut=0)
-    for line, words, tags in sentences_of(corpus, notes):
-        unseen = {tag: line for tag in tags if tag not in known} | unseen
-        pieces = tokens.by_word(words)
-        if (size := sum(map(len, pieces))) > tokens.room and policy == "error":
-            where = f"{corpus.source.path}, line {line},"
-            raise overflow.too_long(where, size, tokens.max_len, tokens.marks)
-        kept = list(windows(tokens, pieces))[: None if policy == "window" else 1]
-        cut = len(words) - kept[-1][0].stop
-        notes["tokens"] += len(words)
-        notes["truncated"] += bool(cut)
-        notes["tokens_cut"] += cut
-        for part, ids, firsts in kept:
-            yield ids, firsts, *("\t".join(column[part]).encode() for column in (words, tags))
-    report_unseen(notes, "tags", unseen)
+    found = in_windows(corpus, notes, labels, tokens.by_word, tokens.max_len, tokens.marks)
+    return ([*_encoded(tokens, pieces), *row] for pieces, row in found)
 
 
 class AlignedSentences(Sentences):
     def __init__(self, corpus: Corpus[ColumnsConfig], tokens: Tokens, labels: list[str]) -> None:
         arrays = corpus.arrays(_COLUMNS, _aligned, tokens, labels)
-        Tokenised.__init__(self, corpus, arrays, lack="no sentences")
-        self.report_cut(arrays.notes["tokens"], tokens.max_len, can_window=True)
+        self._take(corpus, arrays, tokens.max_len, tokens.marks)
         self.lengths = arrays.columns[0].lengths
 
     def __getitem__(self, index: int) -> Any:
-        ids, firsts, *texts = (column[index] for column in self.arrays.columns)
-        words, tags = (text.tobytes().decode().split("\t") for text in texts)
-        return Example(words, tags, ids, firsts)
+        encoded = (column[index] for column in self.arrays.columns[:3])
+        return Example(*super().__getitem__(index), *encoded)
 
 
 class PretrainedTagger(FineTuning, Tagger):
@@ -100,8 +80,12 @@ class PretrainedTagger(FineTuning, Tagger):
         corpora = {
             task: find(self.config.data, "train", task) for task in self.config.trainer.tasks
         }
-        tags = {task: corpus.value(contents)["tags"] for task, corpus in corpora.items() if corpus}
-        return self._base_assets() | grown_labels(self.assets, tags)
+        found = {task: corpus.value(contents) for task, corpus in corpora.items() if corpus}
+        tags = {task: each["tags"] for task, each in found.items()}
+        assets = self._base_assets("TOKEN_CLS", {tag for each in tags.values() for tag in each})
+        # Of the words, `predict` needs only those with punctuation in them.
+        forms = {form for each in found.values() for form in each["forms"] if split_words(form)[1:]}
+        return assets | grown_labels(assets, tags) | {"forms": sorted(forms)}
 
     def build_model(self) -> Any:
         return self._build("TOKEN_CLS", self.assets["labels"][: self.assets["outputs"][self.task]])
@@ -117,12 +101,11 @@ class PretrainedTagger(FineTuning, Tagger):
 
     def collate(self, examples: list[Any]) -> Any:
         ids = {tag: number for number, tag in enumerate(self.assets["labels"])}
-        return Batch(
-            self._base.tokens.inputs([example.ids for example in examples]),
-            *padded([example.firsts for example in examples]),
-            padded([[ids.get(tag, -1) for tag in example.tags] for example in examples])[0],
-            [example.tags for example in examples],
-        )
+        inputs = self._base.tokens.inputs([(each.ids, each.types) for each in examples])
+        firsts, lengths = padded([example.firsts for example in examples])
+        firsts += inputs["attention_mask"].argmax(1, keepdim=True)  # any padding on the left
+        tags, _ = padded([[ids.get(tag, -1) for tag in example.tags] for example in examples])
+        return Batch(inputs, firsts, lengths, tags, examples)
 
     def loss(self, model: Any, batch: Any) -> Tensor:
         return F.cross_entropy(self._logits(model, batch), _of_words(batch.tags, batch))
@@ -137,20 +120,20 @@ class PretrainedTagger(FineTuning, Tagger):
         loss = F.cross_entropy(logits, tags, reduction="sum").item()
         return loss, list(zip(self._likeliest(logits, batch), batch.gold, strict=True))
 
-    def predict(self, model: Any, inputs: list[str | list[str]]) -> list[dict[str, Any]]:
-        tokens, sentences = self._base.tokens, words_in(inputs)
-        pieces = [tokens.by_word([*map(normalized, words)]) for words in sentences]
+    def _tag_all(self, model: Any, sentences: list[list[str]]) -> Iterator[list[str]]:
+        tokens = self._base.tokens
+        pieces = [*map(tokens.by_word, sentences)]
         if self.config.data.overflow == "error":
             sizes = [sum(map(len, each)) for each in pieces]
             overflow.check_inputs(sizes, tokens.max_len, "error", tokens.marks)
-        outputs = []
-        for words, each in zip(sentences, pieces, strict=True):
-            tags = []
-            for _, ids, firsts in windows(tokens, each):
-                batch = to_device(self.collate([Example([], [], ids, firsts)]), self.device)
-                tags += self._likeliest(self._logits(model, batch), batch)[0]
-            outputs.append(tagged(words, tags, self.assets["labels"]))
-        return outputs
+        for each in pieces:
+            parts = (
+                _encoded(tokens, each[p]) for p in windows(each, tokens.max_len - tokens.marks)
+            )
+            batches = (
+                to_device(self.collate([Example([], [], (), *p)]), self.device) for p in parts
+            )
+            yield [tag for b in batches for tag in self._likeliest(self._logits(model, b), b)[0]]
 
     def _logits(self, model: Any, batch: Batch) -> Tensor:
         """[words in the batch, tags]"""

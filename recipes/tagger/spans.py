@@ -1,8 +1,12 @@
 """Spans from BIO, BIOES, BILOU and BMES tags, and their F1."""
 
+import collections
 import re
 from collections.abc import Collection, Sequence
 
+from reprotrain.findings import Confusion, Findings, Mistake, class_metrics
+
+Tags = tuple[Sequence[str], Sequence[str]]  # a sentence's, as predicted and as due
 Span = tuple[int, int, str]  # first word, one past the last, kind
 Scheme = dict[str, tuple[str, str]]  # each tag's mark and kind
 
@@ -34,16 +38,41 @@ def spans_of(tags: Sequence[str], scheme: Scheme) -> list[Span]:
     return spans
 
 
-def scores(
-    pairs: Sequence[tuple[Sequence[str], Sequence[str]]], labels: Collection[str] = ()
-) -> dict[str, float]:
+def scores(pairs: Sequence[Tags], labels: Collection[str] = ()) -> dict[str, float]:
     """Score (predicted, gold) tags of each sentence. `labels` are the tags of training."""
+    sums, confusion = _compared(pairs, labels)
+    return _scores_of([sum(column) for column in zip(*sums, strict=True)]) | class_metrics(
+        confusion
+    )
+
+
+def findings(
+    words: Sequence[list[str]], pairs: Sequence[Tags], labels: Collection[str], metric: str
+) -> Findings:
+    (sums, confusion), mistakes = _compared(pairs, labels), []
+    for own, (given, due), (*_, right, count) in zip(words, pairs, sums, strict=True):
+        wrong = [at for at in range(count) if given[at] != due[at]]
+        shown = [" ".join(f"{own[at]}/{tags[at]}" for at in wrong) for tags in (due, given)]
+        texts = dict(zip(("text", "due", "given"), (" ".join(own), *shown), strict=True))
+        mistakes += [Mistake(count - right, texts)] if wrong else []
+    metric = metric if metric in _scores_of(sums[0]) else "f1"
+    return Findings(metric, sums, lambda totals: _scores_of(totals)[metric], mistakes, confusion)
+
+
+def _compared(pairs: Sequence[Tags], labels: Collection[str]) -> tuple[list[list[int]], Confusion]:
+    """Count each sentence's hits, and which kind of span was given where which was due."""
     scheme = scheme_of({*labels, *(tag for pair in pairs for tags in pair for tag in tags)})
-    hits = given = wanted = right = words = 0
+    sums, confusion = [], collections.Counter[tuple[str | None, str | None]]()
     for predicted, gold in pairs:
-        found, due = set(spans_of(predicted, scheme)), set(spans_of(gold, scheme))
-        hits, given, wanted = hits + len(found & due), given + len(found), wanted + len(due)
-        right, words = right + sum(map(str.__eq__, predicted, gold)), words + len(gold)
+        found, due = ({s[:2]: s[2] for s in spans_of(tags, scheme)} for tags in (predicted, gold))
+        confusion.update((due.get(place), found.get(place)) for place in due | found)
+        hits, right = len(found.items() & due.items()), sum(map(str.__eq__, predicted, gold))
+        sums.append([hits, len(found), len(due), right, len(gold)])
+    return sums, confusion
+
+
+def _scores_of(totals: Sequence[float]) -> dict[str, float]:
+    hits, given, wanted, right, words = totals
     return {
         "accuracy": right / words,
         "f1": 2 * hits / max(1, given + wanted),

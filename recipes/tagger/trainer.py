@@ -1,30 +1,44 @@
 """Training, scoring and using the tagger."""
 
+import functools
+import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from reprotrain import Trainer, on_host, order, to_device
+from reprotrain.findings import Findings, class_table
 from reprotrain.log import log
 
 from ..text import overflow
+from ..text.batching import enough_batches
 from ..text.derived import from_assets
+from ..text.inputs import Input, placed
 from ..text.labels import grown_labels
 from ..text.output import note_synthetic, suggest_next
-from ..text.scripts import UNSPACED, by_character, finest_split
 from ..text.sources import unless_empty
-from ..text.vocabulary import normalized, split_words
+from ..text.vocabulary import normalized
 from .config import TaggerConfig
 from .conll import read_untagged
-from .data import VOCABULARIES, Batch, Example, Numberer, Sentences, contents, find
+from .data import (
+    VOCABULARIES,
+    Batch,
+    Example,
+    Numberer,
+    Sentences,
+    contents,
+    find,
+    whole_words,
+    windows,
+)
 from .model import BiLstmCrf
-from .spans import scheme_of, scores, spans_of
+from .running_text import Splitter, as_input, tagged
+from .spans import Tags, findings, scores
 
-Scored = tuple[float, list[tuple[list[str], list[str]]]]  # summed loss; predicted and gold tags
-_LONGEST_WORD = 6  # characters without spaces. More are likely to be several words
+Scored = tuple[float, list[tuple[list[str], Any]]]  # summed loss; each example's tags, and itself
 
 
 class Tagger(Trainer):
@@ -45,6 +59,10 @@ class Tagger(Trainer):
     @from_assets
     def _numberer(self) -> Numberer:
         return Numberer(self.assets)
+
+    @from_assets
+    def _splitter(self) -> Splitter:
+        return Splitter(self.assets.get("forms", []))
 
     def build_model(self) -> BiLstmCrf:
         forms, words, characters = (len(self.assets[key]) for key in VOCABULARIES)
@@ -68,9 +86,9 @@ class Tagger(Trainer):
         return unless_empty(lambda: Sentences(corpus, labels, max_len)) if corpus else None
 
     def batches(self, data: Sentences, epoch: int) -> Iterable[Sequence[int]]:
-        return order.bucketed(
-            data.lengths, self.config.seed, epoch, batch_size=self.config.trainer.batch_size
-        )
+        seed, size = self.config.seed, self.config.trainer.batch_size
+        one_pass = functools.partial(order.bucketed, data.lengths, seed, batch_size=size)
+        return enough_batches(self.config, epoch, one_pass)
 
     def eval_batches(self, data: Sentences) -> Iterable[Sequence[int]]:
         size = self.config.trainer.eval_batch_size or self.config.trainer.batch_size
@@ -94,29 +112,36 @@ class Tagger(Trainer):
         return loss, list(zip(self._tags(model, emissions, batch), batch.gold, strict=True))
 
     def score(self, outputs: list[Scored]) -> dict[str, float]:
-        pairs = [pair for _, pairs in outputs for pair in pairs]
+        _, pairs = _joined(outputs)
         loss = math.fsum(loss for loss, _ in outputs) / sum(len(gold) for _, gold in pairs)
         return {"loss": loss, **scores(pairs, self.assets["labels"])}
 
-    def read_inputs(self, path: Path) -> Iterable[str | list[str]]:
-        return read_untagged(path, self.config.data, set(self.assets["labels"]))
+    def _reprotrain_findings(self, model: Any, outputs: list[Scored], examples: Any) -> Findings:
+        return findings(*_joined(outputs), self.assets["labels"], self.config.validation.metric)
 
-    def predict(self, model: BiLstmCrf, inputs: list[str | list[str]]) -> list[dict[str, Any]]:
+    def read_inputs(self, path: Path) -> Iterator[Input]:
+        inputs = read_untagged(path, self.config.data, set(self.assets["labels"]))
+        return (as_input(each, row) for row, each in enumerate(inputs, 1))
+
+    def predict(self, model: Any, inputs: list[Any]) -> list[dict[str, Any]]:
         """Tag texts, or lists of words. Every word gets a tag: a long sentence goes in pieces."""
-        sentences = words_in(inputs, self.assets["forms"])
+        sentences = self._splitter.words_in(inputs)
+        tags = self._tag_all(model, [[*map(normalized, words)] for words in sentences])
+        answers = map(tagged, inputs, sentences, tags, itertools.repeat(self.assets["labels"]))
+        return [*map(placed, inputs, answers)]
+
+    def _tag_all(self, model: Any, sentences: list[list[str]]) -> Iterator[list[str]]:
+        max_len = self.config.model.max_len
         if self.config.data.overflow == "error":
-            overflow.check_inputs([*map(len, sentences)], self.config.model.max_len, "error")
-        room, outputs = self.config.model.max_len - 2, []
+            overflow.check_inputs([*map(len, sentences)], max_len, "error")
         for words in sentences:
-            tags = []
-            for at in range(0, len(words), room):
-                example = Example([*map(normalized, words[at : at + room])], [])
-                batch = to_device(self.collate([example]), self.device)
-                tags += self._tags(model, model(batch), batch)[0]
-            outputs.append(tagged(words, tags, self.assets["labels"]))
-        return outputs
+            parts = (Example(words[part], []) for part in windows(whole_words(words), max_len - 2))
+            batches = (to_device(self.collate([part]), self.device) for part in parts)
+            yield [tag for batch in batches for tag in self._tags(model, model(batch), batch)[0]]
 
     def on_finish(self, model: BiLstmCrf, result: Mapping[str, Any]) -> None:
+        if metrics := result["metrics"]["test"] or result["metrics"]["valid"]:
+            log.info(class_table(metrics))
         data = self.eval_data("test") or self.eval_data("valid")
         suggest_next(result, " ".join(data[0].words)[:200] if data else None)
 
@@ -127,35 +152,11 @@ class Tagger(Trainer):
         ]
 
 
-def words_in(inputs: list[str | list[str]], forms: Collection[str] = ()) -> list[list[str]]:
-    """Texts are split as finely as the training data's `forms` show that it was."""
-    is_ascii = all(text.isascii() for text in inputs if isinstance(text, str))
-    split = None if is_ascii else finest_split(forms)
-    sentences = [_words_of(x, split) if isinstance(x, str) else x for x in inputs]
-    words = (w for x, each in zip(inputs, sentences, strict=True) if x is not each for w in each)
-    if long := next((w for w in words if _is_several_words(w) and w not in forms), None):
-        log.warning(
-            f"'{long[:40]}' is tagged as one word. Put spaces between the words of such a "
-            "text, as the training data has them on lines of their own."
-        )
-    return sentences
-
-
-def _words_of(text: str, split: Callable[[str], list[str]] | None) -> list[str]:
-    words = split_words(text)
-    return [piece for word in words for piece in split(word)] if split else words
-
-
-def _is_several_words(word: str) -> bool:
-    return bool(UNSPACED.search(word)) and len(by_character(word)) > _LONGEST_WORD
-
-
-def tagged(words: list[str], tags: list[str], labels: list[str]) -> dict[str, Any]:
-    """What `predict` gives for a sentence."""
-    scheme = scheme_of(labels)
-    spans = [
-        {"start": start, "end": end, "label": kind}
-        for start, end, kind in spans_of(tags, scheme)
-        if scheme[tags[start]][0]
-    ]
-    return {"tokens": words, "tags": tags, "spans": spans}
+def _joined(outputs: list[Scored]) -> tuple[list[list[str]], list[Tags]]:
+    """Put each sentence's windows together again, so that a span which crosses two is one."""
+    sentences: dict[int, tuple[list[str], list[str], list[str]]] = {}
+    for given, due in sorted((p for _, ps in outputs for p in ps), key=lambda pair: pair[1].place):
+        whole = sentences.setdefault(due.place[0], ([], [], []))
+        for column, part in zip(whole, (due.words, given, due.tags), strict=True):
+            column += part
+    return [each[0] for each in sentences.values()], [each[1:] for each in sentences.values()]

@@ -1,6 +1,7 @@
 """Putting rows of different lengths into one tensor."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,17 @@ def token_places(lengths: Tensor, steps: int, less: int = 0) -> tuple[Tensor, ..
     """
     places = length_mask(on_host(lengths) - less, steps).nonzero(as_tuple=True)
     return tuple(to_device(places, lengths.device))
+
+
+def enough_batches(
+    config: Any, epoch: int, one_pass: Callable[[int], Sequence[Sequence[int]]]
+) -> Sequence[Sequence[int]]:
+    """An epoch's batches: a pass over the data or, up to `data.min_batches`, several."""
+    first = one_pass(epoch)
+    if config.trainer.steps_per_epoch or len(first) >= config.data.min_batches:
+        return first
+    count = math.ceil(config.data.min_batches / len(first))
+    return [batch for n in range(count) for batch in one_pass(count * (epoch - 1) + n + 1)]
 
 
 def in_batches_of_like_length(

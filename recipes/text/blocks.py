@@ -7,7 +7,7 @@ from pathlib import Path
 import xxhash
 
 from reprotrain import ReprotrainError
-from reprotrain.lines import MAX_RECORD
+from reprotrain.lines import MAX_RECORD, read_batches
 
 READ_AT_ONCE = 256 << 20  # bytes that are quick to read before the first step
 _BLOCK = 1 << 15  # bytes that are read at one place
@@ -45,7 +45,7 @@ def lines_from(path: Path, start: int) -> Iterator[tuple[str, int]]:
     with open(path, "rb") as file:
         file.seek(start)
         while data := file.readline(MAX_RECORD + 1):
-            yield _lines_in(data, path, start)[0], (start := start + len(data))
+            yield " ".join(_lines_in(data, path, start)), (start := start + len(data))
 
 
 def digest_of(paths: Sequence[Path]) -> str:
@@ -69,9 +69,7 @@ def _lines_in(data: bytes, path: Path, start: int) -> list[str]:
             f"{path} has a line of over {MAX_RECORD:,} bytes after byte {start:,}. Break it up."
         )
     try:
-        lines = data.decode().removesuffix("\n").split("\n") if data else []
-    except UnicodeDecodeError as error:
-        raise ReprotrainError(
-            f"{path} is not UTF-8 at byte {start + error.start:,}. Set data.encoding."
-        ) from None
-    return [line.rstrip("\r").removeprefix("\ufeff") for line in lines]
+        return [line for lines in read_batches(path, "utf-8", data) for line in lines]
+    except ReprotrainError as error:
+        error.add_note(f"Lines are counted from byte {start:,}.")
+        raise

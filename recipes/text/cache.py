@@ -29,7 +29,6 @@ from reprotrain.log import log
 
 Notes = dict[str, Any]  # what a reader found on the way; its "warnings" are logged at each use
 _FLUSH = 1 << 20
-_LISTED = 10  # skipped lines that a warning names
 
 
 def cache_folder() -> Path:
@@ -179,30 +178,8 @@ def _map(path: Path, code: str) -> NDArray[Any]:
 def _code_digest() -> list[str]:
     """Any change to the code that reads or tokenises starts new entries."""
     files = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(inspect.getfile(read_lines))]
-    libraries = ("chardet", "regex", "sentencepiece", "bm25s", "PyStemmer")
+    libraries = ("chardet", "openpyxl", "regex", "sentencepiece", "bm25s", "PyStemmer")
     versions = [
         d.version for name in libraries for d in importlib.metadata.distributions(name=name)
     ]
     return [*map(file_digest, files), *versions]
-
-
-class Skipped:
-    """Collects the lines that a reader passes over, for one warning."""
-
-    def __init__(self, notes: Notes, reason: str) -> None:
-        self.notes, self.reason, self.count = notes, reason, 0
-        self.first: list[int] = []
-
-    def add(self, line: int) -> None:
-        self.count += 1
-        if self.count <= _LISTED:
-            self.first.append(line)
-
-    def report(self) -> None:
-        if self.count:
-            lines = ", ".join(f"line {n}" for n in self.first)
-            lines += ", ..." if self.count > _LISTED else ""
-            self.notes["skipped"] = self.notes.get("skipped", 0) + self.count
-            self.notes.setdefault("warnings", []).append(
-                f"skipped {self.count:,} {self.reason}: {lines}."
-            )

@@ -9,6 +9,8 @@ from reprotrain.settings import Bounds, Count
 Column = str | int | None  # a name in the header, or a position from 1; None finds it
 Tokens = Literal["characters", "spaces", "words", "subwords"]
 MaxLen = Annotated[int, Bounds(3)]
+Share = Annotated[float, Bounds(0, 0.5)]
+FEW = 0.02
 T = TypeVar("T")
 
 
@@ -27,8 +29,11 @@ class DataConfig:
     train: Path | None = not_for_readers(None)  # "{task}" in a path stands for the task's name
     valid: Path | None = not_for_readers(None)
     test: Path | None = not_for_readers(None)
-    # Held out if there is no valid file.
-    valid_share: Annotated[float, Bounds(0, 0.5)] = not_for_readers(0.05)
+    # Held out if there is no valid file. auto: 5%, or up to a fifth of a small file.
+    valid_share: Share | Literal["auto"] = not_for_readers("auto")
+    valid_by: Literal["content", "row"] = not_for_readers("content")  # equal inputs stay together
+    max_skipped: Annotated[float, Bounds(0, 1)] = FEW  # of a file's rows
+    min_batches: Count = not_for_readers(1)  # in an epoch, which passes over a small file again
     encoding: str | None = None
     # In place of files: a name or folder for `datasets.load_dataset`.
     dataset: str | None = not_for_readers(None)
@@ -39,6 +44,7 @@ class DataConfig:
 class TableConfig(DataConfig):
     header: bool | None = None
     delimiter: str | None = None
+    sheet: str | None = None  # of a spreadsheet that has several
 
     def __post_init__(self) -> None:
         if self.delimiter not in (None, "tab", "space") and len(self.delimiter or "") != 1:
@@ -50,9 +56,14 @@ class StreamConfig(TableConfig):
     """What `data=stream` adds to a recipe's own."""
 
     encoding: str | None = "utf-8"  # finding it out would read each file whole
+    valid_share: Share = not_for_readers(0.05)
     split: str = not_for_readers("train")
     sample: Count = not_for_readers(4_000_000)  # characters, for the vocabulary and validation
     pool: Count = not_for_readers(1_000_000)  # characters that are shuffled together
+
+    def input_of(self, record: tuple[str, ...]) -> str:
+        """What makes two records equal, to hold them out together."""
+        return "\0".join(record)
 
 
 @dataclass(frozen=True)

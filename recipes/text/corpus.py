@@ -8,10 +8,13 @@ and can reach nothing else. The key is made of just those.
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+import numpy as np
 
 from reprotrain.log import gathering_warnings, log, warn_once
 
@@ -32,6 +35,7 @@ class Corpus(Generic[C]):
     source: Source
     files: tuple[Path, ...]
     settings: C  # those that readers may use; the others are at their defaults
+    _chosen: list[Any] = dataclasses.field(default_factory=list, compare=False, repr=False)
 
     @classmethod
     def of(cls, source: Source, settings: C, files: Iterable[Path] | None = None) -> Self:  # type: ignore[misc]
@@ -40,6 +44,16 @@ class Corpus(Generic[C]):
         hidden: dict[str, Any] = {f.name: f.default for f in fields if not read_by_readers(f)}
         files = [source.path] if files is None else files
         return cls(source, tuple(files), dataclasses.replace(settings, **hidden))
+
+    def select(
+        self, read: Callable[[Notes], Iterable[T]], input_of: Callable[[T], str], notes: Notes
+    ) -> Iterator[T]:
+        """Yield the records of the source's part, out of all that `read` gives."""
+        if self.source.part == "all":
+            return iter(read(notes))
+        if not self._chosen:
+            self._chosen.append(self.source.chosen(map(input_of, read({}))))
+        return itertools.compress(read(notes), self._chosen[0])
 
     def arrays(
         self,
@@ -87,7 +101,7 @@ class Corpus(Generic[C]):
     def _key(self, function: Callable[..., Any], *arguments: Any) -> list[Any]:
         if not inspect.isfunction(function) or function.__closure__:
             raise TypeError(f"{function} could read what is not in the cache's key.")
-        part = self.source.part, self.source.share, self.source.path.is_dir()
+        part = _plain(vars(self.source) | {"path": self.source.path.is_dir()})
         name = function.__module__, function.__qualname__
         return [self._contents, part, name, _plain(self.settings), _plain(arguments)]
 
@@ -107,6 +121,7 @@ class Tokenised:
 
     def __init__(self, corpus: Corpus[Any], arrays: Arrays, lack: str) -> None:
         self.source, self.arrays = corpus.source, arrays
+        self.policy = corpus.settings.overflow
         if not len(arrays.columns[0]):
             raise corpus.source.empty(lack)
 
@@ -116,9 +131,6 @@ class Tokenised:
     def digest(self) -> Any:
         return self.arrays.digest
 
-    def stats(self) -> dict[str, int]:
-        raise NotImplementedError
-
     def __getitem__(self, index: int) -> Any:
         raise NotImplementedError
 
@@ -127,10 +139,6 @@ class Tokenised:
 
     def label_counts(self) -> dict[str, int]:
         return {}
-
-    def doubts(self) -> Iterator[str]:
-        """What training data can hardly be meant to hold."""
-        return iter(())
 
     def _reprotrain_summary(self, train: Any) -> Iterator[str]:
         """`train` is None for the training data itself."""
@@ -147,19 +155,20 @@ class Tokenised:
                 yield summary.counted("labels", counts)
             if self.vocabulary:
                 yield f"vocabulary: {self.vocabulary}"
-            for doubt in self.doubts():
-                log.warning(f"{where}: {doubt}")
+        elif (self.source.part, self.source.by) == ("held", "content") and not self.shortest:
+            yield "overlap: none, since equal inputs are held out together"
         elif type(train) is type(self):
             own, trained = (each.arrays.columns[self.compared] for each in (self, train))
             yield summary.overlap(where, *summary.shared_rows(own, trained, self.shortest))
 
-    def report_cut(self, tokens: int, max_len: int, can_window: bool = False) -> None:
-        """Warn of what `stats` says was truncated, out of so many tokens."""
-        self.tokens = tokens
-        stats, where = self.stats(), self.source.describe()
-        overflow.report_cut(
-            where, stats["truncated"], stats["tokens_cut"], tokens, max_len, can_window
-        )
+    def report_cut(self, sizes: Any, room: int, max_len: int, can_window: bool = False) -> None:
+        """Account for what is cut from texts of these sizes."""
+        where, self.tokens = self.source.describe(), int(np.sum(sizes))
+        self.cut = overflow.report_cut(where, sizes, room, max_len, self.policy, can_window)
+
+    def stats(self) -> dict[str, int]:
+        skipped = self.arrays.notes.get("skipped", 0)
+        return {"truncated": self.cut.texts, "tokens_cut": self.cut.tokens, "skipped": skipped}
 
 
 def files_in(root: Path) -> list[Path]:

@@ -1,19 +1,27 @@
-"""What a recipe asks of a table: its fields, each known by a setting and by some usual names."""
+"""What a recipe asks of a table, and which of its columns that is.
 
+A column is known by a setting, by a usual name, or by being the only one that could be meant. If
+two could be meant, the file is refused with both.
+"""
+
+import os
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from reprotrain import ReprotrainError
 
 from .config import Column
+from .scripts import UNSPACED
 
 TEXT_NAMES = (
     *("text", "sentence", "utterance", "content", "body", "document", "message", "review"),
     *("comment", "tweet", "query", "question", "input"),
 )
+Cells = Sequence[str]  # a column's first values, less the empty ones
+Places = list[list[int]]  # each field's columns: none if it is absent, several if they are joined
+_LONGEST_NAME = 40  # characters that a message shows
 
 
 class Field(NamedTuple):
@@ -23,74 +31,111 @@ class Field(NamedTuple):
     is_label: bool = False  # its values recur, and in JSON they may be lists or objects
     is_optional: bool = False
     is_loose: bool = False  # only a name's letters and digits count
+    is_text: bool = False  # it holds running text
 
     def find(self, header: Sequence[str]) -> int | None:
+        """A nested field, such as `data.text`, also answers to the last part of its name."""
         if isinstance(self.column, int):
             return self.column - 1 if 0 < self.column <= len(header) else None
         cells = [re.sub(r"[\W_]", "", c) if self.is_loose else c for c in map(folded, header)]
+        ends = [re.sub(r"^([^\W\d]\w*\.)+(?=\w+$)", "", cell) for cell in cells]
         wanted = self.names if self.column is None else [folded(self.column)]
-        return next((cells.index(name) for name in wanted if name in cells), None)
+        found = (among.index(name) for among in (cells, ends) for name in wanted if name in among)
+        return next(found, None)
+
+    def places(self, header: Sequence[str]) -> list[int]:
+        """`title+text` names two columns, unless one has that very name."""
+        if (place := self.find(header)) is not None or "+" not in str(self.column):
+            return [] if place is None else [place]
+        parts = map(str.strip, str(self.column).split("+"))
+        found = [self._replace(column=int(p) if p.isdecimal() else p).find(header) for p in parts]
+        return [] if None in found else [at for at in found if at is not None]
 
     def missing(self, where: object, found: Sequence[str]) -> ReprotrainError:
         wanted = f"'{self.column}'" if self.column else f"such as {', '.join(self.names[:3])}"
         alone = " There is only one column: see data.delimiter." if len(found) == 1 else ""
         return ReprotrainError(
-            f"{where}: found no column {wanted} in {[cell[:40] for cell in found[:12]]}. "
+            f"{where}: found no column {wanted} in {[cell[:80] for cell in found[:30]]}. "
             f"Set {self.key} to its name, or to its position from 1.{alone}"
         )
 
 
+def text_field(column: Column) -> Field:
+    return Field("data.text", column, TEXT_NAMES, is_text=True)
+
+
 def places_of(
-    path: Path,
-    fields: Sequence[Field],
-    header: list[str] | None,
-    body: list[list[str]],
-    has_header: bool | None,
-) -> list[int | None]:
-    """The position of each field's column. Those that are not named share what columns are left."""
-    if not body:
-        raise ReprotrainError(f"{path} has no rows of data.")
-    first, width = header or body[0], usual_width(body)
-    names = header or [""] * max(map(len, body))
-    places = [field.find(names) for field in fields]
-    for name in (header[place] for place in places if header and place is not None):
-        if [*map(folded, names)].count(folded(name)) > 1:
+    path: Path, fields: Sequence[Field], names: Sequence[str], columns: Sequence[Cells]
+) -> Places:
+    """Find each field's columns. Without a header, the names are empty."""
+    places = [field.places(names) for field in fields]
+    for name in (names[at] for each in places for at in each):
+        if name and [*map(folded, names)].count(folded(name)) > 1:
             raise ReprotrainError(f"{path} has two columns called '{name}'. Rename one.")
-    unnamed = [n for n, field in enumerate(fields) if places[n] is None and not field.is_optional]
-    filled = {at for cells in body for at, cell in enumerate(cells[: len(names)]) if cell.strip()}
-    left = sorted(filled - {*places})
-    if not header and len(left) > len(unnamed):  # a row that is too wide is named later
-        left = [place for place in left if place < width]
-    if unnamed and (len(left) != len(unnamed) or any(fields[n].column for n in unnamed)):
+    left = [at for at, cells in enumerate(columns) if cells and not any(at in p for p in places)]
+    unnamed = [n for n, field in enumerate(fields) if not places[n] and not field.is_optional]
+    if unnamed:
         lacking = [fields[n] for n in unnamed]
-        raise min(lacking, key=lambda field: field.find(first) is not None).missing(path, first)
-    if len(unnamed) == 2 and fields[unnamed[1]].is_label:  # the column with the shorter cells
-        left.sort(key=lambda at: -sum(map(len, {cells[at] for cells in body if at < len(cells)})))
-    for number, place in zip(unnamed, left, strict=False):
-        places[number] = place
-    found = {at: field for at, field in zip(places, fields, strict=True) if at is not None}
-    if not header and has_header is None and _looks_like_header(found, body[0], body[1:]):
-        raise ReprotrainError(
-            f"{path}: cannot tell whether the first row, {first}, is a header. "
-            "Set data.header=true or data.header=false."
-        )
+        left = _likely(lacking, left, columns)
+        if len(left) != len(unnamed) or any(field.column for field in lacking):
+            shown = names if any(names) else [cells[0] if cells else "" for cells in columns]
+            raise min(lacking, key=lambda field: not field.column).missing(path, shown)
+        if len(left) == 2 and lacking[1].is_label:  # the column with the shorter cells
+            left.sort(key=lambda at: -sum(map(len, set(columns[at]))))
+        for number in unnamed:
+            places[number] = [left.pop(0)]
+    rivals = [names[at][:_LONGEST_NAME] for at in left if _is_prose(columns[at])]
+    for field, found in zip(fields, places, strict=True):
+        is_guess = field.is_text and field.column is None and found
+        if rivals and is_guess and folded(name := names[found[0]]).split(".")[-1] != field.names[0]:
+            raise ReprotrainError(
+                f"{path}: the text may be in '{name}', in '{rivals[0]}', or in both. Set "
+                f"{field.key} to one of them, or join them, as in {field.key}={rivals[0]}+{name}."
+            )
     return places
 
 
-def _looks_like_header(fields: dict[int, Field], first: list[str], rest: list[list[str]]) -> bool:
-    if not rest or not all(re.fullmatch(r"[^\W\d][\w .-]{0,24}", c.strip()) for c in first if c):
-        return False
-    if any(field._replace(column=None).find(first) is not None for field in fields.values()):
-        return True
-    labels = [slice(at, at + 1) for at, field in fields.items() if field.is_label]
-    if any(row[label] == first[label] != [] for label in labels for row in rest):
-        return False
-    longer = sum(len(" ".join(row).split()) > 2 * len(fields) for row in rest) > 0.9 * len(rest)
-    return longer and all(len(cell.split()) <= 2 for cell in first)
+def _likely(fields: Sequence[Field], left: list[int], columns: Sequence[Cells]) -> list[int]:
+    """Of too many columns, drop those that cannot be meant, and then those that hardly can."""
+    tests: list[Callable[[Cells], bool]] = []
+    if all(field.is_text or field.is_label for field in fields):
+        tests = [lambda cells: not (are_numbers(cells) and len({*cells}) == len(cells))]
+    if all(field.is_text for field in fields):
+        tests = [lambda cells: not are_numbers(cells), lambda c: not _is_notice(c), _is_prose]
+    for test in tests:
+        left = [at for at in left if test(columns[at])] if len(left) > len(fields) else left
+    return left
 
 
-def usual_width(rows: Sequence[Sequence[str]]) -> int:
-    return Counter(map(len, rows)).most_common(1)[0][0] if rows else 0
+def are_numbers(cells: Cells) -> bool:
+    return bool(cells) and all(re.fullmatch(r"[-+]?\d+", cell.strip()[:100]) for cell in cells)
+
+
+def _is_notice(cells: Cells) -> bool:
+    """Tell whether all begin alike, as a column of licences does."""
+    return len(cells) > 1 and len(os.path.commonprefix(list(cells))) >= 20
+
+
+def _is_prose(cells: Cells) -> bool:
+    """Tell whether they have three words on average. Without spaces, two characters are one."""
+    starts = [cell[:200] for cell in cells]
+    words = sum(any(map(str.isalpha, word)) for cell in starts for word in cell.split())
+    return words + len(UNSPACED.findall("".join(starts))) / 2 >= 3 * len(cells)
+
+
+def described(fields: Sequence[Field], places: Places, names: Sequence[str]) -> dict[str, str]:
+    """Say which column each field was found in."""
+    shown = [f"'{n[:_LONGEST_NAME]}'" if n else f"column {at}" for at, n in enumerate(names, 1)]
+    pairs = zip(fields, places, strict=True)
+    return {field.key: " and ".join(shown[at] for at in found) for field, found in pairs if found}
+
+
+def listed_in(cell: str) -> list[str] | None:
+    """The strings of a list as Python, NumPy or JSON spells it, which is what pandas saves."""
+    quoted = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+    if not re.fullmatch(rf"\s*[\[(](?:\s*(?:{quoted})\s*,?)++\s*[\])]\s*", cell):
+        return None
+    return [re.sub(r"""\\(['"\\])""", r"\1", item[1:-1]) for item in re.findall(quoted, cell)]
 
 
 def folded(name: str) -> str:

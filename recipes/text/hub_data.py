@@ -24,6 +24,17 @@ def library() -> Any:
     return datasets
 
 
+def builder_of(name: str, subset: str | None) -> Any:
+    """The library would take a CSV file's 1.10 for the number 1.1, and its None for no value."""
+    datasets = library()
+    builder = datasets.load_dataset_builder(name, subset)
+    if builder.name != "csv" or builder.info.features:
+        return builder
+    first: Any = next(iter(next(iter(builder.as_streaming_dataset().values()))), {})
+    features = datasets.Features(dict.fromkeys(first, datasets.Value("string")))
+    return datasets.load_dataset_builder(name, subset, features=features, na_filter=False)
+
+
 def is_saved(folder: Path) -> bool:
     """Whether `save_to_disk` wrote it."""
     own = ("dataset_dict.json",), ("dataset_info.json", "state.json")
@@ -37,7 +48,9 @@ def split_of(name: str, subset: str | None, split: str, is_any: bool = False) ->
         if is_saved(Path(name)):  # in files, whose digests then tell whether it has changed
             found = datasets.load_from_disk(name, keep_in_memory=False)
         else:
-            found = datasets.load_dataset(name, subset, keep_in_memory=False)
+            builder = builder_of(name, subset)
+            builder.download_and_prepare()
+            found = builder.as_dataset(in_memory=False)
     except Exception as error:  # it has many kinds of its own, and those of its readers
         raise ReprotrainError(f"Cannot open the data set {name}: {error}") from None
     splits = found if isinstance(found, dict) else {split if is_any else "train": found}

@@ -1,5 +1,6 @@
-"""Tables whose records name their own fields: JSON Lines, a JSON array, and Parquet."""
+"""Tables whose records name their own fields: JSON, JSON Lines, and Parquet."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,14 +9,18 @@ from typing import Any
 
 from reprotrain import ReprotrainError
 from reprotrain.lines import MAX_RECORD, too_long
+from reprotrain.pipes import is_open_pipe
 
-from . import parquet
+from . import typed_tables
 from .cache import Notes
-from .fields import Field
+from .fields import Field, described, places_of
 from .rows import Lines, suffix_of
 
 SUFFIXES = ".jsonl", ".ndjson", ".json", ".parquet"
 Numbered = Iterator[tuple[int, Any]]  # by line, or else by position
+Route = tuple[str | int, ...]  # the keys and positions that lead to a nested value
+SAMPLE = 200  # records
+_DEEPEST, _MOST_ITEMS = 8, 20  # how far names are looked for: levels, and a list's objects
 
 
 def holds_them(lines: Lines) -> bool:
@@ -24,13 +29,20 @@ def holds_them(lines: Lines) -> bool:
 
 
 def read(lines: Lines) -> Numbered:
+    """The content tells JSON Lines from one value, whatever the suffix says."""
     if suffix_of(path := lines.path) == ".parquet":
-        return enumerate(parquet.records(path), 1)
-    if not (first := lines.sample(1)):
+        return enumerate(typed_tables.parquet_records(path), 1)
+    if not (first := lines.sample(2)):
         raise ReprotrainError(f"{path} is empty.")
-    if suffix_of(path) == ".json" and first[0].lstrip().startswith("["):
-        return enumerate(parsed(path, 1, "\n".join(lines)), 1)
-    return on_lines(path, lines)
+    is_one_value = first[0].lstrip().startswith("[") or first[0].strip() == "{"
+    if not is_one_value and (len(first) > 1 or is_open_pipe(path)):
+        return on_lines(path, lines)
+    whole = parsed(path, 1, "\n".join(lines))
+    columns = whole.values() if isinstance(whole, dict) else ()
+    if columns and all(isinstance(c, dict) and all(map(str.isdigit, c)) for c in columns):
+        index = dict.fromkeys(row for column in columns for row in column)  # as pandas saves it
+        whole = [{name: column.get(row) for name, column in whole.items()} for row in index]
+    return enumerate(whole if isinstance(whole, list) else [whole], 1)
 
 
 def on_lines(path: Path, lines: Iterable[str]) -> Numbered:
@@ -50,26 +62,74 @@ def parsed(path: Path, line: int, text: str) -> Any:
 
 
 def fields_of(path: Path, records: Numbered, fields: Sequence[Field], notes: Notes) -> Numbered:
+    if first := list(itertools.islice(records, 1 if is_open_pipe(path) else SAMPLE)):
+        routes = routes_to(path, first, fields, notes)
+        yield from values_at(path, itertools.chain(first, records), fields, routes)
+
+
+def routes_to(
+    path: Path, first: Iterable[tuple[int, Any]], fields: Sequence[Field], notes: Notes
+) -> list[list[Route]]:
+    """Find the fields in the first records, as among a table's columns."""
+    columns: dict[Route, list[str]] = {}
+    for line, record in first:
+        for route, value in _nested(_checked(path, line, record), ()):
+            text = _as_text(value)
+            columns.setdefault(route, []).extend([text] if isinstance(text, str) and text else [])
+    routes = sorted(columns, key=len)
+    names = [".".join(map(str, route)) for route in routes]
+    # What lies in a list may be one of many, so it is read only if it is named.
+    cells = [[] if any(isinstance(key, int) for key in r) else columns[r] for r in routes]
+    places = places_of(path, fields, names, cells)
+    notes["columns"] = described(fields, places, names)
+    return [[routes[at] for at in each] for each in places]
+
+
+def values_at(
+    path: Path, records: Numbered, fields: Sequence[Field], routes: list[list[Route]]
+) -> Numbered:
     for line, record in records:
-        if isinstance(record, dict) and isinstance(record.get("translation"), dict):
-            record = record["translation"]
-        if not isinstance(record, dict):
-            raise ReprotrainError(f"{path}, line {line}: expected a JSON object with named fields.")
-        names, values = list(record), []
-        for field in fields:
-            if (at := field.find(names)) is not None:
-                notes.setdefault("columns", {}).setdefault(field.key, f"'{names[at][:40]}'")
-            elif not (field.is_optional or (field.is_label and line > 1)):
-                raise field.missing(f"{path}, line {line}", names)
-            values.append(value := _as_text(None if at is None else record[names[at]]))
-            if not (isinstance(value, str) or field.is_label or field.is_optional):
+        values, record = [], _checked(path, line, record)
+        for field, own in zip(fields, routes, strict=True):
+            found = [_as_text(_at(record, route)) for route in own]
+            is_text = all(isinstance(each, str) for each in found)
+            if not (is_text or (len(found) == 1 and (field.is_label or field.is_optional))):
                 raise ReprotrainError(f"{path}, line {line}: {field.key} must name text.")
-            if len(value) > MAX_RECORD:
+            values.append(joined(found) if is_text else found[0])
+            if len(values[-1]) > MAX_RECORD:
                 raise too_long(path, line)
         yield line, values
+
+
+def joined(texts: Iterable[str]) -> str:
+    return "\n".join(filter(None, texts))
+
+
+def _checked(path: Path, line: int, record: Any) -> Any:
+    if not isinstance(record, dict):
+        raise ReprotrainError(f"{path}, line {line}: expected a JSON object with named fields.")
+    return record
+
+
+def _nested(value: Any, route: Route) -> Iterator[tuple[Route, Any]]:
+    items: Iterable[tuple[Any, Any]] = value.items() if isinstance(value, dict) else ()
+    if isinstance(value, list):
+        items = (item for item in enumerate(value[:_MOST_ITEMS]) if isinstance(item[1], dict))
+    for key, item in items if len(route) < _DEEPEST else ():
+        yield (*route, key), item
+        yield from _nested(item, (*route, key))
+
+
+def _at(value: Any, route: Route) -> Any:
+    try:
+        for key in route:
+            value = None if isinstance(value, str) else value[key]
+    except (LookupError, TypeError):
+        return None
+    return value
 
 
 def _as_text(value: Any) -> Any:
     if isinstance(value, str):  # JSON can spell half a surrogate pair, which no encoder takes
         return value.encode(errors="replace").decode().replace("\r\n", "\n")
-    return "" if value is None else json.dumps(value) if isinstance(value, bool) else value
+    return value if isinstance(value, list | dict) else "" if value is None else str(value).lower()

@@ -11,6 +11,8 @@ from reprotrain import ReprotrainError
 from reprotrain.lines import MAX_RECORD, read_batches, too_long
 from reprotrain.pipes import is_open_pipe
 
+from .typed_tables import sheet_lines
+
 BLANKS = "blanks"  # as a delimiter: tabs in a line that has any, and else spaces
 MAX_COLUMNS = 100_000
 _QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
@@ -44,9 +46,10 @@ def too_wide(path: Path, line: int) -> BadRow:
 class Lines:
     """A file that is read once, and whose next lines can be looked at to tell its format."""
 
-    def __init__(self, path: Path, encoding: str | None) -> None:
+    def __init__(self, path: Path, encoding: str | None, sheet: str | None = None) -> None:
         self.path, self._held = path, list[str]()
-        self._batches = iter(()) if suffix_of(path) == ".parquet" else read_batches(path, encoding)
+        others = {".parquet": iter(()), ".xlsx": sheet_lines(path, sheet)}
+        self._batches = others.get(suffix_of(path), read_batches(path, encoding))
 
     def ahead(self) -> Iterator[str]:
         """Up to about `MAX_RECORD` characters, and of an open pipe only what has come."""
@@ -142,18 +145,21 @@ def _by_csv(path: Path, lines: Iterable[str], delimiter: str, first: int) -> Ite
 def _is_tsv_quoted(lines: Iterable[str]) -> bool | None:
     """Tell a spreadsheet's TSV, which quotes as CSV does, from one whose quotes are text."""
     pending, quotes, needed, lines_with = list[str](), 0, False, set[bool]()
+    usual = 0  # tabs in the last row of one line
     for line in lines:
         pending.append(line)
         if (quotes := quotes + line.count('"')) % 2:
             continue
         if quotes:
             record = "\n".join(pending)
-            rows_of_their_own = len(pending) > 1 and all("\t" in x for x in pending if x.strip())
+            tabs = {x.count("\t") for x in pending if x.strip()}
+            rows_of_their_own = len(pending) > 1 and min(tabs) >= max(1, usual)
             if rows_of_their_own or not _WELL_QUOTED.fullmatch(record):
                 return False
             fields = re.findall(_QUOTED, record)
             needed = needed or any(re.search('["\t\n]', field[1:-1]) for field in fields)
         lines_with.update([bool(quotes)] if line.strip() else [])
+        usual = line.count("\t") if line.strip() and len(pending) == 1 else usual
         pending, quotes = [], 0
     return False if pending else needed or lines_with == {True} or None
 

@@ -2,13 +2,18 @@
 
 import itertools
 import json
+import math
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
+import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from reprotrain import ReprotrainError
 from reprotrain.log import log
@@ -19,6 +24,7 @@ from .config import DataConfig
 from .downloads import check, download
 
 T = TypeVar("T")
+USUAL_SHARE, _MOST_SHARE, _ENOUGH = 0.05, 0.2, 200  # of a small file, enough rows to rank epochs
 DATASETS: dict[str, dict[str, dict[str, str]]] = json.loads(
     (Path(__file__).parent / "datasets.json").read_text()
 )
@@ -30,20 +36,17 @@ class Source:
 
     path: Path
     part: Literal["all", "held", "rest"] = "all"
-    share: float = 0.0
+    share: float | Literal["auto"] = 0.0
+    by: Literal["content", "row"] = "content"
+    is_trained_on: bool = False
 
-    def select(self, records: Iterable[T]) -> Iterator[T]:
-        """Hold out one record of every block, at a place that no seed or setting moves."""
-        if self.part == "all":
-            yield from records
-            return
-        borders, end = (round(block / self.share) for block in itertools.count(1)), 0
-        for index, record in enumerate(records):
-            if index == end:
-                size = (end := next(borders)) - index
-                held = index + (xxhash.xxh32_intdigest(b"%d" % index) % size if index else 1)
-            if (index == held) == (self.part == "held"):
-                yield record
+    def chosen(self, inputs: Iterable[str]) -> NDArray[np.bool_]:
+        """Tell of each of the file's inputs whether it is in this part. No seed moves one."""
+        keys = np.fromiter(map(content_key, inputs), np.uint64)
+        wanted = max(USUAL_SHARE * len(keys), min(_MOST_SHARE * len(keys), _ENOUGH))
+        share = wanted / max(1, len(keys)) if self.share == "auto" else self.share
+        held = _by_content(keys, share) if self.by == "content" else _by_row(len(keys), share)
+        return held if self.part == "held" else ~held
 
     def describe(self) -> str:
         return f"{self.path} (the held-out share)" if self.part == "held" else str(self.path)
@@ -52,6 +55,32 @@ class Source:
         hint = " Set data.valid_share=0 to train on all of it." if self.part == "rest" else ""
         kind = NothingHeldOut if self.part == "held" else ReprotrainError
         return kind(f"{self.path} has {lack}.{hint}")
+
+
+def content_key(text: str) -> int:
+    """Texts are equal if they differ only in case, punctuation and spaces."""
+    words = re.findall(r"\w+", unicodedata.normalize("NFC", text).casefold())
+    return xxhash.xxh3_64_intdigest((" ".join(words) or text).encode(errors="replace"))
+
+
+def _by_content(keys: NDArray[np.uint64], share: float) -> NDArray[np.bool_]:
+    """Hold out the lowest keys, but for an input so frequent that it would make up the score."""
+    distinct, counts = np.unique(keys, return_counts=True)
+    wanted = round(share * len(keys))
+    fits = counts <= max(1, wanted / 4)
+    return np.isin(keys, distinct[fits][counts[fits].cumsum() <= wanted])
+
+
+def _by_row(count: int, share: float) -> NDArray[np.bool_]:
+    """Hold out one row of every block."""
+    borders = (
+        [round(block / share) for block in range(math.ceil(count * share) + 2)] if count else []
+    )
+    places = [
+        start + (xxhash.xxh32_intdigest(b"%d" % start) % (end - start) if start else 1)
+        for start, end in itertools.pairwise(borders)
+    ]
+    return np.isin(np.arange(count), places)
 
 
 class NothingHeldOut(ReprotrainError):
@@ -89,8 +118,9 @@ def locate(
     if split == "test" or (train := path_of("train")) is None:
         return None
     if not data.valid_share or path_of("valid") is not None:
-        return Source(train) if split == "train" else None
-    return Source(train, "rest" if split == "train" else "held", data.valid_share)
+        return Source(train, is_trained_on=True) if split == "train" else None
+    part: Literal["held", "rest"] = "rest" if split == "train" else "held"
+    return Source(train, part, data.valid_share, data.valid_by, split == "train")
 
 
 def unknown_dataset(name: str, known: Sequence[str]) -> ReprotrainError:

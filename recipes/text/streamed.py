@@ -5,6 +5,7 @@ place where it began, so a resume costs one pool at any step.
 """
 
 import copy
+import itertools
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -36,14 +37,17 @@ class Sample(NamedTuple):
             raise ReprotrainError(f"{config.train or config.dataset} holds no text.")
         if config.valid is not None or not config.valid_share:
             return cls(first, [])
-        rest, held = (sources.Source(Path(), part, config.valid_share) for part in ("rest", "held"))
-        return cls(list(rest.select(first)), list(held.select(first)))
+        source = sources.Source(Path(), "held", config.valid_share, config.valid_by)
+        held = source.chosen(map(config.input_of, first))
+        return cls(list(itertools.compress(first, ~held)), list(itertools.compress(first, held)))
 
 
-def with_stream(assets: Mapping[str, Any], task: str, records: Records, sample: Sample) -> Any:
+def with_stream(
+    assets: Mapping[str, Any], task: str, records: Records, sample: Sample, config: StreamConfig
+) -> Any:
     """The assets, with a task's corpus. Since they are in the identity, other text is a new run."""
     listing = xxhash.xxh3_64_hexdigest(json.dumps([records.listing(), sample]).encode())
-    entry = {"listing": listing, "held_out": " ".join(map(_name, sample.held))}
+    entry = {"listing": listing, "held_out": " ".join(_name(r, config) for r in sample.held)}
     return {**assets, _ASSET: {**assets.get(_ASSET, {}), task: entry}}
 
 
@@ -72,11 +76,11 @@ class Pools(Generic[T]):
         examples: Callable[[list[Record], int, int], Sequence[T]],
         show: Callable[[T], str],
         held: Collection[str],
-        size: int,
+        config: StreamConfig,
         seed: int,
     ) -> None:
         self.records, self.examples, self.show = records, examples, show
-        self.held, self.size, self.seed, self.epoch = held, size, seed, 0
+        self.held, self.config, self.seed, self.epoch = held, config, seed, 0
         self.place: dict[str, Any] = {"records": None, "pool": 0, "before": 0, "given": 0}
 
     def _reprotrain_summary(self, train: None) -> Iterator[str]:
@@ -95,8 +99,8 @@ class Pools(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         records = self.records.read(self.seed, self.epoch, self.place["records"])
-        kept = (record for record in records if not self.held or _name(record) not in self.held)
-        while pool := _take(kept, self.size):
+        kept = (r for r in records if not self.held or _name(r, self.config) not in self.held)
+        while pool := _take(kept, self.config.pool):
             place = self.place
             examples = self.examples(pool, self.epoch << 32 | place["pool"], place["before"])
             for example in examples[place["given"] :]:
@@ -119,5 +123,7 @@ def _take(records: Iterator[Record], characters: int) -> list[Record]:
     return taken
 
 
-def _name(record: Record) -> str:
+def _name(record: Record, config: StreamConfig) -> str:
+    if config.valid_by == "content":
+        return f"{sources.content_key(config.input_of(record)):x}"
     return xxhash.xxh3_64_hexdigest("\0".join(record).encode(errors="replace"))

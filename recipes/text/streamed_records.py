@@ -5,6 +5,7 @@ A *record* is some texts that stay together: a sentence pair, a document, or a b
 
 import bisect
 import collections
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from .blocks import block_of, count_blocks, digest_of, is_plain
 from .config import StreamConfig
 from .corpus import files_in
 from .fields import Field
-from .rows import suffix_of
+from .rows import Lines, suffix_of
 from .tables import read_table
 
 Record = tuple[str, ...]
@@ -103,9 +104,14 @@ def table(path: Path, fields: Sequence[Field], config: StreamConfig) -> Piece:
     def whole() -> Iterator[Record]:
         return (tuple(texts) for _, texts in read_table(path, fields, config))
 
+    @functools.cache
+    def routes() -> list[list[objects.Route]]:
+        first = itertools.islice(objects.read(Lines(path, config.encoding)), objects.SAMPLE)
+        return objects.routes_to(path, first, fields, {})
+
     def of_lines(lines: list[str]) -> list[Record]:
         try:
-            records = objects.fields_of(path, objects.on_lines(path, lines), fields, {})
+            records = objects.values_at(path, objects.on_lines(path, lines), fields, routes())
             return [tuple(texts) for _, texts in records]
         except ReprotrainError:
             collections.deque(whole(), maxlen=0)  # it fails too, with the line's true number
@@ -126,11 +132,13 @@ class Dataset:
     def __init__(self, config: StreamConfig, task: str, fields: Sequence[Field]) -> None:
         self.name, self.fields = str(config.dataset).replace("{task}", task), fields
         try:
-            builder = hub_data.library().load_dataset_builder(self.name, config.subset)
+            builder = hub_data.builder_of(self.name, config.subset)
             self.rows = builder.as_streaming_dataset(config.split)
         except (OSError, ValueError) as error:
             raise ReprotrainError(f"Cannot open data.dataset={self.name}: {error}") from None
         self.files = [*map(str, (builder.config.data_files or {}).get(config.split, []))]
+        first = enumerate(builder.as_streaming_dataset(config.split).take(objects.SAMPLE), 1)
+        self.routes = objects.routes_to(Path(self.name), first, fields, {})
 
     def read(self, seed: int, epoch: int, state: Any) -> Iterator[Record]:
         self.rows.set_epoch(1 + int(order.draws(1, "files", seed, epoch)[0]) % 1_000_000)
@@ -152,15 +160,9 @@ class Dataset:
         return self.rows.num_shards, addresses, digest_of(local)
 
     def _record(self, row: dict[str, Any]) -> Record:
-        row = row["translation"] if isinstance(row.get("translation"), dict) else row
-        names, texts = list(row), []
-        for field in self.fields:
-            place = field.find(names)
-            if place is None or not isinstance(text := row[names[place]], str | None):
-                raise ReprotrainError(
-                    f"Set {field.key} to a column of text. {self.name} has: {', '.join(names)}."
-                )
-            texts.append(text or "")
+        [(_, texts)] = objects.values_at(
+            Path(self.name), iter([(0, row)]), self.fields, self.routes
+        )
         return tuple(texts)
 
 

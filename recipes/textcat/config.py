@@ -38,11 +38,13 @@ class EnsembleConfig:
 @dataclass(frozen=True)
 class LabelledConfig(TableConfig):
     text: Column = None
+    text_pair: Column = None  # a second text
     label: Column = None
+    ignore_case: bool | None = None  # of labels. None refuses two that differ only in that
     multilabel: bool | None = None  # None: true if JSON lists or scores show it
     separator: str = ","  # between the labels in one cell, if multilabel is true
     task_known: bool = not_for_readers(False)  # choose only among the labels of its own task
-    overflow: Literal["truncate", "error"] = "truncate"
+    overflow: Literal["auto", "truncate", "error"] = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,12 +60,12 @@ class GrowthConfig:
 
 @dataclass(frozen=True)
 class ClassifierConfig(Config):
-    data: LabelledConfig = LabelledConfig()
+    data: LabelledConfig = LabelledConfig(min_batches=20)
     model: EnsembleConfig = EnsembleConfig()
     batch_growth: GrowthConfig = GrowthConfig()
     trainer: TrainerConfig = TrainerConfig(epochs=10, batch_size=64, eval_batch_size=256, shards=2)
     optimizer: OptimizerConfig = OptimizerConfig(lr=5e-3)
-    schedule: ScheduleConfig = ScheduleConfig("linear", warmup_steps=20)
+    schedule: ScheduleConfig = ScheduleConfig("linear", warmup_steps=None)
     validation: ValidationConfig = ValidationConfig(metric="f1")
     run: RunConfig = RunConfig(procs="auto")
     checkpoint: CheckpointConfig = CheckpointConfig(keep=2)
@@ -77,7 +79,7 @@ class EncoderConfig(PretrainedConfig):
 
 @dataclass(frozen=True)
 class PretrainedClassifierConfig(FineTuningConfig):
-    data: LabelledConfig = LabelledConfig()
+    data: LabelledConfig = LabelledConfig(min_batches=10)
     model: EncoderConfig = EncoderConfig()
     trainer: TrainerConfig = TrainerConfig(epochs=5, eval_batch_size=64, shards=2, clip_norm=1.0)
     validation: ValidationConfig = ValidationConfig(metric="f1")

@@ -1,10 +1,6 @@
 """Labelled texts: the user's tables, the named data sets, and a generated one."""
 
-import contextlib
 import json
-import math
-import re
-import reprlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,41 +10,33 @@ from reprotrain.errors import suggestion
 from reprotrain.lines import read_lines
 
 from ..text import sources
-from ..text.cache import Notes, Skipped
+from ..text.accounting import Skipped
+from ..text.cache import Notes
 from ..text.corpus import Corpus
-from ..text.fields import TEXT_NAMES, Field
+from ..text.fields import Field, text_field
 from ..text.rows import Lines
 from ..text.synthetic import ADJECTIVES, NOUNS, VERBS, StableRandom
 from ..text.tables import read_table
-from ..text.vocabulary import normalized
 from . import label_lines
 from .config import LabelledConfig
+from .labels import Labels, census, labels_in
 
 LABEL_NAMES = (
-    "label",
-    "labels",
-    "category",
-    "categories",
-    "class",
-    "intent",
-    "cats",
-    "target",
-    "sentiment",
-    "topic",
-    "tag",
-    "tags",
+    "label labels category categories class intent cats target sentiment topic tag tags".split()
 )
 
 
 class Labelled(NamedTuple):
     line: int
-    text: str
-    labels: dict[str, float]
+    texts: list[str]  # one, or a pair
+    labels: Labels
 
 
 def fields_of(config: LabelledConfig) -> list[Field]:
+    """The texts, and then the label."""
+    pair = [Field("data.text_pair", config.text_pair, ())] if config.text_pair else []
     label = Field("data.label", config.label, LABEL_NAMES, is_label=True)
-    return [Field("data.text", config.text, TEXT_NAMES), label]
+    return [text_field(config.text), *pair, label]
 
 
 def find(config: LabelledConfig, split: str, task: str) -> Corpus[LabelledConfig] | None:
@@ -56,78 +44,40 @@ def find(config: LabelledConfig, split: str, task: str) -> Corpus[LabelledConfig
     return Corpus.of(source, config) if source else None
 
 
-def records(
-    corpus: Corpus[LabelledConfig], notes: Notes, whole_file: bool = False
-) -> Iterator[Labelled]:
+def records(corpus: Corpus[LabelledConfig], notes: Notes) -> Iterator[Labelled]:
+    return corpus.select(lambda notes: _all(corpus, notes), lambda r: " ".join(r.texts), notes)
+
+
+def _all(corpus: Corpus[LabelledConfig], notes: Notes) -> Iterator[Labelled]:
     source, config = corpus.source, corpus.settings
-    skipped = Skipped(notes, "rows with an empty label")
-
-    def labelled() -> Iterator[Labelled]:
-        lines = Lines(source.path, config.encoding)
-        if label_lines.holds_them(lines, fields_of(config), config):
-            rows = label_lines.read(lines, notes)
-        else:
-            rows = read_table(lines, fields_of(config), config, notes)
-        for line, (text, cell) in rows:
-            if isinstance(cell, str) and not cell.strip() and not config.multilabel:
-                skipped.add(line)
-            else:
-                yield Labelled(line, text, _labels_in(cell, config, f"{source.path}, line {line}"))
-
-    yield from labelled() if whole_file else source.select(labelled())
-    if source.part != "held":
-        skipped.report()
+    lines = Lines(source.path, config.encoding, config.sheet)
+    if label_lines.holds_them(lines, fields_of(config), config):
+        rows = label_lines.read(lines, notes)
+    else:
+        rows = read_table(lines, fields_of(config), config, notes)
+    unlabelled = Skipped("rows with an empty label", "See data.label and data.delimiter.")
+    blank = Skipped("rows with an empty text", "See data.text.")
+    for line, (*texts, cell) in rows:
+        labels = labels_in(cell, config, f"{source.path}, line {line}")
+        may_have_none = config.multilabel or (config.multilabel is None and str(cell).strip())
+        if unlabelled.keeps(line, labels or may_have_none) and blank.keeps(
+            line, "".join(texts).strip()
+        ):
+            yield Labelled(line, texts, labels)
+    for skipped in unlabelled, blank:
+        skipped.report(source, config, notes)
 
 
 def checked_labels(corpus: Corpus[LabelledConfig]) -> tuple[list[str], bool]:
     """The file's labels, and whether some row has more or less than one."""
-    labels, line = corpus.value(_all_labels)
-    path, known, multilabel = corpus.source.path, set(labels), corpus.settings.multilabel
-    if line and multilabel is False:
-        raise ReprotrainError(
-            f"{path}, line {line}: with data.multilabel=false, a row's labels must add up to 1."
-        )
-    for mark in (",", ";", "|") if multilabel is None else ():
-        joined = (x for x in labels if mark in x and {*map(str.strip, x.split(mark))} <= known)
-        if example := next(joined, None):
-            raise ReprotrainError(
-                f"{path}: '{example}' may be one label or several. Set data.multilabel=false, "
-                f"or data.multilabel=true \"data.separator='{mark}'\"."
-            )
-    return labels, bool(line)
+    labels, several, doubt = corpus.value(_census)
+    if doubt:
+        raise ReprotrainError(f"{corpus.source.path}: {doubt}")
+    return labels, several
 
 
-def _all_labels(corpus: Corpus[LabelledConfig]) -> tuple[list[str], int | None]:
-    """With the first line whose labels do not add up to 1."""
-    labels, several = set[str](), None
-    for record in records(corpus, {}, whole_file=True):
-        labels.update(record.labels)
-        if several is None and abs(math.fsum(record.labels.values()) - 1) > 0.02:
-            several = record.line
-    return sorted(labels), several
-
-
-def _is_json(cell: str, config: LabelledConfig) -> bool:
-    """With `multilabel=false`, "[0, 10]" is the name of a class, such as a range."""
-    is_numbers = config.multilabel is not False and re.fullmatch(r"\s*\[[\d\s,]*\]\s*", cell)
-    return bool(is_numbers or re.match(r'\s*[\[{]\s*"', cell))
-
-
-def _labels_in(cell: Any, config: LabelledConfig, where: str) -> dict[str, float]:
-    if isinstance(cell, str) and _is_json(cell, config):
-        with contextlib.suppress(ValueError, RecursionError):
-            cell = json.loads(cell, parse_int=str, parse_float=str)  # numbers keep their spelling
-    if isinstance(cell, str):
-        cell = cell.split(config.separator) if config.multilabel else label_lines.in_cell(cell)
-    with contextlib.suppress(AttributeError, TypeError, ValueError):
-        scores = dict.fromkeys(cell, 1.0) if isinstance(cell, list) else cell
-        labels = {normalized(str(k).strip()): float(v) for k, v in scores.items() if str(k).strip()}
-        if all(0 <= score <= 1 for score in labels.values()):
-            return labels
-    raise ReprotrainError(
-        f"{where}: a label is a name, a list of names, or an object of names and scores "
-        f"from 0 to 1, not {reprlib.repr(cell)}."
-    )
+def _census(corpus: Corpus[LabelledConfig]) -> tuple[list[str], bool, str]:
+    return census(((row.line, row.labels) for row in _all(corpus, {})), corpus.settings)
 
 
 def _named(name: str, split: str, task: str) -> Path | None:

@@ -1,6 +1,6 @@
 """A split as features, and batches of them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,21 +12,21 @@ from reprotrain import ReprotrainError
 from ..text import overflow
 from ..text.cache import Notes
 from ..text.corpus import Corpus, Rows, Tokenised
-from ..text.labels import header_doubts, report_unseen
+from ..text.labels import report_unseen
 from ..text.scripts import lacks_spaces
 from .config import LabelledConfig
-from .corpus import LABEL_NAMES, records
+from .corpus import Labelled, records
 from .features import ATTRIBUTES, Features, Featurizer, extended_bag, tokens_of
+from .labels import unlike_in_case
 
+SHARED_COLUMNS = {"size": "i", "text": "B", "labels": "i", "scores": "f"}
 _COLUMNS = {
     "attributes": "I",
     "pieces": "I",
     "piece counts": "i",
     "n-grams": "i",
     "n-gram weights": "f",
-    "text": "B",
-    "labels": "i",
-    "scores": "f",
+    **SHARED_COLUMNS,
 }
 
 
@@ -84,10 +84,10 @@ class Examples(Tokenised):
         arrays = corpus.arrays(_COLUMNS, _featurized, featurize, labels, max_len)
         super().__init__(corpus, arrays, lack="no labelled text")
         self.labels = labels
-        self.report_cut(arrays.notes["tokens"], max_len)
+        self.report_cut(arrays.columns[-4].values, max_len - 2, max_len)
 
     def __getitem__(self, index: int) -> Example:
-        *features, text, labels, scores = (column[index] for column in self.arrays.columns)
+        *features, _, text, labels, scores = (column[index] for column in self.arrays.columns)
         return Example(text.tobytes().decode(), labels, scores, Features(*features))
 
     def show(self, example: Example) -> str:
@@ -98,24 +98,9 @@ class Examples(Tokenised):
         counts = np.bincount(labels[(labels >= 0) & (scores > 0)], minlength=len(self.labels))
         return dict(zip(self.labels, counts.tolist(), strict=True))
 
-    def doubts(self) -> Iterator[str]:
-        counts = {label: count for label, count in self.label_counts().items() if count}
-        if len(self) >= 20 and len(counts) > len(self) / 2:
-            yield f"{len(self):,} texts have {len(counts):,} labels. Is data.label right?"
-        elif len(self) >= 20 and min(counts.values(), default=0) > 0.9 * len(self):
-            yield "all texts have the same labels. A list holds labels, not a 0 or 1 for each."
-        else:
-            first = [self.labels[label] for label in self[0].labels]
-            yield from header_doubts(counts, first, LABEL_NAMES, "set data.header=true")
-
-    def stats(self) -> dict[str, int]:
-        return {
-            key: self.arrays.notes.get(key, 0) for key in ("truncated", "tokens_cut", "skipped")
-        }
-
 
 def is_unspaced(corpus: Corpus[LabelledConfig]) -> bool:
-    return lacks_spaces(record.text for record in records(corpus, {}))
+    return lacks_spaces(text for record in records(corpus, {}) for text in record.texts)
 
 
 def extended_ngrams(
@@ -126,7 +111,7 @@ def extended_ngrams(
     unspaced: bool,
 ) -> Any:
     """Return the bag, with this corpus's most frequent new n-grams."""
-    texts = (tokens_of(record.text, unspaced)[: max_len - 2] for record in records(corpus, {}))
+    texts = (tokens_of(as_one(r.texts), unspaced)[: max_len - 2] for r in records(corpus, {}))
     return extended_bag(bag, texts, most)
 
 
@@ -137,45 +122,33 @@ def _featurized(
     labels: list[str],
     max_len: int,
 ) -> Rows:
-    for _, tokens, numbers, scores in labelled_tokens(
-        corpus, notes, labels, featurize.split, max_len
-    ):
-        yield *featurize(tokens), " ".join(tokens).encode(), numbers, scores
+    for record, numbers in numbered(corpus, notes, labels):
+        tokens = featurize.split(as_one(record.texts))
+        size, tokens = checked_size(corpus, record, len(tokens), max_len, 2), tokens[: max_len - 2]
+        yield *featurize(tokens), size, " ".join(tokens).encode(), numbers, record.labels.values()
 
 
-def labelled_tokens(
-    corpus: Corpus[LabelledConfig],
-    notes: Notes,
-    labels: list[str],
-    split: Callable[[str], list[Any]],
-    max_len: int,
-    marks: int = 2,
-) -> Iterator[tuple[str, list[Any], list[int], list[float]]]:
-    """Each text, its tokens cut to size, and its labels' numbers and scores."""
-    ids = {label: index for index, label in enumerate(labels)}
-    unseen: dict[str, int] = {}
-    blank, texts = list[int](), 0
-    notes.update(tokens=0, truncated=0, tokens_cut=0)
-    for line, text, scores in records(corpus, notes):
-        tokens = split(text)
-        if not text.strip():
-            blank.append(line)
-        if (cut := len(tokens) - (max_len - marks)) > 0:
-            if corpus.settings.overflow == "error":
-                where = f"{corpus.source.path}, line {line},"
-                raise overflow.too_long(where, len(tokens), max_len, marks)
-            notes["truncated"] += 1
-            notes["tokens_cut"] += cut
-        notes["tokens"] += len(tokens)
-        unseen = {label: line for label in scores if label not in ids} | unseen
-        numbers = [ids.get(label, -1) for label in scores]
-        yield text, tokens[: max_len - marks], numbers, [*scores.values()]
-        texts += 1
-    if blank and len(blank) == texts:
-        raise ReprotrainError(
-            f"{corpus.source.describe()}: every text is empty. Is data.text right?"
-        )
-    if blank:
-        warning = f"{len(blank):,} texts are empty, the first on line {blank[0]}."
-        notes.setdefault("warnings", []).append(warning)
+def as_one(texts: Sequence[str]) -> str:
+    """A pair is one text, with a token of its own in between."""
+    return " \u2016 ".join(texts)
+
+
+def numbered(
+    corpus: Corpus[LabelledConfig], notes: Notes, labels: list[str]
+) -> Iterator[tuple[Labelled, list[int]]]:
+    """Each record, with its labels' numbers."""
+    ids, unseen = {label: index for index, label in enumerate(labels)}, dict[str, int]()
+    for record in records(corpus, notes):
+        unseen = {label: record.line for label in record.labels if label not in ids} | unseen
+        yield record, [ids.get(label, -1) for label in record.labels]
+    for doubt in unlike_in_case([*labels, *unseen], corpus.settings):
+        raise ReprotrainError(f"{corpus.source.path}: {doubt}")
     report_unseen(notes, "labels", unseen)
+
+
+def checked_size(
+    corpus: Corpus[LabelledConfig], record: Labelled, size: int, max_len: int, marks: int
+) -> list[int]:
+    if size > max_len - marks and corpus.settings.overflow == "error":
+        raise overflow.too_long(f"{corpus.source.path}, line {record.line},", size, max_len, marks)
+    return [size]

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from reprotrain import ReprotrainError
-from reprotrain.log import warn_once
 
 from ..text import objects
 from ..text.cache import Notes
@@ -21,7 +20,7 @@ _IN_A_CELL = re.compile(rf"^{_CELL}([\t,;|]| +[,;|][^,;|]*$)|[\t,;|]{_CELL}\s*$"
 
 def holds_them(lines: Lines, fields: Sequence[Field], config: LabelledConfig) -> bool:
     """A table is one even if its labels have fastText's prefix."""
-    if config.delimiter or config.text or config.label or config.header:
+    if config.delimiter or config.text or config.text_pair or config.label or config.header:
         return config.delimiter == "space"
     if objects.holds_them(lines) or not (sample := [x[:10_000] for x in lines.sample(200)]):
         return False
@@ -29,12 +28,13 @@ def holds_them(lines: Lines, fields: Sequence[Field], config: LabelledConfig) ->
         return not best_merit(lines, fields).reveals_header
     if is_table(lines.path) or (best := best_merit(lines, fields)).reveals_header or best.evenness:
         return False
-    if 2 * len({line.split()[0] for line in sample if line.strip()}) > len(sample):
+    firsts, lasts = ({line.split()[at] for line in sample} for at in (0, -1))
+    may_end_in_one = 1 < sum(any(map(str.isalnum, word)) for word in lasts) <= len(firsts)
+    if 2 * len(firsts) > len(sample) or may_end_in_one:
         raise ReprotrainError(
-            f"{lines.path}: found no columns of texts and labels. Set data.delimiter to the mark "
-            "between them, or to `space` if each line begins with its label."
+            f"{lines.path}: found no columns of texts and labels. Put a tab between them and set "
+            "data.delimiter to it, or to `space` if each line begins with its label."
         )
-    warn_once(f"{lines.path}: taking each first word for a label. See data.delimiter=space.")
     return True
 
 

@@ -1,11 +1,11 @@
 """`model=pretrained`: the classifier as a fine-tuned transformer."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from reprotrain import order, to_device
+from reprotrain import order
 
 from ..pretrained.tokens import Inputs, Tokens
 from ..pretrained.trainer import FineTuning
@@ -17,10 +17,10 @@ from ..text.sources import unless_empty
 from ..text.vocabulary import normalized
 from .config import LabelledConfig, PretrainedClassifierConfig
 from .corpus import find
-from .data import Example, Examples, labelled_tokens, targets_of
+from .data import SHARED_COLUMNS, Example, Examples, as_one, checked_size, numbered, targets_of
 from .trainer import Classifier
 
-_COLUMNS = {"ids": "i", "text": "B", "labels": "i", "scores": "f"}
+_COLUMNS = {"ids": "i", "types": "i", **SHARED_COLUMNS}
 
 
 class Batch(NamedTuple):
@@ -29,25 +29,28 @@ class Batch(NamedTuple):
 
 
 class Texts(Examples):
-    """An example's features are its token ids."""
+    """An example's features are its tokens' ids and types."""
 
     def __init__(self, corpus: Corpus[LabelledConfig], tokens: Tokens, labels: list[str]) -> None:
         arrays = corpus.arrays(_COLUMNS, _tokenised, tokens, labels)
         Tokenised.__init__(self, corpus, arrays, lack="no labelled text")
         self.labels, self.lengths = labels, arrays.columns[0].lengths
-        self.report_cut(arrays.notes["tokens"], tokens.max_len)
+        marks = tokens.pair_marks if corpus.settings.text_pair else tokens.marks
+        self.report_cut(arrays.columns[2].values, tokens.max_len - marks, tokens.max_len)
 
     def __getitem__(self, index: int) -> Example:
-        ids, text, labels, scores = (column[index] for column in self.arrays.columns)
-        return Example(text.tobytes().decode(), labels, scores, ids)
+        ids, types, _, text, labels, scores = (column[index] for column in self.arrays.columns)
+        return Example(text.tobytes().decode(), labels, scores, (ids, types))
 
 
 def _tokenised(
     corpus: Corpus[LabelledConfig], notes: Notes, tokens: Tokens, labels: list[str]
 ) -> Rows:
-    found = labelled_tokens(corpus, notes, labels, tokens.of, tokens.max_len, tokens.marks)
-    for text, ids, numbers, scores in found:
-        yield tokens.marked(ids), " ".join(normalized(text).split()).encode(), numbers, scores
+    marks = tokens.pair_marks if corpus.settings.text_pair else tokens.marks
+    for record, numbers in numbered(corpus, notes, labels):
+        size = checked_size(corpus, record, tokens.size_of(record.texts), tokens.max_len, marks)
+        text = " ".join(normalized(as_one(record.texts)).split()).encode()
+        yield *tokens.cut(*record.texts), size, text, numbers, record.labels.values()
 
 
 class PretrainedClassifier(FineTuning, Classifier):
@@ -55,7 +58,8 @@ class PretrainedClassifier(FineTuning, Classifier):
 
     def prepare(self) -> Mapping[str, Any]:
         note_synthetic(self.config.data, "banking77")
-        return self._base_assets() | self._labels_of_tasks()
+        assets = self._base_assets("SEQ_CLS", self._labels_of_tasks({})["labels"])
+        return assets | self._labels_of_tasks(assets)
 
     def build_model(self) -> Any:
         kind = "multi" if self.assets["multilabel"] else "single"
@@ -66,7 +70,7 @@ class PretrainedClassifier(FineTuning, Classifier):
         corpus, labels = find(self.config.data, split, self.task), self.assets["labels"]
         return unless_empty(lambda: Texts(corpus, self._base.tokens, labels)) if corpus else None
 
-    def batches(self, data: Any, epoch: int) -> Iterable[Sequence[int]]:
+    def _one_pass(self, data: Any, epoch: int) -> Any:
         size = self.config.trainer.batch_size
         return order.bucketed(data.lengths, self.config.seed, epoch, batch_size=size)
 
@@ -92,9 +96,8 @@ class PretrainedClassifier(FineTuning, Classifier):
         targets = batch.targets[:, self._columns(model)]
         return self._loss(self._logits(model, batch), targets, self.config.model.label_smoothing)
 
-    def predict(self, model: Any, inputs: list[str]) -> list[dict[str, Any]]:
-        tokens = self._base.tokens
-        texts, policy = [*map(tokens.of, inputs)], self.config.data.overflow
-        overflow.check_inputs([*map(len, texts)], tokens.max_len, policy, tokens.marks)
-        batches = (self.collate([Example("", [], [], tokens.marked(ids))]) for ids in texts)
-        return [self._prediction_for(model, to_device(batch, self.device)) for batch in batches]
+    def _features(self, rows: list[Sequence[str]]) -> Iterator[Any]:
+        tokens, data = self._base.tokens, self.config.data
+        marks = tokens.pair_marks if data.text_pair else tokens.marks
+        overflow.check_inputs([*map(tokens.size_of, rows)], tokens.max_len, data.overflow, marks)
+        return (tokens.cut(*texts) for texts in rows)

@@ -1,14 +1,17 @@
-"""Accuracy, F1, and the table by label."""
+"""Accuracy, F1, and where the classifier goes wrong."""
 
+import collections
+import itertools
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
+import numpy as np
 from torch import Tensor
 
-from reprotrain.tables import format_table
+from reprotrain.findings import Confusion, Findings, Mistake, class_metrics
 
-_COLUMNS = ("precision", "recall", "f1", "examples")
-_SHOWN = 30
+_UNSEEN = "(unseen)"
 
 
 def scores(chosen: Tensor, gold: Tensor, labels: Sequence[str]) -> dict[str, float]:
@@ -17,29 +20,52 @@ def scores(chosen: Tensor, gold: Tensor, labels: Sequence[str]) -> dict[str, flo
     Accuracy needs all of an example's labels right. `f1` is the mean over the labels
     that occur or are chosen.
     """
-    hits, given, wanted = (mask.sum(0).tolist() for mask in (chosen & gold, chosen, gold))
-    table = {
-        label: (hit / max(1, n), hit / max(1, due), 2 * hit / (n + due), due)
-        for label, hit, n, due in zip([*labels, "(unseen)"], hits, given, wanted, strict=True)
-        if n + due
-    }
+    totals = _sums(chosen, gold).sum(0, np.int64)
+    return _scores_of(totals) | class_metrics(_confusion(chosen, gold, labels))
+
+
+def findings(
+    chosen: Tensor, gold: Tensor, misses: Tensor, texts: Sequence[str], labels: Any, metric: str
+) -> Findings:
+    """`misses` says how far each example's scores are from its targets."""
+    metric = metric if metric in ("accuracy", "micro_f1") else "f1"
+    rows = zip(misses.tolist(), texts, _names(gold, labels), _names(chosen, labels), strict=True)
+    mistakes = [
+        Mistake(miss, {"text": text, "due": ", ".join(due), "given": ", ".join(given)})
+        for miss, text, due, given in rows
+        if due != given
+    ]
+    sums, confusion = _sums(chosen, gold), _confusion(chosen, gold, labels)
+    return Findings(metric, sums, lambda totals: _scores_of(totals)[metric], mistakes, confusion)
+
+
+def _sums(chosen: Tensor, gold: Tensor) -> Any:
+    """For each example: 1, whether it is right, each label's hit, and how often it is named."""
+    given, due = chosen.numpy().astype(np.int8), gold.numpy().astype(np.int8)
+    is_right = (given == due).all(1, keepdims=True)
+    return np.hstack([np.ones_like(is_right), is_right, given & due, given + due])
+
+
+def _scores_of(totals: Any) -> dict[str, float]:
+    hits, named = np.split(totals[2:], 2)
+    each = (2 * hits[named > 0] / named[named > 0]).tolist() or [0.0]
     return {
-        "accuracy": int((chosen == gold).all(1).sum()) / len(gold),
-        "f1": statistics.fmean([row[2] for row in table.values()] or [0.0]),
-        "micro_f1": 2 * sum(hits) / max(1, sum(given) + sum(wanted)),
-        **{
-            f"{k}:{label}": v
-            for label, row in table.items()
-            for k, v in zip(_COLUMNS, row, strict=True)
-        },
+        "accuracy": float(totals[1] / totals[0]),
+        "f1": statistics.fmean(each),
+        "micro_f1": float(2 * hits.sum() / max(1, named.sum())),
     }
 
 
-def label_table(metrics: Mapping[str, float]) -> str:
-    labels = [name.removeprefix("f1:") for name in metrics if name.startswith("f1:")]
-    note = ""
-    if len(labels) > _SHOWN:
-        note = f"\nThese are the weakest of {len(labels)} labels. result.json has them all."
-        labels = sorted(labels, key=lambda label: metrics[f"f1:{label}"])[:10]
-    rows = [[label, *(metrics[f"{column}:{label}"] for column in _COLUMNS)] for label in labels]
-    return format_table([["label", *_COLUMNS], *rows]) + note
+def _confusion(chosen: Tensor, gold: Tensor, labels: Sequence[str]) -> Confusion:
+    """Of several labels, those that were missed are paired with those given in their place."""
+    pairs = collections.Counter[Any]()
+    for due, given in zip(_names(gold, labels), _names(chosen, labels), strict=True):
+        pairs.update((label, label) for label in due if label in given)
+        missed, extra = ([x for x in a if x not in b] for a, b in ((due, given), (given, due)))
+        pairs.update(itertools.zip_longest(missed, extra))
+    return pairs
+
+
+def _names(mask: Tensor, labels: Sequence[str]) -> Iterator[list[str]]:
+    names = [*labels, _UNSEEN]
+    return ([names[at] for at in np.flatnonzero(row)] for row in mask.numpy())

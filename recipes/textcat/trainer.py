@@ -12,22 +12,26 @@ from torch.distributions import Bernoulli, Categorical, Distribution
 from torch.nn import functional as F
 
 from reprotrain import ReprotrainError, Trainer, order, to_device
-from reprotrain.lines import read_lines
+from reprotrain.findings import Findings, class_table
 from reprotrain.log import log
 
 from ..text import overflow
+from ..text.batching import enough_batches
 from ..text.derived import from_assets
+from ..text.inputs import Input, holds_a_table, placed, read_rows
 from ..text.labels import grown_labels
 from ..text.output import note_synthetic, suggest_next
+from ..text.rows import Lines
 from ..text.sources import unless_empty
-from ..text.tables import is_table, read_table
 from .config import ClassifierConfig
 from .corpus import checked_labels, fields_of, find
-from .data import Batch, Example, Examples, batch_of, extended_ngrams, is_unspaced
+from .data import Batch, Example, Examples, as_one, batch_of, extended_ngrams, is_unspaced
 from .features import Featurizer
 from .label_lines import MARKED
 from .model import Ensemble
-from .scores import label_table, scores
+from .scores import findings, scores
+
+Scored = tuple[float, Tensor, Tensor, Tensor]  # summed loss; labels chosen and due; how far off
 
 
 class Classifier(Trainer):
@@ -39,7 +43,7 @@ class Classifier(Trainer):
         note_synthetic(self.config.data, "banking77")
         model, known = self.config.model, self.assets.get("bag", {})
         bag = {key: list(map(int, known.get(key, []))) for key in ("hashes", "counts", "totals")}
-        labels = self._labels_of_tasks()
+        labels = self._labels_of_tasks(self.assets)
         found = (find(self.config.data, "train", task) for task in self.config.trainer.tasks)
         corpora = [corpus for corpus in found if corpus]
         unspaced = self.assets.get("unspaced", False) or any(
@@ -50,13 +54,13 @@ class Classifier(Trainer):
         script = {"unspaced": True} if unspaced else {}
         return labels | script | {"bag": {k: np.array(v, np.uint32) for k, v in bag.items()}}
 
-    def _labels_of_tasks(self) -> dict[str, Any]:
+    def _labels_of_tasks(self, known: Mapping[str, Any]) -> dict[str, Any]:
         labels, multilabel = {}, self.config.data.multilabel or self.assets.get("multilabel", False)
         for task in self.config.trainer.tasks:
             if corpus := find(self.config.data, "train", task):
                 labels[task], several = checked_labels(corpus)
                 multilabel = multilabel or several
-        grown = grown_labels(self.assets, labels)
+        grown = grown_labels(known, labels)
         if len(grown["labels"]) < (1 if multilabel else 2):
             raise ReprotrainError(
                 f"The training data has only the labels {grown['labels']}. Is data.label right?"
@@ -84,6 +88,9 @@ class Classifier(Trainer):
         )
 
     def batches(self, data: Examples, epoch: int) -> Iterable[Sequence[int]]:
+        return enough_batches(self.config, epoch, lambda number: self._one_pass(data, number))
+
+    def _one_pass(self, data: Examples, epoch: int) -> Any:
         growth, full = self.config.batch_growth, self.config.trainer.batch_size
         if growth.start is None:
             return super().batches(data, epoch)
@@ -136,36 +143,48 @@ class Classifier(Trainer):
             return logits.sigmoid(), logits.sigmoid() >= self.config.model.threshold
         return logits.softmax(1), F.one_hot(logits.argmax(1), logits.shape[1]).bool()
 
-    def eval_step(self, model: Ensemble, batch: Batch) -> tuple[float, Tensor, Tensor]:
+    def eval_step(self, model: Ensemble, batch: Batch) -> Scored:
         logits, targets = self._deciding_logits(model, batch), batch.targets
         chosen = torch.zeros_like(targets, dtype=torch.bool)
-        chosen[:, self._choices(model)] = self._decide(logits)[1]
+        values, chosen[:, self._choices(model)] = self._decide(logits)
         likeliest = F.one_hot(targets.argmax(1), targets.shape[1]).bool()
         gold = targets >= 0.5 if self.assets["multilabel"] else likeliest
         loss = self._loss(logits, targets[:, self._choices(model)]).item() * len(targets)
-        return loss, chosen.cpu(), gold.cpu()
+        misses = (values - targets[:, self._choices(model)]).abs().sum(1)
+        return loss, chosen.cpu(), gold.cpu(), misses.cpu()
 
-    def score(self, outputs: list[tuple[float, Tensor, Tensor]]) -> dict[str, float]:
-        losses, chosen, gold = zip(*outputs, strict=True)
+    def score(self, outputs: list[Scored]) -> dict[str, float]:
+        losses, chosen, gold, _ = zip(*outputs, strict=True)
         loss = math.fsum(losses) / sum(map(len, gold))
         return {"loss": loss, **scores(torch.cat(chosen), torch.cat(gold), self.assets["labels"])}
 
-    def read_inputs(self, path: Path) -> Iterator[str]:
-        data = self.config.data
-        if not is_table(path):
-            return (MARKED.sub("", line) for line in read_lines(path, data.encoding))
-        try:
-            records = list(read_table(path, fields_of(data), data))
-        except ReprotrainError:  # it need not have labels
-            records = list(read_table(path, fields_of(data)[:1], data))
-        return (values[0] for _, values in records)
+    def _reprotrain_findings(
+        self, model: Any, outputs: list[Scored], examples: list[Any]
+    ) -> Findings:
+        chosen, gold, misses = (torch.cat(column) for column in [*zip(*outputs, strict=True)][1:])
+        texts, metric = [example.text for example in examples], self.config.validation.metric
+        return findings(chosen, gold, misses, texts, self.assets["labels"], metric)
 
-    def predict(self, model: Ensemble, inputs: list[str]) -> list[dict[str, Any]]:
-        texts, max_len = [*map(self._featurize.split, inputs)], self.config.model.max_len
+    def read_inputs(self, path: Path) -> Iterator[Input]:
+        data = self.config.data
+        lines, (*texts, label) = Lines(path, data.encoding, data.sheet), fields_of(data)
+        if data.text_pair or holds_a_table(lines, texts):
+            return read_rows(lines, texts, label, data)
+        return (Input(MARKED.sub("", line), row) for row, line in enumerate(lines, 1))
+
+    def predict(self, model: Any, inputs: list[Any]) -> list[dict[str, Any]]:
+        """An input is a text or, with `data.text_pair`, two of them."""
+        rows = [[x, *getattr(x, "more", ())] if isinstance(x, str) else x for x in inputs]
+        if any(len(texts) != 1 + bool(self.config.data.text_pair) for texts in rows):
+            raise ReprotrainError("With data.text_pair an input is two texts, and else one.")
+        batches = (self.collate([Example("", [], [], each)]) for each in self._features(rows))
+        answers = (self._prediction_for(model, to_device(b, self.device)) for b in batches)
+        return [*map(placed, inputs, answers)]
+
+    def _features(self, rows: list[Sequence[str]]) -> Iterator[Any]:
+        texts, max_len = [self._featurize.split(as_one(r)) for r in rows], self.config.model.max_len
         overflow.check_inputs([*map(len, texts)], max_len, self.config.data.overflow)
-        examples = (Example("", [], [], self._featurize(each[: max_len - 2])) for each in texts)
-        batches = (to_device(self.collate([example]), self.device) for example in examples)
-        return [self._prediction_for(model, batch) for batch in batches]
+        return (self._featurize(tokens[: max_len - 2]) for tokens in texts)
 
     def _prediction_for(self, model: Ensemble, batch: Batch) -> dict[str, Any]:
         """For one text at a time, so that its scores owe nothing to its neighbours."""
@@ -179,6 +198,8 @@ class Classifier(Trainer):
 
     def on_finish(self, model: Ensemble, result: Mapping[str, Any]) -> None:
         if metrics := result["metrics"]["test"] or result["metrics"]["valid"]:
-            log.info(label_table(metrics))
+            log.info(class_table(metrics))
         data = self.eval_data("test") or self.eval_data("valid")
-        suggest_next(result, data[0].text[:200] if data else None)
+        suggest_next(
+            result, data[0].text[:200] if data and not self.config.data.text_pair else None
+        )

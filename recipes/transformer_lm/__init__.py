@@ -1,4 +1,4 @@
 """Causal and bidirectional transformer language models."""
 
 # It is recorded with each run, and rises whenever a result of this recipe changes.
-ARITHMETIC = 3
+ARITHMETIC = 4

@@ -75,13 +75,13 @@ class GenerationConfig:
 
 @dataclass(frozen=True)
 class LanguageModelConfig(Config):
-    data: TextConfig = TextConfig()
+    data: TextConfig = TextConfig(min_batches=20)
     vocabulary: WordsConfig = WordsConfig()
     model: TransformerConfig = TransformerConfig()
     generation: GenerationConfig = GenerationConfig()
     trainer: TrainerConfig = TrainerConfig(epochs=5, shards=2, clip_norm=1.0)
     optimizer: OptimizerConfig = OptimizerConfig(lr=3e-3, betas=(0.9, 0.99), weight_decay=0.1)
-    schedule: ScheduleConfig = ScheduleConfig("linear", warmup_steps=100)
+    schedule: ScheduleConfig = ScheduleConfig("linear", warmup_steps=None)
     run: RunConfig = RunConfig(procs="auto")
     checkpoint: CheckpointConfig = CheckpointConfig(keep=3)
 

@@ -11,9 +11,10 @@ from reprotrain import ReprotrainError
 from reprotrain.lines import MAX_RECORD, read_lines, too_long
 
 from ..text import sources
+from ..text.accounting import Skipped
 from ..text.cache import Notes
 from ..text.corpus import Corpus, files_in
-from ..text.fields import TEXT_NAMES, Field
+from ..text.fields import text_field
 from ..text.synthetic import ADJECTIVES, NOUNS, PREPOSITIONS, VERBS, StableRandom
 from ..text.tables import is_table, read_table
 from ..text.vocabulary import empty_vocabulary, extended, normalized
@@ -38,12 +39,17 @@ def texts(corpus: Corpus[TextConfig], notes: Notes) -> Iterator[Text]:
     """Yield the documents or, of a stream, the lines."""
     source = corpus.source
     if corpus.settings.document != "stream":
-        return source.select(text for text in _all(corpus, notes) if text[2].strip())
+        return corpus.select(
+            lambda notes: (text for text in _all(corpus, notes) if text[2].strip()),
+            lambda text: text[2],
+            notes,
+        )
     if source.part == "all":
         return _all(corpus, notes)
     # A stream holds out its end, since its lines belong together.
-    border = (1 - source.share) * sum(len(text) + 1 for _, _, text in _all(corpus, notes))
-    ends = itertools.accumulate(len(text) + 1 for _, _, text in _all(corpus, notes))
+    share = sources.USUAL_SHARE if source.share == "auto" else source.share
+    border = (1 - share) * sum(len(text) + 1 for _, _, text in _all(corpus, {}))
+    ends = itertools.accumulate(len(text) + 1 for _, _, text in _all(corpus, {}))
     held = source.part == "held"
     return (
         text for text, end in zip(_all(corpus, notes), ends, strict=True) if (end > border) == held
@@ -72,16 +78,18 @@ def _learned(
 
 
 def _all(corpus: Corpus[TextConfig], notes: Notes) -> Iterator[Text]:
-    config = corpus.settings
+    config, skipped = corpus.settings, Skipped("rows with an empty text", "See data.text.")
     for path in corpus.files:
         if is_table(path) or config.text is not None:
-            records = read_table(path, [Field("data.text", config.text, TEXT_NAMES)], config, notes)
-            yield from ((path, line, text) for line, (text,) in records)
+            for line, (text,) in read_table(path, [text_field(config.text)], config, notes):
+                if config.document == "stream" or skipped.keeps(line, text.strip()):
+                    yield path, line, text
         elif config.document == "file":
             yield path, 1, whole_text(path, config.encoding)
         else:
             lines = enumerate(read_lines(path, config.encoding), 1)
             yield from ((path, number, text) for number, text in lines)
+    skipped.report(corpus.source, config, notes)
 
 
 def whole_text(path: Path, encoding: str | None) -> str:

@@ -11,6 +11,8 @@ import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
+from reprotrain.log import warn_once
+
 from ..text import overflow
 from ..text.batching import padded
 from ..text.cache import Notes
@@ -69,12 +71,14 @@ class Pieces(Tokenised):
             raise corpus.source.empty("no text")
         offsets = offsets[[0, -1]] if stream else offsets
         self.starts, self.lengths = offsets[:-1], np.diff(offsets)
-        excess = self.lengths[self.lengths > self.max_len] - self.max_len
-        if policy == "window" and len(excess):
+        room = self.max_len - 2 if policy == "truncate" else overflow.NO_LIMIT
+        sizes = [int(offsets[-1]) - self.documents] if stream else self.lengths - 2
+        self.report_cut(sizes, room, self.max_len, can_window=True)
+        if policy == "window" and self.lengths.max() > self.max_len:
             self.starts, self.lengths = _windows(self.starts, self.lengths, self.max_len)
-            excess = excess[:0]
-        self.truncated, self.tokens_cut = len(excess), int(excess.sum())
-        self.report_cut(int(offsets[-1]) - 2 * self.documents, self.max_len, can_window=True)
+        if (share := np.mean(arrays.columns[0].values[:1_000_000] == UNKNOWN)) > 0.3:
+            where, cure = self.source.describe(), "Try vocabulary.tokens=subwords."
+            warn_once(f"{where}: {share:.0%} of the tokens are unknown. {cure}")
         self.whole = self.lengths <= self.max_len
         np.minimum(self.lengths, self.max_len, out=self.lengths)
         content = json.dumps([arrays.digest, arrays.notes["forms"]])
@@ -96,20 +100,12 @@ class Pieces(Tokenised):
     def show(self, piece: Piece) -> str:
         return shown(self.words, piece)
 
-    def doubts(self) -> Iterator[str]:
-        if (share := np.mean(self.arrays.columns[0].values[:1_000_000] == UNKNOWN)) > 0.3:
-            yield f"{share:.0%} of the tokens are unknown. Try vocabulary.tokens=subwords."
-
     def digest(self) -> str:
         return self._digest
 
     def stats(self) -> dict[str, int]:
-        return {
-            "documents": self.documents,
-            "tokens": int(self.lengths.sum()) - len(self),  # those that are predicted
-            "truncated": self.truncated,
-            "tokens_cut": self.tokens_cut,
-        }
+        predicted = int(self.lengths.sum()) - len(self)
+        return {"documents": self.documents, "tokens": predicted, **super().stats()}
 
 
 def _tokenised(

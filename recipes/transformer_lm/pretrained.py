@@ -1,37 +1,36 @@
 """`model=pretrained`: a fine-tuned causal language model."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import copy
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.distributions import Categorical
-from torch.nn import functional as F
 
 from reprotrain import ReprotrainError, order
 
-from ..pretrained.hub import library
 from ..pretrained.tokens import Inputs, Tokens
 from ..pretrained.trainer import FineTuning
 from ..text import overflow
+from ..text.batching import padded
 from ..text.derived import from_assets
+from ..text.inputs import Input, placed
 from ..text.output import note_synthetic
 from ..text.sources import unless_empty
 from ..text.vocabulary import SPECIALS, START, Vocabulary
+from .chats import NO_TARGET, Chats, Messages, Targets, chats_in, holds_chats, rendered, shown
 from .config import PretrainedLanguageModelConfig, TransformerConfig
 from .corpus import find
-from .data import Piece, Pieces
-from .generation import choose, numbered
+from .data import Pieces
+from .generation import numbered
 from .trainer import LanguageModel
-
-_PADDING = -100  # a target that `cross_entropy` passes over
-_CACHE_NAMES = "cache", "past_key_values"  # `transformers` has renamed it
 
 
 class Batch(NamedTuple):
-    inputs: Inputs
-    following: Tensor  # [B, T], the token after each
+    inputs: Inputs  # with the labels
     targets: int
 
 
@@ -73,72 +72,124 @@ class PretrainedLanguageModel(FineTuning, LanguageModel):
 
     def prepare(self) -> Mapping[str, Any]:
         note_synthetic(self.config.data, "tinyshakespeare")
-        return self._base_assets()
+        corpora = (find(self.config.data, "train", task) for task in self.config.trainer.tasks)
+        is_chat = any(
+            corpus and holds_chats(corpus.files[0], corpus.settings) for corpus in corpora
+        )
+        return self._base_assets("CAUSAL_LM") | ({"chat": True} if is_chat else {})
 
     @from_assets
     def _words(self) -> ModelsWords:
         return ModelsWords(self._base.tokens, self.config.data.document == "stream")
 
+    @property
+    def tokenizer(self) -> Any:
+        """For an export, which begins a text as training did."""
+        tokens = self._base.tokens
+        if tokens.before or self.assets.get("chat") or self.config.data.document == "stream":
+            return tokens.tokenizer
+        tokenizer = copy.deepcopy(tokens.tokenizer)
+        tokenizer.bos_token, tokenizer.add_bos_token = (
+            tokenizer.bos_token or tokenizer.eos_token,
+            True,
+        )
+        return tokenizer
+
     def build_model(self) -> Any:
-        architecture = self._base.architecture
-        # An encoder such as RoBERTa would load too, and see each token that it is to predict.
-        is_encoder = type(architecture) in library("transformers").MODEL_FOR_MASKED_LM_MAPPING
-        if is_encoder and not getattr(architecture, "is_decoder", False):
-            raise ReprotrainError(
-                f"transformer_lm needs a causal model, such as distilbert/distilgpt2, and "
-                f"{self.config.model.name} reads in both directions."
-            )
         return self._build("CAUSAL_LM")
 
-    def eval_data(self, split: str) -> Pieces | None:
-        corpus = find(self.config.data, split, self.task)
-        sizes = TransformerConfig(max_len=self._base.tokens.max_len)
+    def eval_data(self, split: str) -> Any:
+        corpus, tokens = find(self.config.data, split, self.task), self._base.tokens
+        if corpus and holds_chats(corpus.files[0], corpus.settings):
+            return unless_empty(lambda: Chats(corpus, tokens))
+        sizes = TransformerConfig(max_len=tokens.max_len)
         return unless_empty(lambda: Pieces(corpus, self._words, sizes)) if corpus else None
 
-    def collate(self, examples: list[Piece]) -> Any:
-        rows = [self._words.models_ids[piece.ids] for piece in examples]
-        inputs = self._base.tokens.inputs([row[:-1] for row in rows])
-        following = self._base.tokens.inputs([row[1:] for row in rows])["input_ids"]
-        present = inputs["attention_mask"].bool()
-        return Batch(inputs, following.masked_fill(~present, _PADDING), int(present.sum()))
+    def collate(self, examples: list[Any]) -> Any:
+        """Padding goes on the right, where no causal model sees it, with a mask or without."""
+        rows = [
+            each if isinstance(each, Targets) else Targets(*[self._words.models_ids[each.ids]] * 2)
+            for each in examples
+        ]
+        inputs = self._base.tokens.inputs([[row.ids] for row in rows], side="right")
+        labels = padded([row.labels for row in rows])[0]
+        labels = labels.masked_fill(inputs["attention_mask"] == 0, NO_TARGET)
+        return Batch(inputs | {"labels": labels}, int((labels[:, 1:] != NO_TARGET).sum()))
 
     def loss(self, model: Any, batch: Any) -> Tensor:
-        logits = self._forward(model, batch.inputs)
-        return F.cross_entropy(logits.flatten(0, 1), batch.following.flatten())
+        """The model's own, with any term that it adds, such as its experts' balance."""
+        loss: Tensor = self._outputs(model, batch.inputs).loss
+        return loss
 
     def distribution(self, model: Any, batch: Any) -> Categorical | None:
         if self.config.trainer.ewc_fisher != "model":
             return None
-        return Categorical(logits=self._forward(model, batch.inputs))
+        is_target = batch.inputs["labels"][:, 1:] != NO_TARGET
+        return Categorical(logits=self._forward(model, batch.inputs)[:, :-1][is_target][None])
 
-    def predict(self, model: Any, inputs: list[str]) -> list[str]:
-        tokens = self._base.tokens
-        prompts = [*map(tokens.of, inputs)]
-        overflow.check_inputs([*map(len, prompts)], tokens.max_len, self.config.data.overflow)
+    def _shown(self, piece: Any) -> str:
+        is_chat = isinstance(piece, Targets)
+        return shown(self._base.tokens, piece) if is_chat else super()._shown(piece)
+
+    def read_inputs(self, path: Path) -> Iterable[Any]:
+        if not (self.assets.get("chat") and holds_chats(path, self.config.data, False)):
+            return super().read_inputs(path)
+        chats = enumerate(chats_in(path, self.config.data, {}), 1)
+        return (Input("", row, chat.name, [chat.messages]) for row, chat in chats)
+
+    def predict(self, model: Any, inputs: list[Any]) -> list[Any]:
+        """Continue each text. After training on chats, answer it, or a list of messages."""
+        tokens, is_chat = self._base.tokens, self.assets.get("chat")
+        if is_chat:
+            texts = [rendered(tokens, _awaiting_an_answer(each), True) for each in inputs]
+            prompts = [tokens.of(text) for text in texts]
+        else:
+            texts, start = inputs, [int(self._words.models_ids[START])]
+            is_stream = self.config.data.document == "stream"  # whose texts had no start
+            first = tokens.before or ([] if is_stream else start)
+            prompts = [[*first, *tokens.of(text)] or start for text in texts]
+        overflow.check_inputs([*map(len, prompts)], tokens.max_len, self.config.data.overflow, 1)
         outputs = []
-        for prompt, ids in zip(numbered(inputs), prompts, strict=True):
-            key = "sample", self.config.seed, ascii(prompt), prompt.repeat
-            added = self._sampled(model, ids, order.draws(self.config.generation.tokens, *key))
-            outputs.append(tokens.tokenizer.decode([*ids, *added]))
+        for given, prompt, ids in zip(inputs, numbered(texts), prompts, strict=True):
+            [seed] = order.draws(1, "sample", self.config.seed, ascii(prompt), prompt.repeat)
+            added, decode = self._generated(model, ids, int(seed)), tokens.tokenizer.decode
+            # Decoded alone, a first piece would lose its space.
+            text = decode([*ids, *added]).removeprefix(decode(ids))
+            outputs.append(placed(given, text.strip() if is_chat else prompt + text))
         return outputs
 
-    def _sampled(self, model: Any, prompt: Sequence[int], draws: Iterable[Any]) -> list[int]:
-        """The model sees the end of a text that is too long."""
-        tokens = self._base.tokens
-        ids = [*tokens.before, *prompt] or [int(self._words.models_ids[START])]
-        given, cache = len(ids), dict[str, Any]()
-        fresh = held = min(given, tokens.max_len - 1)  # still to be read, and in the context
-        for draw in draws:
-            inputs = torch.tensor([ids[-fresh:]], device=self.device)
-            mask = inputs.new_ones(1, held)
-            output = model(inputs, attention_mask=mask, use_cache=True, **cache)
-            logits = output.logits[0, -1, : len(tokens.tokenizer)]
-            token = choose(logits, int(draw) / 2**64, self.config.generation)
-            if token == tokens.tokenizer.eos_token_id:
-                break
-            ids.append(token)
-            cache = {name: value for name, value in output.items() if name in _CACHE_NAMES}
-            fresh, held = 1, held + 1
-            if held >= tokens.max_len:  # start again from the later half
-                cache, fresh, held = {}, tokens.max_len // 2, tokens.max_len // 2
-        return ids[given:]
+    def _generated(self, model: Any, prompt: list[int], seed: int) -> list[int]:
+        """The model sees the end of a text that is too long, and later its last half."""
+        tokens, config = self._base.tokens, self.config.generation
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.default_generators[self.device.index].manual_seed(seed)
+        options = {"temperature": config.temperature, "top_k": config.top_k or 0}
+        options = options if config.temperature else {}
+        if getattr(model.config, "output_router_logits", False):  # a loss, on which it can fail
+            options["output_router_logits"] = False
+        ends, added = np.atleast_1d(model.generation_config.eos_token_id), list[int]()
+        held = tokens.max_len - 1
+        while len(added) < config.tokens:
+            ids = torch.tensor([[*prompt, *added][-held:]], device=self.device)
+            with self._base.explaining():
+                [row] = model.generate(
+                    input_ids=ids,
+                    attention_mask=torch.ones_like(ids),
+                    max_new_tokens=min(config.tokens - len(added), tokens.max_len - ids.shape[1]),
+                    do_sample=config.temperature > 0,
+                    pad_token_id=tokens.padding,
+                    **options,
+                )
+            added += row[ids.shape[1] :].tolist()
+            held = tokens.max_len // 2
+            if added[-1] in ends:
+                return added[:-1]
+        return added
+
+
+def _awaiting_an_answer(given: Any) -> Messages:
+    [chat] = getattr(given, "more", ()) or [given]
+    if isinstance(chat, str):
+        return [{"role": "user", "content": str(chat)}]
+    return list(chat[:-1] if chat[-1]["role"] == "assistant" else chat)

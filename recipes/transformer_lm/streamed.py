@@ -15,7 +15,7 @@ from reprotrain.lines import read_lines
 from ..text import overflow, streamed, streamed_records
 from ..text.batching import in_batches_of_like_length
 from ..text.blocks import is_plain
-from ..text.fields import TEXT_NAMES, Field
+from ..text.fields import Field, text_field
 from ..text.sources import unless_empty
 from ..text.streamed_records import Record, Records, corpus_files
 from ..text.tables import is_table
@@ -39,7 +39,7 @@ class StreamedLanguageModel(LanguageModel):
         for task in self.config.trainer.tasks:
             records = self._records(task)
             sample = streamed.Sample.of(records, self.config.data)
-            assets = streamed.with_stream(assets, task, records, sample)
+            assets = streamed.with_stream(assets, task, records, sample, self.config.data)
             texts = functools.partial(itertools.chain.from_iterable, sample.rest)
             words = with_listed(words, config) if config.file else extended(words, texts, config)
         return {**assets, "vocabulary": words}
@@ -50,7 +50,7 @@ class StreamedLanguageModel(LanguageModel):
             self._pool,
             functools.partial(shown, self._words),
             streamed.held_out(self.assets, self.task),
-            self.config.data.pool,
+            self.config.data,
             self.config.seed,
         )
 
@@ -67,7 +67,7 @@ class StreamedLanguageModel(LanguageModel):
 
     def _records(self, task: str) -> Records:
         data = self.config.data
-        field = Field("data.text", data.text, TEXT_NAMES)
+        field = text_field(data.text)
         return streamed_records.locate(
             data, task, [field], lambda root: [_piece(p, field, data) for p in corpus_files(root)]
         )

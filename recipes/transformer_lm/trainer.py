@@ -9,18 +9,24 @@ import torch
 from torch import Tensor
 from torch.distributions import Categorical
 
-from reprotrain import ReprotrainError, Trainer, order
+from reprotrain import ReprotrainError, Trainer, order, to_device
+from reprotrain.findings import Findings, Mistake
 from reprotrain.log import log
 
 from ..text import overflow
+from ..text.batching import enough_batches
 from ..text.derived import from_assets
+from ..text.fields import text_field
+from ..text.inputs import placed, read_rows
 from ..text.output import note_synthetic, suggest_next
+from ..text.rows import Lines
 from ..text.sources import unless_empty
+from ..text.tables import is_table
 from ..text.vocabulary import Vocabulary
 from .causal import CausalModel
 from .config import LanguageModelConfig
 from .corpus import extended_vocabulary, find
-from .data import Batch, Piece, Pieces, batch_of
+from .data import Batch, Piece, Pieces, batch_of, shown
 from .elmo import Elmo
 from .generation import continuation, numbered
 
@@ -57,9 +63,10 @@ class LanguageModel(Trainer):
         )
 
     def batches(self, data: Pieces, epoch: int) -> Iterable[Sequence[int]]:
-        size, tokens = self.config.trainer.batch_size, self.config.data.max_tokens
-        return order.bucketed(
-            data.lengths, self.config.seed, epoch, batch_size=size, max_tokens=tokens
+        config = self.config
+        sizes = {"batch_size": config.trainer.batch_size, "max_tokens": config.data.max_tokens}
+        return enough_batches(
+            config, epoch, lambda number: order.bucketed(data.lengths, config.seed, number, **sizes)
         )
 
     def eval_batches(self, data: Pieces) -> Iterable[Sequence[int]]:
@@ -89,17 +96,35 @@ class LanguageModel(Trainer):
     def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         return {"perplexity": math.exp(min(metrics["loss"] - metrics.get("ewc", 0.0), 700))}
 
-    def read_inputs(self, path: Path) -> Iterable[str]:
-        return numbered(super().read_inputs(path))
+    def _reprotrain_findings(self, model: Any, outputs: Any, examples: list[Any]) -> Findings:
+        """A batch has only its mean loss, so each piece is scored again by itself."""
+        batches = (to_device(self.collate([piece]), self.device) for piece in examples)
+        losses = [(self.loss(model, batch).item(), batch.targets) for batch in batches]
+        mistakes = [
+            Mistake(loss, {"loss": f"{loss:.3g}", "text": self._shown(piece)})
+            for (loss, _), piece in zip(losses, examples, strict=True)
+        ]
+        sums = [(loss * count, count) for loss, count in losses]
+        return Findings("loss", sums, lambda totals: totals[0] / totals[1], mistakes)
 
-    def predict(self, model: CausalModel | Elmo, inputs: list[str]) -> list[str]:
+    def _shown(self, piece: Any) -> str:
+        return shown(self._words, piece)
+
+    def read_inputs(self, path: Path) -> Iterable[Any]:
+        data = self.config.data
+        lines, fields = Lines(path, data.encoding, data.sheet), [text_field(data.text)]
+        return read_rows(lines, fields, None, data) if is_table(path) else numbered(lines)
+
+    def predict(self, model: CausalModel | Elmo, inputs: list[Any]) -> list[Any]:
         sizes = [len(self._words.split(prompt)) for prompt in inputs]
         overflow.check_inputs(sizes, self.config.model.max_len, self.config.data.overflow)
-        return [continuation(model, self._words, p, self.config) for p in numbered(inputs)]
+        texts = (continuation(model, self._words, p, self.config) for p in numbered(inputs))
+        return [*map(placed, inputs, texts)]
 
     def on_finish(self, model: CausalModel | Elmo, result: Mapping[str, Any]) -> None:
-        log.info(f"\nA sample:\n{self.predict(model, [''])[0]}\n")
-        suggest_next(result, "The")
+        prompt = "Say hello." if self.assets.get("chat") else ""
+        log.info(f"\nA sample:\n{self.predict(model, [prompt])[0]}\n")
+        suggest_next(result, prompt or "The")
 
 
 def check_fisher(config: LanguageModelConfig) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -126,12 +126,14 @@ def predict(options: Namespace) -> int:
     _MODEL,
     _overrides("FILE is short for data.test=FILE", "FILE | key=value"),
     _argument("--split", choices=["valid", "test"], help="by default test, or else valid"),
+    _argument("--out", "-o", help="also write a page on the errors, with their picture"),
     _TASK,
     _TRUST,
 )
 def evaluate(options: Namespace) -> int:
-    """Score a model on its test data, or on a file. Prints JSON."""
+    """Score a model on its test data, or on a file. Prints JSON, and a recipe's errors."""
     from ..commands.load import load
+    from ..commands.report import report_findings
 
     files = [word for word in options.settings if "=" not in word or Path(word).exists()]
     if len(files) > 1:
@@ -143,7 +145,12 @@ def evaluate(options: Namespace) -> int:
     elif split is None and "data.valid" in settings:
         split = "valid"
     trained = load(options.run, task=options.task, trust_code=options.trust_code, **settings)
-    _print_json(trained.evaluate(split), indent=2)
+    scores, findings = trained.examine(split)
+    _print_json(scores, indent=2)
+    if findings is not None:
+        log.info(f"\n{findings}")
+    if options.out:
+        report_findings(findings, Path(options.run).resolve().name, options.out)
     return 0
 
 
@@ -249,12 +256,17 @@ def replay(options: Namespace) -> int:
     "report",
     _argument("runs", nargs="+", metavar="RUN", help="a run folder"),
     _argument("--out", "-o", default="report.html", help="by default report.html"),
+    _argument(
+        "--errors",
+        action=BooleanOptionalAction,
+        help="score again, and quote what goes wrong; by default for one run of a recipe",
+    ),
 )
 def report(options: Namespace) -> int:
     """Write one HTML page on one or more runs."""
     from ..commands.report import report
 
-    print(report(*options.runs, out=options.out))
+    print(report(*options.runs, out=options.out, errors=options.errors))
     return 0
 
 

@@ -1,15 +1,19 @@
-"""This module draws line charts as SVG."""
+"""This module draws line charts and confusion matrices as SVG."""
 
+import collections
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from ..log import printable
 
 Point = tuple[float, float]
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c564b", "#777777")
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 480, 250, 56, 14, 10, 36
 _POINTS = 400
+_CELL, _MARGIN, _MOST_CLASSES = 26, 190, 24  # of a matrix
 
 
 class Curve(NamedTuple):
@@ -67,6 +71,38 @@ def chart(title: str, curves: Sequence[Curve]) -> str:
         parts.append(f'<polyline class="mean" points="{path([(x, m) for x, m, _ in band])}"/>')
     svg = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">'
     return f"<figure><figcaption>{escape(title)}</figcaption>{svg}{''.join(parts)}</svg></figure>"
+
+
+def matrix(confusion: Mapping[tuple[str | None, str | None], int]) -> str:
+    """Draw how often each class was given, across, where each was due, down."""
+    due, wrong = collections.Counter[Any](), collections.Counter[Any]()
+    for (wanted, given), count in confusion.items():
+        due[wanted] += count
+        wrong.update(dict.fromkeys((wanted, given), count * (wanted != given)))
+    shown = sorted(dict(wrong.most_common(_MOST_CLASSES)), key=lambda n: (n is None, n))
+    names = [printable("(none)" if name is None else name) for name in shown]
+    parts, size = [], _MARGIN + _CELL * len(shown)
+    for row, (wanted, name) in enumerate(zip(shown, names, strict=True)):
+        y, short = _MARGIN + _CELL * row, escape(name[:28])
+        middle = y + _CELL / 2 + 4
+        parts.append(f'<text x="{_MARGIN - 6}" y="{middle}" text-anchor="end">{short}</text>')
+        turned = f"translate({middle} {_MARGIN - 6}) rotate(-90)"
+        parts.append(f'<text transform="{turned}">{short}</text>')
+        for column, given in enumerate(shown):
+            x, count = _MARGIN + _CELL * column, confusion.get((wanted, given), 0)
+            depth = 0.15 + 0.55 * count / due[wanted] if count else 0
+            box = f'x="{x}" y="{y}" width="{_CELL}" height="{_CELL}" fill-opacity="{depth:.2f}"'
+            said = escape(f"{name} taken for {names[column]}: {count:,}")
+            colour = COLOURS[wanted != given]
+            parts.append(f'<rect class="grid" {box} fill="{colour}"><title>{said}</title></rect>')
+            number = count if count < 1000 else f"{count / 1000:.0f}k"
+            place = f'x="{x + _CELL / 2}" y="{middle}" text-anchor="middle"'
+            parts += [f"<text {place}>{number}</text>"] if count else []
+    title = "The class due, down, and the class given, across"
+    title += f": the {len(shown)} most confused of {len(wrong)}" * (len(shown) < len(wrong))
+    frame = f'width="{size}" viewBox="0 0 {size} {size}"'
+    svg = f'<svg class="matrix" {frame} role="img" aria-label="{title}">'
+    return f"<figure><figcaption>{title}</figcaption>{svg}{''.join(parts)}</svg></figure>"
 
 
 def _thinned(points: list[Point]) -> list[Point]:

@@ -13,6 +13,7 @@ import torch
 from ..data.datasets import Data
 from ..determinism.flags import autocast
 from ..errors import ReprotrainError, suggestion
+from ..findings import Findings
 from ..log import log
 from ..pipes import is_open_pipe, settle_stdin, wait_for_stdin
 from ..processes.group import Group
@@ -82,6 +83,14 @@ class Trained:
 
     def evaluate(self, split: str | None = None) -> dict[str, float]:
         """Score "valid" or "test": by default the latter, if there is one."""
+        return self._evaluate(split, None)
+
+    def examine(self, split: str | None = None) -> tuple[dict[str, float], Findings | None]:
+        """Score likewise. Return also where a recipe's model goes wrong, if the data is here."""
+        found: list[Findings] = []
+        return self._evaluate(split, found), found[-1] if found else None
+
+    def _evaluate(self, split: str | None, found: list[Findings] | None) -> dict[str, float]:
         source, likeness = self._source, self._built.likeness
         is_own = not source.has_other_settings and self._task == self._built.state.progress.task
         recorded = recorded_scores(source.checkpoint) if is_own else {}
@@ -93,7 +102,7 @@ class Trained:
         with showing_progress():
             for name in [split] if split else ["test", "valid"]:
                 try:
-                    scores = self._scores(name, recorded.get(name))
+                    scores = self._scores(name, recorded.get(name), found)
                 except _DataIsGone as error:
                     if not recorded.get(name):
                         raise error.__cause__ or error from None
@@ -106,7 +115,9 @@ class Trained:
             f"This run has no {split or 'test or valid'} data. Name a file to evaluate on."
         )
 
-    def _scores(self, split: str, recorded: dict[str, Any] | None) -> dict[str, float] | None:
+    def _scores(
+        self, split: str, recorded: dict[str, Any] | None, found: list[Findings] | None
+    ) -> dict[str, float] | None:
         def work(state: State) -> dict[str, float] | None:
             data = self._built.data or Data(self.trainer)
             try:
@@ -115,7 +126,9 @@ class Trained:
                 raise
             except (ReprotrainError, OSError) as error:
                 raise _DataIsGone(error) from error
-            return None if examples is None else evaluate(state, data, split, Group(), self._task)
+            if examples is None:
+                return None
+            return evaluate(state, data, split, Group(), self._task, found)
 
         blueprint = self._source.blueprint
         if blueprint.get("left_out") and not (

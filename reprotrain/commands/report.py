@@ -1,9 +1,10 @@
 """`report` writes an HTML page with no script and nothing to fetch. All text is escaped."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jinja2
 from markupsafe import Markup
@@ -15,11 +16,17 @@ from ..storage import journal
 from ..storage.files import replace_text
 from ..storage.folder import PathLike
 from ..tables import format_number, matrix_parts
-from .charts import COLOURS, Curve, Point, chart
+from .charts import COLOURS, Curve, Point, chart, matrix
 from .inspect import Overview
 from .listing import all_but_the_seed, differing, format_settings, settings_of
 
-_MARK = b"<h3>To repeat this run</h3>"  # which each of our pages has
+if TYPE_CHECKING:
+    from ..findings import Findings
+
+_MARK = re.compile(
+    b"<h3>(To repeat this run|Where it goes wrong)</h3>"
+)  # each of our pages has one
+_WORST = 20  # examples
 _HIGHEST = 1e150  # that can be drawn, with its spread
 Runs = list[tuple[str, Overview]]  # each with its name on the page
 
@@ -29,13 +36,18 @@ class _Table(NamedTuple):
     rows: list[list[Any]]
 
 
-def report(*runs: PathLike, out: PathLike = "report.html") -> Path:
-    """Write a page on one or more runs, and return its path."""
+def report(*runs: PathLike, out: PathLike = "report.html", errors: bool | None = None) -> Path:
+    """Write a page on one or more runs, and return its path.
+
+    With `errors` each model is loaded and scored again, and the page quotes held-out examples.
+    By default that is done for a single run of one of our recipes.
+    """
     if not runs:
         raise ReprotrainError("Name at least one run to report on.")
-    path, overviews = Path(out), [Overview(run) for run in runs]
-    if path.is_dir() or (path.is_file() and path.stat().st_size and _MARK not in path.read_bytes()):
-        raise ReprotrainError(f"{path} exists, and is no report of ours. Name another with --out.")
+    path, overviews = _free(out), [Overview(run) for run in runs]
+    if errors is None:
+        module = overviews[0].manifest.trainer["class"]["module"]
+        errors = len(runs) == 1 and module.startswith("reprotrain.recipes.")
     names = [run.folder.path.name for run in overviews]
     if len(set(names)) < len(names):
         names = [str(run) for run in runs]
@@ -43,7 +55,8 @@ def report(*runs: PathLike, out: PathLike = "report.html") -> Path:
     labels = [format_settings(settings) for settings in own]
     named = list(zip(names, overviews, strict=True))
     colours = [COLOURS[number % len(COLOURS)] for number in range(len(named))]
-    page = _template().render(
+    page = _template("report.html").render(
+        errors=_errors_of if errors else lambda run: None,
         title=names[0] if len(names) == 1 else f"{len(names)} runs",
         runs=named,
         colours=colours,
@@ -57,7 +70,43 @@ def report(*runs: PathLike, out: PathLike = "report.html") -> Path:
     return path
 
 
-def _template() -> jinja2.Template:
+def report_findings(findings: "Findings | None", title: str, out: PathLike) -> None:
+    if findings is None:
+        raise ReprotrainError("Only a recipe shows its errors, and only on data that is at hand.")
+    page = _template("evaluation.html").render(title=title, errors=_errors_in(findings))
+    replace_text(_free(out).absolute(), page)
+
+
+def _free(out: PathLike) -> Path:
+    path = Path(out)
+    is_taken = path.is_file() and path.stat().st_size and not _MARK.search(path.read_bytes())
+    if path.is_dir() or is_taken:
+        raise ReprotrainError(f"{path} exists, and is no report of ours. Name another with --out.")
+    return path
+
+
+def _errors_of(run: Overview) -> dict[str, Any] | str:
+    """Return what `_errors_in` does, or why that cannot be had."""
+    from .load import load  # which imports torch
+
+    try:
+        _, findings = load(run.folder.path).examine()
+    except ReprotrainError as error:
+        return str(error)
+    return "They need a recipe, and its data." if findings is None else _errors_in(findings)
+
+
+def _errors_in(findings: "Findings") -> dict[str, Any]:
+    worst = findings.worst(_WORST)
+    return {
+        "headline": findings.headline(),
+        "classes": findings.classes(),
+        "matrix": Markup(matrix(findings.confusion)),  # which escapes its own text
+        "worst": _Table([*worst[0]], [[*texts.values()] for texts in worst]) if worst else None,
+    }
+
+
+def _template(name: str) -> jinja2.Template:
     def as_text(value: Any) -> str:
         return value if isinstance(value, Markup) else printable(format_number(value))
 
@@ -69,7 +118,7 @@ def _template() -> jinja2.Template:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    return environment.get_template("report.html")
+    return environment.get_template(name)
 
 
 def _scores(run: Overview) -> dict[str, float]:

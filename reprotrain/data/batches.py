@@ -174,7 +174,8 @@ def _planned_for_a_stream(stream: Stream, epochs: int, left: float) -> int:
 
 def schedule_reads_length(trainer: TrainerProtocol) -> bool:
     """Tell whether the schedule depends on the number of steps that the task is to have."""
-    if trainer.config.schedule.name in _DECAYING:
+    schedule = trainer.config.schedule
+    if schedule.name in _DECAYING or (schedule.warmup_steps is None and schedule.name != "plateau"):
         return True
     if not overrides(trainer, "build_scheduler"):
         return False

@@ -57,6 +57,7 @@ def write(model: nn.Module, stored: Mapping[str, Any], device: torch.device) -> 
         if key in stored:
             set_buffer(module, name, stored[key], device)
     state = model.state_dict()
+    _check_ties({plain(k): p for k, p in model.named_parameters(remove_duplicate=False)}, stored)
     if (wanted := {*map(plain, state), *buffer_slots(model)}) != (given := set(stored)):
         raise ReprotrainError(
             "The checkpoint does not fit the model. "
@@ -146,11 +147,15 @@ def _check_ties(parameters: Mapping[str, Tensor], stored: Mapping[str, Any]) -> 
     first_names: dict[Tensor, str] = {}
     for name, parameter in parameters.items():
         first = first_names.setdefault(parameter, name) if name in stored else name
-        if first != name and not torch.equal(stored[first], stored[name]):
+        if first != name and not _are_equal(stored[first], stored[name]):
             raise ReprotrainError(
                 f"'{first}' and '{name}' are tied in this model, but differ in the one that it "
                 "starts from, so one of them would be lost. Untie them here, or tie them there."
             )
+
+
+def _are_equal(a: Tensor, b: Tensor) -> bool:
+    return a.shape == b.shape and torch.allclose(a.cpu(), b.cpu(), 0, 0, equal_nan=True)
 
 
 def _misfit(name: str, stored: Tensor, wanted: Tensor) -> ReprotrainError:

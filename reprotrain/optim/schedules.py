@@ -10,6 +10,8 @@ from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from ..config import ScheduleConfig
 
+_WARMUP_SHARE = 0.06
+
 
 def build_scheduler(
     config: ScheduleConfig, optimizer: Optimizer, steps: int, maximize: bool
@@ -23,7 +25,7 @@ def build_scheduler(
             threshold=0.0,
             min_lr=[group["lr"] * config.min_ratio for group in optimizer.param_groups],
         )
-    if config.name == "constant" and not config.warmup_steps:
+    if config.name == "constant" and config.warmup_steps == 0:
         return None
     return LambdaLR(optimizer, lambda done: rate_factor(config, done + 1, steps))
 
@@ -31,6 +33,8 @@ def build_scheduler(
 def rate_factor(config: ScheduleConfig, step: int, steps: int) -> float:
     """Return the factor on `optimizer.lr` at a step, counted from 1, out of `steps`."""
     warmup = config.warmup_steps
+    if warmup is None:
+        warmup = max(1, math.ceil(_WARMUP_SHARE * steps))
     if config.name == "noam":
         falling, rising = math.pow(step, -0.5), step * math.pow(warmup, -1.5)
         return math.pow(config.width, -0.5) * min(falling, rising)

@@ -170,7 +170,7 @@ def introduce(run: OpenRun, procs: int) -> None:
             log.info(f"{offer}, with the same result: run.procs=auto.")
     if torch.cuda.is_available() and config.precision == "fp32" and not config.tf32:
         log.info("Found a GPU. +preset=gpu has settings that suit one.")
-    steps, warm_up = state.progress.horizon, state.config.schedule.warmup_steps
+    steps, warm_up = state.progress.horizon, state.config.schedule.warmup_steps or 0
     is_trial, is_ours = steps == config.max_steps, not overrides(state.trainer, "build_scheduler")
     if is_ours and 0 < steps < warm_up and not (is_trial or state.progress.step):
         log.warning(

@@ -55,6 +55,13 @@ _OWN_DATA_SETTINGS = {
     "tagger": {"word", "tag", "overflow"},
     "textcat": {"label", "multilabel", "overflow"},
 }
+# A recipe's run without `data.valid_by` had these in effect, and other defaults for the last three.
+_ADDED_DATA_SETTINGS = {"valid_by": "row", "max_skipped": 1.0, "min_batches": 1, "sheet": None}
+_OWN_ADDED_SETTINGS: dict[str, Plain] = {
+    "textcat": {"text_pair": None, "ignore_case": False},
+    "tagger": {"header": None, "delimiter": None, "tag_names": []},
+}
+_OTHER_DEFAULTS = "data.valid_share", "data.overflow", "schedule.warmup_steps"
 
 # In edition 1, `validation.mode=auto` minimised only names with one of these between underscores.
 _LOSSES = {*"loss perplexity ppl nll error mse mae rmse".split()}
@@ -63,9 +70,22 @@ _ERROR_RATES |= {"divergence", "brier", "ece"}
 
 
 def lifted_manifest(manifest: Plain) -> Plain:
-    """Lift a `manifest.json`. One without an inventory gets the digests of its classes for one."""
-    if manifest["format"] == FORMAT:
+    """Lift a `manifest.json`."""
+    manifest = manifest if manifest["format"] == FORMAT else _with_an_inventory(manifest)
+    if not (added := _lacking_recipe_settings(manifest["config"])):
         return manifest
+    config, identity = _with_recipe_settings(manifest["config"]), manifest["identity"]
+    settings = identity["settings"] | {f"data.{name}": value for name, value in added.items()}
+    implied = [*_OTHER_DEFAULTS, *(f"data.{name}" for name in added)]
+    return manifest | {
+        "config": config,
+        "identity": identity | {"settings": settings},
+        "implied": {key: flatten(config)[key] for key in implied} | manifest.get("implied", {}),
+    }
+
+
+def _with_an_inventory(manifest: Plain) -> Plain:
+    """Lift one of format 1 or 2, which gets the digests of its classes for an inventory."""
     manifest = _without_secrets(manifest)
     config = write_out_edition(manifest["config"], manifest["trainer"])
     around, identity = manifest["surroundings"], manifest["identity"]
@@ -95,7 +115,7 @@ def lifted_manifest(manifest: Plain) -> Plain:
 def lifted_state(state: Plain) -> Plain:
     """Lift a checkpoint's or an export's `state.json`."""
     if state["format"] == FORMAT:
-        return state
+        return state | {"config": _with_recipe_settings(state["config"])}
     state = _without_secrets(state)
     parts = {"order": {}, "stream": {}, "attributes": {}} | state["parts"]
     passes = parts["stream"].get("passes", [])
@@ -108,12 +128,24 @@ def lifted_state(state: Plain) -> Plain:
         | state
         | {
             "format": FORMAT,
-            "config": write_out_edition(state["config"], state["trainer"]),
+            "config": _with_recipe_settings(write_out_edition(state["config"], state["trainer"])),
             "seconds": None,  # it is not known, so the run is not trained again unasked
             "parts": parts
             | {"stream": {"pass": present}, "attributes": _lifted_attributes(parts["attributes"])},
         }
     )
+
+
+def _lacking_recipe_settings(config: Plain) -> Plain:
+    recipe = _recipe_of(config)
+    if recipe is None or "valid_by" in config["data"]:
+        return {}
+    return _ADDED_DATA_SETTINGS | _OWN_ADDED_SETTINGS.get(recipe, {})
+
+
+def _with_recipe_settings(config: Plain) -> Plain:
+    added = _lacking_recipe_settings(config)
+    return config | {"data": config["data"] | added} if added else config
 
 
 def _without_secrets(stored: Plain) -> Plain:

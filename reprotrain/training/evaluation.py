@@ -20,6 +20,7 @@ from ..determinism.digests import WeightsDigest
 from ..determinism.flags import autocast
 from ..determinism.sums import Meter, Reading
 from ..errors import ReprotrainError
+from ..findings import Findings
 from ..losses.terms import has_nothing, terms_of, with_total
 from ..losses.whole_batch import resolved
 from ..processes.group import Group
@@ -56,10 +57,15 @@ class _NotShareable(Exception):
 
 
 def evaluate(
-    state: State, data: Data, split: str, group: Group, task: int | None = None
+    state: State,
+    data: Data,
+    split: str,
+    group: Group,
+    task: int | None = None,
+    found: list[Findings] | None = None,
 ) -> dict[str, float]:
-    """Score a split of a task, by default of the state's own."""
-    one_pass = functools.partial(_one_pass, state, data, split, group, task)
+    """Score a split of a task, by default of the state's own. A recipe adds to `found`."""
+    one_pass = functools.partial(_one_pass, state, data, split, group, task, found)
     names = state.functions.names([*LOADING, "loss", "eval_step"])
     if group.size > 1 and SETS_STATE not in names:
         with contextlib.suppress(_NotShareable):
@@ -78,6 +84,7 @@ def _one_pass(
     split: str,
     group: Group,
     task: int | None,
+    found: list[Findings] | None,
     is_shared: bool = False,
     takes_derivatives: bool = False,
 ) -> dict[str, float]:
@@ -108,6 +115,13 @@ def _one_pass(
                     traces.look()
             logged += [reading for each in done for reading in each.logged]
             metrics = _score(state, done, logged, len(batches[-1]) if batches else 1, task)
+            if found is not None and (look := getattr(state.trainer, "_reprotrain_findings", None)):
+                with (
+                    state.calling("eval/findings", task=task),
+                    autocast(state.config.trainer, state.device)(),
+                ):
+                    scored = [examples[index] for each in done for index in batches[each.number]]
+                    found.append(look(state.model, [each.output for each in done], scored))
         finally:
             traces.put_back(keeps_results=metrics is not None)
     return with_derived(state, metrics, task)

@@ -1,7 +1,9 @@
-"""A Parquet file's rows, as JSON Lines would give them."""
+"""Tables that are not text: Parquet as JSON Lines would give it, and Excel's as CSV would."""
 
 import json
 import math
+import warnings
+import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,7 +12,7 @@ from reprotrain import ReprotrainError
 from reprotrain.lines import check_packing
 
 
-def records(path: Path) -> Iterator[dict[str, Any]]:
+def parquet_records(path: Path) -> Iterator[dict[str, Any]]:
     try:
         import pyarrow.parquet
     except ImportError:
@@ -40,3 +42,26 @@ def _spelled(value: Any, kind: Any) -> Any:
     if isinstance(value, float) and math.isnan(value):  # how pandas writes a missing number
         return None
     return value if isinstance(value, str | bytes | bool | dict | None) else str(value)
+
+
+def sheet_lines(path: Path, name: str | None) -> Iterator[list[str]]:
+    """Yield each row as a line of CSV. A formula gives the value that was saved with it."""
+    import openpyxl
+
+    try:
+        with zipfile.ZipFile(path) as parts:
+            check_packing(path, path.stat().st_size, sum(i.file_size for i in parts.infolist()))
+        with warnings.catch_warnings(action="ignore"):  # about styles that it does not know
+            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+        for sheet in book:
+            sheet.reset_dimensions()  # some programs state them wrongly
+        filled = [sheet.title for sheet in book if any(map(any, sheet.values))]
+        if name not in filled and (name or len(filled) != 1):
+            raise ReprotrainError(f"{path} has the sheets {filled}. Set data.sheet to one of them.")
+        for row in book[name or filled[0]].values:
+            cells = ["" if value is None else str(value).replace('"', '""') for value in row]
+            yield [",".join(f'"{cell}"' for cell in cells)]
+    except ReprotrainError:
+        raise
+    except Exception as error:  # of the archive, its XML or its content, each with its own kinds
+        raise ReprotrainError(f"Cannot read {path} as a spreadsheet: {error}") from None
