@@ -6,8 +6,9 @@ from hypothesis import HealthCheck, settings
 
 # The files of `make quick`. The others start many processes, or import large libraries.
 QUICK = """
-accounting architecture downloads epochs formats frozen inventory layers listing long_runs losses migrations
-opening properties ranker ranker_files resuming scripts tagger universal_operations
+accounting architecture downloads epochs formats frozen inventory layers listing long_runs
+losses migrations opening properties ranker ranker_files resuming scripts tagger
+universal_operations
 """.split()
 
 settings.register_profile(

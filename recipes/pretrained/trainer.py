@@ -34,7 +34,7 @@ class FineTuning(Trainer):
 
     @from_assets
     def _base(self) -> Base:
-        return Base(self.assets["pretrained"] | self.assets.get("examined", {}), self.config.model)
+        return Base(self.assets["pretrained"] | self.assets.get("_derived_", {}), self.config.model)
 
     def _base_assets(self, head: str, labels: Collection[str] = ()) -> dict[str, Any]:
         """For `prepare`. If the base has a head for these labels, they keep its order."""
@@ -61,7 +61,7 @@ class FineTuning(Trainer):
             examined["head"], known = bool(own), known or own
         elif head == "SEQ_CLS":  # a ranker's has one output
             examined["head"] &= base.architecture.num_labels == 1
-        assets = {"pretrained": asset, "examined": examined, "_provenance_": provenance}
+        assets = {"pretrained": asset, "_derived_": examined, "_provenance_": provenance}
         return assets | ({"labels": known} if labels else {})
 
     def _build(self, head: str, labels: list[str] | None = None, **options: Any) -> nn.Module:

@@ -20,12 +20,14 @@ from ..text import overflow
 from ..text.batching import padded, token_places
 from ..text.cache import Notes
 from ..text.corpus import Corpus, Rows
+from ..text.derived import from_assets
 from ..text.labels import grown_labels
 from ..text.output import note_synthetic
 from ..text.sources import unless_empty
 from ..text.vocabulary import split_words
 from .config import ColumnsConfig, PretrainedTaggerConfig
 from .data import SHARED_COLUMNS, Sentences, contents, find, in_windows, windows
+from .running_text import Splitter
 from .trainer import Scored, Tagger
 
 _COLUMNS = {"ids": "i", "types": "i", "firsts": "i", **SHARED_COLUMNS}
@@ -85,7 +87,12 @@ class PretrainedTagger(FineTuning, Tagger):
         assets = self._base_assets("TOKEN_CLS", {tag for each in tags.values() for tag in each})
         # Of the words, `predict` needs only those with punctuation in them.
         forms = {form for each in found.values() for form in each["forms"] if split_words(form)[1:]}
-        return assets | grown_labels(assets, tags) | {"forms": sorted(forms)}
+        assets["_derived_"]["forms"] = sorted(forms)
+        return assets | grown_labels(assets, tags)
+
+    @from_assets
+    def _splitter(self) -> Splitter:
+        return Splitter(self._base.asset.get("forms", []))
 
     def build_model(self) -> Any:
         return self._build("TOKEN_CLS", self.assets["labels"][: self.assets["outputs"][self.task]])

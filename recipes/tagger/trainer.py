@@ -62,7 +62,7 @@ class Tagger(Trainer):
 
     @from_assets
     def _splitter(self) -> Splitter:
-        return Splitter(self.assets.get("forms", []))
+        return Splitter(self.assets["forms"])
 
     def build_model(self) -> BiLstmCrf:
         forms, words, characters = (len(self.assets[key]) for key in VOCABULARIES)

@@ -58,7 +58,7 @@ class PretrainedClassifier(FineTuning, Classifier):
 
     def prepare(self) -> Mapping[str, Any]:
         note_synthetic(self.config.data, "banking77")
-        assets = self._base_assets("SEQ_CLS", self._labels_of_tasks({})["labels"])
+        assets = self._base_assets("SEQ_CLS", self._labels_of_tasks(self.assets)["labels"])
         return assets | self._labels_of_tasks(assets)
 
     def build_model(self) -> Any:

@@ -36,6 +36,7 @@ from .registered import Registry
 from .rows import Row
 
 PROVENANCE = "_provenance_"  # the asset that says where the others came from, not what they are
+NOT_COMPARED = PROVENANCE, "_derived_"  # the latter follows from the other assets and the data
 STOP = "self.stop"  # is logged, so that it reaches every process and each checkpoint
 Counts = float | dict[str, float]  # what the loss is a mean over, or that for each named loss
 

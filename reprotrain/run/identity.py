@@ -27,7 +27,14 @@ from ..program.backup import Backup
 from ..program.caches import Additions
 from ..program.inventory import Inventory
 from ..program.rows import Row
-from ..program.user_calls import PROVENANCE, TrainerProtocol, overrides, scope_of, secrets_of
+from ..program.user_calls import (
+    NOT_COMPARED,
+    PROVENANCE,
+    TrainerProtocol,
+    overrides,
+    scope_of,
+    secrets_of,
+)
 from ..program.values import content_digest, is_like_a_path
 from ..rebuild import provenance
 from ..rebuild.blueprint import header_of
@@ -132,7 +139,7 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
         split.setdefault("digest", _digest_of_data(split["row"], built, inventory))
     streams = {split["row"]: split["digest"] for split in splits.values() if split.get("streamed")}
     shown, deciding = _public_attributes(trainer, built), config.validation.metric
-    assets = {name: value for name, value in scope.assets.items() if name != PROVENANCE}
+    assets = {name: value for name, value in scope.assets.items() if name not in NOT_COMPARED}
     paths = secrets_of(trainer).hide(paths_in(config))
     description = Description(
         trainer,

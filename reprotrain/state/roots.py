@@ -13,7 +13,7 @@ from ..program.backup import Backup
 from ..program.inventory import Inventory, Walk
 from ..program.left_out import is_sink
 from ..program.rows import Row
-from ..program.user_calls import PROVENANCE, TrainerProtocol, scope_of, secrets_of
+from ..program.user_calls import NOT_COMPARED, TrainerProtocol, scope_of, secrets_of
 from ..settings import paths_in
 from ..torch_private import tree_leaves
 from .state import State
@@ -34,7 +34,7 @@ def inventory_of(
     config, scope = trainer.config, scope_of(trainer)
     roots = [Row(name, each, "data") for name, each in (data.by_name() if data else {}).items()]
     for name, asset in scope.assets.items() if data else ():
-        if name != PROVENANCE:
+        if name not in NOT_COMPARED:
             roots.append(Row(f"assets[{name!r}]", asset, "data", names=frozenset(["assets"])))
     declared = {id(config): "the settings", id(config.trainer): "the trainer's settings"}
     if state is not None:

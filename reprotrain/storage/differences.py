@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..settings import flatten
 
-ABSENT = "(absent)"
+_ABSENT = "(absent)"
 _LONGEST = 80
 
 
@@ -24,7 +24,7 @@ def changes_between(
     """List the keys with other values. An empty dict and an absent key count as equal."""
     before, now = flatten(before, prefix), flatten(now, prefix)
     return [
-        Change(key, before.get(key, ABSENT), now.get(key, ABSENT))
+        Change(key, before.get(key, _ABSENT), now.get(key, _ABSENT))
         for key in sorted(before.keys() | now.keys())
         if before.get(key, {}) != now.get(key, {})
     ]

@@ -9,7 +9,7 @@ from ...errors import ReprotrainError
 from ...run.changes import changed_settings
 from ...run.identity import Description
 from ...state.progress import Progress
-from ...storage.differences import ABSENT, Change, changes_between, listed
+from ...storage.differences import Change, changes_between, listed
 from ...storage.limits import Limits, limits_of
 from ...storage.manifest import Identity, Manifest
 from ...storage.migrations import FIRST_WITH_INVENTORY
@@ -55,8 +55,7 @@ class Changes:
 
     def check_settings(self, config: Config, progress: Progress) -> None:
         refuse(self.among(*_AT_THE_START), "that is settled when a run begins")
-        assets = [change for change in self.among("assets.") if change.before != ABSENT]
-        refuse(assets, "the model was built for the assets, such as a vocabulary")
+        refuse(self.among("assets."), "the model was built for the assets, such as a vocabulary")
         refuse(self.among("optimizer.name"), "the stored moments are the parent's optimizer's")
         for name, own in (("fp16", "has a loss scale"), ("fp64", "has weights of 64 bits")):
             changes = [c for c in self.among("trainer.precision") if name in (c.before, c.now)]
