@@ -215,6 +215,7 @@ def test_what_has_one_reading_is_read(name):
 REFUSED = {
     "a total": ("textcat", rows(SENTENCE + "\tc{half}") + "Total\t40", "line 41, the last"),
     "two cases": ("textcat", rows(SENTENCE + "\tc{half}") + "a b\tC1", "data.ignore_case"),
+    "a full stop": ("textcat", rows(SENTENCE + "\tc{half}") + "a b\tc1.", "data.ignore_case"),
     "file names": (
         "textcat",
         "document\treview\tlabel\n" + rows("{n}.txt\t" + SENTENCE + "\tc{half}"),
@@ -255,6 +256,12 @@ def test_what_has_two_readings_or_cannot_be_meant_is_refused(name):
     recipe, text, cause, *settings = REFUSED[name]
     with pytest.raises(ReprotrainError, match=cause):
         shown(recipe, text, *settings)
+
+
+def test_a_collection_of_empty_texts_is_refused():
+    Path("a.tsv").write_text("id\ttext\nq\tone\n" + rows("q{n}\t"))
+    with pytest.raises(ReprotrainError, match="40 of 41 texts are empty"):
+        collection.read_queries(Path("a.tsv"), CollectionConfig(), False)
 
 
 def test_nested_fields_are_named_with_dots():

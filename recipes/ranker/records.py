@@ -9,6 +9,7 @@ from reprotrain.lines import read_lines
 from reprotrain.log import warn_once
 
 from ..text import objects
+from ..text.accounting import is_few
 from ..text.cache import Notes
 from ..text.fields import TEXT_NAMES, Field
 from ..text.rows import Lines
@@ -87,9 +88,17 @@ def _of_table(
 ) -> Iterator[Entry]:
     """Unless a column is named, a document's title goes before its text."""
     titles = [_TITLE] if text.column is None and text.key == "data.text" else []
+    empty, total = list[int](), 0
     for line, (found, own, *title) in read_table(lines, [name, text, *titles], config, notes):
         parts = [part for part in title if isinstance(part, str) and part != own]
         yield line, _checked(found, lines.path, line), objects.joined([*parts, own])
+        empty += [] if own or any(parts) else [line]
+        total += 1
+    if not is_few(len(empty), total, config.max_skipped):
+        raise ReprotrainError(
+            f"{lines.path}: {len(empty):,} of {total:,} texts are empty, the first on line "
+            f"{empty[0]}. See {text.key}. To go on with them, set data.max_skipped=1."
+        )
 
 
 def _of_plain(lines: Lines) -> Iterator[Entry]:

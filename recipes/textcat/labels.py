@@ -6,6 +6,7 @@ import json
 import math
 import re
 import reprlib
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -33,7 +34,7 @@ def labels_in(cell: Any, config: LabelledConfig, where: str) -> Labels:
         labels = {normalized(str(k).strip()): float(v) for k, v in scores.items() if str(k).strip()}
         is_one_hot = 0 < len(labels) < len(cell) and {*labels} <= _ONE_HOT
         if all(0 <= score <= 1 for score in labels.values()) and not is_one_hot:
-            return {k.lower(): v for k, v in labels.items()} if config.ignore_case else labels
+            return {_plainly(k): v for k, v in labels.items()} if config.ignore_case else labels
     raise ReprotrainError(
         f"{where}: a label is a name, a list of names (and not of a 0 or 1 for each), or an object "
         f"of names and scores from 0 to 1, not {reprlib.repr(cell)}."
@@ -99,8 +100,13 @@ def _doubts(
 def unlike_in_case(labels: Iterable[str], config: LabelledConfig) -> Iterator[str]:
     spellings: dict[str, str] = {}
     for label in labels if config.ignore_case is None else ():
-        if (other := spellings.setdefault(label.lower(), label)) != label:
+        if (other := spellings.setdefault(_plainly(label), label)) != label:
             yield (
                 f"'{other}' and '{label}' may be one label or two. Set data.ignore_case=true for "
                 "one, or data.ignore_case=false."
             )
+
+
+def _plainly(label: str) -> str:
+    """Less what differs between people who type the same: case, width, and a full stop."""
+    return unicodedata.normalize("NFKC", label).lower().rstrip(".") or label
