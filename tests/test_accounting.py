@@ -187,6 +187,15 @@ READ = {
         "data.text=a data.text_pair=b",
         "\u2016 y",
     ),
+    "a date": (
+        "textcat",
+        "tweet\tat\tlabel\n" + rows(SENTENCE + "\tMon Apr 06 22:19 PDT 2009\tc{half}"),
+        "",
+        "2 labels",
+    ),
+    "pandas' names": ("textcat", "0\t1\n" + rows(SENTENCE + "\tc{half}"), "", "40 texts"),
+    "a short pair": ("nmt_brnn", "Hi.\tHallo!\n" + rows("go {n}\tgeh {n}"), "", "41 pairs"),
+    "sentences": ("tagger", "nr\tword\ttag\n" + rows("{n}\ta\tO\n{n}\tb\tO"), "", "40 sentences"),
     "an index": ("nmt_brnn", "\ten\tde\n" + rows("{n}\tone {n}\teins"), "", "data.target is 'de'"),
     "Tatoeba": (
         "nmt_brnn",
@@ -213,12 +222,33 @@ def test_what_has_one_reading_is_read(name):
 
 
 REFUSED = {
-    "a total": ("textcat", rows(SENTENCE + "\tc{half}") + "Total\t40", "line 41, the last"),
+    "a total": (
+        "textcat",
+        rows(SENTENCE + "\tc{half}") + "Total\t40",
+        "the last rows, from line 41",
+    ),
     "two cases": ("textcat", rows(SENTENCE + "\tc{half}") + "a b\tC1", "data.ignore_case"),
     "a full stop": ("textcat", rows(SENTENCE + "\tc{half}") + "a b\tc1.", "data.ignore_case"),
+    "totals": ("textcat", rows(SENTENCE + "\tc{half}") + "Sum\t1,300\nMean\t2.5", "from line 41"),
+    "floats": ("textcat", rows(SENTENCE + "\t{half}") + "a b\t1.0", "data.ignore_case"),
+    "answers": (
+        "transformer_lm",
+        "prompt\tcompletion\n" + rows(SENTENCE + "\tok"),
+        "model=pretrained",
+    ),
     "file names": (
         "textcat",
         "document\treview\tlabel\n" + rows("{n}.txt\t" + SENTENCE + "\tc{half}"),
+        "or in both",
+    ),
+    "a second part": (
+        "textcat",
+        "review\treview2\tlabel\n" + rows(f"{SENTENCE}\t{SENTENCE}\tc{{half}}"),
+        "or in both",
+    ),
+    "short texts": (
+        "textcat",
+        "document\tremark\tlabel\n" + rows("{n}.txt\tso so\tc{half}"),
         "or in both",
     ),
     "ids as labels": ("textcat", "text\tlabel\n" + rows("say it now\tid{n}"), "with data.label"),
@@ -273,8 +303,20 @@ def test_nested_fields_are_named_with_dots():
         records("a.json", content.replace('"id": 7, ', ""))
 
 
+@pytest.mark.parametrize("other", [{"prediction": {"label": "x"}}, {"all": [{"label": "x"}]}])
+def test_a_nested_label_is_not_taken_for_the_rows_own(other):
+    with pytest.raises(ReprotrainError, match=r"data\.label"):
+        records("a.jsonl", lines_of([{"text": "a", "queue": "y", **other}] * 2))
+
+
+def test_records_with_two_kinds_of_tags_need_a_name():
+    record = {"tokens": ["Ann", "runs"], "tags": ["N", "V"], "ner_tags": ["B-PER", "O"]}
+    with pytest.raises(ReprotrainError, match=r"data\.tag"):
+        shown("tagger", lines_of([record] * 9), name="a.jsonl")
+
+
 def test_a_chat_is_not_read_as_its_first_message():
-    chat = {"messages": [{"role": "user", "content": "how are you"}, {"content": "ok"}]}
+    chat = {"id": "c1", "messages": [{"role": "user", "content": "how are you"}, {"content": "ok"}]}
     with pytest.raises(ReprotrainError, match=r"data\.text"):
         shown("transformer_lm", lines_of([chat] * 9), name="a.jsonl")
 

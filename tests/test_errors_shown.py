@@ -92,6 +92,25 @@ def test_each_row_has_one_answer_with_its_number_and_id(recipe):
         assert [(each["row"], each.get("id")) for each in answers] == [*enumerate(ids, 1)], name
 
 
+def test_a_comma_does_not_cut_an_input_in_silence():
+    fit("textcat", "trainer.max_steps=1")
+    Path("a.csv").write_text("Hi, my card was stolen\nmy card, which is new\n")
+    with pytest.raises(reprotrain.ReprotrainError, match=r"data\.text"):
+        reprotrain.load("run").predict_file("a.csv")
+
+
+def test_translation_keeps_its_direction_in_another_file():
+    Path("train.csv").write_text("de,en\n" + "".join(f"eins {n},one {n}\n" for n in range(20)))
+    Path("test.csv").write_text("en,de\none,eins\n")
+    Path("lone.csv").write_text("de\neins\n")
+    fit("nmt_brnn", "data.train=train.csv", "data.test=test.csv", "trainer.max_steps=1")
+    trainer = reprotrain.load("run").trainer
+    assert trainer.eval_data("test")[0].source_text == "eins"
+    assert [[*trainer.read_inputs(Path(name))] for name in ("test.csv", "lone.csv")] == [
+        ["eins"]
+    ] * 2
+
+
 def test_text_is_split_as_training_was_and_a_span_has_its_characters():
     text = " @mary  left the U.S., Mr. Li said so."
     [words] = Splitter(["@paul", "U.S.", "Mr.", "so"]).words_in([text])

@@ -345,7 +345,7 @@ def test_a_recipes_run_needs_no_trust(monkeypatch):
     cli("+recipe=textcat", *settings.split(), "trainer.epochs=1", "model.ngrams=50").ok()
     monkeypatch.setenv("REPROTRAIN_CACHE", str(Path("another cache").absolute()))
     Path("in.txt").write_text("so good\n")
-    assert load("run").predict_file("in.txt") == load("run").predict(["so good"])
+    assert load("run").predict_file("in.txt") == [{"row": 1} | load("run").predict(["so good"])[0]]
 
 
 def test_nothing_of_the_users_is_written_over():

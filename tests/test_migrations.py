@@ -8,7 +8,7 @@ import pytest
 
 from reprotrain.cli.compose import compose
 from reprotrain.settings import flatten, to_plain, with_changes
-from reprotrain.storage.migrations import write_out_edition
+from reprotrain.storage.migrations import _with_recipe_settings, write_out_edition
 
 FIRST_RELEASE = Path(__file__).parent / "released/stored/format-1-04548ec"
 RECIPES = ["nmt_brnn", "transformer_lm", "textcat", "ranker", "tagger"]
@@ -33,7 +33,7 @@ def lifted(program, changes, is_subclass=False):
 def test_a_lifted_config_leaves_no_setting_to_todays_defaults(recipe):
     config, blueprint = stored(recipe)
     before = copy.deepcopy(config)
-    written = write_out_edition(config, blueprint)
+    written = _with_recipe_settings(write_out_edition(config, blueprint))
     today = with_changes(compose([f"+recipe={recipe}"]).config, written)
     assert flatten(to_plain(today)).keys() - flatten(written).keys() <= {"trainer.edition"}
     assert config == before

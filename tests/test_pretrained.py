@@ -97,6 +97,17 @@ def test_a_language_models_export_continues_a_text_alike(trainer):
     assert reprotrain.load("run", generation={"tokens": 3 * LIMIT}).predict(["the " * LIMIT])
 
 
+def test_an_export_has_the_start_token_of_training_whatever_its_tokenizers_class(trainer, models):
+    shutil.copytree(models["gpt2"], "base")
+    core = json.loads(Path("base/tokenizer.json").read_text())["model"]
+    merges, ends = [*map(tuple, core["merges"])], {"pad_token": "<|endoftext|>"}
+    transformers.GPTNeoXTokenizer(core["vocab"], merges, **ends).save_pretrained("base")
+    trainer("transformer_lm", "trainer.max_steps=1", folder="base").fit()
+    folder = reprotrain.export("run", format="huggingface")
+    ours, base = (transformers.AutoTokenizer.from_pretrained(each) for each in (folder, "base"))
+    assert ours("Then the").input_ids == [base.bos_token_id, *base("Then the").input_ids]
+
+
 def test_a_language_models_loss_is_that_of_transformers(trainer):
     ours, _ = exported(trainer, "transformer_lm")
     data = ours.trainer.eval_data("train")

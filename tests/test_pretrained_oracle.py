@@ -33,6 +33,7 @@ MODELS = {
     "bert": ("textcat", USUAL, "<s> $A </s>", "right"),
     "xlnet": ("textcat", XLNET, "$A </s> <s>", "left"),
     "mistral": ("textcat", DECODER, "<s> $A", "left"),
+    "camembert": ("textcat", USUAL, "<s> $A </s>", "left"),
     "roberta": ("tagger", USUAL, "<s> $A </s>", "right"),
     "xlnet tagger": ("tagger", XLNET, "$A </s> <s>", "left"),
 }
@@ -214,6 +215,53 @@ def test_a_template_that_rewrites_earlier_turns_gives_each_answer_as_it_is_gener
     trainer = fit("transformer_lm", "a.json", json.dumps([{"messages": CHATS[0]}])).trainer
     data = trainer.train_data()
     assert [data.show(data[n]).partition(" -> ")[2] for n in (0, 1)] == ["f e f </s>", "f c </s>"]
+
+
+@pytest.mark.parametrize(
+    ("record", "wanted"),
+    [
+        (
+            {"instruction": "a", "question": "b", "context": "c", "answer": "d"},
+            "a c b </s> <assistant> -> d </s>",
+        ),
+        ({"prompt": "f", "messages": chat("a", "b")}, "<user> a </s> <assistant> -> b </s>"),
+        (
+            {
+                "messages": [
+                    *chat("a"),
+                    {"role": "assistant", "content": "b", "weight": 0},
+                    *chat("c", "d"),
+                ]
+            },
+            "-> d </s>",
+        ),
+    ],
+)
+def test_each_part_of_a_record_is_read_once_however_late_it_first_comes(record, wanted):
+    save_base("llama", TEMPLATE)
+    content = json.dumps([*[{"prompt": "e", "output": "e"}] * 200, record])
+    data = fit("transformer_lm", "a.json", content, "trainer.max_steps=1").trainer.train_data()
+    assert data.show(data[200]).endswith(wanted)
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"role": "user", "text": "a"},
+        {"role": "robot", "content": "a"},
+        {"role": "assistant", "content": None, "tool_calls": [1]},
+    ],
+)
+def test_a_message_that_cannot_be_learned_is_refused_with_its_line(message):
+    save_base("llama", TEMPLATE)
+    with pytest.raises(ReprotrainError, match=r"line 1: (A chat is|Chats with tools)"):
+        fit("transformer_lm", "a.json", json.dumps([{"messages": [message, *CHATS[1]]}]))
+
+
+def test_generation_stops_at_the_token_with_which_the_template_ends_an_answer():
+    save_base("llama", TEMPLATE.replace("</s>", "<pad>"))
+    trained = fit("transformer_lm", "a.json", json.dumps([{"messages": CHATS[1]}]))
+    assert trained.model.generation_config.eos_token_id == [2, 3]
 
 
 def test_chats_need_a_template():

@@ -344,6 +344,16 @@ def test_creating_a_trainer_fixes_the_workspace_unless_the_gpu_has_computed(held
     assert f'"cublas": "{recorded}' in Path("run/manifest.json").read_text()
 
 
+def test_two_gpus_whose_workspaces_may_differ_are_refused_with_the_cure():
+    def train(_):
+        os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
+        vars(torch.cuda).update(is_initialized=lambda: True, memory_allocated=lambda _: 512)
+        with pytest.raises(ReprotrainError, match="create the trainer first"):
+            Toy(device="cuda", shards=2, procs=2).fit()
+
+    on_a_gpu(train, count=2).ok()
+
+
 def test_a_large_state_is_saved_from_the_gpu_with_no_pinned_copy():
     def train(_):
         saver._MOST_COPIED = 1_000_000

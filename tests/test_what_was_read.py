@@ -42,7 +42,7 @@ def test_the_command_shows_columns_counts_cuts_and_overlap():
     done = cli("data", "+recipe=textcat", *settings.split()).ok()
     assert done.out.replace(f"{Path.cwd()}/", "").splitlines() == [
         "train: 3 texts of 5 tokens, 1 (20.0%) cut, from a.csv",
-        "  columns: data.text is 'Message', data.label is 'Intent'",
+        "  columns: data.text is 'Message', data.label is 'Intent'; not read: id",
         "  first example: hello there -> ['hi']",
         "  2 labels: hi 2, bye 1",
         "valid: 2 texts of 2 tokens, none cut, from b.csv",

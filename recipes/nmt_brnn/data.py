@@ -1,5 +1,6 @@
 """Parallel text: two files with a line for each sentence, or two columns of one."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from ..text import overflow, sources
 from ..text.accounting import Skipped
 from ..text.cache import Notes
 from ..text.corpus import Corpus, Rows, Tokenised
-from ..text.fields import Field
+from ..text.fields import Field, folded
 from ..text.tables import read_table
 from ..text.vocabulary import Vocabulary, normalized
 from .config import ParallelConfig
@@ -35,12 +36,14 @@ Parallel = Corpus[ParallelConfig]
 _COLUMNS = {"source ids": "i", "target ids": "i", "source text": "B", "target text": "B"}
 
 
-def find(config: ParallelConfig, split: str, task: str) -> Parallel | None:
+def find(
+    config: ParallelConfig, split: str, task: str, usual: Sequence[str] = ()
+) -> Parallel | None:
     source = sources.locate(config, split, task, lambda split: _named(config, split, task))
     if source is None:
         return None
     if source.path.is_file():
-        return Corpus.of(source, config)
+        return dataclasses.replace(Corpus.of(source, config), usual=tuple(usual))
     if config.source is None or config.target is None:
         name = source.path.name
         raise ReprotrainError(
@@ -81,12 +84,19 @@ def shown(pair: Pair) -> str:
     return f"{pair.source_text} -> {pair.target_text}"
 
 
-def fields_of(config: ParallelConfig) -> list[Field]:
+def fields_of(config: ParallelConfig, trained: Sequence[str] = ()) -> list[Field]:
+    """Columns with the names that training's had come first, so `de,en` is not read as `en,de`."""
     sources, targets = "source src input original", "target tgt trg output translation"
     return [
-        Field("data.source", config.source, sources.split(), is_text=True),
-        Field("data.target", config.target, targets.split(), is_text=True),
+        Field("data.source", config.source, [*trained[:1], *sources.split()], is_text=True),
+        Field("data.target", config.target, [*trained[1:], *targets.split()], is_text=True),
     ]
+
+
+def column_names(corpus: Parallel) -> list[str]:
+    next(_read(corpus, notes := Notes()), None)
+    shown = notes.get("columns", {}).values()
+    return [folded(name[1:-1]).rpartition(".")[2] for name in shown if name[0] == "'"]
 
 
 class Pairs(Tokenised):
@@ -157,7 +167,7 @@ def _named(config: ParallelConfig, split: str, task: str) -> Path:
 def _read(corpus: Parallel, notes: Notes) -> Iterator[tuple[int, Any]]:
     files, config = corpus.files, corpus.settings
     if len(files) == 1:
-        return read_table(files[0], fields_of(config), config, notes)
+        return read_table(files[0], fields_of(config, corpus.usual), config, notes)
     check_line_counts(files, config.encoding)
     sides = (read_lines(file, config.encoding) for file in files)
     return enumerate(itertools.zip_longest(*sides, fillvalue=""), 1)

@@ -28,7 +28,7 @@ from ..text.rows import Lines
 from ..text.sources import unless_empty
 from ..text.vocabulary import END, START, UNKNOWN, Vocabulary
 from .config import TranslatorConfig
-from .data import Pair, Pairs, fields_of, find, length_key
+from .data import Pair, Pairs, column_names, fields_of, find, length_key
 from .model import Brnn
 from .scores import findings, metrics_of, signatures, with_signatures
 from .search import beam_search
@@ -52,10 +52,16 @@ class Translator(Trainer):
     def prepare(self) -> Mapping[str, Any]:
         note_synthetic(self.config.data, "multi30k")
         assets, copies = self.assets, self.config.search.copy_unknown
+        columns = self._columns
         for task in self.config.trainer.tasks:
-            if corpus := find(self.config.data, "train", task):
+            if corpus := find(self.config.data, "train", task, columns):
                 assets = corpus.value(extended_vocabularies, assets, self.config.vocabulary, copies)
-        return with_signatures(self, assets)
+                columns = columns or corpus.value(column_names)
+        return {**with_signatures(self, assets), "_derived_": {"columns": columns}}
+
+    @property
+    def _columns(self) -> list[str]:
+        return list(self.assets.get("_derived_", {}).get("columns", []))
 
     @from_assets
     def _words(self) -> tuple[Vocabulary, Vocabulary]:
@@ -68,7 +74,7 @@ class Translator(Trainer):
         return self.eval_data("train")
 
     def eval_data(self, split: str) -> Pairs | None:
-        corpus = find(self.config.data, split, self.task)
+        corpus = find(self.config.data, split, self.task, self._columns)
         max_len = self.config.model.max_len
         return unless_empty(lambda: Pairs(corpus, self._words, max_len)) if corpus else None
 
@@ -143,8 +149,9 @@ class Translator(Trainer):
 
     def read_inputs(self, path: Path) -> Iterable[str]:
         data = self.config.data
-        lines, (source, target) = Lines(path, data.encoding, data.sheet), fields_of(data)
-        return read_rows(lines, [source], target, data) if holds_a_table(lines, [source]) else lines
+        lines = Lines(path, data.encoding, data.sheet)
+        source, target = fields_of(data, self._columns)
+        return read_rows(lines, [source], data, target) if holds_a_table(lines, [source]) else lines
 
     def predict(self, model: Brnn, inputs: list[str]) -> list[Any]:
         return [*map(placed, inputs, self._translate_all(model, inputs))]

@@ -52,11 +52,18 @@ class Base:
     def width(self) -> int:
         return int(self.architecture.get_text_config().hidden_size)
 
+    @property
+    def first_position(self) -> int:
+        return 2 * any(kind in self.architecture.get_text_config().model_type for kind in _FROM_TWO)
+
     def examine(self, head: str, weights: Found) -> dict[str, Any]:
         """Load the model as it comes. Return what a later build needs and the config cannot say."""
         model, lacking = self._loaded(head, copy.deepcopy(self.architecture), weights)
         body = sorted(name for name in lacking if name.startswith(f"{model.base_model_prefix}."))
-        if needed := [name for name in body if "pooler" not in name]:
+        if head == "CAUSAL_LM":
+            self._check_causal(model)
+        needed = sorted(lacking) if head == "CAUSAL_LM" else [n for n in body if "pooler" not in n]
+        if needed:
             raise ReprotrainError(
                 f"{self.config.name} lacks {len(needed)} of its model's tensors, or has them in "
                 f"another shape, such as {needed[0]}. Its weights do not fit its config.json."
@@ -64,7 +71,6 @@ class Base:
         found: dict[str, Any] = {"head": not lacking}
         found["new"] = sorted({name.rpartition(".")[0] for name in body})
         if head == "CAUSAL_LM":
-            self._check_causal(model)
             tables = model.get_input_embeddings(), model.get_output_embeddings()
             found["untied"] = tables[0].weight is not tables[1].weight
         return found
@@ -87,7 +93,7 @@ class Base:
                 output.reset_parameters()
         if head == "CAUSAL_LM":
             model.loss_type = model.loss_type or "ForCausalLM"  # its default, less the warning
-            self._set_end_tokens(model)
+            model.generation_config = copy.deepcopy(self.generation or model.generation_config)
         else:  # only now, or a pad token that also ends texts would get no gradient
             self.tokens.tokenizer.pad_token = self.tokens.own.pad_token
             for each in model.config, model.config.get_text_config():
@@ -125,21 +131,6 @@ class Base:
                 f"{self.config.name} does not predict each token from those before it."
             )
 
-    def _set_end_tokens(self, model: Any) -> None:
-        """It stops at the base's end tokens, and at the one with which training ends a text."""
-        settings = model.generation_config = copy.deepcopy(
-            self.generation or model.generation_config
-        )
-        ends = (
-            settings.eos_token_id
-            if isinstance(settings.eos_token_id, list)
-            else [settings.eos_token_id]
-        )
-        if self.tokens.tokenizer.eos_token_id not in ends:
-            settings.eos_token_id = [
-                n for n in (*ends, self.tokens.tokenizer.eos_token_id) if n is not None
-            ]
-
     def _with_adapters(self, model: Any, head: str) -> nn.Module:
         peft, config = library("peft"), self.config
         usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING
@@ -165,9 +156,8 @@ class Base:
     def _max_len(self, tokenizers_limit: int) -> int:
         text = self.architecture.get_text_config()
         positions = getattr(text, "max_position_embeddings", None) or tokenizers_limit
-        is_from_two = any(kind in text.model_type for kind in _FROM_TWO)
         # The tokenizer's limit is only advice, so `model.max_len` may go above it.
-        limit = positions - 2 * is_from_two if positions > 0 else tokenizers_limit
+        limit = positions - self.first_position if positions > 0 else tokenizers_limit
         wanted = self.config.max_len or min(limit, tokenizers_limit, _USUAL_LENGTH)
         if wanted > limit:
             raise ReprotrainError(

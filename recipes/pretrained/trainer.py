@@ -56,6 +56,8 @@ class FineTuning(Trainer):
         base = Base(asset, config)
         examined = base.examine(head, found)
         known = self.assets.get("labels", [])
+        if self.assets:  # the parent's layers, under the names that they have there
+            examined["new"] = self.assets.get("_derived_", {}).get("new", [])
         if examined["head"] and labels:
             own = _in_the_order_of(base.architecture.id2label, labels)
             examined["head"], known = bool(own), known or own
@@ -78,7 +80,12 @@ class FineTuning(Trainer):
     def _outputs(self, model: Any, inputs: Inputs) -> Any:
         inner = model.get_base_model() if self.config.model.lora_rank else model
         is_padded_left = self._base.tokens.own.padding_side == "left" and "labels" not in inputs
-        if is_padded_left and "position_ids" in inspect.signature(inner.forward).parameters:
+        counts_by_itself = self._base.first_position > 0  # as RoBERTa does, past any padding
+        if (
+            is_padded_left
+            and not counts_by_itself
+            and "position_ids" in inspect.signature(inner.forward).parameters
+        ):
             positions = inputs["attention_mask"].cumsum(1) - 1  # as `generate` counts them
             inputs = inputs | {"position_ids": positions.clamp(min=0)}
         is_quick = not self.config.trainer.compile and prefers_onednn(inputs["input_ids"])

@@ -26,6 +26,7 @@ class CollectionConfig(TableConfig):
     queries: Path | None = not_for_readers(None)
     id: Column = None  # if the documents are a table
     text: Column = None
+    titles: bool = True  # a column `title` goes before a text that is not named
     query_id: Column = None  # if the queries are
     query_text: Column = None
     first_stage: Path | None = not_for_readers(None)  # a TREC run file; None is BM25

@@ -87,7 +87,7 @@ def _of_table(
     lines: Lines, name: Field, text: Field, config: CollectionConfig, notes: Notes
 ) -> Iterator[Entry]:
     """Unless a column is named, a document's title goes before its text."""
-    titles = [_TITLE] if text.column is None and text.key == "data.text" else []
+    titles = [_TITLE] if config.titles and text.column is None and text.key == "data.text" else []
     empty, total = list[int](), 0
     for line, (found, own, *title) in read_table(lines, [name, text, *titles], config, notes):
         parts = [part for part in title if isinstance(part, str) and part != own]

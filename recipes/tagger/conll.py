@@ -19,7 +19,7 @@ from ..text.inputs import read_rows
 from ..text.rows import BLANKS, Lines, Row, between_blanks, suffix_of
 from ..text.tables import Table, delimiters_of, is_table, read_table
 from .config import ColumnsConfig
-from .layout import SENTENCE, TAG, WORD, Layout, are_span_tags, items_in
+from .layout import SENTENCE, SPANS, TAG, WORD, Layout, are_span_tags, items_in
 
 _SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio", ".tsv", ".annotated")
 _ROW = re.compile(r"\t|^\S+ +\S+$| [BIESLU]-\S+$")
@@ -37,8 +37,8 @@ def read_sentences(
 ) -> Iterator[Sentence]:
     """A line of white space ends a sentence. Comments and document marks are passed over."""
     if objects.holds_them(lines):
-        fields = [WORD._replace(column=config.word, is_label=True), TAG._replace(column=config.tag)]
-        fields = [SENTENCE, *fields[: 1 + tagged]]
+        own = [WORD._replace(column=config.word, is_label=True), TAG._replace(column=config.tag)]
+        fields = [SENTENCE, SPANS._replace(names=()) if config.tag else SPANS, *own[: 1 + tagged]]
         found = _of_records(
             lines.path, objects.fields_of(lines.path, objects.read(lines), fields, notes)
         )
@@ -73,7 +73,9 @@ def read_untagged(
 ) -> Iterable[str | list[str]]:
     """The words of each sentence of a file in columns, or else the file's lines."""
     lines = Lines(path, config.encoding, config.sheet)
-    if suffix_of(path) in (".csv", ".xlsx", *objects.SUFFIXES):
+    names = {*"".join(lines.sample(1)).split("\t")} if suffix_of(path) == ".tsv" else {""}
+    is_of_texts = "text" in names and names.isdisjoint(labels)
+    if is_of_texts or suffix_of(path) in (".csv", ".xlsx", *objects.SUFFIXES):
         return _of_a_table(lines, config)
     sample = [x for x in lines.sample(_SAMPLE) if not x.startswith(("#", "-DOCSTART-"))]
     rows = [*map(between_blanks, sample)]
@@ -96,22 +98,26 @@ def read_untagged(
 def _of_a_table(lines: Lines, config: ColumnsConfig) -> Iterable[str | list[str]]:
     """It has a column of words, as a training file does, or else one of texts."""
     notes: Notes = {}
-    words = WORD._replace(column=config.word, is_optional=True)
+    words = WORD._replace(
+        column=config.word, names=WORD.names[:-1], is_optional=True
+    )  # less "text"
     next(read_table(lines.path, [words], config, notes), None)
     if notes.get("columns"):
         return (sentence.words for sentence in read_sentences(lines, config, {}, tagged=False))
-    return read_rows(lines, [text_field(None)], None, config)
+    return read_rows(lines, [text_field(None)], config)
 
 
 def _of_records(path: Path, records: objects.Numbered) -> Iterator[Sentence]:
     """A record has a sentence, or else a word and the name of its sentence."""
 
     def sentence_of(record: tuple[int, list[Any]]) -> Any:
-        line, (name, words, *_) = record
+        line, (name, spans, words, *tags) = record
+        if isinstance(spans, list) and are_span_tags([*map(str, spans)]) and [spans] != tags != []:
+            raise ReprotrainError(f"{path} has two columns of tags. Set data.tag to one of them.")
         return name if name and isinstance(words, str) and " " not in words else line
 
     for _, group in itertools.groupby(records, sentence_of):
-        parts = [_of_lists(path, line, values[1], values[-1]) for line, values in group]
+        parts = [_of_lists(path, line, values[2], values[-1]) for line, values in group]
         words, tags = (
             [item for part in parts for item in getattr(part, n)] for n in ("words", "tags")
         )

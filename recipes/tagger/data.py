@@ -68,21 +68,27 @@ def find(config: ColumnsConfig, split: str, task: str) -> Corpus[ColumnsConfig] 
 
 def contents(corpus: Corpus[ColumnsConfig]) -> dict[str, list[str]]:
     """The different forms, words, characters and tags of a split."""
-    forms, tags = set[str](), set[str]()
+    forms, tags, lengths = set[str](), set[str](), set[int]()
     for sentence in sentences_of(corpus, {}):
         forms.update(sentence.words)
         tags.update(sentence.tags)
-    _check(corpus, forms, tags)
+        lengths.add(len(sentence.words))
+    _check(corpus, forms, tags, lengths == {1} and len(forms) > 100)
     found = forms, {form.lower() for form in forms}, set(" ".join([*forms, ""])), tags
     return dict(zip([*VOCABULARIES, "tags"], map(sorted, found), strict=True))
 
 
-def _check(corpus: Corpus[ColumnsConfig], words: set[str], tags: set[str]) -> None:
+def _check(corpus: Corpus[ColumnsConfig], words: set[str], tags: set[str], are_lone: bool) -> None:
     config, path = corpus.settings, corpus.source.path
     if are_numbers([*tags]) and config.tag_names is None:
         raise ReprotrainError(
             f"{path}: the tags are numbers, which do not show where a span is. Name them from 0 "
             "on, as in data.tag_names=[O,B-PER,I-PER]. If they mark no spans, data.tag_names=[]."
+        )
+    if are_lone and not config.word:
+        raise ReprotrainError(
+            f"{path}: each sentence has one word. Call the column that tells sentences apart "
+            "sentence_id or, if that is meant, set data.word."
         )
     are_many = len(tags) > (0.7 * len(words) if len(tags) > 20 else len(words))
     if (are_many or are_numbers([*words])) and not (config.word or config.tag):

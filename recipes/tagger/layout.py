@@ -6,15 +6,16 @@ from collections.abc import Sequence
 
 from reprotrain import ReprotrainError
 
-from ..text.fields import Field, listed_in
+from ..text.fields import Field, is_an_id, listed_in
 from ..text.rows import Row
 from .config import ColumnsConfig
 
 _CONLLU = {"upos": 4, "xpos": 5, "deprel": 8}
 _TAG_NAMES = "tag tags label labels ner ner_tag ner_tags entity upos pos pos_tag pos_tags".split()
-WORD = Field("data.word", None, "word words token tokens form".split())
+WORD = Field("data.word", None, "word words token tokens form text".split())
 TAG = Field("data.tag", None, _TAG_NAMES, is_label=True)
 SENTENCE = Field("", None, ["sentence_id", "sent_id", "sentence_#", "sentence"], is_optional=True)
+SPANS = Field("", None, ["ner", "ner_tag", "ner_tags", "entity"], is_optional=True)
 _COMMENT = re.compile(r"#(.*=| \S+ .*[a-z]| ?[a-z_]+\s*$| [a-z_]+\d+\s*$|\s*$)")
 
 
@@ -52,7 +53,12 @@ class Layout:
         self.sentence, tag, word = (field.find(header) for field in (SENTENCE, TAG, WORD))
         self.tag = self.tag if tag is None else tag
         others = [at for at in range(self.width) if at not in (self.sentence, self.tag)]
+        others.sort(key=lambda at: is_an_id(header[at]))
         self.word = word if word is not None else [*others, self.sentence or 0][0]
+        has_gaps = any(b.line > a.line + 1 for a, b in itertools.pairwise(self.filled))
+        if self.sentence is None and not has_gaps:
+            counts = {at: self._count_runs(at) for at in others if at != self.word}
+            self.sentence = max(counts, key=counts.__getitem__) if any(counts.values()) else None
         self.sentence = None if self.sentence == self.word else self.sentence
         spans = [
             at
@@ -61,6 +67,12 @@ class Layout:
             and are_span_tags([row.cells[at] for row in self.filled if row.cells[at:]])
         ]
         self.rival = header[spans[0]] if spans and self.tag not in spans else None
+
+    def _count_runs(self, at: int) -> int:
+        """Count a column's runs of equal values, if no value comes back, as a sentence's name."""
+        cells = [row.cells[at] for row in self.filled if len(row.cells) == self.width]
+        runs = [name for name, _ in itertools.groupby(filter(None, cells))]
+        return len(runs) if 1 < len(runs) == len({*runs}) < len(cells) else 0
 
     def apply(self, where: object, config: ColumnsConfig, tagged: bool) -> None:
         if self.rival and tagged and not config.tag:

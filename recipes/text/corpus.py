@@ -35,6 +35,7 @@ class Corpus(Generic[C]):
     source: Source
     files: tuple[Path, ...]
     settings: C  # those that readers may use; the others are at their defaults
+    usual: tuple[str, ...] = ()  # names of columns, to look for first
     _chosen: list[Any] = dataclasses.field(default_factory=list, compare=False, repr=False)
 
     @classmethod
@@ -103,7 +104,7 @@ class Corpus(Generic[C]):
             raise TypeError(f"{function} could read what is not in the cache's key.")
         part = _plain(vars(self.source) | {"path": self.source.path.is_dir()})
         name = function.__module__, function.__qualname__
-        return [self._contents, part, name, _plain(self.settings), _plain(arguments)]
+        return [self._contents, part, name, self.usual, _plain(self.settings), _plain(arguments)]
 
     @functools.cached_property
     def _contents(self) -> list[tuple[str, str]]:
@@ -148,7 +149,7 @@ class Tokenised:
         if chosen and not (
             isinstance(train, Tokenised) and chosen == train.arrays.notes.get("columns")
         ):
-            yield summary.columns(chosen)
+            yield summary.columns(chosen, self.arrays.notes.get("unread", []))
         if train is None:
             yield f"first example: {self.show(self[0])}"
             if counts := self.label_counts():

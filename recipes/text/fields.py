@@ -6,7 +6,8 @@ two could be meant, the file is refused with both.
 
 import os
 import re
-from collections.abc import Callable, Sequence
+import shlex
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -34,11 +35,13 @@ class Field(NamedTuple):
     is_text: bool = False  # it holds running text
 
     def find(self, header: Sequence[str]) -> int | None:
-        """A nested field, such as `data.text`, also answers to the last part of its name."""
+        """A nested field also answers to the last part of its name, if that is safe to take."""
         if isinstance(self.column, int):
             return self.column - 1 if 0 < self.column <= len(header) else None
         cells = [re.sub(r"[\W_]", "", c) if self.is_loose else c for c in map(folded, header)]
-        ends = [re.sub(r"^([^\W\d]\w*\.)+(?=\w+$)", "", cell) for cell in cells]
+        is_wrapped = len({cell.partition(".")[0] for cell in cells}) == 1
+        may_be_nested = self.is_text or self.column is not None or is_wrapped
+        ends = [re.sub(r"^([^\W\d]\w*\.)+(?=\w+$)", "", cell) for cell in cells] * may_be_nested
         wanted = self.names if self.column is None else [folded(self.column)]
         found = (among.index(name) for among in (cells, ends) for name in wanted if name in among)
         return next(found, None)
@@ -76,35 +79,60 @@ def places_of(
     unnamed = [n for n, field in enumerate(fields) if not places[n] and not field.is_optional]
     if unnamed:
         lacking = [fields[n] for n in unnamed]
-        left = _likely(lacking, left, columns)
-        if len(left) != len(unnamed) or any(field.column for field in lacking):
+        left = _likely(lacking, left, names, columns)
+        in_a_list = any(re.search(r"\.\d+\.", names[at]) for at in left)  # so one of many
+        if len(left) != len(unnamed) or in_a_list or any(field.column for field in lacking):
             shown = names if any(names) else [cells[0] if cells else "" for cells in columns]
             raise min(lacking, key=lambda field: not field.column).missing(path, shown)
         if len(left) == 2 and lacking[1].is_label:  # the column with the shorter cells
             left.sort(key=lambda at: -sum(map(len, set(columns[at]))))
         for number in unnamed:
             places[number] = [left.pop(0)]
-    rivals = [names[at][:_LONGEST_NAME] for at in left if _is_prose(columns[at])]
+    # A label may be spelled out beside its number, as in `label_text`.
+    labels = tuple(names[p[0]] for f, p in zip(fields, places, strict=True) if f.is_label and p)
+    others = {names[at]: columns[at] for at in left if not names[at].startswith(labels)}
     for field, found in zip(fields, places, strict=True):
-        is_guess = field.is_text and field.column is None and found
-        if rivals and is_guess and folded(name := names[found[0]]).split(".")[-1] != field.names[0]:
-            raise ReprotrainError(
-                f"{path}: the text may be in '{name}', in '{rivals[0]}', or in both. Set "
-                f"{field.key} to one of them, or join them, as in {field.key}={rivals[0]}+{name}."
-            )
+        if field.is_text and field.column is None and found:
+            _check_no_rival(path, field, names[found[0]], columns[found[0]], others)
     return places
 
 
-def _likely(fields: Sequence[Field], left: list[int], columns: Sequence[Cells]) -> list[int]:
-    """Of too many columns, drop those that cannot be meant, and then those that hardly can."""
-    tests: list[Callable[[Cells], bool]] = []
-    if all(field.is_text or field.is_label for field in fields):
-        tests = [lambda cells: not (are_numbers(cells) and len({*cells}) == len(cells))]
+def _likely(
+    fields: Sequence[Field], left: list[int], names: Sequence[str], columns: Sequence[Cells]
+) -> list[int]:
+    """Drop the columns that cannot be meant and, while too many are left, those that hardly can."""
+    if not all(field.is_text or field.is_label for field in fields):
+        return left
+    left = [at for at in left if not is_an_id(names[at])]
+    tests: list[Callable[[Cells], bool]] = [lambda c: not (are_numbers(c) and len({*c}) == len(c))]
     if all(field.is_text for field in fields):
-        tests = [lambda cells: not are_numbers(cells), lambda c: not _is_notice(c), _is_prose]
+        tests = [lambda cells: not are_numbers(cells), lambda cells: not _is_notice(cells)]
+        tests += [_is_prose] * any(names)  # without a header, a comma may have cut a text in two
     for test in tests:
         left = [at for at in left if test(columns[at])] if len(left) > len(fields) else left
     return left
+
+
+def _check_no_rival(
+    path: Path, field: Field, name: str, cells: Cells, others: Mapping[str, Cells]
+) -> None:
+    if folded(name).split(".")[-1] == field.names[0]:
+        return
+    are_names = all(cell.isascii() and " " not in cell.strip() for cell in cells)  # as of files
+    for other, theirs in others.items():
+        may_be_text = _is_prose(theirs) or (
+            are_names and not (are_numbers(theirs) or is_an_id(other))
+        )
+        if may_be_text and 4 * len(theirs) >= len(cells):
+            both = shlex.quote(f"{field.key}={name}+{other}")
+            raise ReprotrainError(
+                f"{path}: the text may be in '{name}', in '{other}', or in both. Set {field.key} "
+                f"to one of them, or join them, as in {both}."
+            )
+
+
+def is_an_id(name: str) -> bool:
+    return bool(re.search(r"(^|[_.])(id|idx|uid|index)$", folded(name)))
 
 
 def are_numbers(cells: Cells) -> bool:
@@ -117,10 +145,11 @@ def _is_notice(cells: Cells) -> bool:
 
 
 def _is_prose(cells: Cells) -> bool:
-    """Tell whether they have three words on average. Without spaces, two characters are one."""
-    starts = [cell[:200] for cell in cells]
-    words = sum(any(map(str.isalpha, word)) for cell in starts for word in cell.split())
-    return words + len(UNSPACED.findall("".join(starts))) / 2 >= 3 * len(cells)
+    """Tell whether they have three words on average, and fewer numbers than a date has."""
+    text = " ".join(cell[:200] for cell in cells)
+    are_words = [any(map(str.isalpha, piece)) for piece in text.split()]
+    words = sum(are_words) + len(UNSPACED.findall(text)) / 2  # without spaces, two characters
+    return words >= max(3 * len(cells), 2 * are_words.count(False))
 
 
 def described(fields: Sequence[Field], places: Places, names: Sequence[str]) -> dict[str, str]:
@@ -128,6 +157,13 @@ def described(fields: Sequence[Field], places: Places, names: Sequence[str]) -> 
     shown = [f"'{n[:_LONGEST_NAME]}'" if n else f"column {at}" for at, n in enumerate(names, 1)]
     pairs = zip(fields, places, strict=True)
     return {field.key: " and ".join(shown[at] for at in found) for field, found in pairs if found}
+
+
+def unread(places: Places, names: Sequence[str]) -> list[str]:
+    """The columns that no field takes, nor any part of."""
+    outer = [name.partition(".")[0][:_LONGEST_NAME] for name in names]
+    used = {outer[at] for each in places for at in each}
+    return [name for name in dict.fromkeys(outer) if name and name not in used]
 
 
 def listed_in(cell: str) -> list[str] | None:

@@ -25,13 +25,16 @@ def is_header(
     pairs = list(zip(first, below, strict=False))
     are_short = all(len(cell.split()) <= 4 for cell in first)
     has_name = are_short and any(f._replace(column=None).find(first) is not None for f in fields)
-    is_strange = any(is_stranger(cell, cells) for cell, cells in pairs)
+    has_sentence = any(cell.rstrip().endswith((".", "!")) for cell in first)
+    is_strange = not has_sentence and any(is_stranger(cell, cells) for cell, cells in pairs)
     tops_numbers = any(
         len(cells) > 1 and are_numbers(cells) and not re.search(r"\d", cell) and (cell or not at)
         for at, (cell, cells) in enumerate(pairs)
     )
     names_languages = len(first) > 1 and all(folded(cell) in _LANGUAGES for cell in first)
-    if names_languages or (are_short and tops_numbers) or (has_name and is_strange):
+    # Pandas numbers the columns that have no names.
+    counts = [cell for cell in first if cell] == [*map(str, range(max(2, sum(map(bool, first)))))]
+    if names_languages or counts or (are_short and tops_numbers) or (has_name and is_strange):
         return True
     if has_name or is_strange or tops_numbers:
         raise unsure(path, first)
@@ -57,7 +60,9 @@ def is_stranger(cell: str, others: Cells) -> bool:
         recurring = sum(any(counts[item] > 1 for item in row) for row in rows)
         return bool(own) and own.isdisjoint(counts) and recurring >= _USUAL * len(rows)
 
-    if len(others) < _FEWEST or not any(map(str.isalpha, cell)):
+    if not any(map(str.isalpha, cell)):
         return False
+    if len(others) < _FEWEST:  # then only a word above sentences stands out
+        return len(words(cell)) == 1 and min(map(len, map(words, others)), default=0) > 2
     as_a_whole = stands_alone({cell.strip()}, ({other.strip()} for other in others))
     return as_a_whole or stands_alone(words(cell), map(words, others))

@@ -13,7 +13,7 @@ from reprotrain.pipes import is_open_pipe
 
 from . import typed_tables
 from .cache import Notes
-from .fields import Field, described, places_of
+from .fields import Field, described, folded, places_of, unread
 from .rows import Lines, suffix_of
 
 SUFFIXES = ".jsonl", ".ndjson", ".json", ".parquet"
@@ -78,10 +78,8 @@ def routes_to(
             columns.setdefault(route, []).extend([text] if isinstance(text, str) and text else [])
     routes = sorted(columns, key=len)
     names = [".".join(map(str, route)) for route in routes]
-    # What lies in a list may be one of many, so it is read only if it is named.
-    cells = [[] if any(isinstance(key, int) for key in r) else columns[r] for r in routes]
-    places = places_of(path, fields, names, cells)
-    notes["columns"] = described(fields, places, names)
+    places = places_of(path, fields, names, [columns[route] for route in routes])
+    notes.update(columns=described(fields, places, names), unread=unread(places, names))
     return [[routes[at] for at in each] for each in places]
 
 
@@ -91,6 +89,9 @@ def values_at(
     for line, record in records:
         values, record = [], _checked(path, line, record)
         for field, own in zip(fields, routes, strict=True):
+            if field.is_optional and not any(_at(record, route) for route in own):
+                late = (key for key in record if folded(key) in field.names)  # the first lacked it
+                own = [(key,) for key in itertools.islice(late, 1)]
             found = [_as_text(_at(record, route)) for route in own]
             is_text = all(isinstance(each, str) for each in found)
             if not (is_text or (len(found) == 1 and (field.is_label or field.is_optional))):

@@ -1,6 +1,6 @@
 """The lines in which a data set says what was read."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import xxhash
@@ -17,9 +17,9 @@ def size_of(count: int, noun: str, tokens: int, cut: int) -> str:
     return f"{count:,} {noun} of {tokens:,} tokens, {share} cut"
 
 
-def columns(chosen: Mapping[str, str]) -> str:
+def columns(chosen: Mapping[str, str], unread: Sequence[str] = ()) -> str:
     ours = (f"{key} is {column}" for key, column in chosen.items() if key.startswith("data."))
-    return f"columns: {', '.join(ours)}"
+    return f"columns: {', '.join(ours)}" + f"; not read: {', '.join(unread)}" * bool(unread)
 
 
 def counted(noun: str, counts: Mapping[str, int]) -> str:

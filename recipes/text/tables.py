@@ -15,7 +15,7 @@ from reprotrain.pipes import is_open_pipe
 from . import headers, objects
 from .cache import Notes
 from .config import TableConfig
-from .fields import Cells, Field, described, places_of
+from .fields import Cells, Field, described, places_of, unread
 from .rows import BLANKS, MAX_COLUMNS, BadRow, Lines, Row, read_rows, suffix_of, too_wide
 
 DELIMITERS = "\t", ",", ";", "|"
@@ -66,11 +66,12 @@ def read_table(
     if not table.sample:
         raise ReprotrainError(f"{path} has no rows of data.")
     places = places_of(path, fields, table.names, _columns(table.sample, table.width))
-    notes["columns"] = described(fields, places, table.names)
+    notes.update(columns=described(fields, places, table.names), unread=unread(places, table.names))
     empty: list[Row] = []  # which count only if a row follows them
-    for row in table.rows:
+    for row in table.all_rows if keeps_empty else table.rows:
         if not row.is_filled:
-            empty += [row] if keeps_empty and table.width in (1, len(row.cells)) else []
+            is_a_row = table.width in (1, len(row.cells)) or suffix_of(path) == ".xlsx"
+            empty += [row] if keeps_empty and is_a_row else []
             continue
         yield from ((each.line, [""] * len(fields)) for each in empty)
         empty, cells = [], row.cells
@@ -122,7 +123,8 @@ class Table:
         self.sample = [row for row in sample if row.line >= start]
         self.width = len(header.cells) if header else _usual_width([r.cells for r in self.sample])
         self.names = header.cells if header else [""] * self.width
-        body = (r for r in rows if r.line >= start and not (header and r.cells == header.cells))
+        self.all_rows = (row for row in rows if row.line >= start)  # a repeated header too
+        body = (row for row in self.all_rows if not (header and row.cells == header.cells))
         self.rows = (row.in_columns(self.width) for row in body) if header else body
 
 

@@ -47,6 +47,7 @@ def _spelled(value: Any, kind: Any) -> Any:
 def sheet_lines(path: Path, name: str | None) -> Iterator[list[str]]:
     """Yield each row as a line of CSV. A formula gives the value that was saved with it."""
     import openpyxl
+    from openpyxl.utils.escape import unescape
 
     try:
         with zipfile.ZipFile(path) as parts:
@@ -58,9 +59,10 @@ def sheet_lines(path: Path, name: str | None) -> Iterator[list[str]]:
         filled = [sheet.title for sheet in book if any(map(any, sheet.values))]
         if name not in filled and (name or len(filled) != 1):
             raise ReprotrainError(f"{path} has the sheets {filled}. Set data.sheet to one of them.")
-        for row in book[name or filled[0]].values:
-            cells = ["" if value is None else str(value).replace('"', '""') for value in row]
-            yield [",".join(f'"{cell}"' for cell in cells)]
+        for row in book[name or filled[0]].rows:  # an error such as #N/A is no value
+            cells = ("" if c.value is None or c.data_type == "e" else str(c.value) for c in row)
+            texts = (unescape(cell).replace("\r\n", "\n").replace('"', '""') for cell in cells)
+            yield [",".join(f'"{text}"' for text in texts)]
     except ReprotrainError:
         raise
     except Exception as error:  # of the archive, its XML or its content, each with its own kinds

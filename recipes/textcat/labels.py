@@ -12,13 +12,14 @@ from typing import Any
 
 from reprotrain import ReprotrainError
 
-from ..text.fields import are_numbers, listed_in
+from ..text.fields import listed_in
 from ..text.vocabulary import normalized
 from . import label_lines
 from .config import LabelledConfig
 
 Labels = dict[str, float]
 _ONE_HOT = {"0", "1", "0.0", "1.0", "False", "True"}
+_FOOTER = 3  # rows
 _FEWEST = 20  # rows, to tell what is usual
 
 
@@ -51,10 +52,11 @@ def census(
     rows: Iterable[tuple[int, Labels]], config: LabelledConfig
 ) -> tuple[list[str], bool, str]:
     """Return the labels, whether an example may have several, and any reason to refuse them."""
-    counts, first, total, last = collections.Counter[str](), dict[str, int](), 0, (0, Labels())
-    for last in rows:
-        line, labels = last
+    counts, first, total = collections.Counter[str](), dict[str, int](), 0
+    last = collections.deque[tuple[int, Labels]](maxlen=_FOOTER)
+    for line, labels in rows:
         counts.update({label: score > 0 for label, score in labels.items()})
+        last.append((line, labels))
         total += 1
         if abs(math.fsum(labels.values()) - 1) > 0.02:
             first.setdefault("several" if labels else "none", line)
@@ -65,7 +67,7 @@ def _doubts(
     counts: dict[str, int],
     total: int,
     first: dict[str, int],
-    last: tuple[int, Labels],
+    last: Iterable[tuple[int, Labels]],
     config: LabelledConfig,
 ) -> Iterator[str]:
     if "several" in first and config.multilabel is False:
@@ -90,10 +92,11 @@ def _doubts(
     if {*counts} <= _ONE_HOT and min(counts.values(), default=0) == total and "several" in first:
         yield "all texts have the same labels. A list holds labels, not a 0 or 1 for each."
     once = [label for label, count in counts.items() if count == 1]
-    if once == [*last[1]] and are_numbers(once):
+    below = [line for line, labels in last if labels.keys() & once]
+    if once and len(below) == len(once) and all(label[0].isdigit() for label in once):
         yield (
-            f"line {last[0]}, the last, has the only label that occurs once: {once[0]}. "
-            "If that is a total, delete the line. If it is an example, move it up."
+            f"only the last rows, from line {below[0]}, have labels that occur once, and those are "
+            f"numbers: {once}. If that is a total, delete it. If it is an example, move it up."
         )
 
 
@@ -108,5 +111,5 @@ def unlike_in_case(labels: Iterable[str], config: LabelledConfig) -> Iterator[st
 
 
 def _plainly(label: str) -> str:
-    """Less what differs between people who type the same: case, width, and a full stop."""
-    return unicodedata.normalize("NFKC", label).lower().rstrip(".") or label
+    """Less what differs between people who type the same: case, width, a full stop or a .0."""
+    return re.sub(r"\.0?$", "", unicodedata.normalize("NFKC", label).lower()) or label

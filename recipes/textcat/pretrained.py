@@ -35,7 +35,7 @@ class Texts(Examples):
         arrays = corpus.arrays(_COLUMNS, _tokenised, tokens, labels)
         Tokenised.__init__(self, corpus, arrays, lack="no labelled text")
         self.labels, self.lengths = labels, arrays.columns[0].lengths
-        marks = tokens.pair_marks if corpus.settings.text_pair else tokens.marks
+        marks = _marks(tokens, corpus.settings)
         self.report_cut(arrays.columns[2].values, tokens.max_len - marks, tokens.max_len)
 
     def __getitem__(self, index: int) -> Example:
@@ -43,10 +43,14 @@ class Texts(Examples):
         return Example(text.tobytes().decode(), labels, scores, (ids, types))
 
 
+def _marks(tokens: Tokens, data: LabelledConfig) -> int:
+    return tokens.pair_marks if data.text_pair else tokens.marks
+
+
 def _tokenised(
     corpus: Corpus[LabelledConfig], notes: Notes, tokens: Tokens, labels: list[str]
 ) -> Rows:
-    marks = tokens.pair_marks if corpus.settings.text_pair else tokens.marks
+    marks = _marks(tokens, corpus.settings)
     for record, numbers in numbered(corpus, notes, labels):
         size = checked_size(corpus, record, tokens.size_of(record.texts), tokens.max_len, marks)
         text = " ".join(normalized(as_one(record.texts)).split()).encode()
@@ -98,6 +102,6 @@ class PretrainedClassifier(FineTuning, Classifier):
 
     def _features(self, rows: list[Sequence[str]]) -> Iterator[Any]:
         tokens, data = self._base.tokens, self.config.data
-        marks = tokens.pair_marks if data.text_pair else tokens.marks
+        marks = _marks(tokens, data)
         overflow.check_inputs([*map(tokens.size_of, rows)], tokens.max_len, data.overflow, marks)
         return (tokens.cut(*texts) for texts in rows)

@@ -169,7 +169,7 @@ class Classifier(Trainer):
         data = self.config.data
         lines, (*texts, label) = Lines(path, data.encoding, data.sheet), fields_of(data)
         if data.text_pair or holds_a_table(lines, texts):
-            return read_rows(lines, texts, label, data)
+            return read_rows(lines, texts, data, label, self.assets["labels"])
         return (Input(MARKED.sub("", line), row) for row, line in enumerate(lines, 1))
 
     def predict(self, model: Any, inputs: list[Any]) -> list[dict[str, Any]]:

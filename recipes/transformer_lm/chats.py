@@ -2,7 +2,7 @@
 
 import datetime
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,25 +15,26 @@ from ..text.accounting import Skipped
 from ..text.cache import Notes
 from ..text.corpus import Corpus, Rows, Tokenised
 from ..text.fields import Field
+from ..text.rows import Lines
 from ..text.tables import is_table, read_table
 from ..text.vocabulary import normalized
 from .config import TextConfig
 
 Messages = list[dict[str, Any]]
 NO_TARGET = -100  # a label that the model's loss passes over
-_FIELDS = [
-    Field(f"data.{names[0]}", None, names, is_optional=True)
-    for names in (
-        ["text"],
-        ["id"],
-        ["system"],
-        ["messages", "conversations", "conversation"],
-        ["instruction", "prompt", "question"],
-        ["input", "context"],
-        ["output", "response", "completion", "answer"],
-    )
-]
+_ASKING = "instruction", "prompt", "context", "question", "input"  # joined in this order
+_NAMES = {
+    "text": ["text"],
+    "id": ["id"],
+    "tools": ["tools"],
+    "system": ["system", "system_prompt"],
+    "messages": ["messages", "conversations", "conversation"],
+    "answer": ["output", "response", "completion", "answer"],
+    **{name: [name] for name in _ASKING},
+}
+_FIELDS = [Field(f"data.{key}", None, names, is_optional=True) for key, names in _NAMES.items()]
 _ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT has them
+_ROLES |= {role: role for role in ("system", "user", "assistant")}
 _TODAY = datetime.date(2025, 1, 1)  # a template may write the date, which must not move a run
 
 
@@ -48,40 +49,78 @@ class Targets(NamedTuple):
     labels: Any  # each id again, or NO_TARGET
 
 
-def holds_chats(path: Path, config: TextConfig, needs_answers: bool = True) -> bool:
+def holds_chats(path: Path, config: TextConfig) -> bool:
     """A column called `text` is read as that, as is any that `data.text` names."""
     if config.text is not None or not is_table(path):
         return False
     notes: Notes = {}
     next(read_table(path, _FIELDS, config, notes), None)
     found = {key.removeprefix("data.") for key in notes.get("columns", {})}
-    has_both = found & {"instruction", "input"} and ("output" in found or not needs_answers)
+    has_both = "answer" in found and found.intersection(_ASKING)
     return "text" not in found and bool("messages" in found or has_both)
 
 
-def chats_in(path: Path, config: TextConfig, notes: Notes) -> Iterator[Chat]:
-    for line, (_, name, system, earlier, *asked, answer) in read_table(
-        path, _FIELDS, config, notes
-    ):
+def refuse_chats(path: Path, config: TextConfig) -> None:
+    if holds_chats(path, config):
+        raise ReprotrainError(
+            f"{path} holds chats or instructions, which need model=pretrained. To read its columns "
+            "as plain text, name them, as in data.text=instruction+input+output."
+        )
+
+
+def chats_in(file: Path | Lines, config: TextConfig, notes: Notes) -> Iterator[Chat]:
+    for line, values in read_table(file, _FIELDS, config, notes):
+        row = dict(zip(_NAMES, values, strict=True))
         try:
-            if all(isinstance(part, str) for part in asked):
-                asked = ["\n\n".join(filter(None, asked))]
-            parts = [("system", system), ("", earlier), ("user", asked[0]), ("assistant", answer)]
-            yield Chat(line, name, [m for role, part in parts for m in _messages(role, part)])
-        except (AttributeError, TypeError):
-            raise ReprotrainError(
-                f'{path}, line {line}: expected messages such as {{"role": "user", '
-                '"content": "Hello"}, in a list.'
-            ) from None
+            yield Chat(line, row["id"], messages_of(row))
+        except ReprotrainError as error:
+            raise ReprotrainError(f"{getattr(file, 'path', file)}, line {line}: {error}") from None
+
+
+def messages_of(row: Mapping[str, Any]) -> Messages:
+    """Where a record has messages, its other fields only repeat them."""
+    asked = [part for name in _ASKING if (part := row.get(name))] or [row.get("text")]
+    if all(isinstance(part, str) for part in asked):
+        asked = ["\n\n".join(asked)]
+    parts = [*(("user", part) for part in asked), ("assistant", row.get("answer"))]
+    parts = [("", row["messages"])] if row.get("messages") else parts
+    parts.insert(0, ("system", row.get("system")))
+    try:
+        messages = [message for role, part in parts if part for message in _messages(role, part)]
+    except (AttributeError, LookupError, TypeError):
+        raise ReprotrainError(
+            'A chat is a list of messages such as {"role": "user", "content": "Hello"}, each with '
+            "a text, and from the system, the user or the assistant."
+        ) from None
+    if row.get("tools") or any(message.get("tool_calls") for message in messages):
+        raise ReprotrainError("Chats with tools are not read. Write a call into the content.")
+    return messages
 
 
 def _messages(role: str, part: Any) -> Iterator[dict[str, Any]]:
     """A part is a text in this role, or a list of messages."""
     messages: Any = [{"role": role, "content": part}] if role and isinstance(part, str) else part
-    for message in messages if part else ():
-        who = (message.get("role") or message.get("from")).lower()
-        said = message.get("content") or message.get("value") or ""
-        yield message | {"role": _ROLES.get(who, who), "content": normalized(said)}
+    for message in messages:
+        who = _ROLES[(message.get("role") or message["from"]).lower()]
+        said = message["content" if "content" in message else "value"] or ""
+        said = said if isinstance(said, str) else "".join(piece["text"] for piece in said)
+        yield message | {"role": who, "content": normalized(said)}
+
+
+def _answers_in(messages: Messages) -> list[int]:
+    """The turns to learn. A weight of 0 marks one that is only context."""
+    return [
+        turn
+        for turn, each in enumerate(messages)
+        if turn and each["role"] == "assistant" and each["content"].strip()
+        if str(each.get("weight")) not in ("0", "0.0")
+    ]
+
+
+def closing_token(tokens: Tokens) -> list[int]:
+    """The special token with which the template ends an answer, if it has one."""
+    last = tokens.of(rendered(tokens, messages_of({"prompt": "a", "answer": "b"})).rstrip())[-1]
+    return [last] * (last in tokens.tokenizer.added_tokens_decoder)
 
 
 def rendered(tokens: Tokens, messages: Messages, awaits_answer: bool = False) -> str:
@@ -105,12 +144,11 @@ def _texts_with_answers(tokens: Tokens, messages: Messages) -> dict[str, list[ra
     Some templates rewrite earlier turns. An answer then gets a text of its own, which ends with it.
     """
     texts: dict[str, list[range]] = {}
-    for turn in reversed(range(1, len(messages))):
-        if messages[turn]["role"] == "assistant" and messages[turn]["content"].strip():
-            text = rendered(tokens, messages[: turn + 1]).rstrip()
-            prompt = os.path.commonprefix([rendered(tokens, messages[:turn], True), text])
-            whole = next((longer for longer in texts if longer.startswith(text)), text)
-            texts.setdefault(whole, []).append(range(len(prompt), len(text)))
+    for turn in reversed(_answers_in(messages)):
+        text = rendered(tokens, messages[: turn + 1]).rstrip()
+        prompt = os.path.commonprefix([rendered(tokens, messages[:turn], True), text])
+        whole = next((longer for longer in texts if longer.startswith(text)), text)
+        texts.setdefault(whole, []).append(range(len(prompt), len(text)))
     return texts
 
 
@@ -120,13 +158,12 @@ def _tokenised(corpus: Corpus[TextConfig], notes: Notes, tokens: Tokens) -> Rows
     def answered(notes: Notes) -> Iterator[Chat]:
         skipped = Skipped("chats without an answer", "An answer is the assistant's turn.")
         for chat in (chat for path in corpus.files for chat in chats_in(path, config, notes)):
-            answers = (m for m in chat.messages[1:] if m["role"] == "assistant")
-            if skipped.keeps(chat.line, any(message["content"].strip() for message in answers)):
+            if skipped.keeps(chat.line, _answers_in(chat.messages)):
                 yield chat
         skipped.report(corpus.source, config, notes)
 
     def question(chat: Chat) -> str:
-        return next((m["content"] for m in chat.messages if m["role"] == "user"), "")
+        return " ".join(each["content"] for each in chat.messages if each["role"] == "user")
 
     for chat in corpus.select(answered, question, notes):
         for text, answers in _texts_with_answers(tokens, chat.messages).items():

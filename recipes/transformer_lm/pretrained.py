@@ -1,6 +1,7 @@
 """`model=pretrained`: a fine-tuned causal language model."""
 
 import copy
+import tempfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,21 +13,37 @@ from torch.distributions import Categorical
 
 from reprotrain import ReprotrainError, order
 
+from ..pretrained.hub import library
 from ..pretrained.tokens import Inputs, Tokens
 from ..pretrained.trainer import FineTuning
-from ..text import overflow
+from ..text import objects, overflow
 from ..text.batching import padded
 from ..text.derived import from_assets
 from ..text.inputs import Input, placed
 from ..text.output import note_synthetic
+from ..text.rows import Lines
 from ..text.sources import unless_empty
+from ..text.tables import is_table
 from ..text.vocabulary import SPECIALS, START, Vocabulary
-from .chats import NO_TARGET, Chats, Messages, Targets, chats_in, holds_chats, rendered, shown
+from .chats import (
+    NO_TARGET,
+    Chats,
+    Messages,
+    Targets,
+    chats_in,
+    closing_token,
+    holds_chats,
+    messages_of,
+    rendered,
+    shown,
+)
 from .config import PretrainedLanguageModelConfig, TransformerConfig
 from .corpus import find
 from .data import Pieces
 from .generation import numbered
 from .trainer import LanguageModel
+
+_TOKENIZER_SETTINGS = "model_max_length padding_side truncation_side chat_template".split()
 
 
 class Batch(NamedTuple):
@@ -44,7 +61,7 @@ class ModelsWords(Vocabulary):
                 "transformer_lm needs a causal model, such as distilbert/distilgpt2, and this "
                 "one's tokenizer has no token to end a text."
             )
-        start = end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+        start = next(n for n in (*tokens.before, tokenizer.bos_token_id, end) if n is not None)
         line_break = tokens.of("\n")[-1:] if is_stream else []
         self.models_ids = np.array(
             [end, end, start, *(line_break or [end]), *range(len(tokenizer))]
@@ -88,19 +105,32 @@ class PretrainedLanguageModel(FineTuning, LanguageModel):
         tokens = self._base.tokens
         if tokens.before or self.assets.get("chat") or self.config.data.document == "stream":
             return tokens.tokenizer
-        tokenizer = copy.deepcopy(tokens.tokenizer)
-        tokenizer.bos_token, tokenizer.add_bos_token = (
-            tokenizer.bos_token or tokenizer.eos_token,
-            True,
-        )
-        return tokenizer
+        own, transformers = copy.deepcopy(tokens.tokenizer), library("transformers")
+        own.bos_token = own.bos_token or own.eos_token
+        own.add_bos_token = True
+        with tempfile.TemporaryDirectory() as folder:
+            own.save_pretrained(folder)
+            if type(own).from_pretrained(folder)("a").input_ids == own("a").input_ids:
+                return own
+        # Its class forgets that as it loads, and the general one does not.
+        kept = {name: getattr(own, name) for name in _TOKENIZER_SETTINGS} | own.special_tokens_map
+        return transformers.PreTrainedTokenizerFast(tokenizer_object=own.backend_tokenizer, **kept)
 
     def build_model(self) -> Any:
-        return self._build("CAUSAL_LM")
+        """It stops at the base's end tokens, and at those with which training ends a text."""
+        model: Any = self._build("CAUSAL_LM")
+        tokens, own = (
+            self._base.tokens,
+            np.atleast_1d(model.generation_config.eos_token_id).tolist(),
+        )
+        closing = closing_token(tokens) if self.assets.get("chat") else []
+        ends = dict.fromkeys([*own, tokens.tokenizer.eos_token_id, *closing])
+        model.generation_config.eos_token_id = [end for end in ends if end is not None]
+        return model
 
     def eval_data(self, split: str) -> Any:
         corpus, tokens = find(self.config.data, split, self.task), self._base.tokens
-        if corpus and holds_chats(corpus.files[0], corpus.settings):
+        if corpus and self.assets.get("chat") and holds_chats(corpus.files[0], corpus.settings):
             return unless_empty(lambda: Chats(corpus, tokens))
         sizes = TransformerConfig(max_len=tokens.max_len)
         return unless_empty(lambda: Pieces(corpus, self._words, sizes)) if corpus else None
@@ -132,9 +162,13 @@ class PretrainedLanguageModel(FineTuning, LanguageModel):
         return shown(self._base.tokens, piece) if is_chat else super()._shown(piece)
 
     def read_inputs(self, path: Path) -> Iterable[Any]:
-        if not (self.assets.get("chat") and holds_chats(path, self.config.data, False)):
+        data = self.config.data
+        lines = Lines(path, data.encoding, data.sheet)
+        if not self.assets.get("chat"):
             return super().read_inputs(path)
-        chats = enumerate(chats_in(path, self.config.data, {}), 1)
+        if not (is_table(path) or objects.holds_them(lines)):
+            return numbered(lines)
+        chats = enumerate(chats_in(lines, data, {}), 1)
         return (Input("", row, chat.name, [chat.messages]) for row, chat in chats)
 
     def predict(self, model: Any, inputs: list[Any]) -> list[Any]:
@@ -146,7 +180,7 @@ class PretrainedLanguageModel(FineTuning, LanguageModel):
         else:
             texts, start = inputs, [int(self._words.models_ids[START])]
             is_stream = self.config.data.document == "stream"  # whose texts had no start
-            first = tokens.before or ([] if is_stream else start)
+            first = [] if is_stream and not tokens.before else start
             prompts = [[*first, *tokens.of(text)] or start for text in texts]
         overflow.check_inputs([*map(len, prompts)], tokens.max_len, self.config.data.overflow, 1)
         outputs = []
@@ -168,7 +202,7 @@ class PretrainedLanguageModel(FineTuning, LanguageModel):
         options = options if config.temperature else {}
         if getattr(model.config, "output_router_logits", False):  # a loss, on which it can fail
             options["output_router_logits"] = False
-        ends, added = np.atleast_1d(model.generation_config.eos_token_id), list[int]()
+        ends, added = model.generation_config.eos_token_id, list[int]()
         held = tokens.max_len - 1
         while len(added) < config.tokens:
             ids = torch.tensor([[*prompt, *added][-held:]], device=self.device)
@@ -190,6 +224,10 @@ class PretrainedLanguageModel(FineTuning, LanguageModel):
 
 def _awaiting_an_answer(given: Any) -> Messages:
     [chat] = getattr(given, "more", ()) or [given]
-    if isinstance(chat, str):
-        return [{"role": "user", "content": str(chat)}]
-    return list(chat[:-1] if chat[-1]["role"] == "assistant" else chat)
+    row = (
+        chat
+        if isinstance(chat, Mapping)
+        else {"prompt": str(chat) if isinstance(chat, str) else chat}
+    )
+    messages = messages_of(row) or [{"role": "user", "content": ""}]
+    return messages[:-1] if messages[-1]["role"] == "assistant" else messages

@@ -20,6 +20,7 @@ from ..text.sources import unless_empty
 from ..text.streamed_records import Record, Records, corpus_files
 from ..text.tables import is_table
 from ..text.vocabulary import END, START, empty_vocabulary, extended
+from .chats import refuse_chats
 from .config import StreamedLanguageModelConfig, StreamedTextConfig
 from .corpus import find, whole_text, with_listed
 from .data import Piece, Pieces, shown
@@ -107,6 +108,7 @@ def _piece(path: Path, field: Field, data: StreamedTextConfig) -> streamed_recor
             yield record
 
     if is_table(path) or data.text is not None:
+        refuse_chats(path, data)
         return streamed_records.table(path, [field], data)
     if data.document == "file":
         return streamed_records.sequential([path], lambda: [(whole_text(path, data.encoding),)])

@@ -24,6 +24,7 @@ from ..text.sources import unless_empty
 from ..text.tables import is_table
 from ..text.vocabulary import Vocabulary
 from .causal import CausalModel
+from .chats import refuse_chats
 from .config import LanguageModelConfig
 from .corpus import extended_vocabulary, find
 from .data import Batch, Piece, Pieces, batch_of, shown
@@ -42,6 +43,7 @@ class LanguageModel(Trainer):
         asset = self.assets.get("vocabulary")
         for task in self.config.trainer.tasks:
             if corpus := find(self.config.data, "train", task):
+                refuse_chats(corpus.files[0], corpus.settings)
                 asset = extended_vocabulary(corpus, asset, self.config.vocabulary)
         return {"vocabulary": asset}
 
@@ -113,7 +115,7 @@ class LanguageModel(Trainer):
     def read_inputs(self, path: Path) -> Iterable[Any]:
         data = self.config.data
         lines, fields = Lines(path, data.encoding, data.sheet), [text_field(data.text)]
-        return read_rows(lines, fields, None, data) if is_table(path) else numbered(lines)
+        return read_rows(lines, fields, data) if is_table(path) else numbered(lines)
 
     def predict(self, model: CausalModel | Elmo, inputs: list[Any]) -> list[Any]:
         sizes = [len(self._words.split(prompt)) for prompt in inputs]

@@ -37,7 +37,7 @@ This operation may give other bits each time, so it cannot be part of a run. The
   any other, such as ctc_loss or grid_sample: compute it on .cpu() tensors, and move that back"""
 _HALF_CURE = "Weights are trained in float32. To compute in half, set trainer.precision=bf16."
 _WORKSPACE, _USUAL = "CUBLAS_WORKSPACE_CONFIG", ":4096:8"
-_WORKSPACE_CURE = (
+WORKSPACE_CURE = (
     f"The program has used the GPU before it created a trainer. Set {_WORKSPACE}={_USUAL} before "
     "Python starts, or create the trainer first."
 )
@@ -108,7 +108,7 @@ def deterministic_mode(config: TrainerConfig, device: torch.device) -> Iterator[
             if mixes_half_and_float(error) and config.precision not in HALVES:
                 error.add_note(_HALF_CURE)
             if misses_cublas_workspace(error):
-                error.add_note(_WORKSPACE_CURE)
+                error.add_note(WORKSPACE_CURE)
             raise
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..config import Config
 from ..determinism.digests import digest
+from ..determinism.flags import WORKSPACE_CURE
 from ..errors import ReprotrainError
 from ..processes.group import Group
 from ..program.user_calls import TrainerProtocol
@@ -50,8 +51,9 @@ def _check(group: Group, mine: dict[str, Any]) -> None:
         changes = changes_between(first, theirs)
         shared = first.get("packages", {}).keys() & theirs.get("packages", {}).keys()
         if changes := [c for c in changes if c.key[:9] != "packages." or c.key[9:] in shared]:
+            cure = "All processes need the same config, data and code, and the same hooks."
+            cure = WORKSPACE_CURE if changes[0].key == "hardware.cublas" else cure
             raise ReprotrainError(
                 f"Process {rank} disagrees with process 0 (theirs on the right):\n"
-                f"{listed(changes)}\n"
-                "All processes need the same config, data and code, and the same hooks."
+                f"{listed(changes)}\n{cure}"
             )

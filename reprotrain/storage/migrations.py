@@ -59,6 +59,7 @@ _OWN_DATA_SETTINGS = {
 _ADDED_DATA_SETTINGS = {"valid_by": "row", "max_skipped": 1.0, "min_batches": 1, "sheet": None}
 _OWN_ADDED_SETTINGS: dict[str, Plain] = {
     "textcat": {"text_pair": None, "ignore_case": False},
+    "ranker": {"titles": False},
     "tagger": {"header": None, "delimiter": None, "tag_names": []},
 }
 _OTHER_DEFAULTS = "data.valid_share", "data.overflow", "schedule.warmup_steps"
