@@ -288,6 +288,13 @@ def test_what_has_two_readings_or_cannot_be_meant_is_refused(name):
         shown(recipe, text, *settings)
 
 
+@pytest.mark.parametrize("name", [{}, {"id": "x"}])
+def test_pairs_as_the_datasets_library_has_them(name):
+    pairs = [name | {"translation": {"en": f"one {n}", "de": "eins"}} for n in range(9)]
+    assert " -> eins" in shown("nmt_brnn", lines_of(pairs), name="a.jsonl")
+    assert "eins -> " in shown("nmt_brnn", lines_of(pairs), "data.source=de", name="a.jsonl")
+
+
 def test_a_collection_of_empty_texts_is_refused():
     Path("a.tsv").write_text("id\ttext\nq\tone\n" + rows("q{n}\t"))
     with pytest.raises(ReprotrainError, match="40 of 41 texts are empty"):

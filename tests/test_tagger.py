@@ -64,7 +64,12 @@ def test_other_layouts(text):
 
 
 @pytest.mark.parametrize(
-    "text", ["a O\n-DOCSTART- O\nb O", "sentence_id\tword\ttag\n1\ta\tO\n2\tb\tO"]
+    "text",
+    [
+        "a O\n-DOCSTART- O\nb O",
+        "sentence_id\tword\ttag\n1\ta\tO\n2\tb\tO",
+        ",word,tag\n0,a,O\n1,,\n2,b,O",
+    ],
 )
 def test_other_ends_of_a_sentence(text):
     assert [words for words, _ in sentences(text)] == [["a"], ["b"]]

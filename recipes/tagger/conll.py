@@ -160,6 +160,8 @@ def _words(rows: Iterable[Row], layout: Layout) -> Iterator[Row]:
         if layout.is_comment(row, within):
             continue
         within = row.is_filled and row.cells[0] != "-DOCSTART-"
+        if within and len(row.cells) == layout.width:  # pandas numbers the empty rows too
+            within = bool(row.cells[layout.word] or row.cells[layout.tag])
         if within and layout.sentence is not None and len(row.cells) == layout.width:
             name = unicodedata.normalize("NFKC", row.cells[layout.sentence]).strip()
             before, sentence = sentence, name or sentence

@@ -76,7 +76,13 @@ def routes_to(
         for route, value in _nested(_checked(path, line, record), ()):
             text = _as_text(value)
             columns.setdefault(route, []).extend([text] if isinstance(text, str) and text else [])
-    routes = sorted(columns, key=len)
+    outer = {route[:-1] for route in columns}  # which hold other fields, and so no text
+    others = [field for field in fields if not field.is_text]
+    routes = [
+        route
+        for route in sorted(columns, key=len)
+        if route not in outer or any(f.find([".".join(map(str, route))]) == 0 for f in others)
+    ]
     names = [".".join(map(str, route)) for route in routes]
     places = places_of(path, fields, names, [columns[route] for route in routes])
     notes.update(columns=described(fields, places, names), unread=unread(places, names))
