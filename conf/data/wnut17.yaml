@@ -3,3 +3,4 @@
 _recipe_of_data_: tagger
 data: {name: wnut17}
 trainer: {epochs: 18}
+model: {pooling: none}  # it scores higher on the validation data
