@@ -107,7 +107,7 @@ def _decoded(blocks: Iterator[bytes], encoding: str | None, path: Path) -> Itera
 
 def _encoding_of(block: bytes, path: Path) -> str:
     """Take chardet's answer where it is sure enough, or else UTF-8, which names a line at fault."""
-    block = block.rstrip(_NOT_ASCII)  # a read may end within a character
+    block = block.rstrip(_NOT_ASCII) or block  # a read may end within a character
     if block.isascii() and b"\0" not in block:
         return "utf-8"
     era, size = chardet.EncodingEra.MODERN_WEB, len(block)

@@ -22,6 +22,7 @@ from reprotrain.recipes.textcat.config import LabelledConfig
 from reprotrain.recipes.transformer_lm import corpus as documents
 from reprotrain.recipes.transformer_lm.config import TextConfig
 from saving import WORDS, texts, ways
+from test_formats import parquet
 from test_text_files import records
 from test_what_was_read import rows, shown
 
@@ -193,6 +194,7 @@ READ = {
         "",
         "2 labels",
     ),
+    "class ids": ("textcat", "id\ttext\tclass_id\n" + rows("x{n}\ta b\t{half}"), "", "2 labels"),
     "pandas' names": ("textcat", "0\t1\n" + rows(SENTENCE + "\tc{half}"), "", "40 texts"),
     "a short pair": ("nmt_brnn", "Hi.\tHallo!\n" + rows("go {n}\tgeh {n}"), "", "41 pairs"),
     "sentences": ("tagger", "nr\tword\ttag\n" + rows("{n}\ta\tO\n{n}\tb\tO"), "", "40 sentences"),
@@ -320,6 +322,11 @@ def test_records_with_two_kinds_of_tags_need_a_name():
     record = {"tokens": ["Ann", "runs"], "tags": ["N", "V"], "ner_tags": ["B-PER", "O"]}
     with pytest.raises(ReprotrainError, match=r"data\.tag"):
         shown("tagger", lines_of([record] * 9), name="a.jsonl")
+
+
+def test_bytes_are_not_taken_for_text():
+    with pytest.raises(ReprotrainError, match="must name text"):
+        records("a.parquet", parquet({"text": [b"a"], "label": ["x"]}))
 
 
 def test_a_chat_is_not_read_as_its_first_message():

@@ -108,8 +108,9 @@ def test_a_gpu_that_was_used_before_its_workspace_was_fixed_is_recorded_and_expl
 
     def late():
         os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)
-        with mock.patch("torch.cuda.is_initialized", return_value=True):
-            assert "after CUDA had started" in fix_cublas_workspace()
+        used = {"is_initialized": lambda: True, "device_count": lambda: 1}
+        with mock.patch.multiple("torch.cuda", memory_allocated=lambda _: 512, **used):
+            assert "the GPU was used before" in fix_cublas_workspace()
         Early().fit()
 
     assert "create the trainer first" in Child(late).wait().err

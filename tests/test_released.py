@@ -35,7 +35,8 @@ def entry_after_training(name, plant=lambda: None):
     def train():
         os.environ.update(record.PORTABLE)
         plant()
-        return programs.train(name, "trainer.portable=true", "run.dir=run")
+        upgrade = fingerprints.UPGRADES.get(name, [])
+        return programs.train(name, "trainer.portable=true", "run.dir=run", *upgrade)
 
     shutil.copytree(record.HERE / "data", "data")
     Child(train).ok()

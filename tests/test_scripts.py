@@ -1,7 +1,7 @@
 """Text in other scripts than Latin, and settings that do not suit the data."""
 
 import pytest
-from reprotrain.recipes.tagger.trainer import words_in
+from reprotrain.recipes.tagger.running_text import Splitter
 from reprotrain.recipes.text.scripts import bleu_tokenizer, lacks_spaces
 from tiny_recipes import tiny
 from toys import Toy
@@ -41,6 +41,9 @@ def test_a_perfect_chinese_translation_scores_100_among_latin_names(tmp_path):
 
 
 def test_unspaced_text_is_split_as_the_taggers_training_data_was(capsys):
+    def words_in(inputs, forms):
+        return Splitter(forms).words_in(inputs)
+
     text = "王明在IBM工作了很多年。"
     by_characters = words_in([text, ["王明"]], ["王", "IBM", "。"])
     assert by_characters == [[*"王明在", "IBM", *"工作了很多年。"], ["王明"]]

@@ -103,9 +103,11 @@ def _likely(
     """Drop the columns that cannot be meant and, while too many are left, those that hardly can."""
     if not all(field.is_text or field.is_label for field in fields):
         return left
-    left = [at for at in left if not is_an_id(names[at])]
-    tests: list[Callable[[Cells], bool]] = [lambda c: not (are_numbers(c) and len({*c}) == len(c))]
-    if all(field.is_text for field in fields):
+    may_recur = any(field.is_label for field in fields)  # as a `class_id` does
+    ids = (at for at in left if is_an_id(names[at]))
+    left = sorted({*left} - {at for at in ids if not may_recur or _are_distinct(columns[at])})
+    tests: list[Callable[[Cells], bool]] = [lambda c: not (are_numbers(c) and _are_distinct(c))]
+    if not may_recur:
         tests = [lambda cells: not are_numbers(cells), lambda cells: not _is_notice(cells)]
         tests += [_is_prose] * any(names)  # without a header, a comma may have cut a text in two
     for test in tests:
@@ -137,6 +139,10 @@ def is_an_id(name: str) -> bool:
 
 def are_numbers(cells: Cells) -> bool:
     return bool(cells) and all(re.fullmatch(r"[-+]?\d+", cell.strip()[:100]) for cell in cells)
+
+
+def _are_distinct(cells: Cells) -> bool:
+    return len({*cells}) == len(cells)
 
 
 def _is_notice(cells: Cells) -> bool:

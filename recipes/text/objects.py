@@ -139,4 +139,6 @@ def _at(value: Any, route: Route) -> Any:
 def _as_text(value: Any) -> Any:
     if isinstance(value, str):  # JSON can spell half a surrogate pair, which no encoder takes
         return value.encode(errors="replace").decode().replace("\r\n", "\n")
-    return value if isinstance(value, list | dict) else "" if value is None else str(value).lower()
+    if isinstance(value, bool | int | float):
+        return json.dumps(value)
+    return "" if value is None else value

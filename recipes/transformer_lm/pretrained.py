@@ -119,12 +119,9 @@ class PretrainedLanguageModel(FineTuning, LanguageModel):
     def build_model(self) -> Any:
         """It stops at the base's end tokens, and at those with which training ends a text."""
         model: Any = self._build("CAUSAL_LM")
-        tokens, own = (
-            self._base.tokens,
-            np.atleast_1d(model.generation_config.eos_token_id).tolist(),
-        )
+        own, tokens = np.atleast_1d(model.generation_config.eos_token_id), self._base.tokens
         closing = closing_token(tokens) if self.assets.get("chat") else []
-        ends = dict.fromkeys([*own, tokens.tokenizer.eos_token_id, *closing])
+        ends = dict.fromkeys([*own.tolist(), tokens.tokenizer.eos_token_id, *closing])
         model.generation_config.eos_token_id = [end for end in ends if end is not None]
         return model
 
@@ -162,10 +159,10 @@ class PretrainedLanguageModel(FineTuning, LanguageModel):
         return shown(self._base.tokens, piece) if is_chat else super()._shown(piece)
 
     def read_inputs(self, path: Path) -> Iterable[Any]:
-        data = self.config.data
-        lines = Lines(path, data.encoding, data.sheet)
         if not self.assets.get("chat"):
             return super().read_inputs(path)
+        data = self.config.data
+        lines = Lines(path, data.encoding, data.sheet)
         if not (is_table(path) or objects.holds_them(lines)):
             return numbered(lines)
         chats = enumerate(chats_in(lines, data, {}), 1)

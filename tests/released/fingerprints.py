@@ -18,6 +18,8 @@ import record
 
 FILE = record.HERE / "fingerprints.json"
 COMMAND = "python tests/released/fingerprints.py"
+# The steps of CHANGELOG.md. programs.py cannot have them: stored runs hold a copy of it.
+UPGRADES = {"pretrained_textcat": ["data.overflow=truncate"]}
 
 
 def numbers_of(name):
@@ -67,7 +69,8 @@ def main():
         record.import_from(record.HERE.parents[1], scratch)
         import programs
 
-        save({name: entry_of(name, record.train(scratch / name, name)) for name in programs.NAMES})
+        runs = {n: record.train(scratch / n, n, *UPGRADES.get(n, [])) for n in programs.NAMES}
+        save({name: entry_of(name, run) for name, run in runs.items()})
 
 
 if __name__ == "__main__":

@@ -283,8 +283,7 @@ RECIPES = {
     "ranker": f"{_RANKER} data.documents=data/documents.tsv data.queries=data/queries.tsv",
     "tagger": "+recipe=tagger data.train=data/tags.conll model.width=8 model.character_width=8 "
     "model.word_width=4",
-    "pretrained_textcat": f"{_TEXTCAT} model=pretrained model.name=data/bert optimizer.lr=0.01 "
-    "data.overflow=truncate",
+    "pretrained_textcat": f"{_TEXTCAT} model=pretrained model.name=data/bert optimizer.lr=0.01",
     "pretrained_lora": "+recipe=transformer_lm data.train=data/tales.txt generation.tokens=8 "
     "model=pretrained model.name=data/gpt2 model.lora_rank=2 optimizer.lr=0.05",
     "streamed_lm": f"{_LM} data=stream data.pool=1000 data.sample=1500 trainer.max_steps=6 "
