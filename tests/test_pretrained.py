@@ -1,8 +1,10 @@
 """`model=pretrained`, and the export for `transformers`."""
 
 import json
+import os
 import shutil
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -287,3 +289,17 @@ def test_an_export_has_an_adapter_on_a_tied_layer_and_the_bases_end_tokens(tied,
     expected = reprotrain.load("run").model(ids).logits
     torch.testing.assert_close(theirs(ids).logits, expected, atol=1e-4, rtol=1e-4)
     assert theirs.generation_config.eos_token_id == [0, 7]
+
+
+def test_a_model_that_generates_is_the_same_program_under_another_hash_seed(trainer, models):
+    first = trainer("transformer_lm", "checkpoint.every_steps=1")
+    assert Child(fit_until, first, 5).wait().code == -signal.SIGKILL
+    settings = [*pretrained("transformer_lm", models["gpt2"]), "checkpoint.every_steps=1"]
+    done = subprocess.run(
+        [sys.executable, "-m", "reprotrain", *settings, "run.dir=run"],
+        env=os.environ | {"PYTHONHASHSEED": "random"},  # a forked child would share ours
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0 and "Resuming from step 4" in done.stderr, done.stderr
+    assert "_hash" not in done.stderr and "replayed" not in done.stderr, done.stderr

@@ -30,7 +30,9 @@ _READING_METHODS = {
 NEVER_CALLED = {"predict", "read_inputs", "on_finish", "__repr__", "__str__", "extra_repr"}
 # A library's variables that describe the process. What is read of the first is an input.
 OF_THE_PROCESS = {"os.environ", "sys.modules", "sys.path"}
-WHERE_FROM = "name_or_path"  # ends the attributes in which `transformers` notes what it has loaded
+# How the attributes end in which `transformers` notes what it has loaded. The second holds a
+# `hash`, which differs in each process.
+WHERE_FROM = "name_or_path", "_original_object_hash"
 _CLOCKS = (time.time, time.monotonic, time.perf_counter)
 _names: dict[type, list[str]] = {}
 _BEGAN = [max(1, clock() - 60) for clock in _CLOCKS]  # a script may read one before it imports us
@@ -106,7 +108,7 @@ def _class_names(value: object) -> list[str]:
 def _tokenizer(tokenizer: Any) -> Any:
     """Leave out the padding and truncation of the last call, which each call sets anew."""
     attributes = _without(tokenizer, "_tokenizer", "deprecation_warnings", "init_kwargs")
-    attributes = {k: v for k, v in attributes.items() if not k.endswith((WHERE_FROM, "_file"))}
+    attributes = {k: v for k, v in attributes.items() if not k.endswith((*WHERE_FROM, "_file"))}
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         attributes["rules"] = json.loads(backend.to_str()) | {"padding": 0, "truncation": 0}
     return attributes
