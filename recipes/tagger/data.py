@@ -133,7 +133,7 @@ def in_windows(
 ) -> Iterator[tuple[list[Any], list[Any]]]:
     """Yield the pieces of each window's words, and its `SHARED_COLUMNS`. All words are scored."""
     policy, known, unseen = corpus.settings.overflow, set(labels), dict[str, int]()
-    most = 1 if policy == "truncate" and corpus.source.is_trained_on else None
+    most = 1 if corpus.cuts_training else None
     for number, (line, words, tags) in enumerate(sentences_of(corpus, notes)):
         unseen = {tag: line for tag in tags if tag not in known} | unseen
         pieces = split(words)
@@ -166,8 +166,7 @@ class Sentences(Tokenised):
         self, corpus: Corpus[ColumnsConfig], arrays: Arrays, max_len: int, marks: int
     ) -> None:
         super().__init__(corpus, arrays, lack="no sentences")
-        is_cut = self.policy == "truncate" and self.source.is_trained_on
-        room = max_len - marks if is_cut else overflow.NO_LIMIT
+        room = max_len - marks if corpus.cuts_training else overflow.NO_LIMIT
         self.report_cut(arrays.columns[-4].values, room, max_len, can_window=True)
 
     def __getitem__(self, index: int) -> Any:

@@ -46,6 +46,11 @@ class Corpus(Generic[C]):
         files = [source.path] if files is None else files
         return cls(source, tuple(files), dataclasses.replace(settings, **hidden))
 
+    @property
+    def cuts_training(self: "Corpus[Any]") -> bool:
+        """Tell whether long examples lose their ends, where those to be scored never do."""
+        return self.settings.overflow == "truncate" and self.source.is_trained_on
+
     def select(
         self, read: Callable[[Notes], Iterable[T]], input_of: Callable[[T], str], notes: Notes
     ) -> Iterator[T]:

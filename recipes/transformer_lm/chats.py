@@ -180,8 +180,8 @@ def _tokenised(corpus: Corpus[TextConfig], notes: Notes, tokens: Tokens) -> Rows
                 raise overflow.too_long(
                     f"{corpus.source.path}, line {chat.line},", len(ids), limit, 0
                 )
-            size, is_cut = [len(ids)], config.overflow == "truncate" and corpus.source.is_trained_on
-            for at in range(0, 1 if is_cut else len(ids) - 1, limit - 1):  # one token overlaps
+            size, last = [len(ids)], 1 if corpus.cuts_training else len(ids) - 1
+            for at in range(0, last, limit - 1):  # one token overlaps
                 if max(own := [NO_TARGET, *labels[at + 1 : at + limit]]) >= 0:
                     yield ids[at : at + limit], own, size
                     size = []
@@ -199,8 +199,7 @@ class Chats(Tokenised):
         arrays = corpus.arrays({"ids": "i", "labels": "i", "size": "i"}, _tokenised, tokens)
         super().__init__(corpus, arrays, lack="no chats")
         self.words, self.lengths = tokens, arrays.columns[0].lengths
-        is_cut = self.policy == "truncate" and self.source.is_trained_on
-        room = tokens.max_len if is_cut else overflow.NO_LIMIT
+        room = tokens.max_len if corpus.cuts_training else overflow.NO_LIMIT
         self.report_cut(arrays.columns[2].values, room, tokens.max_len, can_window=True)
 
     def __getitem__(self, index: int) -> Targets:
