@@ -102,6 +102,7 @@ class RunConfig:
     device: str = "auto"
     procs: Count | Literal["auto"] = 1
     workers: Annotated[int, Bounds(0)] = 0
+    fsdp: bool = False  # each process holds only slices of the weights, gradients and moments
     allow_drift: bool = False
     log_every: Count | None = None  # steps between plain lines; None is every 10 seconds
     quiet: bool = False

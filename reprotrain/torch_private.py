@@ -324,6 +324,75 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
 
 
+# Slices
+
+
+def new_dtensor(kind: Any, rows: Tensor, mesh: Any, shape: torch.Size) -> Any:
+    """Wrap a process's rows where they lie. `from_local` would move them to the mesh's device."""
+    from torch.distributed.tensor import DTensor, Shard
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    form = TensorMeta(shape, torch._prims_common.make_contiguous_strides_for(shape), rows.dtype)
+    return (kind or DTensor)(rows, DTensorSpec(mesh, (Shard(0),), form), requires_grad=False)
+
+
+def local_tensor(dtensor: Any) -> Tensor:
+    return dtensor._local_tensor  # type: ignore[no-any-return]
+
+
+def set_local_tensor(dtensor: Any, rows: Tensor) -> None:
+    dtensor._local_tensor = rows
+
+
+def read_only_these(reader: Any, files: Sequence[Path]) -> None:
+    """Give a reader of checkpoints its files. It would take all that lie in a folder."""
+    reader.fs.ls = lambda _: [*map(str, files)]
+
+
+def allow_foreach(*kinds: type) -> None:
+    known: list[Any] = importlib.import_module("torch.optim.optimizer")._foreach_supported_types
+    known += [kind for kind in kinds if kind not in known]
+
+
+def users_of(tensor: Tensor) -> int:
+    """Count the tensors that share a tensor's memory, and a few more."""
+    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def unpin_whole_parameters(unit: Any) -> None:
+    """Give FSDP new memory in the place of any that NumPy has seen, which it could not free."""
+    for each in unit._get_fsdp_state()._fsdp_param_group.fsdp_params:
+        [buffer], whole = each.all_gather_outputs, each.unsharded_param
+        if not buffer.untyped_storage().resizable():
+            buffer.data = torch.empty_like(buffer)
+            whole.data = buffer[: whole.numel()].view_as(whole)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def writes(operation: Any) -> bool:
+    return bool(operation._schema.is_mutable)
+
+
+def without_torch_functions() -> Any:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
+    module._parameters = table
+
+
+def call_layer(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a module with its hooks, past what `set_compiled_call` has set."""
+    return module._call_impl(*args, **kwargs)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or COMPILED_CHILD in module._modules
+
+
 # Processes
 
 

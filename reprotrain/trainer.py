@@ -14,7 +14,7 @@ from torch.distributions import Distribution
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from . import order
+from . import order, slices
 from .config import Config
 from .data import loader
 from .data.batched import Batched
@@ -150,6 +150,10 @@ class Trainer:
     def distribution(self, model: Any, batch: Any) -> Distribution | None:
         """Return the model's distribution over targets, for EWC's true Fisher."""
         return None
+
+    def fsdp_units(self, model: Any) -> Iterable[nn.Module]:
+        """Return the layers that `run.fsdp` gathers one at a time. The choice changes no bit."""
+        return slices.default_units(model)
 
     # Evaluation and prediction
 

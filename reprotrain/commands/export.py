@@ -65,6 +65,7 @@ def _export_parts(checkpoint: Checkpoint, path: Path) -> None:
             trees[part]["on_device"] = [name for name in trees[part]["on_device"] if name in named]
         tensors.setdefault(checkpoint.file_of(part), {}).update(held)
     state = checkpoint.state | {"files": sorted(tensors), "frozen_files": {}, "parts": trees}
+    state.pop("slices", None)
     state["test_scores"] = recorded_scores(checkpoint)["test"]
     if checkpoint.has(Average.name):  # other weights, so another parent for `trainer.init_from`
         state["fingerprint"] = digest([checkpoint.fingerprint, Average.name])

@@ -13,7 +13,7 @@ from typing import Any, SupportsFloat
 import torch
 from torch import Tensor, nn
 
-from .. import order
+from .. import order, slices
 from ..config import Config
 from ..data.batched import Batched
 from ..data.datasets import Data
@@ -177,7 +177,10 @@ def _summed_squares(
         stack.callback(setattr, torch.backends.cudnn, "enabled", True)
         torch.backends.cudnn.enabled = False  # its RNNs have no backward pass in eval mode
         for first in range(0, len(chunks), _ROUND):
-            tree = TreeSum(group, min(_ROUND, len(chunks) - first), wide)
+            # Slices of a square cannot be added elsewhere, so with those each process sees all.
+            tree = TreeSum(
+                Group() if slices.current() else group, min(_ROUND, len(chunks) - first), wide
+            )
             tree.compute(functools.partial(leaf, first), None)
             sums.add(tree.finish())
             group.check_signal()
@@ -197,13 +200,15 @@ def _squares(
             empty.append([name for name, count in by_name.items() if not count])
     if loaded and not any(empty):
         scores = functools.partial(_scores, state, [])
-        total = fisher.batched_squares(state.model, scores, loaded)
+        with slices.computing(holds_all=True):
+            total = fisher.batched_squares(state.model, scores, loaded)
         forward_state.rewind()
         if total is not None:
             return total
     total = Gradients()
     for batch, skipped in zip(loaded, empty, strict=True):
-        fisher.squares(_scores(state, skipped, state.model, batch), parameters, total)
+        with slices.computing():
+            fisher.squares(_scores(state, skipped, state.model, batch), parameters, total)
         forward_state.rewind()
     return total
 

@@ -11,6 +11,7 @@ from typing import NamedTuple, SupportsFloat
 import torch
 from torch import Tensor
 
+from .. import slices
 from ..determinism.sums import added
 from ..errors import ReprotrainError
 from ..gpu.transfers import Later, ask_for, on_host
@@ -86,6 +87,7 @@ class Penalty:
             centre = centre.to(parameter.device, dtype)
             rows = None if rows is None else rows.to(parameter.device)
             tables = [] if rows is None else [centre.new_zeros(parameter.shape) for _ in range(2)]
+            stiffness, centre = slices.like(parameter, stiffness), slices.like(parameter, centre)
             self.pulls.append(_Pull(parameter, rows, stiffness, centre, tables))
 
     @torch.no_grad()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Distribution
 
+from .. import slices
 from ..determinism.tree_sum import Gradients
 from ..torch_private import (
     buffer_table,
@@ -47,21 +48,29 @@ def true_scores(distribution: Distribution) -> list[Tensor]:
 
 def squares(scores: list[Tensor], parameters: Sequence[Tensor], total: Gradients) -> None:
     """Add one example's squared gradients to `total`."""
+
+    def add(index: int, gradient: Tensor) -> None:
+        gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+        if index not in total.dense:
+            zeros = gradient.new_zeros(gradient.shape, layout=torch.strided)
+            total.dense[index] = slices.like(parameters[index], zeros)
+        if gradient.is_sparse:
+            total.dense[index].add_(gradient.coalesce() ** 2)
+        else:
+            gradient = slices.like(parameters[index], gradient.contiguous())
+            total.dense[index].addcmul_(gradient, gradient)
+
     scores = [score for score in scores if score.requires_grad]
     for number, score in enumerate(scores, 1):
+        if mesh := slices.current():
+            mesh.passes.differentiate(score, parameters, number < len(scores), add)
+            continue
         gradients = torch.autograd.grad(
             score, parameters, retain_graph=number < len(scores), allow_unused=True
         )
         for index, gradient in enumerate(gradients):
-            if gradient is None:
-                continue
-            gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
-            if index not in total.dense:
-                total.dense[index] = gradient.new_zeros(gradient.shape, layout=torch.strided)
-            if gradient.is_sparse:
-                total.dense[index].add_(gradient.coalesce() ** 2)
-            else:
-                total.dense[index].addcmul_(gradient, gradient)
+            if gradient is not None:
+                add(index, gradient)
 
 
 class _Bound(nn.Module):
@@ -76,7 +85,7 @@ class _Bound(nn.Module):
 def batched_squares(model: nn.Module, scores: Scores, batches: list[Any]) -> Gradients | None:
     """Sum the squares of one-example batches in one `vmap`, or return None if it cannot."""
     bound = _Bound(model, scores)
-    learned = {name: p.detach() for name, p in bound.named_parameters() if p.requires_grad}
+    learned = {name: p for name, p in bound.named_parameters() if p.requires_grad}
     if len(batches) * sum(p.numel() for p in learned.values()) > _VMAP_ELEMENTS:
         return None
     layout = tree_flatten(batches[0])[1]
@@ -90,7 +99,7 @@ def batched_squares(model: nn.Module, scores: Scores, batches: list[Any]) -> Gra
         columns = zip(*(tree_flatten(batch)[0] for batch in batches), strict=True)
         stacked = [torch.stack(column) for column in columns]
         each = torch.func.vmap(torch.func.jacrev(example), (None, 0), randomness="different")
-        gradients = each(learned, stacked).values()  # each [examples, scores, ...]
+        gradients = each({name: p.detach() for name, p in learned.items()}, stacked).values()
     except (RuntimeError, TypeError, ValueError) as error:  # ragged batches, .item(), kernels
         # The loop rounds differently. Falling back on it here would make the bits depend on how
         # much memory happened to be free.
@@ -101,5 +110,6 @@ def batched_squares(model: nn.Module, scores: Scores, batches: list[Any]) -> Gra
         for slot, parameters in slots:
             for name, parameter in parameters.items():
                 slot[name] = parameter
+    # Each is [examples, scores, ...].
     wide = (g.to(torch.promote_types(g.dtype, torch.float32)) for g in gradients)
     return Gradients.of([g.square().sum((0, 1)) for g in wide])

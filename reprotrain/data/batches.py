@@ -76,7 +76,7 @@ class BatchSource:
     ) -> Iterator[Iterator[Callable[[], Taken]]]:
         assert count is not None
         trainer, progress = self.trainer, self.progress
-        shards = group.share(trainer.config.trainer.shards)
+        shards = group.own_shards(trainer.config.trainer.shards)
         loader = Loader(trainer, progress.counters(), self.data.get(progress.task, "train"), shards)
         batches = self.batches(progress.position, count)
         self._ask_past_the_limit(count)

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, TensorDataset
 
+from .. import slices
 from ..determinism.digests import digest
 from ..determinism.keys import generator_states
 from ..errors import ReprotrainError
@@ -37,7 +38,7 @@ class Data:
         """Make the assets. Meanwhile the trainer has its parent's."""
         scope = scope_of(self.trainer)
         scope.assets = inherited
-        with calling(self.trainer, Counters(), "prepare"):
+        with calling(self.trainer, Counters(), "prepare"), slices.spilling():  # it may load a model
             assets = self.trainer.prepare()
         if not isinstance(assets, Mapping | None):
             raise ReprotrainError(

@@ -4,6 +4,7 @@ Nothing reads further ahead, so what a stream sees of the trainer cannot depend 
 when a checkpoint was made.
 """
 
+import collections
 import contextlib
 import functools
 import itertools
@@ -56,7 +57,7 @@ class StreamSource:
         return current if is_it else None
 
     def _take(self, group: Group) -> Taken:
-        shards = group.share(self.config.shards)
+        shards = group.own_shards(self.config.shards)
         pieces = shards if self.stream.has_lanes else range(1)
         current = self._at_the_next_batch(pieces)
         batch = current.places[0].point.batches
@@ -72,7 +73,8 @@ class StreamSource:
         advances = [advance for _, advance in read.values()]
         if group.size > 1 and self.stream.has_lanes:
             self.state.part(Attributes).has_remote_lanes = True
-            advances = [advance for each in group.gather(advances) for advance in each]
+            every = collections.ChainMap(*group.gather(dict(zip(pieces, advances, strict=True))))
+            advances = [every[piece] for piece in sorted(every)]
         elif group.size > 1:
             self._check_all_read_alike(advances[0], group)
         numbers = []  # of each piece's examples, within the pass

@@ -68,6 +68,13 @@ class WeightsDigest:
         return hasher.hexdigest()
 
 
+def sampled_places(size: int) -> Tensor:
+    """Say which elements `WeightsDigest` reads, in its order."""
+    if size <= _WHOLE:
+        return torch.arange(size)
+    return (torch.arange(64)[:, None] * (size // 64) + torch.arange(256)).flatten()
+
+
 def _sample(tensor: Tensor) -> Tensor:
     """Return the first 256 elements of each of 64 equal slices."""
     flat = tensor.detach().reshape(-1)

@@ -98,7 +98,7 @@ class TreeSum:
 
     def __init__(self, group: Group, count: int, parameters: Sequence[Tensor]) -> None:
         self.group, self.root, self.parameters = group, (0, count), parameters
-        self.peers = [rank for rank in range(group.size) if rank != group.rank]
+        self.peers = group.peers
         self.mine: dict[Span, Gradients] = {}
         self.outlines: list[dict[Span, _Outline]] = []  # of each process's subtrees
 
@@ -108,7 +108,8 @@ class TreeSum:
         def node(span: Span) -> Gradients | None:
             return leaf(span[0]) if span[1] - span[0] == 1 else None
 
-        for span in subtrees(self.root, self.group.share(self.root[1])):
+        own = self.group.own_shards(self.root[1])
+        for span in subtrees(self.root, own) if own.step == 1 else [(n, n + 1) for n in own]:
             if (total := fold(span, node, Gradients.add)) is not None:
                 self.mine[span] = total
         if self.group.size == 1:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch.nn.utils import prune
 
+from .. import slices
 from ..torch_private import parameter_table
 from .weights import plain
 
@@ -28,7 +29,8 @@ def add_masks(model: nn.Module, wanted: Sequence[Sequence[str]]) -> None:
     layers = {plain(path): layer for path, layer in model.named_modules()} if wanted else {}
     for path, name in wanted:
         if path in layers and name in parameter_table(layers[path]):
-            prune.identity(layers[path], name)
+            with slices.whole_results():
+                prune.identity(layers[path], name)
 
 
 def unmasked(names: Iterable[str]) -> list[str]:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import slices
 from ..errors import ReprotrainError
 from ..torch_private import COMPILED_CHILD, buffer_table
 
@@ -94,7 +95,7 @@ def running_statistics(model: nn.Module) -> dict[str, Tensor]:
 
 def set_buffer(module: nn.Module, name: str, value: Tensor | None, device: torch.device) -> None:
     """Set a buffer: in place, so that aliases hold, unless it has changed its form."""
-    old = buffer_table(module)[name]
+    old, value = buffer_table(module)[name], slices.whole(value)
     if (
         old is not None
         and value is not None

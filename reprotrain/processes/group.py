@@ -3,10 +3,12 @@
 When one process fails or is signalled, the others usually wait for it forever, or stop at different
 steps. Here signals and exceptions travel with the ordinary messages, so that all processes learn of
 them at the same point. That needs one rule: every process makes the same calls in the same order.
+Only an *errand* is free of it: any process may `ask` for one, and the others run it as they wait.
 """
 
 import contextlib
 import datetime
+import os
 import pickle
 import sys
 import traceback
@@ -61,11 +63,18 @@ class Group:
         self._links: _Links | None = None
         self._agreed_signal = 0
         self._broken = False
+        # What one process may ask of all, by name. Each gets the askers' arguments, by rank.
+        self.errands: dict[str, Callable[[dict[int, Any]], Any]] = {}
+        self._pid = 0
         self._default: Any = None  # torch's default process group, while we are connected
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    @property
+    def peers(self) -> list[int]:
+        return [rank for rank in range(self.size) if rank != self.rank]
 
     def connect(
         self,
@@ -110,7 +119,7 @@ class Group:
         finally:
             sys.excepthook = hook
         self._links = _Links(messages, tensors, Heartbeat(beats, unblock))
-        self.rank, self.size, self._default = rank, size, dist.group.WORLD
+        self.rank, self.size, self._default, self._pid = rank, size, dist.group.WORLD, os.getpid()
         set_default_process_group(None)
 
     @contextlib.contextmanager
@@ -128,6 +137,16 @@ class Group:
         finally:
             if is_shown and self._links and self._links.messages.process_group != self._default:
                 set_default_process_group(self._default)
+
+    @contextlib.contextmanager
+    def shown(self) -> Iterator[Any]:
+        """Undo `hidden` for torch's own code, and yield the process group that carries tensors."""
+        assert self._links is not None
+        set_default_process_group(self._default)
+        try:
+            yield self._links.tensors.process_group
+        finally:
+            set_default_process_group(None)
 
     @property
     def ends_together(self) -> bool:
@@ -148,6 +167,10 @@ class Group:
         rank = self.rank if rank is None else rank
         return range(rank * count // self.size, (rank + 1) * count // self.size)
 
+    def own_shards(self, count: int) -> range:
+        """Return this process's shards. Those that share a model's slices take them in turn."""
+        return range(self.rank, count, self.size) if self.errands else self.share(count)
+
     def check_signal(self) -> None:
         """Raise if a signal has come. Every rank raises at the same point."""
         number = self._agreed_signal if self.size > 1 else self.request.signal
@@ -158,6 +181,24 @@ class Group:
         """Return every process's value, by rank. Signals and failures travel along."""
         if self.size == 1:
             return [value]
+        while self.errands and self._run_errands(None):
+            pass
+        return self._exchange(value)
+
+    def ask(self, errand: str, argument: Any = None) -> Any:
+        """Have all processes run an errand: each at its own next `ask`, or within a `gather`."""
+        if os.getpid() != self._pid:
+            raise ReprotrainError("A loader worker cannot read a sliced model. Set run.workers=0.")
+        return self._run_errands((errand, argument))[errand]
+
+    def _run_errands(self, own: tuple[str, Any] | None) -> dict[str, Any]:
+        asked: dict[str, dict[int, Any]] = {}
+        for rank, each in enumerate(self._exchange(own)):
+            if each is not None:
+                asked.setdefault(each[0], {})[rank] = each[1]
+        return {errand: self.errands[errand](arguments) for errand, arguments in asked.items()}
+
+    def _exchange(self, value: T) -> list[T]:
         messages = self._all_gather(self.request.signal, value)
         self._agreed_signal = max(number for number, _ in messages)
         for _, item in messages:

@@ -115,7 +115,7 @@ class LocalProcesses:
         self._were_killed = False
 
     def fork(
-        self, group: Group, devices: Sequence[torch.device], serve: Callable[[], None]
+        self, group: Group, devices: Sequence[torch.device], serve: Callable[[], object]
     ) -> None:
         own, *others = self._plan(devices)
         sys.stdout.flush()  # or each fork would print what is buffered
@@ -233,7 +233,7 @@ def _serve_spawned(serve: Serve, place: _Rendezvous) -> None:
     _serve(lambda: serve(group, place.device), group, place)
 
 
-def _serve(serve: Callable[[], None], group: Group, place: _Rendezvous) -> NoReturn:
+def _serve(serve: Callable[[], object], group: Group, place: _Rendezvous) -> NoReturn:
     try:
         signals.die_with(place.first_pid)
         with group.request.listening():

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from .. import slices
 from ..gpu.transfers import is_dense
 from ..storage.encoding import GENERATORS
 from ..torch_private import times_written
@@ -40,7 +41,7 @@ class Glance(Digester):
         return "the trainer" if "_reprotrain_scope" in getattr(value, "__dict__", ()) else None
 
     def _describe(self, tensor: Tensor) -> str:
-        if not is_dense(tensor):
+        if not is_dense(tensor) or slices.is_sliced(tensor):
             self._held.append(tensor)
             return f"{id(tensor)} {times_written(tensor)}"
         self._held.append(tensor.untyped_storage())

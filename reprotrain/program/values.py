@@ -25,6 +25,7 @@ import xxhash
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .. import slices
 from ..determinism.digests import digest
 from ..storage.encoding import GENERATORS
 from . import left_out
@@ -131,7 +132,10 @@ class Digester:
             self.size += (
                 value.element_size() * value.numel() if torch.is_tensor(value) else value.nbytes
             )
-            return [digest(value), isinstance(value, nn.Parameter) and value.requires_grad]
+            own = (
+                value.mesh.own_rows(value) if slices.is_sliced(value) else value
+            )  # one may look alone
+            return [digest(own), isinstance(value, nn.Parameter) and value.requires_grad]
         if isinstance(value, (*GENERATORS, Optimizer)):
             return [type(value), Entry(value).read()]
         if has_own_digest(value):

@@ -44,13 +44,14 @@ from ..training.shared_work import NotShareable
 from .comparison import Comparison
 from .open_run import Run
 from .refusals import RECHECK, UNSEEN, ProgramDiffers, shortened
+from .sliced_saves import SlicedSaves
 
 
 class Checkpointer:
     """Listens to the loop on process 0. `check` is called before each save, and may refuse it."""
 
-    def __init__(self, run: Run, check: Callable[[], None]) -> None:
-        self.check, self.is_rechecking = check, run.recheck is not None
+    def __init__(self, run: Run, check: Callable[[], None], sliced: SlicedSaves | None) -> None:
+        self.check, self.is_rechecking, self.sliced = check, run.recheck is not None, sliced
         self.state, self.folder, self.config = run.state, run.folder, run.state.config
         self.manifest, self.inputs = run.manifest, scope_of(run.state.trainer).inputs
         self.modules, self.modules_at_the_start = set[str](), set(sys.modules)
@@ -76,7 +77,8 @@ class Checkpointer:
         self.told_of: set[str] = set()
         self.step_is_done = False  # else a save is "pending": a validation or a task's end is due
         self.step_is_best = False
-        self.has_reserved = self.knows_its_size = False
+        self.has_reserved = sliced is not None  # its saves are not made beside training
+        self.knows_its_size = False
         # A script that waits for the journal may expect all processes to have started by then.
         self.holds_next_line, self.unwritten = False, b""
         if not run.finished:
@@ -112,7 +114,8 @@ class Checkpointer:
             case EpochClosed():
                 self.records.add("epochs", event.record, vars(progress))
                 path = self.folder.checkpoint_path(progress.step)
-                self._save(path, event.snapshot, False, hurries=not progress.finished(self.config))
+                snapshot = self.sliced.capture() if self.sliced else event.snapshot
+                self._save(path, snapshot, False, hurries=not progress.finished(self.config))
                 self.step_is_done = True
                 if not self.knows_its_size:
                     self.knows_its_size = True
@@ -172,7 +175,8 @@ class Checkpointer:
         step = self.state.progress.step
         path = self.folder.checkpoint_path(step, pending=not self.step_is_done)
         if step and self.newest not in (path, self.folder.checkpoint_path(step)):
-            self._save(path, self.state.capture(), background, hurries=background)
+            snapshot = (self.sliced or self.state).capture()
+            self._save(path, snapshot, background and not self.sliced, hurries=background)
 
     def _write_journal(self) -> None:
         self.journal.append(self.unwritten)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import slices
 from ..errors import Interrupted, ReprotrainError
 from ..log import log
 from ..processes.group import Group
@@ -35,6 +36,7 @@ from .agreement import check_same_state
 from .checkpointer import Checkpointer
 from .identity import Description
 from .open_run import Run
+from .sliced_saves import SlicedSaves
 
 
 class _Tested(NamedTuple):
@@ -53,6 +55,7 @@ class Driver:
         # Starts the other processes or the workers. It waits for one step, which shows if it may.
         self.spread_out: Callable[[], None] | None = None
         self.checkpointer: Checkpointer | None = None
+        self.sliced = SlicedSaves(run.state, group) if slices.current() else None
         self.listeners: list[Listener] = []
         self._listening = contextlib.ExitStack()
         self._has_stepped = False
@@ -61,7 +64,7 @@ class Driver:
         """Open the listeners, the checkpointer first: it cuts back the journal that they read."""
         self.listeners = []
         if self.group.is_main:
-            self.checkpointer = Checkpointer(self.run, self.shared_work.check)
+            self.checkpointer = Checkpointer(self.run, self.shared_work.check, self.sliced)
             for listener in itertools.chain(
                 [self.checkpointer], chosen_listeners(self.run, self.run.recheck is not None)
             ):
@@ -109,6 +112,8 @@ class Driver:
             self.run.recheck.compare(event)
         for listener in self.listeners:
             listener.hear(event)
+        if kind is BetweenSteps and self.sliced:  # process 0 may have asked for a save
+            self.group.wait_for_all()
         if kind is TaskEnding or kind is EpochClosed:
             self._wait_for_the_best()
         if kind is BetweenSteps or kind is EpochClosed:
@@ -163,6 +168,8 @@ class Driver:
         tests = not was_finished and self.run.data.get(self.state.progress.task, "test") is not None
         is_real = not scope_of(self.state.trainer).listeners.is_absent
         calls_hook = group.is_main and is_real and overrides(self.state.trainer, "on_finish")
+        if self.sliced:  # the others have the rest of the model
+            calls_hook = group.from_main(calls_hook)
 
         def test(best: State) -> _Tested:
             loaded = dict(vars(best.trainer))
@@ -175,7 +182,7 @@ class Driver:
             if final is None:
                 final = group.from_main(results.write_finished(tested.metrics) if results else None)
             assert final is not None
-            group.is_done = True
+            group.is_done = not (calls_hook and self.sliced)
             conclude(self.run, final, was_finished)
             for listener in self.listeners:
                 listener.hear(Finished(final))
@@ -183,6 +190,7 @@ class Driver:
                 own = vars(self.state.trainer)
                 with assigned((own, k, v) for k, v in tested.kept.items() if own.get(k) is not v):
                     self._call_on_finish(tested.best, final)
+            group.is_done = True
             return final
 
         if not (tests or calls_hook):
@@ -197,7 +205,11 @@ class Driver:
             torch.no_grad(),
             best.calling("on_finish"),
         ):
-            best.trainer.on_finish(best.model, {**result, "run_dir": self.run.folder.path})
+            if self.group.is_main:
+                with slices.computing():
+                    best.trainer.on_finish(best.model, {**result, "run_dir": self.run.folder.path})
+            if self.sliced:
+                self.group.wait_for_all()
 
     def on_error(self, error: BaseException) -> None:
         """Leave the folder in order, and the other processes informed."""

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
+from .. import slices
 from ..rebuild.blueprint import header_of
 from ..state.progress import EpochRecord
 from ..storage.saver import write_checkpoint
@@ -74,7 +75,7 @@ def epoch_zero(run: Run, is_main: bool, writes: bool) -> Epoch:
     """Return the untrained state's record. It gets a checkpoint only once it is asked for."""
     path = run.folder.checkpoint_path(0)
     if writes and not path.exists():
-        with run.history().state_at(0) as untrained:
+        with slices.using(None), run.history().state_at(0) as untrained:  # this process is alone
             snapshot = untrained.complete(untrained.capture())
             snapshot.notes |= header_of(run.state.trainer)
             write_checkpoint(path, snapshot)

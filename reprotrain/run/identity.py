@@ -78,6 +78,7 @@ class Description:
     additions: Additions  # to the user's caches, since the program was built
     _untrained: State | None
     spent: list[str] = field(default_factory=list)  # rows that an earlier use has left trained
+    opened: State | None = None  # in a sliced run, what this process has made beside process 0
 
     def untrained_state(self, *, will_train: bool = True) -> State:
         """Hand out the state before the first step. For a second call it is built again."""

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..config import Config
 from ..errors import ReprotrainError
 from ..state.state import Extension
-from ..storage.checkpoint import Checkpoint, own_file_of
+from ..storage.checkpoint import Checkpoint
 from ..storage.folder import RunFolder, best_checkpoint
 from ..storage.saver import copy_checkpoint, delete
 from ..training.parts import PARTS
@@ -45,10 +45,12 @@ class _BestWithLateParts(Checkpoint):
 
     def __init__(self, best: Checkpoint, newest: Checkpoint) -> None:
         self.newest = newest
-        self.late_files = {own_file_of(part) for part in _LATE_PARTS} & {*newest.state["files"]}
+        self.late_files = {file for part in _LATE_PARTS for file in newest.own_files(part)}
         super().__init__(best.path)
         self.state["parts"] |= {part: newest.tree(part) for part in _LATE_PARTS if newest.has(part)}
-        self.state["files"] = sorted({*self.state["files"], *self.late_files})
+        older = {file for part in _LATE_PARTS for file in self.own_files(part)}
+        self.state["files"] = sorted({*self.state["files"]} - older | self.late_files)
+        self.slices |= {part: newest.slices.get(part, []) for part in _LATE_PARTS}
         self.checksums |= {name: newest.checksums[name] for name in self.late_files}
 
     def file(self, name: str) -> Path:
@@ -62,8 +64,11 @@ def late_parts_that_differ(folder: RunFolder, parent: Checkpoint | None) -> list
     kept = Checkpoint(folder.parent)
     if kept.fingerprint != parent.fingerprint:
         return []
-    files = {own_file_of(part): noun for part, noun in _LATE_PARTS.items()}
-    return [noun for f, noun in files.items() if kept.checksums.get(f) != parent.checksums.get(f)]
+    return [noun for part, noun in _LATE_PARTS.items() if _sums(kept, part) != _sums(parent, part)]
+
+
+def _sums(checkpoint: Checkpoint, part: str) -> list[str]:
+    return [checkpoint.checksums[file] for file in checkpoint.own_files(part)]
 
 
 def keep_parent(parent: Checkpoint, folder: RunFolder) -> None:

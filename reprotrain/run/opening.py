@@ -10,8 +10,11 @@ load the state, and only then write.
 """
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any, TypeVar
 
+from .. import slices
 from ..errors import ReprotrainError
 from ..program.user_calls import scope_of
 from ..rebuild import provenance
@@ -21,6 +24,7 @@ from ..state.state import State
 from ..storage.checkpoint import Checkpoint
 from ..storage.differences import changes_between, listed
 from ..storage.folder import InUse, RunFolder
+from ..storage.journal import Divergence
 from ..storage.manifest import Manifest
 from ..storage.rows import is_ignored, is_opaque
 from . import changes
@@ -34,6 +38,7 @@ from .recheck import Recheck
 from .refusals import IGNORE, RECHECK, UNSEEN, AnotherRun, ProgramDiffers, changes_at, note_drift
 from .resume import as_stored, check_last_steps, resume
 
+T = TypeVar("T")
 SHORT = 60.0  # seconds. A run that has taken less is rechecked without being asked
 
 
@@ -52,14 +57,30 @@ def open_run(description: Description, read_only: bool) -> Run:
 def follow_run(description: Description, stored: Stored) -> Run:
     """Build, on another process, the state that process 0 has."""
     folder, manifest, newest, recheck = stored
-    if newest is None:
+    if description.opened is not None:
+        state, description.opened = description.opened, None
+    elif newest is None:
         state = description.untrained_state()
     elif newest.path.exists():
-        history = History(description.trainer, description.data, folder, manifest)
-        state = _resumed(history, newest, description, read_only=False)
+        state = _resumed(description, folder, manifest, newest, read_only=False)
     else:
         raise ReprotrainError(f"A process cannot see {newest.path}. All hosts must share run.dir.")
     return Run(folder, manifest, newest, state, description.data, recheck)
+
+
+def take_part(description: Description, asked: dict[int, Any]) -> Any:
+    """Do what process 0 asks for in `_by_all`. It alone decides what follows from a failure."""
+    (work, arguments), description.opened = asked[0], None
+    if slices.current().group.is_main:
+        return work(description, *arguments)
+    with contextlib.suppress(ReprotrainError):
+        description.opened = work(description, *arguments)
+
+
+def _by_all(work: Callable[..., T], description: Description, *arguments: Any) -> T:
+    """Call a function that makes a state. A sliced one takes all processes."""
+    mesh = slices.current()
+    return mesh.group.ask("open", (work, arguments)) if mesh else work(description, *arguments)
 
 
 def _open(folder: RunFolder, description: Description, read_only: bool) -> Run:
@@ -92,7 +113,7 @@ def _begin(folder: RunFolder, description: Description, stored: Manifest | None)
         is_fork = stored.identity == description.identity  # at step 0
         manifest.starts, manifest.lineage = stored.starts, stored.lineage if is_fork else []
     scope_of(description.trainer).inputs.hold(description.held_paths)
-    return Run(folder, manifest, None, description.untrained_state(), description.data)
+    return Run(folder, manifest, None, _by_all(_state_of, description, None), description.data)
 
 
 def _reopen(
@@ -115,8 +136,7 @@ def _reopen(
         elif platform and is_short and not (manifest.drift or rule.allow_drift):
             rows = platform
         elif platform and not lost_in(newest, trainer):  # or those steps are replayed anyway
-            history = History(trainer, description.data, folder, manifest)
-            if divergence := check_last_steps(history, newest, description):
+            if divergence := _by_all(_check_last_steps, description, folder, manifest, newest):
                 rows = [*platform, f"and so does {divergence}"]
 
     is_cheap = is_short or (is_finished and rule.dir is None)
@@ -147,23 +167,40 @@ def _go_on(
     for old, new in changes.inputs_then_and_now(folder, manifest, description):
         inputs.known[new.name] = new
         inputs.unsaved += [new] if new != old else []
-    history = History(description.trainer, description.data, folder, manifest)
     try:
-        state = _resumed(history, newest, description, read_only)
+        state = _by_all(_resumed, description, folder, manifest, newest, read_only)
     except Diverged as error:
         if not description.trainer.config.run.allow_drift:
             raise ProgramDiffers(folder, UNSEEN.format(error.divergence), [], RECHECK) from None
         _drift(folder, manifest, newest, description, [str(error.divergence)])
-        state, is_unchanged = as_stored(newest, description, drifts=True), False
+        state, is_unchanged = _by_all(_state_of, description, newest, True), False
     packages = provenance.versions_of(manifest.environment.packages)
     manifest.environment = replace(description.environment, packages=packages)
     return Run(folder, manifest, newest, state, description.data, is_unchanged=is_unchanged)
 
 
+def _state_of(description: Description, start: Checkpoint | None, drifts: bool = False) -> State:
+    state = as_stored(start, description, drifts) if start else description.untrained_state()
+    state.reopen()
+    return state
+
+
+def _check_last_steps(
+    description: Description, folder: RunFolder, manifest: Manifest, newest: Checkpoint
+) -> Divergence | None:
+    history = History(description.trainer, description.data, folder, manifest)
+    return check_last_steps(history, newest, description)
+
+
 def _resumed(
-    history: History, newest: Checkpoint, description: Description, read_only: bool
+    description: Description,
+    folder: RunFolder,
+    manifest: Manifest,
+    newest: Checkpoint,
+    read_only: bool,
 ) -> State:
     """Bring back the state. A run that will compute nothing more needs nothing that was lost."""
+    history = History(description.trainer, description.data, folder, manifest)
     config, state = description.trainer.config, None
     is_finished = Progress.from_plain(newest.progress()).finished(config)
     if read_only or (is_finished and history.manifest.test_digest):
@@ -189,8 +226,7 @@ def _only_training_shows(
 def _rechecked(recheck: Recheck, description: Description) -> Run:
     """Open the run that trains the stored one again: from the seed, or from where it was forked."""
     hidden, manifest, origin = recheck.begin(description)
-    state = as_stored(origin, description) if origin else description.untrained_state()
-    state.reopen()
+    state = _by_all(_state_of, description, origin)
     scope_of(description.trainer).inputs.hold(description.held_paths)
     data = description.data
     return Run(hidden, manifest, origin, state, data, recheck, agreed_until=recheck.step)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .. import order
+from .. import order, slices
 from ..config import Config
 from ..data.datasets import Data
 from ..data.summary import tell_what_was_read
@@ -46,7 +46,7 @@ from .history import lost_in
 from .identity import Description, describe_run
 from .naming import take_default_dtype, take_implied_settings
 from .open_run import Run, Stored
-from .opening import follow_run, open_run
+from .opening import follow_run, open_run, take_part
 
 _NOT_TRAINING = ("", "on_finish", "snapshot", "digest")  # purposes of calls
 
@@ -81,6 +81,7 @@ class Session:
         self.has_own_flags = False
         self.is_in_the_body = False  # of the user's loop
         self.records_inputs = False
+        self.mesh: Any = None  # with run.fsdp on several processes
         scope = scope_of(trainer)
         scope.is_looping = is_looping
         scope.inputs = Recorder(lambda: scope.call.purpose not in _NOT_TRAINING)
@@ -93,8 +94,12 @@ class Session:
             if launched_size() > group.size:
                 self._join_launched()
             procs = process_count(trainer.config, trainer.device, group.size)
+            if trainer.config.run.fsdp and procs > 1 and not self.read_only:
+                self._begin_slicing(procs)
         with self.working():  # 2. Agree on which run this is. Process 0 opens it.
             description = self._describe()
+            if self.mesh:
+                group.errands["open"] = functools.partial(take_part, description)
             check_same_run(group, trainer.config, description)
             self.records_inputs = description.has_code
         with self.working():
@@ -120,6 +125,7 @@ class Session:
         """
         with self.own_flags(), contextlib.ExitStack() as stack:
             stack.enter_context(self.group.hidden())
+            stack.enter_context(slices.using(self.mesh))
             stack.enter_context(log_level(self._least_log_level()))
             stack.enter_context(showing_progress(self._least_log_level() < logging.WARNING))
             if self.records_inputs:
@@ -198,6 +204,27 @@ class Session:
             scope_of(trainer).device = choose_device(name, place_among_neighbours(group, name))
             torch.cuda.set_device(trainer.device)
 
+    def _begin_slicing(self, procs: int) -> None:
+        """Start all processes at once, since not one of them may build the model whole."""
+        from ..slices.mesh import Mesh  # which no other run waits to import
+
+        trainer, group, batches = self.trainer, self.group, self.data.most_eval_batches
+        if trainer.config.trainer.compile:
+            raise ReprotrainError(
+                "run.fsdp cannot keep the bits of trainer.compile, whose kernels span the units. "
+                "Turn one of them off."
+            )
+        if group.size == 1:
+            devices = [choose_device(trainer.config.run.device, rank) for rank in range(procs)]
+            if can_fork(trainer.config):
+                self.local_processes.fork(
+                    group, devices, lambda: Session(trainer, False, group, batches).fit()
+                )
+            else:
+                serve = functools.partial(_serve, factory_of(trainer), batches)
+                self.local_processes.spawn(group, devices, serve)
+        self.mesh = Mesh(group, trainer.device)
+
     def _describe(self) -> Description:
         registry = scope_of(self.trainer).registry
         widen_held(self.trainer)  # before their untrained state is noted
@@ -241,6 +268,15 @@ class Session:
         if not driver.description.has_code:
             stages.workers = workers
             return
+        if (
+            self.mesh
+            and self.local_processes
+            and any(read_inputs(driver.run.home.inputs)[1].values())
+        ):
+            raise ReprotrainError(
+                "Your loop's body changes what training reads, and run.fsdp's other processes do "
+                "not run that body. Change it in on_epoch_end, or start them with torchrun."
+            )
         watch.procs, stages.watch_loading = self.group.size, watch.watch_loading
         if self.trainer.config.trainer.shards > 1 or workers:
             driver.state.sharing = watch.working
@@ -310,7 +346,7 @@ class Session:
         if run is None:
             # A replay reads all lanes.
             is_whole = stored.newest is None or not lost_in(stored.newest, self.trainer)
-            shards = self.group.share(self.trainer.config.trainer.shards)
+            shards = self.group.own_shards(self.trainer.config.trainer.shards)
             self.data.own_shards = shards if is_whole else None
             run = follow_run(description, stored)
             self.data.own_shards = None

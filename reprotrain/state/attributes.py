@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
+from .. import slices
 from ..errors import ReprotrainError
 from ..program.backup import overwritten
 from ..program.inventory import SINK, Inventory
@@ -158,6 +159,8 @@ class Attributes(ChangedRows, Part):
         try:
             entry["value"] = encode(value, f"{self.name}/{row.path}", own)
         except (ReprotrainError, RecursionError):
+            return None
+        if any(map(slices.is_sliced, own.values())):  # process 0 alone saves these rows
             return None
         tensors.update(own)
         return entry | {"is_rebound": self.is_rebound(row.path), "size": row.size}

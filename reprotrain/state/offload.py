@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .. import slices
 from ..program.registered import tensors_of
 from ..torch_private import tree_leaves
 from .state import State
@@ -27,7 +28,11 @@ def offloaded(state: State) -> Iterator[None]:
     """Keep a state on the CPU for a while. It loses its gradients, so no step may follow."""
     for parameter in state.parameters():
         parameter.grad = None
-    places = {tensor: tensor.device for tensor in _tensors(state) if tensor.is_cuda}
+    places = {
+        tensor: tensor.device
+        for tensor in _tensors(state)
+        if tensor.is_cuda and not slices.is_sliced(tensor)
+    }
     for tensor in places:
         tensor.data = tensor.data.cpu()
     try:

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .. import slices
 from ..errors import ReprotrainError
 from ..gpu.transfers import Later, on_host
 from ..model import weights
@@ -63,7 +64,8 @@ class ForwardState:
         self, model: nn.Module, registry: Registry, device: torch.device, with_weights: bool
     ) -> None:
         # The parameters that count as buffers do: the smallest, as many as may be copied.
-        by_size = sorted(model.parameters(), key=lambda p: p.nbytes) if with_weights else []
+        whole = itertools.filterfalse(slices.is_sliced, model.parameters() if with_weights else ())
+        by_size = sorted(whole, key=lambda p: p.nbytes)
         totals = itertools.accumulate(parameter.nbytes for parameter in by_size)
         self.copied = {p for p, total in zip(by_size, totals, strict=True) if total <= _MOST_COPIED}
         self.device = device

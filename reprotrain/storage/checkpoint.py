@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 SHARED_FILE = "state.safetensors"  # for all parts without their own; a name there begins "<part>/"
+_LIKE_THE_WEIGHTS = ("model", "optimizer", "average", "ewc")
 _NAME = re.compile(r"step-(\d{8,})(-pending)?")
 _APART = (
     "is missing. With checkpoint.frozen=once a checkpoint needs its run folder; to move a model "
@@ -70,6 +71,7 @@ class Checkpoint:
         self.state = lifted_state(self.state)
         self.fingerprint: str = self.state["fingerprint"]
         self.frozen_files: dict[str, str] = self.state["frozen_files"]  # by part. See `frozen.py`
+        self.slices: dict[str, list[str]] = dict(self.state.get("slices", {}))  # by part, files
 
     def check(self) -> "Checkpoint":
         """Check every file now."""
@@ -88,13 +90,25 @@ class Checkpoint:
         own = own_file_of(part)
         return own if own in self.state["files"] else SHARED_FILE
 
+    def own_files(self, part: str) -> list[str]:
+        """List the files that hold nothing but this part's tensors."""
+        names = self.frozen_files.get(part), own_file_of(part), *self.slices.get(part, ())
+        return [name for name in names if name and name in self.state["files"]]
+
     def tensors(self, part: str) -> dict[str, "Tensor"]:
-        """Read a part's tensors, to the CPU."""
+        """Read a part's tensors, to the CPU. In a sliced run, those of the weights' shapes are."""
         from safetensors import safe_open
 
-        tensors = {}
-        for file in (self.frozen_files.get(part), self.file_of(part)):
-            if file is not None and file in self.state["files"]:
+        from .. import slices
+
+        tensors, files = {}, self.own_files(part)
+        mesh = slices.current() if part in _LIKE_THE_WEIGHTS else None
+        if files and (mesh or part in self.slices):
+            from .slice_files import read_slices
+
+            tensors, files = read_slices([*map(self.file, files)], mesh), []
+        for file in [*files, *{self.file_of(part)} & {SHARED_FILE}]:
+            if file in self.state["files"]:
                 # Not mapped, which would hold the file in memory beside its tensors.
                 with safe_open(self.file(file), "pt", backend="pread") as opened:
                     for name in opened.offset_keys():

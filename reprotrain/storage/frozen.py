@@ -13,6 +13,16 @@ from .saver import safetensors
 from .snapshot import Snapshot
 
 
+def share(file: Path, file_sum: str) -> str:
+    """Move a file of a checkpoint that is being written among these. Return its name from there."""
+    name = f"../frozen/{file_sum}.safetensors"
+    with writing(path := file.parent / name):
+        path.parent.mkdir(exist_ok=True)
+        file.replace(path)
+        sync_folder(path.parent)
+    return name
+
+
 class FrozenFiles:
     """Writes and deletes those files. Use it from one thread at a time."""
 

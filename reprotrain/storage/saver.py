@@ -27,7 +27,7 @@ from ..errors import ReprotrainError
 from .checkpoint import FORMAT, SHARED_FILE, Checkpoint, own_file_of
 from .encoding import DTYPES
 from .files import chunks_of, sync_folder, write_synced, writing
-from .snapshot import Snapshot
+from .snapshot import SliceFiles, Snapshot
 
 _MOST_COPIED = 1 << 30  # bytes of host memory that a save in the background may take
 MOST_IN_A_HEADER = 100_000_000  # bytes that the safetensors reader accepts
@@ -68,7 +68,8 @@ def write_checkpoint(path: Path, snapshot: Snapshot) -> None:
         **snapshot.notes,
         "parts": {name: part.tree for name, part in snapshot.parts.items()},
     }
-    write_folder(path, {name: safetensors(held) for name, held in files.items()}, state, frozen)
+    chunks = {name: safetensors(held) for name, held in files.items()}
+    write_folder(path, chunks, state, frozen, snapshot.write_slices)
 
 
 def write_folder(
@@ -76,6 +77,7 @@ def write_folder(
     files: Mapping[str, Iterable[Any]],
     state: dict[str, Any],
     outside: Mapping[str, str] | None = None,
+    write_slices: Callable[[Path], SliceFiles] | None = None,
 ) -> None:
     """Commit files, a state and their checksums. `outside` has those of files written elsewhere."""
     with committing(path) as partial:
@@ -83,6 +85,10 @@ def write_folder(
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
         checksums = {name: write_synced(partial / name, chunks) for name, chunks in files.items()}
         checksums |= outside or {}
+        for part, name, file_sum in write_slices(partial) if write_slices else ():
+            state.setdefault("slices", {}).setdefault(part, []).append(name)
+            state["files"].append(name)
+            checksums[name] = file_sum
         checksums["state.json"] = write_synced(partial / "state.json", [_readable_json(state)])
         write_synced(partial / "checksums.json", [_readable_json(checksums)])
 
@@ -91,7 +97,9 @@ def copy_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     """Write a copy that stands alone: it takes in the files that a run's checkpoints share."""
     files = {Path(f).name: chunks_of(checkpoint.file(f)) for f in checkpoint.state["files"]}
     frozen = {part: Path(name).name for part, name in checkpoint.frozen_files.items()}
-    write_folder(path, files, checkpoint.state | {"files": sorted(files), "frozen_files": frozen})
+    sliced = {part: [Path(f).name for f in names] for part, names in checkpoint.slices.items()}
+    named = {"files": sorted(files), "frozen_files": frozen, "slices": sliced}
+    write_folder(path, files, checkpoint.state | named)
 
 
 def delete(path: Path) -> None:

@@ -5,8 +5,9 @@ come from one snapshot, so equal fingerprints mean equal checkpoints.
 """
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -15,6 +16,8 @@ from torch import Tensor
 
 from ..determinism.digests import digest, raw_bytes
 from .encoding import decode, encode
+
+SliceFiles = list[tuple[str, str, str]]  # each one's part, name and checksum
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class Snapshot:
         self.layouts: dict[str, Layout] = {}
         self.notes: dict[str, Any] = {}  # further entries of state.json
         self.frozen_files: dict[str, tuple[str, str]] = {}  # by part, a name and its checksum
+        self.write_slices: Callable[[Path], SliceFiles] | None = None  # which the parts then lack
         self._digests: dict[str, str] = {}
 
     def add(self, name: str, layout: Layout, part: Encoded) -> None:

@@ -6,6 +6,7 @@ CPU, whatever the device. Stored values are then loaded strictly into what they 
 """
 
 import contextlib
+import gc
 import inspect
 import weakref
 from collections.abc import Collection, Iterator, Mapping
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from .. import slices
 from ..data.batches import planned_steps, schedule_reads_length
 from ..data.datasets import Data
 from ..data.stream_place import StreamPass
@@ -25,7 +27,7 @@ from ..model.modes import is_frozen, start_training
 from ..optim.optimization import ONLY, Optimization
 from ..optim.optimizers import kind_of, parameters_of, switch, take_moments
 from ..program.inventory import Inventory
-from ..program.registered import HELD
+from ..program.registered import HELD, tensors_of
 from ..program.user_calls import TrainerProtocol, calling, scope_of
 from ..state.attributes import Attributes
 from ..state.core_parts import Registered, model_state
@@ -206,7 +208,11 @@ def _begin_task(state: State, data: Data) -> None:
 def _build_model(trainer: TrainerProtocol, progress: Progress) -> nn.Module:
     registry, before = scope_of(trainer).registry, dict(vars(trainer))
     registry.unseal(building=True)
-    with calling(trainer, progress.counters(), "model", progress.task):
+    # Later models may share these, so they cannot be sliced.
+    older = {
+        id(p): p for p in (gc.get_objects() if slices.current() else ()) if type(p) is nn.Parameter
+    }
+    with calling(trainer, progress.counters(), "model", progress.task), slices.spilling():
         model = trainer.build_model()
     if not isinstance(model, nn.Module):
         found = type(model).__name__
@@ -224,9 +230,15 @@ def _build_model(trainer: TrainerProtocol, progress: Progress) -> nn.Module:
     _in_use.update(trained)
     made = {name: each for name, each in vars(trainer).items() if before.get(name) is not each}
     del before  # which may hold the last task's model
-    _settle_held(trainer, model, made, bool(progress.task or trainer.config.trainer.init_from))
+    with slices.spilling():
+        _settle_held(trainer, model, made, bool(progress.task or trainer.config.trainer.init_from))
     free_unused(trainer.device)
-    model = model.to(trainer.device)
+    if mesh := slices.current():
+        del trained
+        whole = {*older, *(id(t) for each in registry.values() for t in tensors_of(each.target))}
+        mesh.slice_model(model, trainer.fsdp_units(model), whole)
+    else:
+        model = model.to(trainer.device)
     start_training(model)
     model.zero_grad()
     return model
@@ -249,11 +261,13 @@ def _settle_held(
 
 def _build_optimizations(state: State) -> dict[str, Optimization]:
     trainer, progress = state.trainer, state.progress
-    with state.calling("optimizer", progress.task):
+    with state.calling("optimizer", progress.task), slices.whole_results():
         optimizers = optimizers_for(trainer, state.model)
         schedules = {k: trainer.build_scheduler(v, progress.horizon) for k, v in optimizers.items()}
         for optimizer in optimizers.values():
             switch(optimizer, "train")
+            for parameter, moments in optimizer.state.items():  # Adagrad has them from the start
+                moments.update({k: slices.like(parameter, each) for k, each in moments.items()})
     state.registry.sealed = True
     scope_of(trainer).optimizer_names = tuple(name for name in optimizers if name != ONLY)
     is_scaled = state.config.trainer.precision == "fp16"

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .. import slices
 from ..state.shard_merge import same
 from ..torch_private import tree_leaves
 
@@ -37,7 +38,7 @@ def copies_following(model: nn.Module, others: Mapping[str, Any]) -> Iterator[di
     yield copies
     for tensor, original, has_its_type in pairs:
         dtype = original.dtype if has_its_type else tensor.dtype
-        tensor.data = original.detach().to(tensor.device, dtype, copy=True)
+        tensor.data = slices.whole(original).detach().to(tensor.device, dtype, copy=True)
 
 
 def _views_of(module: nn.Module) -> list[Sequence[Tensor]]:
@@ -49,12 +50,16 @@ def _tensors(value: Any) -> list[Tensor]:
     return [t for t in tree_leaves(value) if isinstance(t, Tensor) and not t.is_sparse]
 
 
+def _is_an_alias(a: Tensor, b: Tensor) -> bool:
+    return a is b or (a.data_ptr() == b.data_ptr() and not slices.is_sliced(a))
+
+
 def _is_a_copy(tensors: Sequence[Tensor], originals: Sequence[Tensor]) -> bool:
     """Compare two lists by their values, in any type. Constants are alike without being copies."""
     return (
         [t.shape for t in tensors] == [t.shape for t in originals]
         and all(
-            t.data_ptr() != of.data_ptr() and same(t.cpu(), of.to("cpu", t.dtype))
+            not _is_an_alias(t, of) and same(t.cpu(), of.to("cpu", t.dtype))
             for t, of in zip(tensors, originals, strict=True)
         )
         and any(bool((t.flatten() != t.flatten()[:1]).any()) for t in tensors)

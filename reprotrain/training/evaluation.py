@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import slices
 from ..data.datasets import Data
 from ..data.loader import collate
 from ..data.to_device import to_device
@@ -94,7 +95,8 @@ def _one_pass(
         state.in_eval_mode() as declared,
         torch.set_grad_enabled(takes_derivatives),
     ):
-        traces, weights, metrics = Traces(state), WeightsDigest(state.parameters()), None
+        weights = WeightsDigest(p for p in state.parameters() if not slices.is_sliced(p))
+        traces, metrics = Traces(state), None
         before = weights() if is_shared else None
 
         def compute(number: int) -> _Evaluated | None:
@@ -166,13 +168,13 @@ def _evaluate_batch(
             batch, counts = collate(trainer, examples, indices)
             if has_nothing(counts) and not overrides(trainer, "eval_step"):
                 return None  # its loss would be a mean over nothing
-            with autocast(state.config.trainer, state.device)():
+            with autocast(state.config.trainer, state.device)(), slices.computing():
                 output = resolved(trainer.eval_step(state.model, to_device(batch, state.device)))
+                output = _copied(output)  # in case it views state that the next batch changes
     except Exception as error:
         error.add_note(f"While evaluating batch {number} at step {state.progress.step}")
         raise
-    # Copied, in case it is a view of state that the next batch changes.
-    return _Evaluated(number, _copied(output), counts, logged)
+    return _Evaluated(number, output, counts, logged)
 
 
 def _copied(output: Any) -> Any:
@@ -186,7 +188,10 @@ def _score(
     state: State, done: list[_Evaluated], earlier: list[Reading], examples: int, task: int | None
 ) -> dict[str, float]:
     scope_of(state.trainer).batch_counts = [each.counts for each in done]
-    with state.calling("eval/score", task=task, examples=examples) as logged:
+    with (
+        state.calling("eval/score", task=task, examples=examples) as logged,
+        slices.whole_results(),
+    ):
         scores = state.trainer.score([each.output for each in done])
     if not isinstance(scores, Mapping):
         raise ReprotrainError(

@@ -8,6 +8,7 @@ gradients are added in one fixed tree. A process is only a place where some of t
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import slices
 from ..data.loader import Shard
 from ..data.to_device import Upload, copied
 from ..determinism.digests import WeightsDigest
@@ -83,7 +85,8 @@ class Backward:
         self.on_gpu = state.device.type != "cpu"
         self.forward_state = state.forward_state(with_weights=config.shards > 1)
         # Any other parameter that a forward pass changes shows in the digest. A GPU waits for that.
-        self.digest = WeightsDigest(self.parameters)
+        self.digest = WeightsDigest(itertools.filterfalse(slices.is_sliced, self.parameters))
+        self.mesh = slices.current()
         self.is_watching = state.may_write_in_place if self.on_gpu else bool(state.functions)
         self.averages: dict[str, bool] = {}  # by buffer, what all processes have heard of its trial
         has_merges = any(callable(entry.merge) for entry in state.registry.values())
@@ -111,6 +114,9 @@ class Backward:
             if reports and reports[-1].generators is not None:
                 set_generator_states(reports[-1].generators, self.state.device)
             return reports
+
+    def journal_digest(self) -> str:
+        return (WeightsDigest(self.mesh.samples(self.parameters)) if self.mesh else self.digest)()
 
     def merge(self, batch: SharedBatch, phase: Phase, reports: list[ShardReport]) -> list[Reading]:
         """Take over the changes that the shards made to the state."""
@@ -152,6 +158,8 @@ class Backward:
             if number not in batch.mine:
                 return None
             reports.append(compute(batch.mine[number]))
+            if self.mesh:
+                self.mesh.passes.check_none_was_bypassed()
             gradients = Gradients.of([parameter.grad for parameter in self.parameters])
             self._clear_gradients()
             return gradients
@@ -161,7 +169,10 @@ class Backward:
         total = tree.finish()
         for index, parameter in enumerate(self.parameters):
             parameter.grad = total.get(index)
-        return [report for each in by_process for report in each]
+        if self.mesh:
+            self.mesh.passes.check_none_is_viewed()
+            self.mesh.passes.sums.finish(self.config.shards)
+        return sorted(itertools.chain(*by_process), key=lambda report: report.number)
 
     def _shard(
         self, shard: Shard, batch: SharedBatch, phase: Phase, functions: list[Function]
@@ -194,6 +205,7 @@ class Backward:
             with (
                 state.calling("compute", key, examples=examples, variant=phase.key) as logged,
                 self.compiled(),
+                slices.computing(receive=self._adding_to(shard.number)),
             ):
                 with self.autocast():
                     loss = state.trainer.loss(state.model, inputs, *named)
@@ -204,6 +216,9 @@ class Backward:
             if examples == 1 and self.config.shards > 1:
                 error.add_note(_LONE_EXAMPLE)
             raise
+
+    def _adding_to(self, shard: int) -> Callable[[Any], None]:
+        return lambda gradients: self.mesh.passes.sums.add(shard, self.config.shards, gradients)
 
     def _backward(self, loss: Any, own: Counts, batch: SharedBatch, phase: Phase) -> list[Reading]:
         """Differentiate a part of the batch's loss: each mean, by its share of the count."""
@@ -286,7 +301,10 @@ class Backward:
         """Run a `WholeBatch`'s function both ways. Return its terms, and what it has logged."""
         key, variant = self.state.progress.step * self.config.shards, f"{phase.key}/whole"
         examples = max(len(argument) if argument.dim() else 1 for argument in arguments)
-        with self.state.calling("compute", key, examples=examples, variant=variant) as logged:
+        with (
+            self.state.calling("compute", key, examples=examples, variant=variant) as logged,
+            slices.computing(receive=None),
+        ):
             with self.autocast():
                 loss = function(*arguments)
             return self._backward(loss, total_counts(batch.counts), batch, phase), logged

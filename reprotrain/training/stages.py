@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
+from .. import slices
 from ..data.batches import BatchSource, SavedOrders, Source, WatchLoading
 from ..data.datasets import Data
 from ..data.leaks import check_splits
@@ -247,7 +248,8 @@ class Stages:
             watched = state.model.parameters() if names & _THAWING else ()
             frozen = [parameter for parameter in watched if not parameter.requires_grad]
             with state.calling(name, counter) as logged, lent_to_a_hook(state.model, names):
-                getattr(state.trainer, name)(state.model, *arguments)
+                with slices.whole_results():
+                    getattr(state.trainer, name)(state.model, *arguments)
             self.progress.meter.add(logged)
             if thawed := {parameter for parameter in frozen if parameter.requires_grad}:
                 after_thawing(state.model, thawed)

@@ -15,6 +15,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from .. import slices
 from ..data.loader import Shard
 from ..determinism.sums import Meter, Reading, added
 from ..errors import ReprotrainError
@@ -80,7 +81,10 @@ class Step:
             check_weights(self.config, {name for each in found for name in each.names})
 
         whole = found[0] if found[0].name == ONLY else _combined(found)
-        weights, meter = self.backward.digest(), Meter()  # a GPU's wait for it brings `logged` too
+        weights, meter = (
+            self.backward.journal_digest(),
+            Meter(),
+        )  # a GPU's wait for it brings `logged` too
         meter.add(logged)
         record = self._record(batch, whole, meter, weights, lr)
         meter.add(as_readings(whole.values, whole.terms))
@@ -96,7 +100,7 @@ class Step:
         outline = [(shard.number, shard.counts, shard.digest) for shard in shards]
         messages = self.group.gather((progress.journal_digest, outline, inputs.unsent()))
         every, last, digests = [], None, ""
-        for rank, (journal, theirs, read) in enumerate(messages):
+        for rank, (journal, _, read) in enumerate(messages):
             if journal != messages[0][0]:
                 raise ReprotrainError(
                     f"After step {progress.step}, the weights on process {rank} differ from those "
@@ -104,10 +108,10 @@ class Step:
                 )
             if self.group.size > 1:
                 inputs.add(read)
-            for number, counts, digest in theirs:
-                every.append(counts)
-                last = last if has_nothing(counts) else number
-                digests += digest
+        for number, counts, digest in sorted(each for _, theirs, _ in messages for each in theirs):
+            every.append(counts)
+            last = last if has_nothing(counts) else number
+            digests += digest
         mine = {shard.number: shard for shard in shards if not has_nothing(shard.counts)}
         return SharedBatch(mine, every, last, xxhash.xxh3_64_hexdigest(digests.encode()))
 
@@ -148,7 +152,8 @@ class Step:
         found = self._measure(phase, reports, must_have_some=bool(reports))
         self._check_loss(found, reports)
         if math.isfinite(found.norm):
-            with giving_closure(optimizer, closure) if phase.has_closure else nullcontext():
+            given = giving_closure(optimizer, closure) if phase.has_closure else nullcontext()
+            with given, slices.whole_results():
                 self.trainer.update(self.state.model, optimizer)
             self.has_updated = True
         elif scale is None or not scale.can_back_off:

@@ -1,0 +1,91 @@
+"""A model that has been built is cut into units, and each unit's parameters into slices.
+
+FSDP puts a new object in a parameter's place. Whatever else holds the old one would go on reading
+the untrained values, so such a parameter stays whole on each process.
+"""
+
+import collections
+import functools
+import gc
+from collections.abc import Collection, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
+
+from .. import torch_private as private
+from .tensor import Sliced, refusal
+from .units import Table, Unit
+
+
+class _Root(nn.ModuleList):
+    """Has the units share FSDP's streams, which they do from its first call."""
+
+    def forward(self) -> None: ...
+
+
+def slice_model(mesh: Any, model: nn.Module, layers: Iterable[Any], whole: Collection[int]) -> None:
+    """Slice a model and move it to the device. `whole` has the ids of parameters to leave so."""
+    if any(isinstance(parameter, Sliced) for parameter in model.parameters()):
+        raise refusal("two models share a layer", "Build it anew in each build_model")
+    layers, own = [*dict.fromkeys(layers)], set(model.modules())
+    if not own.issuperset(layers):
+        raise refusal("fsdp_units returns what is no layer of the model", "Mend that")
+    if any(map(private.is_compiled, own)):
+        raise refusal("the model is compiled", "Do without torch.compile")
+    slots = _slots(model, whole)
+    # A weight belongs to the smallest unit that has all of its layers, and else to the model.
+    candidates = sorted([(set(each.modules()), each) for each in layers], key=lambda c: len(c[0]))
+    members: dict[nn.Module, dict[str, Any]] = collections.defaultdict(dict)
+    for name, parameter in model.named_parameters():
+        if holders := {layer for layer, _ in slots.get(id(parameter), ())}:
+            members[next((c for within, c in candidates if holders <= within), model)][name] = (
+                parameter
+            )
+    places = {name: slots[id(p)] for named in members.values() for name, p in named.items()}
+    for layer, key in (slot for each in places.values() for slot in each):
+        private.set_parameter_table(layer, Table(private.parameter_table(layer) | {key: None}))
+    model.to(mesh.device)
+    units = {layer: Unit(mesh.passes, members.pop(layer)) for layer in [*members]}
+    with mesh.group.shown():
+        fully_shard(root := _Root(units.values()), mesh=mesh.device_mesh)
+    root()
+    for layer, unit in units.items():
+        unit.start()
+        if layer is not model:  # whose own weights are gathered as they are first read
+            private.set_compiled_call(layer, functools.partial(unit.call, layer))
+        for name, parameter in zip(unit.names, unit.sliced, strict=True):
+            mesh.shapes.add(parameter.shape)
+            for holder, key in places[name]:
+                private.parameter_table(holder)[key] = parameter
+
+
+def _slots(model: nn.Module, whole: Collection[int]) -> dict[int, list[tuple[nn.Module, str]]]:
+    """Find the layers and names of each parameter that can be sliced, by its id."""
+    kinds = collections.Counter(p.dtype for p in model.parameters() if p.requires_grad)
+    slots, unfit = collections.defaultdict(list), {*whole, *_held_elsewhere(model)}
+    for layer in model.modules():
+        # A look-up's gradient may be sparse, and it may change the rows that it reads.
+        is_special = getattr(layer, "sparse", None) is True or getattr(layer, "max_norm", None)
+        for key, p in (table := private.parameter_table(layer)).items():
+            slots[id(p)].append((layer, key))
+            is_plain = type(p) is nn.Parameter and type(table) is dict and not private.hooks_of(p)
+            if is_special or not (is_plain and _has_rows(p)):
+                unfit.add(id(p))
+            elif p.requires_grad and p.dtype != kinds.most_common(1)[0][0]:  # FSDP takes one
+                unfit.add(id(p))
+    return {key: each for key, each in slots.items() if key not in unfit}
+
+
+def _has_rows(tensor: Tensor) -> bool:
+    is_dense = tensor.is_floating_point() and not tensor.is_sparse and tensor.is_contiguous()
+    return is_dense and tensor.dim() > 0 and tensor.numel() > 0
+
+
+def _held_elsewhere(model: nn.Module) -> set[int]:
+    """Find what a list, an attribute or a closure holds, as an RNN does its own weights."""
+    gc.collect()
+    parameters = tuple(model.parameters())
+    ours = {id(parameters), *(id(private.parameter_table(layer)) for layer in model.modules())}
+    holders = [each for each in gc.get_referrers(*parameters) if id(each) not in ours]
+    return {*map(id, gc.get_referents(*holders))}

@@ -1,0 +1,136 @@
+"""The mesh knows which process has which rows, and puts a tensor together when it must be whole.
+
+A write to a view of a gathered copy would be lost. So the copy is a *loan*: it stands for the
+tensor for as long as anything views it, and each process then takes its own rows back.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DeviceMesh
+from torch.optim import optimizer
+
+from ..determinism.digests import sampled_places
+from ..gpu.transfers import ask_for, sent
+from ..processes.group import Group
+from ..torch_private import allow_foreach, local_tensor, new_dtensor, users_of
+from .cutting import slice_model
+from .passes import Passes
+from .spill import spilling
+from .tensor import Sliced, refusal
+from .units import SlicedParameter
+
+
+class Mesh:
+    spilling, slice_model = staticmethod(spilling), slice_model
+
+    def __init__(self, group: Group, device: torch.device) -> None:
+        self.group, self.device = group, device
+        with group.shown() as process_group:
+            self.device_mesh = DeviceMesh.from_group(process_group, device.type)
+        vars(self.device_mesh)["owner"] = self
+        self.passes = Passes(self)
+        self.shapes: set[torch.Size] = set()  # of the parameters that have been sliced
+        self.keeps_slices = True  # else what is computed from a slice is whole
+        self._loans: dict[int, tuple[Tensor, Tensor, int]] = {}  # the rows, the whole, its users
+        group.errands["whole"] = self._check_all_ask
+        allow_foreach(Sliced, SlicedParameter)  # or a GPU's optimizers would take other formulas
+
+    def rows(self, count: int, rank: int | None = None) -> slice:
+        """Return a process's rows, out of `count`. FSDP cuts them as `torch.chunk` does."""
+        rank, most = self.group.rank if rank is None else rank, math.ceil(count / self.group.size)
+        return slice(min(rank * most, count), min((rank + 1) * most, count))
+
+    def start_of(self, tensor: Tensor) -> int:
+        """Count the elements before this process's."""
+        return self.rows(len(tensor)).start * math.prod(tensor.shape[1:])
+
+    def sliced(self, rows: Tensor, shape: torch.Size) -> Tensor:
+        return new_dtensor(Sliced, rows, self.device_mesh, shape)
+
+    def cut(self, whole: Tensor) -> Tensor:
+        return self.sliced(self.own_rows(whole), whole.shape)
+
+    def own_rows(self, tensor: Tensor) -> Tensor:
+        """Return a sliced tensor's rows, or a copy of those of a whole one."""
+        if not isinstance(tensor, Sliced):
+            rows = tensor.detach()[self.rows(len(tensor))]
+            return rows.clone(memory_format=torch.contiguous_format)
+        if self.is_lent(tensor):
+            self._take_back(id(local_tensor(tensor)))
+        return local_tensor(tensor)
+
+    def lend(self, tensor: Tensor) -> Tensor:
+        """Return the whole of a sliced tensor, to be read or written."""
+        own, group = local_tensor(tensor), self.group
+        if not self.is_lent(tensor):
+            group.ask("whole", (tuple(tensor.shape), tensor.dtype))
+            whole = torch.empty(tensor.shape, dtype=own.dtype, device=self.device)
+            pieces = [whole[self.rows(len(whole), rank)] for rank in range(group.size)]
+            mine = pieces[group.rank].copy_(own)
+            group.transfer([(mine, p) for p in group.peers], [(pieces[p], p) for p in group.peers])
+            del pieces, mine
+            whole = whole.to(own.device)
+            self._loans[id(own)] = own, whole, users_of(whole)
+        return self._loans[id(own)][1].detach()
+
+    def is_lent(self, tensor: Tensor) -> bool:
+        return id(local_tensor(tensor)) in self._loans
+
+    def end_loans(self) -> None:
+        for key in [k for k, (_, whole, users) in self._loans.items() if users_of(whole) <= users]:
+            self._take_back(key)
+            del self._loans[key]
+
+    def _take_back(self, key: int) -> None:
+        own, whole, _ = self._loans[key]
+        own.copy_(whole[self.rows(len(whole))])
+
+    def _check_all_ask(self, asked: dict[int, Any]) -> None:
+        if len(asked) < self.group.size or len({*asked.values()}) > 1:
+            fault = f"only some processes read a sliced tensor of {[*[*asked.values()][0][0]]}"
+            raise refusal(fault, "Read the model's weights in loss, eval_step, update or a hook")
+
+    def samples(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Replace each sliced tensor by those of its elements that the journal's digest reads."""
+        pieces = {}
+        for number, tensor in enumerate(tensors):
+            if isinstance(tensor, Sliced):
+                own = self.own_rows(tensor).view(-1)
+                places = sampled_places(tensor.numel()) - self.start_of(tensor)
+                pieces[number] = own[sent(places[(places >= 0) & (places < len(own))], own.device)]
+        ask_for(pieces.values())
+        every = self.group.gather(pieces)
+        return [
+            torch.cat([e[n] for e in every]) if n in pieces else t for n, t in enumerate(tensors)
+        ]
+
+    @contextlib.contextmanager
+    def whole_results(self) -> Iterator[None]:
+        before, self.keeps_slices = self.keeps_slices, False
+        try:
+            yield
+        finally:
+            self.keeps_slices = before
+
+    @contextlib.contextmanager
+    def watching_optimizers(self) -> Iterator[None]:
+        """Keep an optimizer's moments in slices, also if the user's own code calls its `step`."""
+        outer: list[bool] = []
+
+        def begin(*_: Any) -> None:
+            outer.append(self.keeps_slices)
+            self.keeps_slices = True
+
+        def end(*_: Any) -> None:
+            self.keeps_slices = outer.pop()
+
+        with (
+            optimizer.register_optimizer_step_pre_hook(begin),
+            optimizer.register_optimizer_step_post_hook(end),
+        ):
+            yield
