@@ -20,7 +20,8 @@ TAKEN: list[dict[str, Any]] = []  # every measurement, in order
 
 
 def measure(module: str, *arguments: object, **environment: str) -> Any:
-    python = sys.executable if module in ("ours", "large") else ROOT / ".venv-peers/bin/python"
+    is_ours = module in ("ours", "large", "sliced")
+    python = sys.executable if is_ours else ROOT / ".venv-peers/bin/python"
     command = [str(python), "-m", f"benchmarks.{module}", *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | {"PYTHONPATH": str(ROOT), "HF_HUB_OFFLINE": "1"} | environment

@@ -21,7 +21,8 @@ for name in "nmt_brnn transformer_lm textcat ranker tagger".split():
     importlib.import_module(f"reprotrain.recipes.{name}.trainer")
 for name in "bert.modeling_bert gpt2.modeling_gpt2 auto.tokenization_auto".split():
     importlib.import_module(f"transformers.models.{name}")
-importlib.import_module("peft")
+for name in "peft reprotrain.slices.mesh reprotrain.storage.slice_files".split():
+    importlib.import_module(name)
 provenance.packages()
 cache._code_digest()
 for module in list(sys.modules.values()):

@@ -18,9 +18,9 @@ from pathlib import Path
 import pytest
 from generated import draw_menu, draw_settings, trainer_of
 from processes import Child
-from toys import as_if_long, fit_until, outcome, result_of
+from toys import as_if_long, fit_until, outcome, result_of, sliced_outcome
 
-from reprotrain import load
+from reprotrain import ReprotrainError, load
 from reprotrain.run.refusals import AnotherRun, ProgramDiffers
 from reprotrain.storage.files import finite
 
@@ -106,6 +106,50 @@ def test_a_generated_program_gives_a_fresh_runs_bits_or_is_refused_after_an_edit
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             try:
                 outcomes["fresh" if ends_as_a_fresh_run(*case) else "refused"] += 1
+            except AssertionError as error:
+                failures.append(f"Case {number}: {case}\n{error}")
+    print(dict(outcomes))
+    assert not failures, "\n\n".join(failures)
+
+
+def start_sliced(*arguments):
+    try:
+        return start(*arguments)
+    except ReprotrainError as refusal:
+        print(refusal, file=sys.stderr)
+        return REFUSED
+
+
+def ends_as_a_plain_run(number, menu, own, starts, last_place, is_long):
+    """True, or False if it was refused. Most starts are sliced, on two to four processes."""
+    rng = random.Random(number)
+    own = own | {"run_dir": "run", "shards": rng.choice([2, 3, 4, 5, 7])}
+    menu["moved"] = "merged queue" if menu["moved"] == "queue" else menu["moved"]
+    for how, _, step, place in [*starts, ("finish", None, None, last_place)]:
+        if rng.random() < 0.8 or how == "finish":
+            place = place | {"fsdp": True, "procs": rng.randint(2, 4)}
+        child = Child(start_sliced, menu, own, how, None, step, place).wait()
+        if child.code == REFUSED:
+            assert menu["moved"] == "momentum" and "changes slow.weight" in child.err, child.err
+            return False
+        assert child.code in (0, -signal.SIGKILL, 128 + signal.SIGTERM), child.err
+        if is_long:
+            as_if_long()
+    Child(fit, menu, own | {"run_dir": "fresh"}).ok()
+    assert sliced_outcome("run") == sliced_outcome("fresh"), child.err
+    return True
+
+
+@pytest.mark.parametrize(("first", "size", "device"), BLOCKS[: len(range(0, CASES, BLOCK))])
+def test_a_generated_program_in_slices_gives_the_plain_bits_or_is_refused_by_name(
+    first, size, device
+):
+    outcomes, failures = collections.Counter(), []
+    for number in range(first, min(first + size, CASES)):
+        case = draw_case(number, device)
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            try:
+                outcomes["plain" if ends_as_a_plain_run(number, *case) else "refused"] += 1
             except AssertionError as error:
                 failures.append(f"Case {number}: {case}\n{error}")
     print(dict(outcomes))

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 import xxhash
+from safetensors.torch import load_file
 from torch import nn
 
 from reprotrain import Trainer
@@ -89,6 +90,24 @@ def outcome(run):
         for name in ("model", "optimizer", "ewc")
     )
     return result, journal_of(run), [file.read_bytes() for file in files if file.exists()]
+
+
+def stored_tensors(run):
+    """The newest checkpoint's tensors, put together from whatever files have their rows."""
+    folder = Path(run, result_of(run)["checkpoint"])
+    state, rows = json.loads((folder / "state.json").read_text()), {}
+    for part in ("model", "optimizer", "ewc", "average"):
+        names = state["frozen_files"].get(part), f"{part}.safetensors"
+        for name in [*{*names} & {*state["files"]}, *state.get("slices", {}).get(part, ())]:
+            for key, tensor in load_file(folder / name).items():
+                data = tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
+                rows[part, key] = rows.get((part, key), b"") + data
+    return rows
+
+
+def sliced_outcome(run):
+    """As `outcome`, for runs whose files may be cut in other ways."""
+    return *outcome(run)[:2], stored_tensors(run)
 
 
 def contents(folder):

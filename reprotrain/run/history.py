@@ -12,7 +12,6 @@ from typing import Any
 
 from torch import nn
 
-from .. import slices
 from ..data.datasets import Data
 from ..determinism.flags import deterministic_mode
 from ..errors import ReprotrainError
@@ -117,7 +116,7 @@ class History:
     def replay(self, state: State, last: int) -> Generator[Event, None, None]:
         """Train a state on until the step `last` is all done, and raise `Diverged` if it strays.
 
-        This process computes it alone, unless the model is sliced, and nothing is stored.
+        No process shares a shard with another, and nothing is stored.
         """
         newest, _ = self.folder.newest(checks=False)
         steps = self.steps(state, last)
@@ -130,8 +129,7 @@ class History:
         progress = state.progress
         if progress.step == last and progress.phase == "closed":
             return
-        group = mesh.group if (mesh := slices.current()) else Group()
-        stages, first = Stages(state, self.data, group, self.state_at), progress.step
+        stages, first = Stages(state, self.data, Group(), self.state_at), progress.step
         with counting("computing again", last - first, "steps") as count:
             while not progress.finished(state.config):
                 with contextlib.closing(run_epoch(stages)) as events:

@@ -277,10 +277,12 @@ class Session:
                 "Your loop's body changes what training reads, and run.fsdp's other processes do "
                 "not run that body. Change it in on_epoch_end, or start them with torchrun."
             )
-        watch.procs, stages.watch_loading = self.group.size, watch.watch_loading
+        if self.mesh:  # no process can make a step alone, but each can compute all shards
+            stages.group = Group()
+        watch.procs, stages.watch_loading = stages.group.size, watch.watch_loading
         if self.trainer.config.trainer.shards > 1 or workers:
             driver.state.sharing = watch.working
-        if self.group.size > 1:
+        if stages.group.size > 1:
             stages.workers = watch.workers = workers
         elif procs > 1 or workers:
             driver.spread_out = functools.partial(self._spread_out, driver, procs, workers)
@@ -296,7 +298,9 @@ class Session:
             )
             procs = 1
         driver.stages.workers = watch.workers = workers
-        if procs > 1:
+        if procs > 1 and self.mesh:
+            driver.stages.group, watch.procs = self.group, procs
+        elif procs > 1:
             assert driver.checkpointer is not None
             if self._can_fork():
                 driver.checkpointer.saver.wait()

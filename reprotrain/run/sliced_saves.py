@@ -5,7 +5,9 @@ files. Each answers once its files are synced, so a kill before the rename leave
 """
 
 import functools
+import itertools
 from pathlib import Path
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -16,11 +18,20 @@ from ..state.state import State
 from ..storage.frozen import share
 from ..storage.snapshot import SliceFiles, Snapshot
 
+# Torch holds two copies of a file as it writes it, so a part of more than `_SMALL` bytes is split.
+_SMALL, _FILES = 1 << 24, 8
+
+
+class _File(NamedTuple):
+    part: str
+    number: int
+    is_frozen: bool
+
 
 class SlicedSaves:
     def __init__(self, state: State, group: Group) -> None:
         self.state, self.group = state, group
-        self.tensors: dict[tuple[str, bool], dict[str, Tensor]] = {}  # by part, and if frozen
+        self.files: dict[_File, dict[str, Tensor]] = {}  # of the last snapshot
         self.shared: dict[tuple[Path, str], tuple[str, str]] = {}  # frozen files, by their content
         group.errands |= {"snapshot": self._capture, "save": self._write}
 
@@ -33,19 +44,22 @@ class SlicedSaves:
     def _capture(self, _: object) -> Snapshot:
         snapshot, shares = self.state.capture(), self.state.config.checkpoint.frozen == "once"
         snapshot.digests()
-        self.tensors = {}
+        self.files = {}
         for name, part in snapshot.parts.items():
-            for key in [key for key, tensor in part.tensors.items() if slices.is_sliced(tensor)]:
-                kind = name, shares and key in part.frozen
-                self.tensors.setdefault(kind, {})[key] = part.tensors.pop(key)
+            sliced = {key: t for key, t in part.tensors.items() if slices.is_sliced(t)}
+            ends = [*itertools.accumulate(t.nbytes // self.group.size for t in sliced.values())]
+            for key, end in zip(sliced, ends, strict=True):
+                number = end // max(_SMALL, ends[-1] // _FILES + 1)
+                file = _File(name, number + 1, shares and key in part.frozen)
+                self.files.setdefault(file, {})[key] = part.tensors.pop(key)
         return snapshot
 
     def _write(self, asked: dict[int, Path]) -> SliceFiles:
         from ..storage.slice_files import write_slices  # which no plain run waits to import
 
         folder, mesh, own = asked[0], slices.current(), []
-        for (part, is_frozen), tensors in self.tensors.items():
-            name = f"{part}-{self.group.rank + 1}-of-{self.group.size}.safetensors"
+        for (part, number, is_frozen), tensors in self.files.items():
+            name = f"{part}-{number}-process-{self.group.rank}.safetensors"
             if not is_frozen:
                 own.append((part, name, write_slices(folder / name, tensors)))
                 continue
@@ -54,5 +68,5 @@ class SlicedSaves:
                 file_sum = write_slices(folder / f"frozen-{name}", tensors)
                 self.shared[content] = share(folder / f"frozen-{name}", file_sum), file_sum
             own.append((part, *self.shared[content]))
-        self.tensors = {}
+        self.files = {}
         return [file for files in self.group.gather(own) for file in files]

@@ -66,5 +66,5 @@ def computing(**options: Any) -> AbstractContextManager[Any]:
 
 
 def spilling() -> AbstractContextManager[Any]:
-    """Surround the building of a model that is yet to be sliced. See `spill.py`."""
+    """Surround the building of a model that is yet to be sliced. See `host_memory.py`."""
     return mesh.spilling() if (mesh := current()) else contextlib.nullcontext()

@@ -19,8 +19,8 @@ from ..gpu.transfers import ask_for, sent
 from ..processes.group import Group
 from ..torch_private import allow_foreach, local_tensor, new_dtensor, users_of
 from .cutting import slice_model
+from .host_memory import Trimmer, spilling
 from .passes import Passes
-from .spill import spilling
 from .tensor import Sliced, refusal
 from .units import SlicedParameter
 
@@ -33,7 +33,7 @@ class Mesh:
         with group.shown() as process_group:
             self.device_mesh = DeviceMesh.from_group(process_group, device.type)
         vars(self.device_mesh)["owner"] = self
-        self.passes = Passes(self)
+        self.passes, self.trim = Passes(self), Trimmer()
         self.shapes: set[torch.Size] = set()  # of the parameters that have been sliced
         self.keeps_slices = True  # else what is computed from a slice is whole
         self._loans: dict[int, tuple[Tensor, Tensor, int]] = {}  # the rows, the whole, its users
@@ -68,6 +68,7 @@ class Mesh:
         """Return the whole of a sliced tensor, to be read or written."""
         own, group = local_tensor(tensor), self.group
         if not self.is_lent(tensor):
+            self.trim()
             group.ask("whole", (tuple(tensor.shape), tensor.dtype))
             whole = torch.empty(tensor.shape, dtype=own.dtype, device=self.device)
             pieces = [whole[self.rows(len(whole), rank)] for rank in range(group.size)]

@@ -105,6 +105,7 @@ class Passes:
         """Fill FSDP's buffer, which has a row for each process, with its padded slices."""
         for other in self.units.values():
             other.release()
+        self.mesh.trim()
         self._filling = output.view(torch.uint8).view(self.mesh.group.size, -1)
         self.mesh.group.ask("unit", unit.number)
 

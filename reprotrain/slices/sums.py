@@ -27,23 +27,25 @@ class SlicedSums:
         self.mesh, self.steps = mesh, 0
         self.sums: dict[Tensor, dict[Span, Tensor]] = collections.defaultdict(dict)
         self._sending: list[Gradient] = []
-        self._sent: set[tuple[int, int, int]] = set()
+        self._sent: set[tuple[int, tuple[int, int]]] = set()
         mesh.group.errands["gradients"] = self._exchange
 
-    def add(self, shard: int, shards: int, gradients: list[Gradient]) -> None:
-        """Send each process its rows of a shard's gradients."""
-        for unit, place, value in gradients:
+    def add(self, gradients: list[Gradient], shard: int, shards: int, is_shared: bool) -> None:
+        """Send each process its rows of a shard's gradients, unless each has computed them."""
+        keys = [(unit.number, place) for unit, place, _ in gradients]
+        for (unit, place, value), key in zip(gradients, keys, strict=True):
             if value.is_sparse:
                 cure = "Use an nn.Embedding with sparse=True, which stays whole"
                 raise refusal(f"{unit.names[place]} gets a sparse gradient", cure)
-            if (shard, unit.number, place) in self._sent:
+            if (shard, key) in self._sent:
                 cure = "Checkpoint with use_reentrant=False, and call no backward() in loss"
                 raise refusal(f"{unit.names[place]} gets two gradients from one shard", cure)
-            self._sent.add((shard, unit.number, place))
-        self._sending = gradients
-        self.mesh.group.ask(
-            "gradients", (shard, shards, [(g.unit.number, g.place) for g in gradients])
-        )
+            self._sent.add((shard, key))
+            if not is_shared:
+                _insert(self.sums[unit.sliced[place]], (0, shards), shard, self.mesh.own_rows(value))
+        if is_shared:
+            self._sending = gradients
+            self.mesh.group.ask("gradients", (shard, shards, keys))
 
     def finish(self, shards: int) -> None:
         """Leave the sums on the parameters, once all processes have added their shards."""

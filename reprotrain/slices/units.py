@@ -85,7 +85,7 @@ class Unit(nn.Module):
     def __init__(self, passes: Any, named: dict[str, nn.Parameter]) -> None:
         super().__init__()
         self.passes, self.names, self.number = passes, list(named), next(passes.numbers)
-        self.attributes = [vars(parameter) for parameter in named.values()]
+        self.attributes = [dict(vars(parameter)) for parameter in named.values()]
         passes.units[self.number] = self
         self.calls, self.is_pinned = 0, False  # which keep it gathered
         self.marks: dict[int, Any] = {}  # of each whole parameter, to notice a write
@@ -194,5 +194,5 @@ class Unit(nn.Module):
     def _mark(self, whole: Tensor) -> Any:
         """A write through `.data` shows in the values alone. A GPU waits to read those."""
         reads = whole.is_cpu or not self.passes.sums.steps
-        values = digest(whole.detach().clone()) if reads else None  # NumPy would pin its memory
+        values = digest(torch.from_dlpack(whole.detach())) if reads else None  # which NumPy pins
         return private.times_written(whole), whole.data_ptr(), values

@@ -218,7 +218,8 @@ class Backward:
             raise
 
     def _adding_to(self, shard: int) -> Callable[[Any], None]:
-        return lambda gradients: self.mesh.passes.sums.add(shard, self.config.shards, gradients)
+        place = shard, self.config.shards, self.group.size > 1
+        return lambda gradients: self.mesh.passes.sums.add(gradients, *place)
 
     def _backward(self, loss: Any, own: Counts, batch: SharedBatch, phase: Phase) -> list[Reading]:
         """Differentiate a part of the batch's loss: each mean, by its share of the count."""

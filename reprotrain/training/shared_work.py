@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from .. import slices
 from ..errors import ReprotrainError
 from ..log import log
 from ..program import code
@@ -81,9 +82,10 @@ class SharedWork:
         has_loading = bool(workers) and self._is_in_loading(rows)
         if procs > 1 or has_loading:
             paths, how = ", ".join(row.path for row in rows), ", without workers" * has_loading
+            alone = "each process computes all shards" if slices.current() else "it trains on one process"
             log.warning(
                 f"Within a step, the program changes and reads {paths}. "
-                f"To keep the bits, it trains on one process{how}. {_cure(rows)}"
+                f"To keep the bits, {alone}{how}. {_cure(rows)}"
             )
         return 1, 0 if has_loading else workers
 

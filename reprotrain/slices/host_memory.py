@@ -1,8 +1,8 @@
-"""A model is built in temporary files, since it can be sliced only once it is built.
+"""A sliced run takes no more of the host's memory than its slices need.
 
-Building it without values, on torch's meta device, would need the user's help and draw other
-numbers. Here `build_model` runs as it is. Each large tensor is a mapped file, whose pages the
-process lets go of after each operation.
+A model can be sliced only once it is built. Building it on torch's meta device would need the
+user's help, and draw other numbers. Here `build_model` runs as it is, and each large tensor is
+*spilled*: it is a mapped temporary file, whose pages the process lets go of after each operation.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import mmap
 import os
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -21,6 +22,24 @@ from ..determinism.digests import raw_bytes
 from ..torch_private import dispatching_to, tree_leaves
 
 _LARGE = 1 << 16  # bytes
+_SLACK = (1 << 24) // mmap.PAGESIZE  # pages
+_libc = ctypes.CDLL(None)
+
+
+class Trimmer:
+    """Gives freed memory back as the process grows. glibc would keep a hole for each buffer."""
+
+    def __init__(self) -> None:
+        self.pages = 0
+
+    def __call__(self) -> None:
+        if hasattr(_libc, "malloc_trim") and _resident_pages() > self.pages + _SLACK:
+            _libc.malloc_trim(0)
+            self.pages = _resident_pages()
+
+
+def _resident_pages() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1])
 
 
 @contextlib.contextmanager
@@ -35,7 +54,7 @@ def _compute(operation: Any, args: Any, kwargs: Any) -> Any:
     given = [t.untyped_storage() for t in tree_leaves([args, kwargs]) if _is_large(t)]
     for storage in (each for each in given if each.filename):
         place, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
-        ctypes.CDLL(None).madvise(place, size, mmap.MADV_DONTNEED)  # the file keeps the values
+        _libc.madvise(place, size, mmap.MADV_DONTNEED)  # the file keeps the values
     if not _is_large(result) or not result.is_contiguous() or result.untyped_storage() in given:
         return result
     with tempfile.NamedTemporaryFile() as file:
