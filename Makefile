@@ -23,8 +23,9 @@ lint: .venv/installed
 bench: .venv/installed .venv-peers/installed  ## ONLY names some of the benchmarks
 	$(BIN)/python -m benchmarks $(ONLY)
 
-crash: .venv/installed  ## 200 SIGKILLs over all recipes
+crash: .venv/installed  ## 200 SIGKILLs over all recipes, and 50 more with run.fsdp
 	$(BIN)/python tests/crash_campaign.py 200
+	$(BIN)/python tests/crash_campaign.py 50 fsdp
 
 generated: .venv/installed  ## 2,000 generated programs, each disturbed and compared
 	GENERATED_CASES=2000 $(BIN)/python -m pytest -q -n 2 -rP tests/test_generated.py

@@ -1,6 +1,7 @@
 """SIGKILL runs at random moments, and compare them with undisturbed ones. See `make crash`."""
 
 import contextlib
+import functools
 import itertools
 import os
 import random
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from processes import cli, start_cli, steps_made, wait_for
 from tiny_recipes import RECIPES, tiny
-from toys import outcome
+from toys import outcome, sliced_outcome
 
 
 def _newest(run):
@@ -26,10 +27,11 @@ def _saving(run):
     return any(Path(run).glob("checkpoints/.*"))
 
 
-def kill_once(command, run, dice):
+def kill_once(command, run, dice, is_sliced):
     """Start the run, and kill its first process, another, or all. Return when, or None."""
     kept, moment = _newest(run), dice.choice(["at any time", "after a step", "in a save"])
-    child = start_cli(*command, f"run.dir={run}", f"run.procs={dice.choice([1, 1, 2, 3, 4])}")
+    procs = dice.choice([2, 3, 4] if is_sliced else [1, 1, 2, 3, 4])
+    child = start_cli(*command, f"run.dir={run}", f"run.procs={procs}", f"run.fsdp={is_sliced}")
     step = kept + dice.randint(1, 4)
     if moment != "at any time":
         wait_for(
@@ -53,7 +55,7 @@ def kill_once(command, run, dice):
     return None if child.code == 0 else "in a save" if _saving(run) else "elsewhere"
 
 
-def campaign(kills, recipes=RECIPES, seed=0, say=lambda text: None):
+def campaign(kills, recipes=RECIPES, seed=0, say=lambda text: None, is_sliced=False):
     dice, moments = random.Random(seed), Counter()
     for number, recipe in enumerate(recipes):
         due = kills * (number + 1) // len(recipes)
@@ -61,10 +63,11 @@ def campaign(kills, recipes=RECIPES, seed=0, say=lambda text: None):
         cli(*command, f"run.dir={recipe}").ok()
         for attempt in itertools.count():
             run = f"{recipe}-{attempt}"
-            while moments.total() < due and (moment := kill_once(command, run, dice)):
+            while moments.total() < due and (moment := kill_once(command, run, dice, is_sliced)):
                 moments[moment] += 1
             cli(*command, f"run.dir={run}").ok()
-            assert outcome(run) == outcome(recipe)
+            compared = sliced_outcome if is_sliced else outcome
+            assert compared(run) == compared(recipe)
             say(
                 f"{run}: {steps_made(run)} steps, the undisturbed bits; "
                 f"{moments.total()} kills so far"
@@ -78,4 +81,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         os.environ["REPROTRAIN_CACHE"] = f"{scratch}/cache"
-        print(dict(campaign(int(sys.argv[1]), say=lambda text: print(text, flush=True))))
+        kills, say = int(sys.argv[1]), functools.partial(print, flush=True)
+        print(dict(campaign(kills, say=say, is_sliced=sys.argv[2:] == ["fsdp"])))

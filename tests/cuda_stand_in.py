@@ -20,10 +20,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _functorch
-from torch.overrides import TorchFunctionMode
+from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group, _fsdp_state
+from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils._pytree import tree_leaves
 
 from reprotrain.processes import local
+from reprotrain.slices import mesh as sliced_mesh
+from reprotrain.slices import passes
 
 # The host needs these results, or their sizes.
 _WAITING = {
@@ -67,6 +70,11 @@ class Gpu:
 
 
 def _storage(tensor):
+    with torch._C.DisableTorchFunction():
+        return _storage_of(getattr(tensor, "_local_tensor", tensor))  # a DTensor is where its rows are
+
+
+def _storage_of(tensor):
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
     return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()
@@ -205,6 +213,29 @@ class _Stream:
             storage.under_way = False
 
 
+def _follow_fsdp(gpu):
+    """Keep the rules where a sliced run allocates within an operation or a backward pass.
+
+    FSDP's own streams are the CPU's, which do nothing.
+    """
+
+    def under_the_rules(owner, name):
+        function = getattr(owner, name)
+
+        def call(*args, **kwargs):
+            with contextlib.nullcontext() if _get_current_function_mode() else _Rules(gpu):
+                return function(*args, **kwargs)
+
+        setattr(owner, name, call)
+
+    under_the_rules(_fsdp_state.FSDPState, "_pre_backward")
+    under_the_rules(passes, "_unpack")
+    under_the_rules(passes.Unit, "gathered")
+    under_the_rules(sliced_mesh.Mesh, "lend")
+    for module in (_fsdp_state, _fsdp_param_group, _fsdp_collectives):
+        module._get_device_handle = lambda kind: torch.cpu
+
+
 def install(count=1):
     """Give this process, and those that reprotrain starts from it, so many GPUs."""
     huggingface_hub.constants.HF_HUB_OFFLINE = True  # where a model on a GPU may look for kernels
@@ -221,6 +252,7 @@ def install(count=1):
 
     vars(torch.cuda).update(
         init=lambda: None,
+        current_device=lambda: gpu.current,
         device_count=lambda: count,
         device=lambda device: using("current", device.index),
         set_device=lambda device: setattr(gpu, "current", device.index),
@@ -238,5 +270,6 @@ def install(count=1):
     dist.init_process_group = lambda backend, *rest, **options: init("gloo", *rest, **options)
     dist.new_group = lambda **options: new_group(**options | {"backend": "gloo"})
     local._BOOTSTRAP = f"import cuda_stand_in; cuda_stand_in.install({count}){local._BOOTSTRAP}"
+    _follow_fsdp(gpu)
     _Rules(gpu).__enter__()
     return gpu

@@ -17,13 +17,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from processes import Child
+from sliced_programs import KEPT
 from test_examples import example
 from test_gpu_hosts import Joined, Remembers, Trees
 from test_processes import launched
 from tiny_models import FAMILIES, pretrained, save_model
 from tiny_recipes import RECIPES, tiny
 from torch import nn
-from toys import Toy, as_if_long, fit_until, journal_of, manifest_of, outcome, result_of
+from toys import Toy, as_if_long, fit_until, journal_of, manifest_of, outcome, result_of, stored_tensors
 
 import reprotrain
 from reprotrain import ReprotrainError
@@ -402,3 +403,15 @@ def test_a_worker_frees_no_batch_of_the_training_process():
 
     child = Child(train).ok()
     assert set(child.out.split()) == {str(child.pid)}
+
+
+@pytest.mark.parametrize("name", ["as it is", "averaged weights", "EWC", "hooks"])
+def test_a_sliced_run_on_two_gpus_has_a_cpus_bits_across_a_kill(name):
+    program, settings = KEPT[name]
+    sliced = settings | {"device": "cuda", "procs": 2, "fsdp": True, "checkpoint_every": 1}
+    first = on_a_gpu(lambda gpu: fit_until(program("gpu", **sliced), 3), 2).wait()
+    assert first.code == -signal.SIGKILL, first.err
+    on_a_gpu(lambda gpu: program("gpu", **sliced).fit(), 2).ok()
+    Child(lambda: program("cpu", **settings).fit()).ok()
+    assert journal_of("gpu") == journal_of("cpu")
+    assert stored_tensors("gpu") == stored_tensors("cpu")

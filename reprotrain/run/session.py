@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from .. import order, slices
-from ..config import Config
+from ..config import Config, is_universal
 from ..data.datasets import Data
 from ..data.summary import tell_what_was_read
 from ..determinism import portable
@@ -209,11 +209,9 @@ class Session:
         from ..slices.mesh import Mesh  # which no other run waits to import
 
         trainer, group, batches = self.trainer, self.group, self.data.most_eval_batches
-        if trainer.config.trainer.compile:
-            raise ReprotrainError(
-                "run.fsdp cannot keep the bits of trainer.compile, whose kernels span the units. "
-                "Turn one of them off."
-            )
+        if (config := trainer.config.trainer).compile or is_universal(config):
+            setting = "trainer.compile" if config.compile else "trainer.arithmetic=universal"
+            raise ReprotrainError(f"run.fsdp cannot keep the bits of {setting}. Turn one off.")
         if group.size == 1:
             devices = [choose_device(trainer.config.run.device, rank) for rank in range(procs)]
             if can_fork(trainer.config):

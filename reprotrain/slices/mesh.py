@@ -5,6 +5,7 @@ tensor for as long as anything views it, and each process then takes its own row
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,6 +25,8 @@ from .passes import Passes
 from .tensor import Sliced, refusal
 from .units import SlicedParameter
 
+_numbers = itertools.count()
+
 
 class Mesh:
     spilling, slice_model = staticmethod(spilling), slice_model
@@ -31,7 +34,8 @@ class Mesh:
     def __init__(self, group: Group, device: torch.device) -> None:
         self.group, self.device = group, device
         with group.shown() as process_group:
-            self.device_mesh = DeviceMesh.from_group(process_group, device.type)
+            names = (f"run {next(_numbers)}",)  # or DTensor's caches would take it for the last run's
+            self.device_mesh = DeviceMesh.from_group(process_group, device.type, mesh_dim_names=names)
         vars(self.device_mesh)["owner"] = self
         self.passes, self.trim = Passes(self), Trimmer()
         self.shapes: set[torch.Size] = set()  # of the parameters that have been sliced

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from ..errors import ReprotrainError
+from ..gpu.transfers import is_dense
 from ..torch_private import local_tensor, set_local_tensor, tree_leaves, tree_map_only, writes
 
 _BLOCK = 128  # elements; no kernel takes more at a time
@@ -88,7 +89,7 @@ def _compute(operation: Any, args: Any, kwargs: Any) -> Any:
         return _on_slices(operation, args, kwargs, first)
 
     def finished(result: Tensor) -> Tensor:
-        is_new = not (operation.is_view or writes(operation)) and result.layout is torch.strided
+        is_new = not (operation.is_view or writes(operation)) and is_dense(result)
         fits = is_new and result.shape == first.shape and result.is_contiguous()
         return mesh.cut(result) if may_stay and fits else result  # type: ignore[no-any-return]
 
