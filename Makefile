@@ -3,7 +3,7 @@ BIN := .venv/bin
 ARGS ?= +recipe=nmt_brnn
 FLOOR ?= .venv-floor/bin/python
 
-.PHONY: run quick test lint bench crash generated oracle fuzz portable universal fingerprints gpu torch-floor
+.PHONY: run quick test lint bench crash generated oracle fuzz portable universal fingerprints gpu gpu-short torch-floor
 
 run: .venv/installed  ## train; ARGS holds the overrides
 	$(BIN)/python -m reprotrain $(ARGS)
@@ -47,6 +47,9 @@ fingerprints: .venv/installed  ## record each program's result, after raising an
 
 gpu: .venv/installed  ## needs a CUDA device
 	$(BIN)/python -m pytest -q -m gpu; tests=$$?; $(BIN)/python tests/gpu_campaign.py && exit $$tests
+
+gpu-short:  ## under 8 minutes. PYTHON names one that has the packages; nothing is installed
+	PYTHONPATH=$(CURDIR) $(PYTHON) tests/gpu_short.py $(if $(DEVICE),--device $(DEVICE))
 
 torch-floor: .venv-floor/installed  ## the tests, on the oldest torch that we declare
 	.venv-floor/bin/python -m pytest -q -n 2

@@ -271,10 +271,40 @@ def memory() -> Rows:
             yield stage, "", f"{measure('large', 'gigabyte', folder, stage):.2f} x the state"
 
 
+def fsdp() -> Rows:
+    """A transformer of 44M parameters on 4 shards: the peak above an idle process's, and a step."""
+
+    def ours(width: int, procs: int) -> list[float]:
+        with tempfile.TemporaryDirectory() as folder:
+            first, second = (measure("sliced", "ours", width, procs, folder, n) for n in (1, 2))
+        return [max(first[0], second[0]), *second[1:]]
+
+    def stock(width: int, procs: int) -> list[float]:
+        return list(measure("sliced", "stock", width, procs))
+
+    plain = 0.0
+    for name, run, procs in (
+        ("plain", ours, 1),
+        *(
+            (name, run, n)
+            for n in (2, 3, 4)
+            for name, run in (("run.fsdp", ours), ("stock", stock))
+        ),
+    ):
+        (idle, *_), (peak, seconds, *sent) = (run(width, procs) for width in (4, 384))
+        plain = plain or peak - idle
+        traffic = f", {sent[0] / 1e6:.0f} MB sent" if sent else ""
+        yield (
+            f"{name} on {procs}",
+            f"{(peak - idle) / 1e6:.0f} MB, {seconds:.2f} s{traffic}",
+            f"{(peak - idle) / plain:.2f} x the plain run's memory",
+        )
+
+
 def main(names: list[str]) -> None:
     every = (
         *(nmt, bleu, step, save, resume, inventory, epochs, lm, fine_tune, lora),
-        *(search, start, listing, portable, universal, prepare, stream, memory),
+        *(search, start, listing, portable, universal, prepare, stream, memory, fsdp),
     )
     known = {benchmark.__name__: benchmark for benchmark in every}
     if unknown := set(names) - known.keys():

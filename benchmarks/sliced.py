@@ -1,5 +1,6 @@
 """A transformer of 44M parameters: plain, with run.fsdp, and under torch's own FSDP2."""
 
+import math
 import os
 import resource
 import statistics
@@ -12,8 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import init_device_mesh
 
 from reprotrain import Trainer
 from reprotrain.processes.channel import Transfer
@@ -24,7 +25,6 @@ from reprotrain.training.loop_events import Stepped
 from . import work
 
 WORDS, LAYERS, WIDTH, SHARDS, ROWS, TOKENS, STEPS = 4001, 24, 384, 4, 2, 64, 5
-IDLE = 4  # a width at which the model takes no memory to speak of
 
 
 class Network(nn.Module):
@@ -51,11 +51,15 @@ def _texts(count: int) -> Tensor:
 
 
 class Large(Trainer):
-    """Two epochs. The first is the best, so the final test loads it beside the live state."""
+    """The first epoch is the best, so the final test loads it beside the live state."""
 
     def __init__(self, width: int = WIDTH, **settings: Any) -> None:
-        usual = {"shards": SHARDS, "batch_size": SHARDS * ROWS, "eval_batch_size": ROWS}
-        super().__init__(**usual | {"epochs": 2, "clip_norm": 1.0, "quiet": True} | settings)
+        usual: dict[str, Any] = {
+            "shards": SHARDS,
+            "batch_size": SHARDS * ROWS,
+            "eval_batch_size": ROWS,
+        }
+        super().__init__(clip_norm=1.0, quiet=True, **usual | settings)
         self.width = width
 
     def build_model(self) -> nn.Module:
@@ -131,7 +135,7 @@ def _stock_steps(width: int, rank: int, size: int, folder: str) -> float:
         parameter.detach().to_local().normal_(0, 0.02)  # type: ignore[attr-defined]
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     for _ in range(STEPS):
-        for _ in range(SHARDS // size):
+        for _ in range(math.ceil(SHARDS / size)):
             _loss(model, _texts(ROWS)).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

@@ -327,13 +327,16 @@ def is_out_of_memory(error: BaseException) -> bool:
 # Slices
 
 
-def new_dtensor(kind: Any, rows: Tensor, mesh: Any, shape: torch.Size) -> Any:
+def new_dtensor(kind: Any, rows: Tensor, mesh: Any, shape: torch.Size) -> Tensor:
     """Wrap a process's rows where they lie. `from_local` would move them to the mesh's device."""
     from torch.distributed.tensor import DTensor, Shard
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     form = TensorMeta(shape, torch._prims_common.make_contiguous_strides_for(shape), rows.dtype)
-    return (kind or DTensor)(rows, DTensorSpec(mesh, (Shard(0),), form), requires_grad=False)
+    made: Tensor = (kind or DTensor)(
+        rows, DTensorSpec(mesh, (Shard(0),), form), requires_grad=False
+    )
+    return made
 
 
 def local_tensor(dtensor: Any) -> Tensor:

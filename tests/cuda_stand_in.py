@@ -71,7 +71,9 @@ class Gpu:
 
 def _storage(tensor):
     with torch._C.DisableTorchFunction():
-        return _storage_of(getattr(tensor, "_local_tensor", tensor))  # a DTensor is where its rows are
+        return _storage_of(
+            getattr(tensor, "_local_tensor", tensor)
+        )  # a DTensor is where its rows are
 
 
 def _storage_of(tensor):

@@ -119,7 +119,7 @@ def recomputed(model, x, use_reentrant):
 
 
 def seen_by_numpy(model, x):
-    return model.blocks(x) + float(model.blocks[1].key.weight.detach().numpy().max())
+    return model.blocks(x) + float(model.blocks[1].key.weight.detach().cpu().numpy().max())
 
 
 class Product(torch.autograd.Function):
@@ -185,11 +185,13 @@ class Encoder(Blocks):
 
     def hidden(self, model, x):
         padding = torch.arange(x.shape[1]) >= x.shape[1] - torch.arange(len(x))[:, None] % 3
-        return model.blocks(x, src_key_padding_mask=padding)
+        return model.blocks(x, src_key_padding_mask=padding.to(x.device))
 
     def on_epoch_end(self, model, metrics):
         with torch.no_grad():
-            self.log("sample", self.loss(model.eval(), torch.randint(WORDS, (3, 7))))
+            self.log(
+                "sample", self.loss(model.eval(), torch.randint(WORDS, (3, 7)).to(self.device))
+            )
 
 
 class PartlyWhole(Blocks):
@@ -212,7 +214,7 @@ class Contrastive(Blocks):
 
         def whole(a):
             scores = (a * gain) @ model.blocks[1].key(a).T
-            return F.cross_entropy(scores * model.scale, torch.arange(len(a)))
+            return F.cross_entropy(scores * model.scale, torch.arange(len(a), device=a.device))
 
         return WholeBatch(whole, model.blocks(model.table(batch)).mean(1))
 

@@ -68,10 +68,14 @@ def test_a_pretrained_model_has_the_plain_bits_sample_and_export(name, more):
     plain = cli(*command, "run.dir=plain").ok().err
     sliced = cli(*command, "run.dir=run", "run.procs=4", "run.fsdp=true").ok().err
     assert sliced_outcome("run") == sliced_outcome("plain")
-    assert len({said.partition("A sample")[2].partition("python")[0] for said in (plain, sliced)}) == 1
+    assert (
+        len({said.partition("A sample")[2].partition("python")[0] for said in (plain, sliced)}) == 1
+    )
     for run in ("run", "plain"):
         cli("export", run, "--out", f"{run}-export", "--format", "huggingface").ok()
-    assert len({Path(f"{run}-export/model.safetensors").read_bytes() for run in ("run", "plain")}) == 1
+    assert (
+        len({Path(f"{run}-export/model.safetensors").read_bytes() for run in ("run", "plain")}) == 1
+    )
 
 
 def test_a_run_goes_on_with_the_setting_on_and_off_and_with_a_launcher():

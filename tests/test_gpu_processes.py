@@ -6,10 +6,11 @@ import signal
 import pytest
 import torch
 from processes import Child
+from sliced_programs import KEPT
 from test_gpu import SETTINGS, Recurrent
 from test_gpu_hosts import Joined, pictures
 from test_processes import launched
-from toys import Toy, fit_until, outcome, rank
+from toys import Toy, fit_until, outcome, rank, sliced_outcome
 from two_gpus import install, spread
 
 pytestmark = pytest.mark.gpu
@@ -29,6 +30,19 @@ def test_two_processes_give_the_bits_of_one(name):
     assert "processes: 2" in Child(spread, lambda: PROGRAMS[name]("two", procs=2).fit()).ok().err
     alone.ok()
     assert outcome("one") == outcome("two")
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_a_sliced_run_gives_the_bits_of_one_across_a_signal(name):
+    program, settings = KEPT[name]
+    settings = settings | {"device": GPU}
+    sliced = settings | {"procs": 2, "fsdp": True}
+    alone = Child(lambda: program("one", **settings).fit())
+    stopped = Child(spread, lambda: fit_until(program(**sliced), 2, signal.SIGTERM)).wait(120)
+    assert stopped.code == 128 + signal.SIGTERM, stopped.err
+    Child(spread, lambda: program(**sliced).fit()).ok()
+    alone.ok()
+    assert sliced_outcome("run") == sliced_outcome("one")
 
 
 def toy(run="run", cls=Toy, **settings):

@@ -24,7 +24,16 @@ from test_processes import launched
 from tiny_models import FAMILIES, pretrained, save_model
 from tiny_recipes import RECIPES, tiny
 from torch import nn
-from toys import Toy, as_if_long, fit_until, journal_of, manifest_of, outcome, result_of, stored_tensors
+from toys import (
+    Toy,
+    as_if_long,
+    fit_until,
+    journal_of,
+    manifest_of,
+    outcome,
+    result_of,
+    stored_tensors,
+)
 
 import reprotrain
 from reprotrain import ReprotrainError

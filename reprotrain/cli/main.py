@@ -28,7 +28,7 @@ common settings (--cfg job shows all):
   trainer.shards  trainer.threads  trainer.portable  what is computed
   trainer.arithmetic=universal                       the same bits on any machine, more slowly
   run.device                                         cpu or cuda; each gives its own bits
-  run.dir  run.procs  run.workers                    where and how; never changes the bits
+  run.dir  run.procs  run.workers  run.fsdp          where and how; never changes the bits
   checkpoint.every_steps  checkpoint.keep            how often to save, how many to keep
 
 options:

@@ -132,10 +132,10 @@ class Digester:
             self.size += (
                 value.element_size() * value.numel() if torch.is_tensor(value) else value.nbytes
             )
-            own = (
-                value.mesh.own_rows(value) if slices.is_sliced(value) else value
-            )  # one may look alone
-            return [digest(own), isinstance(value, nn.Parameter) and value.requires_grad]
+            return [
+                digest(slices.own_rows(value)),
+                isinstance(value, nn.Parameter) and value.requires_grad,
+            ]
         if isinstance(value, (*GENERATORS, Optimizer)):
             return [type(value), Entry(value).read()]
         if has_own_digest(value):

@@ -69,11 +69,11 @@ def follow_run(description: Description, stored: Stored) -> Run:
 
 
 def take_part(description: Description, asked: dict[int, Any]) -> Any:
-    """Do what process 0 asks for in `_by_all`. It alone decides what follows from a failure."""
+    """Do what process 0 asks for in `_by_all`. It alone decides what follows if steps differ."""
     (work, arguments), description.opened = asked[0], None
     if slices.current().group.is_main:
         return work(description, *arguments)
-    with contextlib.suppress(ReprotrainError):
+    with contextlib.suppress(Diverged):
         description.opened = work(description, *arguments)
 
 
@@ -136,8 +136,8 @@ def _reopen(
         elif platform and is_short and not (manifest.drift or rule.allow_drift):
             rows = platform
         elif platform and not lost_in(newest, trainer):  # or those steps are replayed anyway
-            if divergence := _by_all(_check_last_steps, description, folder, manifest, newest):
-                rows = [*platform, f"and so does {divergence}"]
+            divergence = _by_all(_check_last_steps, description, folder, manifest, newest)
+            rows = [*platform, f"and so does {divergence}"] if divergence else []
 
     is_cheap = is_short or (is_finished and rule.dir is None)
     if not read_only and (must_recheck or (rows and is_cheap and not rule.allow_drift)):

@@ -57,13 +57,13 @@ class SlicedSaves:
     def _write(self, asked: dict[int, Path]) -> SliceFiles:
         from ..storage.slice_files import write_slices  # which no plain run waits to import
 
-        folder, mesh, own = asked[0], slices.current(), []
+        folder, own = asked[0], []
         for (part, number, is_frozen), tensors in self.files.items():
             name = f"{part}-{number}-process-{self.group.rank}.safetensors"
             if not is_frozen:
                 own.append((part, name, write_slices(folder / name, tensors)))
                 continue
-            content = folder.parent, digest({k: mesh.own_rows(t) for k, t in tensors.items()})
+            content = folder.parent, digest({k: slices.own_rows(t) for k, t in tensors.items()})
             if content not in self.shared or not (folder / self.shared[content][0]).exists():
                 file_sum = write_slices(folder / f"frozen-{name}", tensors)
                 self.shared[content] = share(folder / f"frozen-{name}", file_sum), file_sum

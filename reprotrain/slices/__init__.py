@@ -49,6 +49,11 @@ def whole(value: Any) -> Any:
     return value.gathered() if is_sliced(value) else value
 
 
+def own_rows(value: Any) -> Any:
+    """Return what this process has of a tensor, which it may read alone."""
+    return value.mesh.own_rows(value) if is_sliced(value) else value
+
+
 def like(parameter: Any, value: Any) -> Any:
     """Slice a tensor that has a sliced parameter's shape."""
     fits = is_sliced(parameter) and type(value) is Tensor and value.shape == parameter.shape

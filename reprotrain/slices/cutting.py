@@ -70,9 +70,11 @@ def _slots(model: nn.Module, whole: Collection[int]) -> dict[int, list[tuple[nn.
         for key, p in (table := private.parameter_table(layer)).items():
             slots[id(p)].append((layer, key))
             is_plain = type(p) is nn.Parameter and type(table) is dict and not private.hooks_of(p)
-            if is_special or not (is_plain and _has_rows(p)):
-                unfit.add(id(p))
-            elif p.requires_grad and p.dtype != kinds.most_common(1)[0][0]:  # FSDP takes one
+            if (
+                is_special
+                or not (is_plain and _has_rows(p))
+                or (p.requires_grad and p.dtype != kinds.most_common(1)[0][0])
+            ):
                 unfit.add(id(p))
     return {key: each for key, each in slots.items() if key not in unfit}
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import optimizer
 
 from ..determinism.digests import sampled_places
@@ -34,8 +34,12 @@ class Mesh:
     def __init__(self, group: Group, device: torch.device) -> None:
         self.group, self.device = group, device
         with group.shown() as process_group:
-            names = (f"run {next(_numbers)}",)  # or DTensor's caches would take it for the last run's
-            self.device_mesh = DeviceMesh.from_group(process_group, device.type, mesh_dim_names=names)
+            names = (
+                f"run {next(_numbers)}",
+            )  # or DTensor's caches would take it for the last run's
+            self.device_mesh = DeviceMesh.from_group(
+                process_group, device.type, mesh_dim_names=names
+            )
         vars(self.device_mesh)["owner"] = self
         self.passes, self.trim = Passes(self), Trimmer()
         self.shapes: set[torch.Size] = set()  # of the parameters that have been sliced
@@ -51,7 +55,7 @@ class Mesh:
 
     def start_of(self, tensor: Tensor) -> int:
         """Count the elements before this process's."""
-        return self.rows(len(tensor)).start * math.prod(tensor.shape[1:])
+        return int(self.rows(len(tensor)).start) * math.prod(tensor.shape[1:])
 
     def sliced(self, rows: Tensor, shape: torch.Size) -> Tensor:
         return new_dtensor(Sliced, rows, self.device_mesh, shape)
@@ -73,7 +77,7 @@ class Mesh:
         own, group = local_tensor(tensor), self.group
         if not self.is_lent(tensor):
             self.trim()
-            group.ask("whole", (tuple(tensor.shape), tensor.dtype))
+            group.ask("whole", f"{tensor.dtype} tensor of shape {[*tensor.shape]}")
             whole = torch.empty(tensor.shape, dtype=own.dtype, device=self.device)
             pieces = [whole[self.rows(len(whole), rank)] for rank in range(group.size)]
             mine = pieces[group.rank].copy_(own)
@@ -97,7 +101,7 @@ class Mesh:
 
     def _check_all_ask(self, asked: dict[int, Any]) -> None:
         if len(asked) < self.group.size or len({*asked.values()}) > 1:
-            fault = f"only some processes read a sliced tensor of {[*[*asked.values()][0][0]]}"
+            fault = f"only some processes read a sliced {asked[min(asked)]}"
             raise refusal(fault, "Read the model's weights in loss, eval_step, update or a hook")
 
     def samples(self, tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -65,9 +65,9 @@ class Passes:
             unit.hand_over()
 
     def differentiate(
-        self, score: Tensor, parameters: Sequence[Tensor], keeps: bool, take: Callable[..., None]
+        self, score: Tensor, parameters: Sequence[Tensor], keeps: bool, take: Callable[..., Any]
     ) -> None:
-        """Stand in for `autograd.grad`, which would hold all gradients. `take` gets each, by index."""
+        """Hand `take` each parameter's index and gradient. `autograd.grad` would hold them all."""
         places = {id(parameter): index for index, parameter in enumerate(parameters)}
         self.receive = lambda found: [take(places[id(u.sliced[n])], value) for u, n, value in found]
         whole = [u.whole[u.places[id(p)]] if (u := unit_of(p)) else p for p in parameters]

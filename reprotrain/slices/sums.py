@@ -42,7 +42,9 @@ class SlicedSums:
                 raise refusal(f"{unit.names[place]} gets two gradients from one shard", cure)
             self._sent.add((shard, key))
             if not is_shared:
-                _insert(self.sums[unit.sliced[place]], (0, shards), shard, self.mesh.own_rows(value))
+                _insert(
+                    self.sums[unit.sliced[place]], (0, shards), shard, self.mesh.own_rows(value)
+                )
         if is_shared:
             self._sending = gradients
             self.mesh.group.ask("gradients", (shard, shards, keys))

@@ -44,7 +44,7 @@ class Sliced(DTensor):
         return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
     @property
-    def __tensor_flatten__(self) -> Any:  # type: ignore[override]
+    def __tensor_flatten__(self) -> Any:
         raise AttributeError  # with it, `model.to` would replace a parameter that is in use
 
     @property
@@ -59,7 +59,7 @@ class Sliced(DTensor):
         set_local_tensor(self, self.mesh.own_rows(value))
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _compute(func, args, kwargs or {})
 
 
@@ -91,7 +91,7 @@ def _compute(operation: Any, args: Any, kwargs: Any) -> Any:
     def finished(result: Tensor) -> Tensor:
         is_new = not (operation.is_view or writes(operation)) and is_dense(result)
         fits = is_new and result.shape == first.shape and result.is_contiguous()
-        return mesh.cut(result) if may_stay and fits else result  # type: ignore[no-any-return]
+        return mesh.cut(result) if may_stay and fits else result
 
     args, kwargs = tree_map_only(Sliced, mesh.lend, (args, kwargs))
     return tree_map_only(Tensor, finished, operation(*args, **kwargs))

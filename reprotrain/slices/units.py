@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
+from torch.utils.dlpack import from_dlpack
 
 from .. import torch_private as private
 from ..determinism.digests import digest
@@ -53,7 +54,7 @@ class SlicedParameter(Sliced):
 class _Freed(nn.Parameter):
     """Is a whole parameter's class while it has no memory, in case somebody has kept it."""
 
-    __torch_function__ = classmethod(with_usable)  # type: ignore[assignment]
+    __torch_function__ = classmethod(with_usable)
 
 
 class Table(dict[str, Any]):
@@ -89,7 +90,7 @@ class Unit(nn.Module):
         passes.units[self.number] = self
         self.calls, self.is_pinned = 0, False  # which keep it gathered
         self.marks: dict[int, Any] = {}  # of each whole parameter, to notice a write
-        self.whole: list[Any] = []
+        self.whole: list[Tensor] = []
         for place, parameter in enumerate(named.values()):
             self.register_parameter(str(place), parameter)
         with passes.mesh.group.shown():
@@ -194,5 +195,5 @@ class Unit(nn.Module):
     def _mark(self, whole: Tensor) -> Any:
         """A write through `.data` shows in the values alone. A GPU waits to read those."""
         reads = whole.is_cpu or not self.passes.sums.steps
-        values = digest(torch.from_dlpack(whole.detach())) if reads else None  # which NumPy pins
+        values = digest(from_dlpack(whole.detach())) if reads else None  # which NumPy pins
         return private.times_written(whole), whole.data_ptr(), values

@@ -16,6 +16,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from .. import slices
 from ..torch_private import new_dtensor, read_only_these
 from .files import checksum, sync_folder, writing
 
@@ -24,13 +25,13 @@ def write_slices(path: Path, tensors: Mapping[str, Any]) -> str:
     """Write this process's rows of sliced tensors to a file, sync it, and return its checksum."""
     scratch, seen, plain = path.with_name(f".{path.name}"), set[int](), {}
     for name, tensor in tensors.items():
-        rows = tensor.mesh.own_rows(tensor).cpu()
+        rows = slices.own_rows(tensor).cpu()
         rows = rows.clone() if rows.data_ptr() in seen else rows  # safetensors takes no ties
         seen.add(rows.data_ptr())
         plain[name] = new_dtensor(None, rows, tensor.device_mesh, tensor.shape)
     with writing(path), _alone():
         writer = dcp.HuggingFaceStorageWriter(str(scratch), save_distributed=True)
-        dcp.save(plain, storage_writer=writer, no_dist=True)  # type: ignore[attr-defined]
+        dcp.save(plain, storage_writer=writer, no_dist=True)
         [written] = scratch.glob("*.safetensors")
         written.replace(path)
         shutil.rmtree(scratch)
@@ -49,7 +50,7 @@ def read_slices(files: Sequence[Path], mesh: Any) -> dict[str, Tensor]:
             rows = torch.empty_like(tensors[name][mesh.rows(each.size[0])])
             tensors[name] = new_dtensor(None, rows, mesh.device_mesh, each.size)
     with _alone():
-        dcp.load(tensors, storage_reader=reader, no_dist=True)  # type: ignore[attr-defined]
+        dcp.load(tensors, storage_reader=reader, no_dist=True)
     return {
         k: t if type(t) is Tensor else mesh.sliced(t.to_local(), t.shape)
         for k, t in tensors.items()
@@ -62,5 +63,5 @@ def _alone() -> Iterator[None]:
     with warnings.catch_warnings(action="ignore"):
         try:
             yield
-        except dcp.CheckpointException as error:  # type: ignore[attr-defined]
+        except dcp.CheckpointException as error:
             raise error.failures[0][0] from None

@@ -82,7 +82,11 @@ class SharedWork:
         has_loading = bool(workers) and self._is_in_loading(rows)
         if procs > 1 or has_loading:
             paths, how = ", ".join(row.path for row in rows), ", without workers" * has_loading
-            alone = "each process computes all shards" if slices.current() else "it trains on one process"
+            alone = (
+                "each process computes all shards"
+                if slices.current()
+                else "it trains on one process"
+            )
             log.warning(
                 f"Within a step, the program changes and reads {paths}. "
                 f"To keep the bits, {alone}{how}. {_cure(rows)}"

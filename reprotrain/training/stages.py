@@ -247,9 +247,12 @@ class Stages:
             before, names = dict(vars(state.trainer)), self.hooks[name]
             watched = state.model.parameters() if names & _THAWING else ()
             frozen = [parameter for parameter in watched if not parameter.requires_grad]
-            with state.calling(name, counter) as logged, lent_to_a_hook(state.model, names):
-                with slices.whole_results():
-                    getattr(state.trainer, name)(state.model, *arguments)
+            with (
+                state.calling(name, counter) as logged,
+                lent_to_a_hook(state.model, names),
+                slices.whole_results(),
+            ):
+                getattr(state.trainer, name)(state.model, *arguments)
             self.progress.meter.add(logged)
             if thawed := {parameter for parameter in frozen if parameter.requires_grad}:
                 after_thawing(state.model, thawed)
