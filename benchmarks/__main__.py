@@ -272,33 +272,32 @@ def memory() -> Rows:
 
 
 def fsdp() -> Rows:
-    """A transformer of 44M parameters on 4 shards: the peak above an idle process's, and a step."""
+    """A transformer of 44M parameters on 4 shards. Memory is the peak above an idle process's."""
 
     def ours(width: int, procs: int) -> list[float]:
+        """The second start resumes the first."""
         with tempfile.TemporaryDirectory() as folder:
             first, second = (measure("sliced", "ours", width, procs, folder, n) for n in (1, 2))
-        return [max(first[0], second[0]), *second[1:]]
+        return [max(first[0], second[0]), *first[1:]]
 
-    def stock(width: int, procs: int) -> list[float]:
-        return list(measure("sliced", "stock", width, procs))
+    def megabytes(*sizes: float) -> str:
+        return ", ".join(f"{size / 1e6:.0f}" for size in sizes) + " MB"
 
     plain = 0.0
-    for name, run, procs in (
-        ("plain", ours, 1),
-        *(
-            (name, run, n)
-            for n in (2, 3, 4)
-            for name, run in (("run.fsdp", ours), ("stock", stock))
-        ),
-    ):
-        (idle, *_), (peak, seconds, *sent) = (run(width, procs) for width in (4, 384))
+    for procs in (1, 2, 3, 4):
+        (idle, *_), (peak, seconds, sent, in_steps) = ours(4, procs), ours(384, procs)
         plain = plain or peak - idle
-        traffic = f", {sent[0] / 1e6:.0f} MB sent" if sent else ""
-        yield (
-            f"{name} on {procs}",
-            f"{(peak - idle) / 1e6:.0f} MB, {seconds:.2f} s{traffic}",
-            f"{(peak - idle) / plain:.2f} x the plain run's memory",
-        )
+        found = f"{megabytes(peak - idle)}, {seconds:.2f} s a step"
+        yield f"run.procs={procs}", found, f"{(peak - idle) / plain:.2f} x one process"
+        if procs > 1:
+            said = megabytes(*measure("sliced", "formulas", procs))
+            yield (
+                "  steps, test, sent",
+                megabytes(in_steps - idle, peak - idle, sent),
+                f"by formula {said}",
+            )
+            (idle, _), (peak, seconds) = (measure("sliced", "stock", w, procs) for w in (4, 384))
+            yield "  stock FSDP2", f"{megabytes(peak - idle)}, {seconds:.2f} s a step", ""
 
 
 def main(names: list[str]) -> None:

@@ -89,8 +89,8 @@ def _step_seconds(ends: list[float]) -> float:
 
 
 def ours(width: str, procs: str, folder: str, epochs: str) -> list[float]:
-    """Open a run, train to its end and test. Return the peak, and a step's seconds and bytes."""
-    sent, transfer, ends, totals = [0], Group.transfer, [], []
+    """Train and test. Return the peak, a step's seconds and bytes, and the first epoch's peak."""
+    sent, transfer, ends, totals, peaks = [0], Group.transfer, [], [], []
 
     def counting(group: Group, sends: Sequence[Transfer], receives: Sequence[Transfer]) -> None:
         sent[0] += sum(tensor.nbytes for tensor, _ in sends)
@@ -103,8 +103,22 @@ def ours(width: str, procs: str, folder: str, epochs: str) -> list[float]:
             if isinstance(event, Stepped):
                 ends.append(time.perf_counter())
                 totals.append(sent[0])
+                peaks.append(_peak())
         driver.finish()
-    return [_peak(), _step_seconds(ends[-STEPS + 1 :]), totals[-1] - totals[-2]]
+    return [_peak(), _step_seconds(ends[-STEPS + 1 :]), totals[-1] - totals[-2], peaks[STEPS - 1]]
+
+
+def formulas(procs: str) -> list[float]:
+    """What docs/fsdp.md says of a step's memory, the final test's, and a step's traffic."""
+    model, saved, size = Network(WIDTH), list[Tensor](), int(procs)
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: Tensor()):
+        _loss(model, _texts(ROWS))
+    sizes = {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in saved}
+    activations = sum(sizes[at] for at in sizes.keys() - {p.data_ptr() for p in model.parameters()})
+    weights, unit = (sum(p.nbytes for p in each.parameters()) for each in (model, model.blocks[0]))
+    rounds = math.ceil(SHARDS / size)
+    step = (4 + math.log2(rounds)) * weights / size + 3 * unit + activations
+    return [step, 8 * weights / size, (3 * rounds + 1) * weights * (size - 1) / size]
 
 
 def stock(width: str, procs: str) -> list[float]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from .. import slices
 from ..data.summary import STREAMED, counts_by_split
 from ..determinism.keys import generators_restored
 from ..determinism.sums import Meter
@@ -155,6 +156,10 @@ def introduce(run: OpenRun, procs: int) -> None:
         f"{parameters:,} parameters; examples: {sizes}; "
         f"shards: {config.shards}; processes: {procs} on {state.device.type}"
     )
+    if slices.current():
+        whole = {k: p.numel() for k, p in state.model.named_parameters() if not slices.is_sliced(p)}
+        such_as = f", such as {max(whole, key=whole.__getitem__)}" if whole else ""
+        log.info(f"run.fsdp slices all but {sum(whole.values()):,} of them{such_as}.")
     if run.data.streams() and not (config.steps_per_epoch or config.max_steps):
         log.info(
             "An epoch lasts until the stream ends. An endless one needs trainer.max_steps or "
