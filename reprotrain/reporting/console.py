@@ -158,8 +158,12 @@ def introduce(run: OpenRun, procs: int) -> None:
     )
     if slices.current():
         whole = {k: p.numel() for k, p in state.model.named_parameters() if not slices.is_sliced(p)}
-        such_as = f", such as {max(whole, key=whole.__getitem__)}" if whole else ""
-        log.info(f"run.fsdp slices all but {sum(whole.values()):,} of them{such_as}.")
+        but = (
+            f" but {sum(whole.values()):,}, such as {max(whole, key=whole.__getitem__)}"
+            if whole
+            else ""
+        )
+        log.info(f"run.fsdp slices all parameters{but}.")
     if run.data.streams() and not (config.steps_per_epoch or config.max_steps):
         log.info(
             "An epoch lasts until the stream ends. An endless one needs trainer.max_steps or "

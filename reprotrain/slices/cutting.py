@@ -18,10 +18,10 @@ from .tensor import Sliced, refusal
 from .units import Table, Unit
 
 
-class _Root(nn.ModuleList):
+class _Root(nn.Sequential):
     """Has the units share FSDP's streams, which they do from its first call."""
 
-    def forward(self) -> None: ...
+    def forward(self, input: None = None) -> None: ...
 
 
 def slice_model(mesh: Any, model: nn.Module, layers: Iterable[Any], whole: Collection[int]) -> None:
@@ -48,7 +48,7 @@ def slice_model(mesh: Any, model: nn.Module, layers: Iterable[Any], whole: Colle
     model.to(mesh.device)
     units = {layer: Unit(mesh.passes, members.pop(layer)) for layer in [*members]}
     with mesh.group.shown():
-        fully_shard(root := _Root(units.values()), mesh=mesh.device_mesh)
+        fully_shard(root := _Root(*units.values()), mesh=mesh.device_mesh)
     root()
     for layer, unit in units.items():
         unit.start()
