@@ -362,6 +362,10 @@ def users_of(tensor: Tensor) -> int:
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
 
 
+def gather_on_the_current_stream(unit: Any) -> None:
+    unit._set_unshard_async_op(True)
+
+
 def unpin_whole_parameters(unit: Any) -> None:
     """Give FSDP new memory in the place of any that NumPy has seen, which it could not free."""
     for each in unit._get_fsdp_state()._fsdp_param_group.fsdp_params:

@@ -233,7 +233,7 @@ def _follow_fsdp(gpu):
     under_the_rules(_fsdp_state.FSDPState, "_pre_backward")
     under_the_rules(passes, "_unpack")
     under_the_rules(passes.Unit, "gathered")
-    under_the_rules(sliced_mesh.Mesh, "lend")
+    under_the_rules(sliced_mesh.Mesh, "whole_of")
     for module in (_fsdp_state, _fsdp_param_group, _fsdp_collectives):
         module._get_device_handle = lambda kind: torch.cpu
 

@@ -199,6 +199,7 @@ class PartlyWhole(Blocks):
 
     def build_model(self):
         model = Network()
+        model.register_buffer("grown", torch.zeros(20_000).resize_(30_000).fill_(1))
         model.rnn = nn.LSTM(WIDTH, WIDTH, batch_first=True)
         model.table = nn.Embedding(WORDS, WIDTH, sparse=True)
         self.watched = [model.blocks[0].key.weight]

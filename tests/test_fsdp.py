@@ -1,9 +1,11 @@
 """A run with `run.fsdp` has the plain run's bits, or is refused before its first step."""
 
+import contextlib
 import json
 import os
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -21,7 +23,8 @@ from toys import as_if_long, fit_until, journal_of, rank, result_of, sliced_outc
 import reprotrain
 from reprotrain import ReprotrainError, slices
 from reprotrain.processes.group import Group
-from reprotrain.storage import slice_files
+from reprotrain.slices.units import Unit
+from reprotrain.storage import files, slice_files
 
 SLICED = {"fsdp": True, "procs": 3}
 
@@ -170,6 +173,40 @@ def test_an_error_in_one_process_ends_all_and_a_lone_reader_is_refused():
     assert "only some processes read" in Child(Lone("lone", **SLICED).fit).wait(60).err
 
 
+def test_processes_that_read_weights_in_other_orders_are_refused():
+    class Unordered(Blocks):
+        def on_step_end(self, model, metrics):
+            for block in model.blocks[:: -1 if rank() else 1]:
+                block.key.weight.data.div_(block.key.weight.norm())
+
+    assert "only some processes read blocks.0.key" in Child(Unordered(**SLICED).fit).wait(60).err
+
+
+def test_an_error_within_an_exchange_ends_the_run_though_it_is_caught(monkeypatch):
+    class Catching(Blocks):
+        def eval_step(self, model, batch):
+            failing = mock.patch.object(Unit, "packed", side_effect=MemoryError("no room"))
+            with failing if rank() else contextlib.nullcontext(), contextlib.suppress(MemoryError):
+                return super().eval_step(model, batch)
+
+    monkeypatch.setenv("REPROTRAIN_PATIENCE", "10")
+    child = Child(Catching(fsdp=True, procs=2).fit).wait(60)
+    assert child.code != 0 and "no room" in child.err
+
+
+def test_no_checkpoint_is_committed_whose_slices_process_0_cannot_see():
+    def train():
+        write = slice_files.write_slices
+        slice_files.write_slices = lambda path, held: write(
+            Path(path.name) if rank() else path, held
+        )
+        files.wait_until_seen.__defaults__ = (1,)
+        Blocks(**SLICED).fit()
+
+    assert "All hosts must share run.dir" in Child(train).wait(60).err
+    assert not [*Path("run/checkpoints").iterdir()]
+
+
 @pytest.mark.parametrize("victim", [0, 2])
 def test_a_kill_while_a_process_writes_its_slices_loses_nothing(victim):
     def train():
@@ -202,7 +239,7 @@ def test_kills_at_random_moments_lose_nothing():
     assert campaign(4, ["transformer_lm"], is_sliced=True).total() == 4
 
 
-def test_checkpoints_share_the_slices_of_frozen_weights():
+def test_checkpoints_share_the_slices_of_frozen_weights_across_starts():
     class Frozen(Blocks):
         def build_model(self):
             model = Network()
@@ -210,7 +247,8 @@ def test_checkpoints_share_the_slices_of_frozen_weights():
             return model
 
     fit(Frozen, "plain")
-    fit(Frozen, **SLICED, **{"checkpoint.frozen": "once"})
+    for epochs in (1, 2):
+        fit(Frozen, **SLICED, epochs=epochs, **{"checkpoint.frozen": "once"})
     states = [json.loads(p.read_text()) for p in Path("run").glob("checkpoints/*/state.json")]
     first, second = ([f for f in each["slices"]["model"] if "frozen" in f] for each in states)
     assert len(first) == 3 and first == second

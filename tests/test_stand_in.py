@@ -39,6 +39,7 @@ import reprotrain
 from reprotrain import ReprotrainError
 from reprotrain.cli.compose import compose
 from reprotrain.run.session import driving
+from reprotrain.slices.sums import SlicedSums
 from reprotrain.storage import saver
 from reprotrain.storage.snapshot import Snapshot
 from reprotrain.training.loop_events import StepBegins, Stepped
@@ -412,6 +413,16 @@ def test_a_worker_frees_no_batch_of_the_training_process():
 
     child = Child(train).ok()
     assert set(child.out.split()) == {str(child.pid)}
+
+
+def test_a_sliced_run_sends_gradients_on_the_stream_that_has_computed_them():
+    def train():
+        add, streams = SlicedSums.add, set()
+        SlicedSums.add = lambda *given: (streams.add(torch.cpu.current_stream()), add(*given))
+        KEPT["as it is"][0](procs=2, fsdp=True).fit()
+        assert streams == {torch.cpu.current_stream()}
+
+    Child(train).ok()
 
 
 @pytest.mark.parametrize("name", ["as it is", "averaged weights", "EWC", "hooks"])

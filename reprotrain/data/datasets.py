@@ -6,6 +6,7 @@ Keyed, it is the same in every process and after every resume.
 
 import operator
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -38,7 +39,12 @@ class Data:
         """Make the assets. Meanwhile the trainer has its parent's."""
         scope = scope_of(self.trainer)
         scope.assets = inherited
-        with calling(self.trainer, Counters(), "prepare"), slices.spilling():  # it may load a model
+        # A recipe's may load a pretrained model, to look at it. The user's holds data, if anything.
+        is_users = code.is_users_module(self.trainer.prepare.__module__)
+        with (
+            calling(self.trainer, Counters(), "prepare"),
+            nullcontext() if is_users else slices.spilling(),
+        ):
             assets = self.trainer.prepare()
         if not isinstance(assets, Mapping | None):
             raise ReprotrainError(

@@ -63,8 +63,9 @@ class Group:
         self._links: _Links | None = None
         self._agreed_signal = 0
         self._broken = False
-        # What one process may ask of all, by name. Each gets the askers' arguments, by rank.
+        # What one process of a sliced run may ask of all. Each gets the arguments, by the askers.
         self.errands: dict[str, Callable[[dict[int, Any]], Any]] = {}
+        self._errand_error: BaseException | None = None
         self._pid = 0
         self._default: Any = None  # torch's default process group, while we are connected
 
@@ -192,11 +193,19 @@ class Group:
         return self._run_errands((errand, argument))[errand]
 
     def _run_errands(self, own: tuple[str, Any] | None) -> dict[str, Any]:
+        """Run what is asked for. An error ends the run, even if caught: the others may be waiting."""
+        if self._errand_error is not None:
+            raise self._errand_error
         asked: dict[str, dict[int, Any]] = {}
-        for rank, each in enumerate(self._exchange(own)):
-            if each is not None:
-                asked.setdefault(each[0], {})[rank] = each[1]
-        return {errand: self.errands[errand](arguments) for errand, arguments in asked.items()}
+        try:
+            for rank, each in enumerate(self._exchange(own)):
+                if each is not None:
+                    asked.setdefault(each[0], {})[rank] = each[1]
+            return {errand: self.errands[errand](arguments) for errand, arguments in asked.items()}
+        except BaseException as error:
+            self._errand_error = error
+            self.fail(error)
+            raise
 
     def _exchange(self, value: T) -> list[T]:
         messages = self._all_gather(self.request.signal, value)

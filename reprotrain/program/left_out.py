@@ -27,15 +27,7 @@ _READING_METHODS = {
     *"sqrt std sum tolist monotonic now perf_counter time".split(),
 }
 # Methods that training does not call, unless the user's own code names them.
-NEVER_CALLED = {
-    "predict",
-    "read_inputs",
-    "on_finish",
-    "fsdp_units",
-    "__repr__",
-    "__str__",
-    "extra_repr",
-}
+NEVER_CALLED = {*"predict read_inputs on_finish fsdp_units __repr__ __str__ extra_repr".split()}
 # A library's variables that describe the process. What is read of the first is an input.
 OF_THE_PROCESS = {"os.environ", "sys.modules", "sys.path"}
 # How the attributes end in which `transformers` notes what it has loaded. The second holds a

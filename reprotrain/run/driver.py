@@ -108,6 +108,8 @@ class Driver:
             if not self.group.is_main:  # which checks as it saves
                 self._check_shared_work()
             check_same_state(self.group, event.snapshot)
+            if self.sliced:
+                self.sliced.of_the_epoch = event.snapshot
         if self.run.recheck is not None:
             self.run.recheck.compare(event)
         for listener in self.listeners:

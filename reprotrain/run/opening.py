@@ -12,7 +12,7 @@ load the state, and only then write.
 import contextlib
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from .. import slices
 from ..errors import ReprotrainError
@@ -71,16 +71,21 @@ def follow_run(description: Description, stored: Stored) -> Run:
 def take_part(description: Description, asked: dict[int, Any]) -> Any:
     """Do what process 0 asks for in `_by_all`. It alone decides what follows if steps differ."""
     (work, arguments), description.opened = asked[0], None
-    if slices.current().group.is_main:
-        return work(description, *arguments)
-    with contextlib.suppress(Diverged):
+    try:
         description.opened = work(description, *arguments)
+    except Diverged as error:
+        return error
+    return None
 
 
 def _by_all(work: Callable[..., T], description: Description, *arguments: Any) -> T:
     """Call a function that makes a state. A sliced one takes all processes."""
-    mesh = slices.current()
-    return mesh.group.ask("open", (work, arguments)) if mesh else work(description, *arguments)
+    if not (mesh := slices.current()):
+        return work(description, *arguments)
+    if error := mesh.group.ask("open", (work, arguments)):
+        raise error
+    made, description.opened = description.opened, None
+    return cast(T, made)
 
 
 def _open(folder: RunFolder, description: Description, read_only: bool) -> Run:

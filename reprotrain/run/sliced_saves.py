@@ -15,6 +15,7 @@ from .. import slices
 from ..determinism.digests import digest
 from ..processes.group import Group
 from ..state.state import State
+from ..storage.files import wait_until_seen
 from ..storage.frozen import share
 from ..storage.snapshot import SliceFiles, Snapshot
 
@@ -31,6 +32,7 @@ class _File(NamedTuple):
 class SlicedSaves:
     def __init__(self, state: State, group: Group) -> None:
         self.state, self.group = state, group
+        self.of_the_epoch: Snapshot | None = None  # that has just closed, with its digests
         self.files: dict[_File, dict[str, Tensor]] = {}  # of the last snapshot
         self.shared: dict[tuple[Path, str], tuple[str, str]] = {}  # frozen files, by their content
         group.errands |= {"snapshot": self._capture, "save": self._write}
@@ -42,7 +44,8 @@ class SlicedSaves:
         return snapshot
 
     def _capture(self, _: object) -> Snapshot:
-        snapshot, shares = self.state.capture(), self.state.config.checkpoint.frozen == "once"
+        snapshot, self.of_the_epoch = self.of_the_epoch or self.state.capture(), None
+        shares = self.state.config.checkpoint.frozen == "once"
         snapshot.digests()
         self.files = {}
         for name, part in snapshot.parts.items():
@@ -58,6 +61,7 @@ class SlicedSaves:
         from ..storage.slice_files import write_slices  # which no plain run waits to import
 
         folder, own = asked[0], []
+        wait_until_seen(folder)
         for (part, number, is_frozen), tensors in self.files.items():
             name = f"{part}-{number}-process-{self.group.rank}.safetensors"
             if not is_frozen:

@@ -41,7 +41,7 @@ def default_units(layer: nn.Module) -> Iterator[nn.Module]:
 
 
 def is_sliced(value: Any) -> bool:
-    return isinstance(value, Tensor) and hasattr(value, "gathered")
+    return isinstance(value, Tensor) and hasattr(value, "gathered")  # as `tensor.Sliced` has
 
 
 def whole(value: Any) -> Any:
@@ -57,7 +57,7 @@ def own_rows(value: Any) -> Any:
 def like(parameter: Any, value: Any) -> Any:
     """Slice a tensor that has a sliced parameter's shape."""
     fits = is_sliced(parameter) and type(value) is Tensor and value.shape == parameter.shape
-    return parameter.mesh.cut(value) if fits else value
+    return parameter.mesh.cut(value, parameter) if fits else value
 
 
 def whole_results() -> AbstractContextManager[Any]:

@@ -50,6 +50,8 @@ def spilling() -> Iterator[None]:
 
 
 def _compute(operation: Any, args: Any, kwargs: Any) -> Any:
+    if operation is torch.ops.aten.resize_.default and args[0].untyped_storage().filename:
+        args[0].set_(args[0].clone())  # since a mapped file cannot grow
     result = operation(*args, **kwargs)
     given = [t.untyped_storage() for t in tree_leaves([args, kwargs]) if _is_large(t)]
     for storage in (each for each in given if each.filename):

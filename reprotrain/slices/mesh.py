@@ -1,7 +1,7 @@
 """The mesh knows which process has which rows, and puts a tensor together when it must be whole.
 
-A write to a view of a gathered copy would be lost. So the copy is a *loan*: it stands for the
-tensor for as long as anything views it, and each process then takes its own rows back.
+A write to a view of a gathered copy would be lost. So the copy stands for the tensor for as long
+as anything views it, and each process then takes its own rows back.
 """
 
 import contextlib
@@ -33,18 +33,16 @@ class Mesh:
 
     def __init__(self, group: Group, device: torch.device) -> None:
         self.group, self.device = group, device
+        name = (f"run {next(_numbers)}",)  # or DTensor's caches would take it for the last run's
         with group.shown() as process_group:
-            names = (
-                f"run {next(_numbers)}",
-            )  # or DTensor's caches would take it for the last run's
             self.device_mesh = DeviceMesh.from_group(
-                process_group, device.type, mesh_dim_names=names
+                process_group, device.type, mesh_dim_names=name
             )
         vars(self.device_mesh)["owner"] = self
         self.passes, self.trim = Passes(self), Trimmer()
         self.shapes: set[torch.Size] = set()  # of the parameters that have been sliced
-        self.keeps_slices = True  # else what is computed from a slice is whole
-        self._loans: dict[int, tuple[Tensor, Tensor, int]] = {}  # the rows, the whole, its users
+        self._keeping = [True]  # a stack, for `keeps_slices`
+        self._wholes: dict[int, tuple[Tensor, Tensor, int]] = {}  # the rows, the whole, its users
         group.errands["whole"] = self._check_all_ask
         allow_foreach(Sliced, SlicedParameter)  # or a GPU's optimizers would take other formulas
 
@@ -57,52 +55,57 @@ class Mesh:
         """Count the elements before this process's."""
         return int(self.rows(len(tensor)).start) * math.prod(tensor.shape[1:])
 
-    def sliced(self, rows: Tensor, shape: torch.Size) -> Tensor:
+    def sliced(self, rows: Tensor, shape: torch.Size, origin: str) -> Tensor:
+        """Wrap this process's rows. `origin` is the same on all, and names what they come from."""
+        vars(rows)["origin"] = origin
         return new_dtensor(Sliced, rows, self.device_mesh, shape)
 
-    def cut(self, whole: Tensor) -> Tensor:
-        return self.sliced(self.own_rows(whole), whole.shape)
+    def cut(self, whole: Tensor, like: Sliced) -> Tensor:
+        return self.sliced(self.own_rows(whole), whole.shape, like.origin)
 
     def own_rows(self, tensor: Tensor) -> Tensor:
         """Return a sliced tensor's rows, or a copy of those of a whole one."""
         if not isinstance(tensor, Sliced):
             rows = tensor.detach()[self.rows(len(tensor))]
             return rows.clone(memory_format=torch.contiguous_format)
-        if self.is_lent(tensor):
+        if self.has_whole(tensor):
             self._take_back(id(local_tensor(tensor)))
         return local_tensor(tensor)
 
-    def lend(self, tensor: Tensor) -> Tensor:
+    def whole_of(self, tensor: Sliced) -> Tensor:
         """Return the whole of a sliced tensor, to be read or written."""
         own, group = local_tensor(tensor), self.group
-        if not self.is_lent(tensor):
+        if not self.has_whole(tensor):
             self.trim()
-            group.ask("whole", f"{tensor.dtype} tensor of shape {[*tensor.shape]}")
+            group.ask("whole", (tensor.origin, tensor.dtype))
             whole = torch.empty(tensor.shape, dtype=own.dtype, device=self.device)
             pieces = [whole[self.rows(len(whole), rank)] for rank in range(group.size)]
             mine = pieces[group.rank].copy_(own)
             group.transfer([(mine, p) for p in group.peers], [(pieces[p], p) for p in group.peers])
             del pieces, mine
             whole = whole.to(own.device)
-            self._loans[id(own)] = own, whole, users_of(whole)
-        return self._loans[id(own)][1].detach()
+            self._wholes[id(own)] = own, whole, users_of(whole)
+        return self._wholes[id(own)][1].detach()
 
-    def is_lent(self, tensor: Tensor) -> bool:
-        return id(local_tensor(tensor)) in self._loans
+    def has_whole(self, tensor: Tensor) -> bool:
+        return id(local_tensor(tensor)) in self._wholes
 
-    def end_loans(self) -> None:
-        for key in [k for k, (_, whole, users) in self._loans.items() if users_of(whole) <= users]:
+    def drop_unviewed(self) -> None:
+        for key in [k for k, (_, whole, users) in self._wholes.items() if users_of(whole) <= users]:
             self._take_back(key)
-            del self._loans[key]
+            del self._wholes[key]
 
     def _take_back(self, key: int) -> None:
-        own, whole, _ = self._loans[key]
+        own, whole, _ = self._wholes[key]
         own.copy_(whole[self.rows(len(whole))])
 
     def _check_all_ask(self, asked: dict[int, Any]) -> None:
         if len(asked) < self.group.size or len({*asked.values()}) > 1:
-            fault = f"only some processes read a sliced {asked[min(asked)]}"
-            raise refusal(fault, "Read the model's weights in loss, eval_step, update or a hook")
+            raise refusal(
+                f"only some processes read {asked[min(asked)][0]} at a time",
+                "Read weights in a hook and in a fixed order, which a set has not; or from "
+                "epoch.model()",
+            )
 
     def samples(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Replace each sliced tensor by those of its elements that the journal's digest reads."""
@@ -118,28 +121,24 @@ class Mesh:
             torch.cat([e[n] for e in every]) if n in pieces else t for n, t in enumerate(tensors)
         ]
 
+    @property
+    def keeps_slices(self) -> bool:
+        """Tell whether what is computed from slices is sliced too, and not whole."""
+        return self._keeping[-1]
+
     @contextlib.contextmanager
     def whole_results(self) -> Iterator[None]:
-        before, self.keeps_slices = self.keeps_slices, False
+        before, self._keeping = self._keeping, [False]
         try:
             yield
         finally:
-            self.keeps_slices = before
+            self._keeping = before
 
     @contextlib.contextmanager
     def watching_optimizers(self) -> Iterator[None]:
         """Keep an optimizer's moments in slices, also if the user's own code calls its `step`."""
-        outer: list[bool] = []
-
-        def begin(*_: Any) -> None:
-            outer.append(self.keeps_slices)
-            self.keeps_slices = True
-
-        def end(*_: Any) -> None:
-            self.keeps_slices = outer.pop()
-
         with (
-            optimizer.register_optimizer_step_pre_hook(begin),
-            optimizer.register_optimizer_step_post_hook(end),
+            optimizer.register_optimizer_step_pre_hook(lambda *_: self._keeping.append(True)),
+            optimizer.register_optimizer_step_post_hook(lambda *_: self._keeping.pop()),
         ):
             yield

@@ -21,6 +21,11 @@ from .sums import Gradient, SlicedSums
 from .tensor import refusal
 from .units import SlicedParameter, Unit, unit_of, usable, with_usable
 
+Receive = Callable[[list[Gradient]], object]
+
+
+def _drop(gradients: list[Gradient]) -> None: ...
+
 
 class Passes:
     def __init__(self, mesh: Any) -> None:
@@ -28,16 +33,15 @@ class Passes:
         self.units: weakref.WeakValueDictionary[int, Unit] = weakref.WeakValueDictionary()
         self.numbers = itertools.count()  # by which all processes know a unit
         self.is_under_way = self.holds_all = False
-        self.receive: Callable[[list[Gradient]], object] | None = None
+        self.is_wary = True  # of writes in a forward pass, even where it takes a wait to see them
+        self.receive: Receive | None = None
         self._filling: Tensor | None = None
         mesh.group.errands["unit"] = self._exchange
         warnings.filterwarnings("ignore", "FSDP2-wrapped.* a view")  # `_unpack` answers for that
 
     @contextlib.contextmanager
-    def computing(
-        self, receive: Callable[[list[Gradient]], object] | None = list, holds_all: bool = False
-    ) -> Iterator[None]:
-        """Make a pass. Its gradients are dropped, or go to `receive`, or with None to the next."""
+    def computing(self, receive: Receive | None = _drop, holds_all: bool = False) -> Iterator[None]:
+        """Make a pass. Its gradients go to `receive`. With None they stay, for the next pass."""
         self.check_none_is_viewed()
         self.receive, self.holds_all, graphs = receive, holds_all, private.graphs_compiled()
         for unit in self.units.values():
@@ -47,11 +51,12 @@ class Passes:
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_pack, _unpack))
             stack.callback(self._end)
             self.is_under_way = True
+            # Only for now, since torch takes other paths for any tensor that has this.
             SlicedParameter.__torch_function__ = classmethod(with_usable)  # type: ignore[assignment]
             try:
                 yield
             except BaseException:
-                self.receive = list
+                self.receive = _drop
                 raise
         if private.graphs_compiled() != graphs:
             raise refusal("a part of the model is compiled", "Do without torch.compile")
@@ -80,6 +85,12 @@ class Passes:
         for index, parameter in enumerate(parameters):
             if parameter.grad is not None:
                 take(index, parameter.grad)
+
+    def finish_gradient(self, shards: int) -> None:
+        """Leave the batch's gradient on the parameters, which are about to be updated."""
+        self.check_none_is_viewed()
+        self.sums.finish(shards)
+        self.is_wary = False
 
     def check_none_is_viewed(self) -> None:
         """Refuse a view of a whole parameter that outlives its pass, and would not be updated."""

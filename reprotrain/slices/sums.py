@@ -24,8 +24,8 @@ class Gradient(NamedTuple):
 
 class SlicedSums:
     def __init__(self, mesh: Any) -> None:
-        self.mesh, self.steps = mesh, 0
-        self.sums: dict[Tensor, dict[Span, Tensor]] = collections.defaultdict(dict)
+        self.mesh = mesh
+        self.sums: dict[Any, dict[Span, Tensor]] = collections.defaultdict(dict)
         self._sending: list[Gradient] = []
         self._sent: set[tuple[int, tuple[int, int]]] = set()
         mesh.group.errands["gradients"] = self._exchange
@@ -53,10 +53,9 @@ class SlicedSums:
         """Leave the sums on the parameters, once all processes have added their shards."""
         for parameter, sums in self.sums.items():
             total = fold((0, shards), sums.get, Tensor.add_)
-            parameter.grad = self.mesh.sliced(total, parameter.shape)
+            parameter.grad = self.mesh.sliced(total, parameter.shape, f"{parameter.origin}.grad")
         self.sums.clear()
         self._sent.clear()
-        self.steps += 1
 
     def _exchange(self, asked: dict[int, tuple[int, int, list[tuple[int, int]]]]) -> None:
         mesh, group, leaves, receives = self.mesh, self.mesh.group, [], []

@@ -31,6 +31,10 @@ class Sliced(DTensor):
     def mesh(self) -> Any:
         return vars(self.device_mesh)["owner"]
 
+    @property
+    def origin(self) -> str:
+        return str(vars(local_tensor(self))["origin"])
+
     def gathered(self) -> Tensor:
         with self.mesh.whole_results():
             return self.detach()
@@ -56,7 +60,7 @@ class Sliced(DTensor):
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             raise refusal("a parameter gets another shape, type or device", "Do so in build_model")
         self.mesh.passes.check_may_replace(self, value)
-        set_local_tensor(self, self.mesh.own_rows(value))
+        set_local_tensor(self, local_tensor(self.mesh.cut(value, self)))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -74,26 +78,26 @@ def _compute(operation: Any, args: Any, kwargs: Any) -> Any:
             [a[n : n + 1] if type(a) is list else a for a in args] for n in range(len(args[0]))
         )
         results = [operation(*each, **kwargs) for each in calls]
-        return results[0] and [result for [result] in results]
+        return None if results[0] is None else [result for [result] in results]
     if torch.Tag.inplace_view in operation.tags:
         raise refusal(f"{name} reshapes a parameter in place", "Do so in build_model")
     operands = [t for t in tree_leaves([args, kwargs]) if isinstance(t, Tensor) and t.dim()]
     first = next(t for t in operands if isinstance(t, Sliced))
     mesh = first.mesh
-    mesh.end_loans()
+    mesh.drop_unviewed()
     if mesh.keeps_slices and name in ("detach", "alias"):
-        return mesh.sliced(local_tensor(first), first.shape)
+        return mesh.sliced(local_tensor(first), first.shape, first.origin)
     are_alike = all(isinstance(t, Sliced) and t.shape == first.shape for t in operands)
     may_stay = are_alike and (mesh.keeps_slices or writes(operation))
-    if may_stay and _is_elementwise(operation, first) and not any(map(mesh.is_lent, operands)):
+    if may_stay and _is_elementwise(operation, first) and not any(map(mesh.has_whole, operands)):
         return _on_slices(operation, args, kwargs, first)
 
     def finished(result: Tensor) -> Tensor:
         is_new = not (operation.is_view or writes(operation)) and is_dense(result)
         fits = is_new and result.shape == first.shape and result.is_contiguous()
-        return mesh.cut(result) if may_stay and fits else result
+        return mesh.cut(result, first) if may_stay and fits else result
 
-    args, kwargs = tree_map_only(Sliced, mesh.lend, (args, kwargs))
+    args, kwargs = tree_map_only(Sliced, mesh.whole_of, (args, kwargs))
     return tree_map_only(Tensor, finished, operation(*args, **kwargs))
 
 
@@ -130,4 +134,6 @@ def _on_slices(operation: Any, args: Any, kwargs: Any, first: Sliced) -> Any:
     results = operation(*args, **kwargs)
     for rows, each in pairs if is_ragged and writes(operation) else ():
         rows.copy_(trimmed(each))
-    return tree_map_only(Tensor, lambda t: mesh.sliced(trimmed(t), first.shape), results)
+    return tree_map_only(
+        Tensor, lambda t: mesh.sliced(trimmed(t), first.shape, first.origin), results
+    )

@@ -4,6 +4,9 @@ Applied to the user's layers it changes bits: it puts a node into autograd's gra
 which reorders sums, and its hooks turn off torch's quick path for attention. So it is applied to a
 `Unit`, which holds the same parameters and calls the layer. Its collectives would hang once two
 shards take different paths. So each is an errand, which the other processes run wherever they are.
+
+A weight is two objects. Its layer and its optimizer have a `SlicedParameter`. A pass computes with
+the *whole* one: an `nn.Parameter` while its unit is gathered, and else a `_Freed`.
 """
 
 import weakref
@@ -100,6 +103,7 @@ class Unit(nn.Module):
         self.fsdp.set_requires_gradient_sync(False)  # `sums.py` adds them in the tree
         self.fsdp.set_reshard_after_backward(False)  # `release` does, once nothing views them
         self.fsdp.set_modules_to_backward_prefetch([self])  # which is none
+        private.gather_on_the_current_stream(self)  # since gradients are sent as it gathers
 
     @property
     def fsdp(self) -> Any:
@@ -107,8 +111,8 @@ class Unit(nn.Module):
 
     def start(self) -> None:
         """Gather once, to have the whole parameters, which FSDP keeps without their memory."""
-        for sliced in self.sliced:
-            sliced.__class__ = SlicedParameter
+        for name, sliced in zip(self.names, self.sliced, strict=True):
+            sliced.__class__, vars(private.local_tensor(sliced))["origin"] = SlicedParameter, name
         self.fsdp.unshard()
         self.whole = list(self.parameters())
         self.users = [*map(private.users_of, self.whole)]
@@ -194,6 +198,6 @@ class Unit(nn.Module):
 
     def _mark(self, whole: Tensor) -> Any:
         """A write through `.data` shows in the values alone. A GPU waits to read those."""
-        reads = whole.is_cpu or not self.passes.sums.steps
+        reads = whole.is_cpu or self.passes.is_wary
         values = digest(from_dlpack(whole.detach())) if reads else None  # which NumPy pins
         return private.times_written(whole), whole.data_ptr(), values

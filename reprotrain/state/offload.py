@@ -28,11 +28,8 @@ def offloaded(state: State) -> Iterator[None]:
     """Keep a state on the CPU for a while. It loses its gradients, so no step may follow."""
     for parameter in state.parameters():
         parameter.grad = None
-    places = {
-        tensor: tensor.device
-        for tensor in _tensors(state)
-        if tensor.is_cuda and not slices.is_sliced(tensor)
-    }
+    held = map(slices.own_rows, _tensors(state))
+    places = {tensor: tensor.device for tensor in held if tensor.is_cuda}
     for tensor in places:
         tensor.data = tensor.data.cpu()
     try:

@@ -74,7 +74,7 @@ def wait_until_seen(path: Path, seconds: float = 120) -> None:
     while not path.exists():
         if time.monotonic() > deadline:
             raise ReprotrainError(
-                f"Process 0 has written {path}, but this one cannot see it. "
+                f"Another process has written {path}, but this one cannot see it. "
                 "All hosts must share run.dir."
             )
         time.sleep(0.2)

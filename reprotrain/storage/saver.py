@@ -26,7 +26,7 @@ from ..determinism.digests import raw_bytes
 from ..errors import ReprotrainError
 from .checkpoint import FORMAT, SHARED_FILE, Checkpoint, own_file_of
 from .encoding import DTYPES
-from .files import chunks_of, sync_folder, write_synced, writing
+from .files import chunks_of, sync_folder, wait_until_seen, write_synced, writing
 from .snapshot import SliceFiles, Snapshot
 
 _MOST_COPIED = 1 << 30  # bytes of host memory that a save in the background may take
@@ -86,6 +86,7 @@ def write_folder(
         checksums = {name: write_synced(partial / name, chunks) for name, chunks in files.items()}
         checksums |= outside or {}
         for part, name, file_sum in write_slices(partial) if write_slices else ():
+            wait_until_seen(partial / name)
             state.setdefault("slices", {}).setdefault(part, []).append(name)
             state["files"].append(name)
             checksums[name] = file_sum

@@ -6,6 +6,8 @@ forever for a process that has failed, and the commit is `saver.py`'s.
 """
 
 import contextlib
+import json
+import os
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,10 +35,21 @@ def write_slices(path: Path, tensors: Mapping[str, Any]) -> str:
         writer = dcp.HuggingFaceStorageWriter(str(scratch), save_distributed=True)
         dcp.save(plain, storage_writer=writer, no_dist=True)
         [written] = scratch.glob("*.safetensors")
+        _sort_header(written)
         written.replace(path)
         shutil.rmtree(scratch)
         sync_folder(path.parent)
         return checksum(path)
+
+
+def _sort_header(path: Path) -> None:
+    """Give equal slices equal files. safetensors lists its metadata in a random order."""
+    with open(path, "r+b") as file:
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
+        text = json.dumps(header, ensure_ascii=False, separators=(",", ":"), sort_keys=True)
+        os.pwrite(file.fileno(), text.encode().ljust(size), 8)
+        os.fsync(file)
 
 
 def read_slices(files: Sequence[Path], mesh: Any) -> dict[str, Tensor]:
@@ -52,7 +65,7 @@ def read_slices(files: Sequence[Path], mesh: Any) -> dict[str, Tensor]:
     with _alone():
         dcp.load(tensors, storage_reader=reader, no_dist=True)
     return {
-        k: t if type(t) is Tensor else mesh.sliced(t.to_local(), t.shape)
+        k: t if type(t) is Tensor else mesh.sliced(t.to_local(), t.shape, k)
         for k, t in tensors.items()
     }
 

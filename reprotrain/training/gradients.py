@@ -87,6 +87,8 @@ class Backward:
         # Any other parameter that a forward pass changes shows in the digest. A GPU waits for that.
         self.digest = WeightsDigest(itertools.filterfalse(slices.is_sliced, self.parameters))
         self.mesh = slices.current()
+        if self.mesh:
+            self.mesh.passes.is_wary = True  # in an epoch's first step, as above
         self.is_watching = state.may_write_in_place if self.on_gpu else bool(state.functions)
         self.averages: dict[str, bool] = {}  # by buffer, what all processes have heard of its trial
         has_merges = any(callable(entry.merge) for entry in state.registry.values())
@@ -170,8 +172,7 @@ class Backward:
         for index, parameter in enumerate(self.parameters):
             parameter.grad = total.get(index)
         if self.mesh:
-            self.mesh.passes.check_none_is_viewed()
-            self.mesh.passes.sums.finish(self.config.shards)
+            self.mesh.passes.finish_gradient(self.config.shards)
         return sorted(itertools.chain(*by_process), key=lambda report: report.number)
 
     def _shard(

@@ -81,10 +81,8 @@ class Step:
             check_weights(self.config, {name for each in found for name in each.names})
 
         whole = found[0] if found[0].name == ONLY else _combined(found)
-        weights, meter = (
-            self.backward.journal_digest(),
-            Meter(),
-        )  # a GPU's wait for it brings `logged` too
+        weights = self.backward.journal_digest()  # a GPU's wait for it brings `logged` too
+        meter = Meter()
         meter.add(logged)
         record = self._record(batch, whole, meter, weights, lr)
         meter.add(as_readings(whole.values, whole.terms))
