@@ -339,8 +339,9 @@ def new_dtensor(kind: Any, rows: Tensor, mesh: Any, shape: torch.Size) -> Tensor
     return made
 
 
-def local_tensor(dtensor: Any) -> Tensor:
-    return dtensor._local_tensor  # type: ignore[no-any-return]
+def local_tensor(dtensor: Any) -> Any:
+    """Return a DTensor's rows, or None for another tensor."""
+    return getattr(dtensor, "_local_tensor", None)
 
 
 def set_local_tensor(dtensor: Any, rows: Tensor) -> None:
@@ -366,13 +367,34 @@ def gather_on_the_current_stream(unit: Any) -> None:
     unit._set_unshard_async_op(True)
 
 
-def unpin_whole_parameters(unit: Any) -> None:
+def unpin_buffers(unit: Any, aliases: Sequence[Tensor]) -> None:
     """Give FSDP new memory in the place of any that NumPy has seen, which it could not free."""
-    for each in unit._get_fsdp_state()._fsdp_param_group.fsdp_params:
-        [buffer], whole = each.all_gather_outputs, each.unsharded_param
-        if not buffer.untyped_storage().resizable():
+    parameters = unit._get_fsdp_state()._fsdp_param_group.fsdp_params
+    for each, alias in zip(parameters, aliases, strict=True):
+        if not (buffer := each.all_gather_outputs[0]).untyped_storage().resizable():
             buffer.data = torch.empty_like(buffer)
-            whole.data = buffer[: whole.numel()].view_as(whole)
+            alias.data = each.unsharded_param.data = buffer[: alias.numel()].view_as(alias)
+
+
+def swap_contents(weight: Tensor, spare: Tensor) -> None:
+    """Exchange two objects' values and gradients. The first keeps its hooks and `requires_grad`."""
+    is_trained = weight.requires_grad
+    torch._C._swap_tensor_impl(weight, spare)
+    weight.requires_grad = is_trained
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(weight, name)) is not None:
+            setattr(weight, name, hooks)  # which tells autograd
+
+
+@functools.cache
+def intercept_spectra(call: Callable[..., Any]) -> Any:
+    """Route the three operations that ask whether a tensor is of a subclass, to pick a routine."""
+    library = torch.library.Library("aten", "IMPL")
+    for name in ("linalg_svdvals", "linalg_eigvals", "linalg_eigvalsh"):
+        own = composite_of(getattr(torch.ops.aten, name).default)
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl(name, functools.partial(call, own), key)
+    return library
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _functorch
+from torch.distributed import fsdp
 from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_group, _fsdp_state
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils._pytree import tree_leaves
@@ -232,7 +233,7 @@ def _follow_fsdp(gpu):
 
     under_the_rules(_fsdp_state.FSDPState, "_pre_backward")
     under_the_rules(passes, "_unpack")
-    under_the_rules(passes.Unit, "gathered")
+    under_the_rules(fsdp.FSDPModule, "unshard")
     under_the_rules(sliced_mesh.Mesh, "whole_of")
     for module in (_fsdp_state, _fsdp_param_group, _fsdp_collectives):
         module._get_device_handle = lambda kind: torch.cpu

@@ -118,6 +118,15 @@ def recomputed(model, x, use_reentrant):
     return x
 
 
+def from_parameters(model, x):
+    """A weight is one object, by whichever way it is reached."""
+    others = [p for p in model.blocks[0].parameters() if p is not model.blocks[0].key.weight]
+    model.blocks[1].requires_grad_(False)
+    x = model.blocks[1](Product.apply(x, others[0]))
+    model.blocks[1].requires_grad_(True)
+    return model.blocks(x) + sum(p.square().mean() for p in others)
+
+
 def seen_by_numpy(model, x):
     return model.blocks(x) + float(model.blocks[1].key.weight.detach().cpu().numpy().max())
 
@@ -257,6 +266,46 @@ class Meddling(Blocks):
         return model.blocks(x) + self.teacher(x) + (self.before["head.bias"][0] if self.step else 0)
 
 
+class Adversarial(Blocks):
+    """It calls `backward` itself, and has hooks on gradients that are set after the build."""
+
+    def build_optimizer(self, model):
+        self.decayed = {model.blocks[0].key.weight}
+        model.blocks[1].key.weight.register_hook(lambda gradient: gradient.clamp(-1e-4, 1e-4))
+        model.head.bias.register_post_accumulate_grad_hook(halve)
+        return super().build_optimizer(model)
+
+    def hidden(self, model, x):
+        with torch.enable_grad():
+            point = x.detach().requires_grad_()
+            model.zero_grad()
+            model.blocks(point).square().mean().backward()
+        self.log("steepness", sum(p.grad.norm() for p in model.blocks.parameters()))
+        model.zero_grad()
+        penalty = sum(p.square().mean() for p in model.parameters() if p in self.decayed)
+        return model.blocks(x + 0.01 * point.grad.sign()) + penalty
+
+
+def halve(parameter):
+    parameter.grad.mul_(0.5)
+
+
+class OneLayer(Blocks):
+    """Its start follows from singular values, which torch finds in two ways."""
+
+    def build_model(self):
+        model = nn.Linear(7, 3000)
+        model.weight.data /= torch.linalg.matrix_norm(model.weight.data, 2)
+        return model
+
+    def loss(self, model, batch):
+        return model(batch / WORDS).square().mean()
+
+    @torch.no_grad()
+    def on_step_end(self, model, metrics):
+        self.log("spectrum", torch.linalg.svdvals(model.weight).sum())
+
+
 class Streamed(Blocks):
     def train_data(self):
         return Lanes([Counting(lane) for lane in range(6)])
@@ -307,6 +356,10 @@ KEPT = {
     "two calls": (hidden(lambda model, x: model.blocks(x) + model.blocks(x.flip(1))), {}),
     "a derivative": (hidden(with_a_derivative), {}),
     "weights read outside their layers": (hidden(weights_read_outside), {}),
+    "weights from parameters()": (hidden(from_parameters), {}),
+    "its own backward pass, and hooks on gradients": (Adversarial, {}),
+    "no unit but the model": (OneLayer, {}),
+    "a scripted block": (with_block(lambda: torch.jit.script(nn.Linear(WIDTH, WIDTH))), {}),
     "a weight seen by NumPy": (hidden(seen_by_numpy), {}),
     "checkpointing": (hidden(lambda m, x: recomputed(m, x, False)), {"precision": "bf16"}),
     "reentrant checkpointing": (hidden(lambda m, x: recomputed(m, x, m.training)), {}),
@@ -339,8 +392,9 @@ class KeepsAView(Blocks):
         return model.blocks(x)
 
 
-def bypassing(model, x):
-    return Product.apply(model.blocks[1:](x), next(model.blocks[0].parameters()))
+class ByAddress(Blocks):
+    def on_epoch_start(self, model):
+        self.log("weights", len({p.data_ptr() for p in model.parameters()}))
 
 
 def twice(model, x):
@@ -350,7 +404,7 @@ def twice(model, x):
 REFUSED = {
     "changes blocks.0.key.weight": (with_block(Writing), {}),
     "a view of blocks.0.key.weight is kept": (KeepsAView, {}),
-    "autograd.Function is given blocks.0.gain": (hidden(bypassing), {}),
+    "the address of table.weight": (ByAddress, {}),
     "gets two gradients from one shard": (hidden(twice), {}),
     "trainer.compile": (Blocks, {"compile": True}),
     "arithmetic=universal": (Blocks, {"arithmetic": "universal"}),

@@ -135,6 +135,10 @@ def test_a_users_loop_gets_whole_models_and_on_finish_may_save_one():
         def on_finish(self, model, result):
             self.kept = model.state_dict()
             torch.save(self.kept, f"{result['run_dir']}.pt")
+            torch.save(model, "model.pt")
+            assert type(torch.load("model.pt", weights_only=False).head.bias) is nn.Parameter
+            exported = reprotrain.export(result["run_dir"])
+            print(reprotrain.load(exported, factory=lambda: Saving(ema_decay=0.5)).evaluate("test"))
 
     def loop(run, place):
         trainer = Saving(run, ema_decay=0.5, **place)

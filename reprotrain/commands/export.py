@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from .. import slices
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
 from ..log import log
@@ -27,6 +28,7 @@ from ..training.parts import PARTS
 from .load import load, recorded_scores
 
 
+@slices.using(None)  # a sliced run may call this, from one process
 def export(
     run: PathLike,
     out: PathLike | None = None,

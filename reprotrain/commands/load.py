@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from .. import slices
 from ..data.datasets import Data
 from ..determinism.flags import autocast
 from ..errors import ReprotrainError, suggestion
@@ -249,6 +250,7 @@ def answers(trained: Trained, path: Path, whole: bool) -> Iterable[Any]:
     return trained.predict_file(path)
 
 
+@slices.using(None)  # a sliced run may call this, from one process
 def load(
     run: PathLike,
     *,

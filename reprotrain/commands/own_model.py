@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from .. import slices
 from ..data.datasets import SPLITS, Data
 from ..determinism import portable
 from ..determinism.flags import deterministic_mode
@@ -74,6 +75,7 @@ class Built:
         with (
             self.modules.in_use(),
             assigned(self.variables),
+            slices.using(None),  # in case this is called from a sliced run
             deterministic_mode(self.state.config.trainer, self.state.device),
         ):
             yield
@@ -126,7 +128,7 @@ class OwnModel:
         in_the_model = [path for home, path in shared if home.startswith("model.")]
         with modules.in_use():
             trainer = self.trainer()
-            with deterministic_mode(trainer.config.trainer, trainer.device):
+            with slices.using(None), deterministic_mode(trainer.config.trainer, trainer.device):
                 register_held(trainer, vars(trainer))
                 variables = _own_copies(trainer, [*self.changed, *in_the_model])
                 with assigned(variables):

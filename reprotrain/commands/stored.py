@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from pathlib import Path
 from typing import Any
 
+from .. import slices
 from ..config import Config
 from ..data.datasets import Data
 from ..determinism import portable
@@ -64,7 +65,7 @@ def run_trainer(
 def opened(trainer: TrainerProtocol, folder: RunFolder) -> Iterator[tuple[History, Description]]:
     """Build a trainer's program beside a run's folder, and work under the trainer's flags."""
     manifest = folder.existing_manifest()
-    with deterministic_mode(trainer.config.trainer, trainer.device):
+    with slices.using(None), deterministic_mode(trainer.config.trainer, trainer.device):
         portable.check_kernels(trainer.config.trainer, trainer.device)
         with log_level(logging.ERROR):  # its warnings were given when the run began
             description = describe_run(trainer, Data(trainer))

@@ -51,13 +51,12 @@ def squares(scores: list[Tensor], parameters: Sequence[Tensor], total: Gradients
 
     def add(index: int, gradient: Tensor) -> None:
         gradient = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
+        gradient = gradient if gradient.is_sparse else gradient.contiguous()
         if index not in total.dense:
-            zeros = gradient.new_zeros(gradient.shape, layout=torch.strided)
-            total.dense[index] = slices.like(parameters[index], zeros)
+            total.dense[index] = torch.zeros_like(gradient, layout=torch.strided)
         if gradient.is_sparse:
             total.dense[index].add_(gradient.coalesce() ** 2)
         else:
-            gradient = slices.like(parameters[index], gradient.contiguous())
             total.dense[index].addcmul_(gradient, gradient)
 
     scores = [score for score in scores if score.requires_grad]

@@ -188,12 +188,15 @@ class Group:
 
     def ask(self, errand: str, argument: Any = None) -> Any:
         """Have all processes run an errand: each at its own next `ask`, or within a `gather`."""
-        if os.getpid() != self._pid:
-            raise ReprotrainError("A loader worker cannot read a sliced model. Set run.workers=0.")
+        if os.getpid() != self._pid or self._links is None:
+            raise ReprotrainError(
+                "With run.fsdp, the live model cannot be read after the run, nor by a loader "
+                "worker. reprotrain.load and epoch.model() give a whole one."
+            )
         return self._run_errands((errand, argument))[errand]
 
     def _run_errands(self, own: tuple[str, Any] | None) -> dict[str, Any]:
-        """Run what is asked for. An error ends the run, even if caught: the others may be waiting."""
+        """Run what is asked for. An error ends the run even if it is caught, as others may wait."""
         if self._errand_error is not None:
             raise self._errand_error
         asked: dict[str, dict[int, Any]] = {}

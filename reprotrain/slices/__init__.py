@@ -33,7 +33,7 @@ def default_units(layer: nn.Module) -> Iterator[nn.Module]:
     for child in layer.children():
         is_listed = isinstance(layer, nn.ModuleList | nn.ModuleDict | nn.Sequential)
         is_innermost = not any([*each.parameters()] for each in child.children())
-        is_called = type(child).forward is not nn.Module.forward
+        is_called = getattr(type(child), "forward", None) is not nn.Module.forward
         if is_called and (is_innermost or (is_listed and kinds.count(type(child)) > 1)):
             yield child
         else:

@@ -1,6 +1,6 @@
 """A model that has been built is cut into units, and each unit's parameters into slices.
 
-FSDP puts a new object in a parameter's place. Whatever else holds the old one would go on reading
+A new object takes each parameter's place. Whatever else holds the old one would go on reading
 the untrained values, so such a parameter stays whole on each process.
 """
 
@@ -19,7 +19,7 @@ from .units import Table, Unit
 
 
 class _Root(nn.Sequential):
-    """Has the units share FSDP's streams, which they do from its first call."""
+    """Is FSDP's root, whose first call sets up the streams that the units share."""
 
     def forward(self, input: None = None) -> None: ...
 
@@ -39,9 +39,8 @@ def slice_model(mesh: Any, model: nn.Module, layers: Iterable[Any], whole: Colle
     members: dict[nn.Module, dict[str, Any]] = collections.defaultdict(dict)
     for name, parameter in model.named_parameters():
         if holders := {layer for layer, _ in slots.get(id(parameter), ())}:
-            members[next((c for within, c in candidates if holders <= within), model)][name] = (
-                parameter
-            )
+            owner = next((layer for within, layer in candidates if holders <= within), model)
+            members[owner][name] = parameter
     places = {name: slots[id(p)] for named in members.values() for name, p in named.items()}
     for layer, key in (slot for each in places.values() for slot in each):
         private.set_parameter_table(layer, Table(private.parameter_table(layer) | {key: None}))
@@ -54,15 +53,15 @@ def slice_model(mesh: Any, model: nn.Module, layers: Iterable[Any], whole: Colle
         unit.start()
         if layer is not model:  # whose own weights are gathered as they are first read
             private.set_compiled_call(layer, functools.partial(unit.call, layer))
-        for name, parameter in zip(unit.names, unit.sliced, strict=True):
-            mesh.shapes.add(parameter.shape)
+        for name, weight in zip(unit.names, unit.weights, strict=True):
+            mesh.shapes.add(weight.shape)
             for holder, key in places[name]:
-                private.parameter_table(holder)[key] = parameter
+                table: Any = private.parameter_table(holder)
+                table[key], table.units = weight, root
 
 
 def _slots(model: nn.Module, whole: Collection[int]) -> dict[int, list[tuple[nn.Module, str]]]:
     """Find the layers and names of each parameter that can be sliced, by its id."""
-    kinds = collections.Counter(p.dtype for p in model.parameters() if p.requires_grad)
     slots, unfit = collections.defaultdict(list), {*whole, *_held_elsewhere(model)}
     for layer in model.modules():
         # A look-up's gradient may be sparse, and it may change the rows that it reads.
@@ -70,11 +69,7 @@ def _slots(model: nn.Module, whole: Collection[int]) -> dict[int, list[tuple[nn.
         for key, p in (table := private.parameter_table(layer)).items():
             slots[id(p)].append((layer, key))
             is_plain = type(p) is nn.Parameter and type(table) is dict and not private.hooks_of(p)
-            if (
-                is_special
-                or not (is_plain and _has_rows(p))
-                or (p.requires_grad and p.dtype != kinds.most_common(1)[0][0])
-            ):
+            if is_special or not (is_plain and _has_rows(p)):
                 unfit.add(id(p))
     return {key: each for key, each in slots.items() if key not in unfit}
 

@@ -17,9 +17,10 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..determinism.digests import raw_bytes
-from ..torch_private import dispatching_to, tree_leaves
+from ..torch_private import tree_leaves, users_of
 
 _LARGE = 1 << 16  # bytes
 _SLACK = (1 << 24) // mmap.PAGESIZE  # pages
@@ -45,24 +46,33 @@ def _resident_pages() -> int:
 @contextlib.contextmanager
 def spilling() -> Iterator[None]:
     # `transformers` would load in threads, whose operations we do not see.
-    with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), dispatching_to(_compute):
+    with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), _Spilling():
         yield
 
 
-def _compute(operation: Any, args: Any, kwargs: Any) -> Any:
-    if operation is torch.ops.aten.resize_.default and args[0].untyped_storage().filename:
-        args[0].set_(args[0].clone())  # since a mapped file cannot grow
-    result = operation(*args, **kwargs)
-    given = [t.untyped_storage() for t in tree_leaves([args, kwargs]) if _is_large(t)]
-    for storage in (each for each in given if each.filename):
-        place, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
-        _libc.madvise(place, size, mmap.MADV_DONTNEED)  # the file keeps the values
-    if not _is_large(result) or not result.is_contiguous() or result.untyped_storage() in given:
+class _Spilling(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.resize_ and args[0].untyped_storage().filename:
+            args[0].data = args[0].data.clone()  # since a mapped file cannot grow
+        result = func(*args, **kwargs or {})
+        given = [t.untyped_storage() for t in tree_leaves([args, kwargs]) if _is_large(t)]
+        for storage in (each for each in given if each.filename):
+            place, size = ctypes.c_void_p(storage.data_ptr()), ctypes.c_size_t(storage.nbytes())
+            _libc.madvise(place, size, mmap.MADV_DONTNEED)  # the file keeps the values
+        if _is_large(result) and result.untyped_storage() not in given and _stands_alone(result):
+            with tempfile.NamedTemporaryFile() as file:
+                file.write(raw_bytes(result))
+                file.flush()
+                mapped = torch.from_file(file.name, True, result.numel(), dtype=result.dtype)
+            result.data = mapped.view_as(result)
         return result
-    with tempfile.NamedTemporaryFile() as file:
-        file.write(raw_bytes(result))
-        file.flush()
-        return torch.from_file(file.name, True, result.numel(), dtype=result.dtype).view_as(result)
+
+
+def _stands_alone(tensor: Tensor) -> bool:
+    """Tell whether no other tensor or array has its memory, and it uses all of that."""
+    storage = tensor.untyped_storage()
+    is_all = tensor.is_contiguous() and tensor.nbytes == storage.nbytes()
+    return is_all and storage.resizable() and users_of(tensor) == users_of(torch.empty(1))
 
 
 def _is_large(value: Any) -> bool:

@@ -18,11 +18,11 @@ from torch.optim import optimizer
 from ..determinism.digests import sampled_places
 from ..gpu.transfers import ask_for, sent
 from ..processes.group import Group
-from ..torch_private import allow_foreach, local_tensor, new_dtensor, users_of
+from ..torch_private import allow_foreach, intercept_spectra, local_tensor, new_dtensor, users_of
 from .cutting import slice_model
 from .host_memory import Trimmer, spilling
 from .passes import Passes
-from .tensor import Sliced, refusal
+from .tensor import Sliced, on_whole_tensors, refusal
 from .units import SlicedParameter
 
 _numbers = itertools.count()
@@ -44,6 +44,7 @@ class Mesh:
         self._keeping = [True]  # a stack, for `keeps_slices`
         self._wholes: dict[int, tuple[Tensor, Tensor, int]] = {}  # the rows, the whole, its users
         group.errands["whole"] = self._check_all_ask
+        intercept_spectra(on_whole_tensors)
         allow_foreach(Sliced, SlicedParameter)  # or a GPU's optimizers would take other formulas
 
     def rows(self, count: int, rank: int | None = None) -> slice:
@@ -65,12 +66,13 @@ class Mesh:
 
     def own_rows(self, tensor: Tensor) -> Tensor:
         """Return a sliced tensor's rows, or a copy of those of a whole one."""
-        if not isinstance(tensor, Sliced):
+        own: Tensor | None = local_tensor(tensor)
+        if own is None:
             rows = tensor.detach()[self.rows(len(tensor))]
             return rows.clone(memory_format=torch.contiguous_format)
         if self.has_whole(tensor):
-            self._take_back(id(local_tensor(tensor)))
-        return local_tensor(tensor)
+            self._take_back(id(own))
+        return own
 
     def whole_of(self, tensor: Sliced) -> Tensor:
         """Return the whole of a sliced tensor, to be read or written."""
@@ -139,6 +141,6 @@ class Mesh:
         """Keep an optimizer's moments in slices, also if the user's own code calls its `step`."""
         with (
             optimizer.register_optimizer_step_pre_hook(lambda *_: self._keeping.append(True)),
-            optimizer.register_optimizer_step_post_hook(lambda *_: self._keeping.pop()),
+            optimizer.register_optimizer_step_post_hook(lambda *_: self._keeping.__delitem__(-1)),
         ):
             yield

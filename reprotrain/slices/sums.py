@@ -38,12 +38,12 @@ class SlicedSums:
                 cure = "Use an nn.Embedding with sparse=True, which stays whole"
                 raise refusal(f"{unit.names[place]} gets a sparse gradient", cure)
             if (shard, key) in self._sent:
-                cure = "Checkpoint with use_reentrant=False, and call no backward() in loss"
+                cure = "Checkpoint with use_reentrant=False"
                 raise refusal(f"{unit.names[place]} gets two gradients from one shard", cure)
             self._sent.add((shard, key))
             if not is_shared:
                 _insert(
-                    self.sums[unit.sliced[place]], (0, shards), shard, self.mesh.own_rows(value)
+                    self.sums[unit.weights[place]], (0, shards), shard, self.mesh.own_rows(value)
                 )
         if is_shared:
             self._sending = gradients
@@ -62,7 +62,7 @@ class SlicedSums:
         values, self._sending = [each.value.contiguous() for each in self._sending], []
         for rank, (shard, shards, places) in asked.items():
             for index, (unit, place) in enumerate(places):
-                parameter = mesh.passes.units[unit].sliced[place]
+                parameter = mesh.passes.units[unit].weights[place]
                 if rank == group.rank:
                     leaf = mesh.own_rows(values[index])
                 else:

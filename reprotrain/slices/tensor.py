@@ -39,11 +39,15 @@ class Sliced(DTensor):
         with self.mesh.whole_results():
             return self.detach()
 
-    numpy, tolist, __repr__, __reduce_ex__ = map(
-        _of_the_whole, ["numpy", "tolist", "__repr__", "__reduce_ex__"]
-    )
+    numpy, tolist, __reduce_ex__ = map(_of_the_whole, ["numpy", "tolist", "__reduce_ex__"])
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"a slice of {self.origin} {[*self.shape]}, whose .data has all values"
+
+    def data_ptr(self) -> int:
+        raise refusal(f"the address of {self.origin} is asked for", "Tell weights apart by id()")
+
+    def __deepcopy__(self: Tensor, memo: Any) -> Tensor:
         copy = self.detach().clone()
         return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
 
@@ -59,12 +63,18 @@ class Sliced(DTensor):
     def data(self, value: Tensor) -> None:
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             raise refusal("a parameter gets another shape, type or device", "Do so in build_model")
-        self.mesh.passes.check_may_replace(self, value)
         set_local_tensor(self, local_tensor(self.mesh.cut(value, self)))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _compute(func, args, kwargs or {})
+
+
+def on_whole_tensors(operation: Any, matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Call a composite operation that would take another routine for any subclass of `Tensor`."""
+    if isinstance(matrix, Sliced) and not (matrix.requires_grad and torch.is_grad_enabled()):
+        matrix = matrix.gathered()
+    return operation(matrix, *args, **kwargs)
 
 
 def refusal(fault: str, cure: str) -> ReprotrainError:

@@ -1,12 +1,12 @@
 """FSDP2 keeps the parameters in slices, and gathers one *unit* of them at a time.
 
 Applied to the user's layers it changes bits: it puts a node into autograd's graph at each input,
-which reorders sums, and its hooks turn off torch's quick path for attention. So it is applied to a
-`Unit`, which holds the same parameters and calls the layer. Its collectives would hang once two
-shards take different paths. So each is an errand, which the other processes run wherever they are.
+which reorders sums, and its hooks turn off torch's quick path for attention. It also has two
+objects for each weight, so a hook or a flag that is set on one is lost on the other. So it is
+applied to a `Unit`, which has the same values and calls the layer. The user's weight is one object:
 
-A weight is two objects. Its layer and its optimizer have a `SlicedParameter`. A pass computes with
-the *whole* one: an `nn.Parameter` while its unit is gathered, and else a `_Freed`.
+    between passes    a `SlicedParameter`, on FSDP's slice
+    within a pass     a `_Whole`, on FSDP's buffer; or a `_Freed`, until something reads it
 """
 
 import weakref
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
 from torch.utils.dlpack import from_dlpack
 
 from .. import torch_private as private
@@ -24,51 +25,52 @@ from .sums import Gradient
 from .tensor import Sliced, refusal
 
 _OF_THE_FORM = "__get__ __set__ __len__ size dim numel is_floating_point requires_grad_".split()
-# A parameter's unit, by the id of its sliced form or of its whole one.
-_unit_of: weakref.WeakValueDictionary[int, "Unit"] = weakref.WeakValueDictionary()
+unit_of: weakref.WeakValueDictionary[int, "Unit"] = (
+    weakref.WeakValueDictionary()
+)  # by a weight's id
 
 
-def unit_of(parameter: Any) -> "Unit | None":
-    return _unit_of.get(id(parameter))
-
-
-def usable(value: Any) -> Any:
-    """Return a sliced parameter in the form that fits: whole within a pass, and else sliced."""
-    if (unit := unit_of(value)) is None:
-        return value
-    if not unit.passes.is_under_way:
-        return unit.sliced[unit.places[id(value)]]
-    unit.is_pinned |= not unit.calls and private.running_autograd_node() is None
-    return unit.gathered(value)
-
-
-def with_usable(cls: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    is_a_view = getattr(getattr(function, "__self__", None), "__name__", "") in ("data", "T", "mT")
-    with private.without_torch_functions():
-        if is_a_view or getattr(function, "__name__", "") not in _OF_THE_FORM:
-            args, kwargs = private.tree_map_only(Tensor, usable, (args, kwargs))
-        return function(*args, **kwargs or {})
+def gathered(value: Any) -> Any:
+    """Within a pass, give a weight its values. Read outside its unit's call, it keeps them."""
+    if isinstance(value, _Whole) and (unit := unit_of.get(id(value))):
+        unit.is_pinned |= not unit.calls and private.running_autograd_node() is None
+        if not unit.marks:
+            unit.gather()
+    return value
 
 
 class SlicedParameter(Sliced):
     _is_param = True  # which makes it an instance of `nn.Parameter`
 
 
-class _Freed(nn.Parameter):
-    """Is a whole parameter's class while it has no memory, in case somebody has kept it."""
+class _LaidOutAsDTensor(Tensor):
+    __slots__ = DTensor.__slots__  # or Python would not let an object change between the two
 
-    __torch_function__ = classmethod(with_usable)
+
+class _Whole(_LaidOutAsDTensor, nn.Parameter):
+    __deepcopy__ = Sliced.__deepcopy__
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
+
+
+class _Freed(_Whole):
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_a_view = getattr(getattr(func, "__self__", None), "__name__", "") in ("data", "T", "mT")
+        with private.without_torch_functions():
+            if is_a_view or getattr(func, "__name__", "") not in _OF_THE_FORM:
+                private.tree_map_only(Tensor, gathered, (args, kwargs))
+            return func(*args, **kwargs or {})
 
 
 class Table(dict[str, Any]):
-    """Holds a layer's parameters. One that is read outside its unit's call is gathered too."""
+    """Holds a layer's parameters, and gathers one that is read. Torch would shun a `_Freed`."""
+
+    units: Any  # which live as long as the model
 
     def __getitem__(self, name: str) -> Any:
-        return usable(super().__getitem__(name))
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        unit = unit_of(value)
-        super().__setitem__(name, unit.sliced[unit.places[id(value)]] if unit else value)
+        return gathered(super().__getitem__(name))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -89,55 +91,52 @@ class Unit(nn.Module):
     def __init__(self, passes: Any, named: dict[str, nn.Parameter]) -> None:
         super().__init__()
         self.passes, self.names, self.number = passes, list(named), next(passes.numbers)
-        self.attributes = [dict(vars(parameter)) for parameter in named.values()]
         passes.units[self.number] = self
         self.calls, self.is_pinned = 0, False  # which keep it gathered
-        self.marks: dict[int, Any] = {}  # of each whole parameter, to notice a write
-        self.whole: list[Tensor] = []
+        self.marks: list[Any] = []  # while it is gathered, to notice a write
+        self.weights: list[Any] = []  # the user's
+        self.spares: list[Any] = []  # each has the form that its weight has not at the moment
         for place, parameter in enumerate(named.values()):
-            self.register_parameter(str(place), parameter)
+            self.register_parameter(str(place), nn.Parameter(parameter.data, requires_grad=False))
         with passes.mesh.group.shown():
-            fully_shard(self, mesh=passes.mesh.device_mesh, reshard_after_forward=False)
-        self.sliced: list[Any] = list(self.parameters())
-        self.fsdp.set_custom_all_gather(_AllGather(self))
-        self.fsdp.set_requires_gradient_sync(False)  # `sums.py` adds them in the tree
-        self.fsdp.set_reshard_after_backward(False)  # `release` does, once nothing views them
-        self.fsdp.set_modules_to_backward_prefetch([self])  # which is none
+            fsdp: Any = fully_shard(self, mesh=passes.mesh.device_mesh, reshard_after_forward=False)
+        fsdp.set_custom_all_gather(_AllGather(self))
+        fsdp.set_reshard_after_backward(False)  # `release` does, once nothing views the weights
+        fsdp.set_modules_to_backward_prefetch([self])  # which is none
         private.gather_on_the_current_stream(self)  # since gradients are sent as it gathers
-
-    @property
-    def fsdp(self) -> Any:
-        return self
+        self.gather, self.free = fsdp.unshard, fsdp.reshard
+        for (name, old), own in zip(named.items(), self.parameters(), strict=True):
+            weight = passes.mesh.sliced(private.local_tensor(own), old.shape, name)
+            weight.__class__, weight.__dict__ = SlicedParameter, dict(vars(old))
+            self.weights.append(weight.requires_grad_(old.requires_grad))
+            unit_of[id(weight)] = self
 
     def start(self) -> None:
-        """Gather once, to have the whole parameters, which FSDP keeps without their memory."""
-        for name, sliced in zip(self.names, self.sliced, strict=True):
-            sliced.__class__, vars(private.local_tensor(sliced))["origin"] = SlicedParameter, name
-        self.fsdp.unshard()
-        self.whole = list(self.parameters())
-        self.users = [*map(private.users_of, self.whole)]
-        self.places = {id(p): n for each in (self.sliced, self.whole) for n, p in enumerate(each)}
-        _unit_of.update(dict.fromkeys(self.places, self))
-        for sliced, whole, attributes in zip(self.sliced, self.whole, self.attributes, strict=True):
-            sliced.__dict__ = whole.__dict__ = attributes
-        self.fsdp.reshard()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Hear from FSDP that it has gathered or freed a parameter."""
-        super().__setattr__(name, value)
-        if name.isdigit() and self.whole:
-            whole = self.whole[int(name)]
-            whole.__class__ = nn.Parameter if value is whole else _Freed
-            self.marks[int(name)] = self._mark(whole) if value is whole else None
+        """Gather once, to find FSDP's buffers, which it keeps without their memory."""
+        self.gather()
+        self.spares = [nn.Parameter(whole.data, requires_grad=False) for whole in self.parameters()]
+        self.users = [*map(private.users_of, self.spares)]
+        self.free()
 
     @property
-    def is_gathered(self) -> bool:
-        return self.marks.get(0) is not None
+    def whole(self) -> list[Tensor]:
+        return self.weights if self.passes.is_under_way else self.spares
 
-    def gathered(self, parameter: Tensor) -> Tensor:
-        if not self.is_gathered:
-            self.fsdp.unshard()
-        return self.whole[self.places[id(parameter)]]
+    def change_form(self) -> None:
+        """Give the weights their other form, as a pass has just begun or ended."""
+        for weight, spare in zip(self.weights, self.spares, strict=True):
+            weight.__class__ = _Whole
+            private.swap_contents(weight, spare)
+            weight.__class__ = _Freed if self.passes.is_under_way else SlicedParameter
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Hear from FSDP that it has gathered or freed its parameters, as it sets the last."""
+        super().__setattr__(name, value)
+        if name.isdigit() and int(name) == len(self.spares) - 1:
+            is_gathered = not isinstance(value, DTensor)
+            for weight in self.weights if self.passes.is_under_way else ():
+                weight.__class__ = _Whole if is_gathered else _Freed
+            self.marks = [*map(self._mark, self.whole)] if is_gathered else []
 
     def call(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if not self.passes.is_under_way:  # in a hook, where each operation gathers for itself
@@ -161,20 +160,18 @@ class Unit(nn.Module):
             return None, error
 
     def release(self) -> None:
-        """Free the whole parameters, unless they are in use, and pass their gradients on."""
-        is_held = self.calls or self.is_pinned or self.passes.holds_all
-        if is_held or not self.is_gathered or self.viewed():
+        """Free the whole weights, unless they are in use, and pass their gradients on."""
+        if not self.marks or self.calls or self.is_pinned or self.viewed():
             return
-        written = [
-            self.names[n] for n, p in enumerate(self.whole) if self._mark(p) != self.marks[n]
-        ]
-        for sliced, whole in zip(self.sliced, self.whole, strict=True):
-            sliced.requires_grad_(whole.requires_grad)
-        private.unpin_whole_parameters(self)
-        self.fsdp.reshard()
+        marks = zip(self.names, map(self._mark, self.whole), self.marks, strict=True)
+        written = [name for name, now, before in marks if now != before]
+        private.unpin_buffers(self, self.whole)
+        self.free()
         if written:
-            cure = "Change it in a hook, or keep its layer whole by self.register"
-            raise refusal(f"a forward pass or on_finish changes {written[0]}", cure)
+            raise refusal(
+                f"a forward pass or on_finish changes {written[0]}",
+                "Change it in a hook, or change a copy.deepcopy; or self.register its layer",
+            )
         self.hand_over()
 
     def hand_over(self) -> None:
@@ -187,8 +184,8 @@ class Unit(nn.Module):
     def packed(self) -> Tensor:
         """Lay this process's rows end to end as FSDP does, each padded to the longest slice."""
         mesh, pieces = self.passes.mesh, []
-        for parameter in self.sliced:
-            rows, longest = mesh.own_rows(parameter), mesh.rows(len(parameter), 0).stop
+        for weight in self.weights:
+            rows, longest = mesh.own_rows(weight), mesh.rows(len(weight), 0).stop
             pieces += [rows, rows.new_zeros(longest - len(rows), *rows.shape[1:])]
         return torch.cat([piece.view(-1).view(torch.uint8) for piece in pieces])
 
@@ -199,5 +196,5 @@ class Unit(nn.Module):
     def _mark(self, whole: Tensor) -> Any:
         """A write through `.data` shows in the values alone. A GPU waits to read those."""
         reads = whole.is_cpu or self.passes.is_wary
-        values = digest(from_dlpack(whole.detach())) if reads else None  # which NumPy pins
+        values = digest(from_dlpack(whole.detach())) if reads else None  # which NumPy then pins
         return private.times_written(whole), whole.data_ptr(), values

@@ -7,6 +7,7 @@ part of the state it is neither. Training, the Fisher and the next task go on fr
 import torch
 from torch import Tensor, nn
 
+from .. import slices
 from ..model import weights
 from ..optim.optimizers import has_modes
 from ..program.user_calls import TrainerProtocol
@@ -110,9 +111,9 @@ def _encoded(state: State, means: dict[str, Tensor]) -> Encoded:
     }
     if state.registry and _has_own_average(state):  # which covers the weights of a loss, say
         with state.evaluating():
-            trained = {parameter.data_ptr() for parameter in state.optimized()}
+            trained = {slices.own_rows(parameter).data_ptr() for parameter in state.optimized()}
             for name, tensor in Encoded.of(state.registry.read(), "registered").tensors.items():
-                if tensor.data_ptr() in trained:
+                if slices.own_rows(tensor).data_ptr() in trained:
                     encoded.tensors[name], encoded.notes["averaged"][name] = tensor.clone(), name
     return encoded
 

@@ -51,7 +51,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _is_an_alias(a: Tensor, b: Tensor) -> bool:
-    return a is b or (a.data_ptr() == b.data_ptr() and not slices.is_sliced(a))
+    return a is b if slices.is_sliced(a) or slices.is_sliced(b) else a.data_ptr() == b.data_ptr()
 
 
 def _is_a_copy(tensors: Sequence[Tensor], originals: Sequence[Tensor]) -> bool:

@@ -168,7 +168,7 @@ def _evaluate_batch(
             batch, counts = collate(trainer, examples, indices)
             if has_nothing(counts) and not overrides(trainer, "eval_step"):
                 return None  # its loss would be a mean over nothing
-            with autocast(state.config.trainer, state.device)(), slices.computing():
+            with slices.computing(), autocast(state.config.trainer, state.device)():
                 output = resolved(trainer.eval_step(state.model, to_device(batch, state.device)))
                 output = _copied(output)  # in case it views state that the next batch changes
     except Exception as error:

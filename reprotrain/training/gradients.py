@@ -160,8 +160,6 @@ class Backward:
             if number not in batch.mine:
                 return None
             reports.append(compute(batch.mine[number]))
-            if self.mesh:
-                self.mesh.passes.check_none_was_bypassed()
             gradients = Gradients.of([parameter.grad for parameter in self.parameters])
             self._clear_gradients()
             return gradients
@@ -206,10 +204,14 @@ class Backward:
             with (
                 state.calling("compute", key, examples=examples, variant=phase.key) as logged,
                 self.compiled(),
-                slices.computing(receive=self._adding_to(shard.number)),
+                slices.computing(),
             ):
                 with self.autocast():
                     loss = state.trainer.loss(state.model, inputs, *named)
+                if self.mesh:
+                    place = shard.number, self.config.shards, self.group.size > 1
+                    passes = self.mesh.passes
+                    passes.hand_gradients_to(lambda found: passes.sums.add(found, *place))
                 yield loss, logged
         except Exception as error:
             where = f"step {state.progress.step + 1}, {phase.name and phase.name + ', '}"
@@ -217,10 +219,6 @@ class Backward:
             if examples == 1 and self.config.shards > 1:
                 error.add_note(_LONE_EXAMPLE)
             raise
-
-    def _adding_to(self, shard: int) -> Callable[[Any], None]:
-        place = shard, self.config.shards, self.group.size > 1
-        return lambda gradients: self.mesh.passes.sums.add(gradients, *place)
 
     def _backward(self, loss: Any, own: Counts, batch: SharedBatch, phase: Phase) -> list[Reading]:
         """Differentiate a part of the batch's loss: each mean, by its share of the count."""
@@ -305,7 +303,7 @@ class Backward:
         examples = max(len(argument) if argument.dim() else 1 for argument in arguments)
         with (
             self.state.calling("compute", key, examples=examples, variant=variant) as logged,
-            slices.computing(receive=None),
+            slices.computing(leaves_gradients=True),
         ):
             with self.autocast():
                 loss = function(*arguments)
