@@ -292,12 +292,14 @@ def fsdp() -> Rows:
         if procs > 1:
             said = megabytes(*measure("sliced", "formulas", procs))
             yield (
-                "  steps, test, sent",
+                "steps, test, sent",
                 megabytes(in_steps - idle, peak - idle, sent),
                 f"by formula {said}",
             )
-            (idle, _), (peak, seconds) = (measure("sliced", "stock", w, procs) for w in (4, 384))
-            yield "  stock FSDP2", f"{megabytes(peak - idle)}, {seconds:.2f} s a step", ""
+            for name, malloc in ("", {}), (", unmapping", {"MALLOC_MMAP_THRESHOLD_": "65536"}):
+                each = (measure("sliced", "stock", width, procs, **malloc) for width in (4, 384))
+                (idle, _), (peak, seconds) = each
+                yield f"stock FSDP2{name}", f"{megabytes(peak - idle)}, {seconds:.2f} s a step", ""
 
 
 def main(names: list[str]) -> None:

@@ -255,6 +255,9 @@ class Meddling(Blocks):
             model.blocks[0].key.weight.view(-1)[::7] *= 0.9
             model.blocks[1].key.weight.data.clamp_(-0.1, 0.1)
             nn.init.normal_(model.blocks[2].gain, 1.0, 0.01)
+        alias = model.head.bias.data
+        model.head.bias.data += 0.01
+        alias.mul_(0.9)
         self.before = {name: each.clone() for name, each in model.state_dict().items()}
         self.log("largest", max(p.detach().cpu().numpy().max() for p in model.parameters()))
 

@@ -139,8 +139,12 @@ class Mesh:
     @contextlib.contextmanager
     def watching_optimizers(self) -> Iterator[None]:
         """Keep an optimizer's moments in slices, also if the user's own code calls its `step`."""
+
+        def end(*_: Any) -> None:
+            self._keeping.pop()
+
         with (
             optimizer.register_optimizer_step_pre_hook(lambda *_: self._keeping.append(True)),
-            optimizer.register_optimizer_step_post_hook(lambda *_: self._keeping.__delitem__(-1)),
+            optimizer.register_optimizer_step_post_hook(end),
         ):
             yield

@@ -41,7 +41,7 @@ class Sliced(DTensor):
 
     numpy, tolist, __reduce_ex__ = map(_of_the_whole, ["numpy", "tolist", "__reduce_ex__"])
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"a slice of {self.origin} {[*self.shape]}, whose .data has all values"
 
     def data_ptr(self) -> int:
@@ -63,7 +63,8 @@ class Sliced(DTensor):
     def data(self, value: Tensor) -> None:
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             raise refusal("a parameter gets another shape, type or device", "Do so in build_model")
-        set_local_tensor(self, local_tensor(self.mesh.cut(value, self)))
+        if not (self.mesh.has_whole(self) and value.is_set_to(self.mesh.whole_of(self))):  # as `+=`
+            set_local_tensor(self, local_tensor(self.mesh.cut(value, self)))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

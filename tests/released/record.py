@@ -8,7 +8,7 @@ writes `stored/format-N-COMMIT/PROGRAM/`, which holds:
     journal.jsonl         the undisturbed run's
     expected.json         what COMMIT predicts and scores for each of the two
 
-The programs are those of programs.py, by default `USUAL`. `PROGRAM.key=value` adds a setting. A
+The programs are those of programs.py, by default `USUAL`. `PROGRAM.key=value,...` adds settings. A
 run that is stored already stays as it is, and only its answers are recorded again. Paths of the
 recording machine become `/project`.
 """
@@ -76,7 +76,12 @@ def run_script(*arguments):
 def train(folder, program, *arguments):
     """Train a program in a new folder, with portable kernels. Return the run's folder."""
     name, _, setting = program.partition(".")
-    settings = ["trainer.portable=true", "run.dir=run", *filter(None, [setting]), *arguments]
+    settings = [
+        "trainer.portable=true",
+        "run.dir=run",
+        *filter(None, setting.split(",")),
+        *arguments,
+    ]
     code = -signal.SIGKILL if "--killed" in arguments else 0
     in_child(folder, run_script, name, *settings, code=code)
     return folder / "run"
