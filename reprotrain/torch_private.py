@@ -376,6 +376,10 @@ def unpin_buffers(unit: Any, aliases: Sequence[Tensor]) -> None:
             alias.data = each.unsharded_param.data = buffer[: alias.numel()].view_as(alias)
 
 
+def has_memory(tensor: Tensor) -> bool:
+    return not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def swap_contents(weight: Tensor, spare: Tensor) -> None:
     """Exchange two objects' values and gradients. The first keeps its hooks and `requires_grad`."""
     is_trained = weight.requires_grad

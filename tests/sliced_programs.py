@@ -127,6 +127,18 @@ def from_parameters(model, x):
     return model.blocks(x) + sum(p.square().mean() for p in others)
 
 
+def rounded(model, x):
+    weight = model.blocks[0].key.weight.double()
+    weight.data.mul_(8).round_().div_(8)
+    return model.blocks(F.linear(x.double(), weight).float())
+
+
+def hooked(model, x):
+    if x.requires_grad:
+        x.register_hook(lambda g: g * torch.dist(model.blocks[1].gain, model.blocks[2].gain).exp())
+    return model.blocks(x)
+
+
 def seen_by_numpy(model, x):
     return model.blocks(x) + float(model.blocks[1].key.weight.detach().cpu().numpy().max())
 
@@ -216,6 +228,28 @@ class PartlyWhole(Blocks):
 
     def hidden(self, model, x):
         return model.blocks(model.rnn(x)[0]) + self.watched[0].mean()
+
+
+class KnownElsewhere(Blocks):
+    """By an id, by their memory, and by strides that choose a convolution's kernel."""
+
+    def build_model(self):
+        model = Network()
+        self.ignore("quick")  # which has other numbers in each process
+        self.quick = {id(p) for p in model.blocks[0].parameters()}
+        model.blocks[1].key.weight.data = model.blocks[1].value.weight.data
+        self.view = model.blocks[2].key.weight.detach()
+        model.filters = nn.Conv2d(1, 16, 3, padding=1).to(memory_format=torch.channels_last)
+        return model
+
+    def build_optimizer(self, model):
+        rates = [
+            {"params": p, "lr": 0.1 ** (2 - (id(p) in self.quick))} for p in model.parameters()
+        ]
+        return torch.optim.SGD(rates)
+
+    def hidden(self, model, x):
+        return model.blocks(model.filters(x[:, None]).mean(1)) + self.view.mean()
 
 
 class Contrastive(Blocks):
@@ -361,6 +395,9 @@ KEPT = {
     "weights read outside their layers": (hidden(weights_read_outside), {}),
     "weights from parameters()": (hidden(from_parameters), {}),
     "its own backward pass, and hooks on gradients": (Adversarial, {}),
+    "a cast that is changed": (hidden(rounded), {}),
+    "two units' weights in the backward pass": (hidden(hooked), {}),
+    "parameters that are known elsewhere": (KnownElsewhere, {}),
     "no unit but the model": (OneLayer, {}),
     "a scripted block": (with_block(lambda: torch.jit.script(nn.Linear(WIDTH, WIDTH))), {}),
     "a weight seen by NumPy": (hidden(seen_by_numpy), {}),

@@ -74,6 +74,7 @@ def test_a_pretrained_model_has_the_plain_bits_sample_and_export(name, more):
     assert (
         len({said.partition("A sample")[2].partition("python")[0] for said in (plain, sliced)}) == 1
     )
+    assert "slices all parameters." in sliced or "word_embeddings" in sliced  # a sparse table
     for run in ("run", "plain"):
         cli("export", run, "--out", f"{run}-export", "--format", "huggingface").ok()
     assert (

@@ -20,7 +20,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..determinism.digests import raw_bytes
-from ..torch_private import tree_leaves, users_of
+from ..gpu.transfers import is_dense
+from ..torch_private import has_memory, tree_leaves, users_of
 
 _LARGE = 1 << 16  # bytes
 _SLACK = (1 << 24) // mmap.PAGESIZE  # pages
@@ -45,14 +46,17 @@ def _resident_pages() -> int:
 
 @contextlib.contextmanager
 def spilling() -> Iterator[None]:
-    # `transformers` would load in threads, whose operations we do not see.
-    with mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"), _Spilling():
+    with (
+        mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # we do not see other threads
+        mock.patch("torch.overrides.has_torch_function", lambda _: False),  # which attention asks
+        _Spilling(),
+    ):
         yield
 
 
 class _Spilling(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is Tensor.resize_ and args[0].untyped_storage().filename:
+        if func in (Tensor.resize_, Tensor.resize_as_) and args[0].untyped_storage().filename:
             args[0].data = args[0].data.clone()  # since a mapped file cannot grow
         result = func(*args, **kwargs or {})
         given = [t.untyped_storage() for t in tree_leaves([args, kwargs]) if _is_large(t)]
@@ -64,7 +68,7 @@ class _Spilling(TorchFunctionMode):
                 file.write(raw_bytes(result))
                 file.flush()
                 mapped = torch.from_file(file.name, True, result.numel(), dtype=result.dtype)
-            result.data = mapped.view_as(result)
+            result.data = mapped.as_strided(result.shape, result.stride())
         return result
 
 
@@ -76,5 +80,5 @@ def _stands_alone(tensor: Tensor) -> bool:
 
 
 def _is_large(value: Any) -> bool:
-    is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout is torch.strided
+    is_plain = type(value) in (Tensor, torch.nn.Parameter) and is_dense(value) and has_memory(value)
     return is_plain and value.is_cpu and value.untyped_storage().nbytes() >= _LARGE

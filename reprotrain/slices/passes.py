@@ -132,9 +132,18 @@ def _pack(tensor: Tensor) -> Any:
     else:
         weight = source
     is_as_it_lies = source.is_contiguous() and source.dtype == tensor.dtype and not tensor.is_conj()
-    if id(weight) in unit_of and is_as_it_lies and weight.device == tensor.device:
+    if id(weight) in unit_of and is_as_it_lies and _is_unchanged(source, weight):
         return weight, tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
     return tensor.detach(), private.times_written(tensor), None
+
+
+def _is_unchanged(cast: Tensor, weight: Tensor) -> bool:
+    """A write through `.data` shows in the values alone. Of a GPU's casts, trust autocast's."""
+    if cast is weight or cast.device != weight.device:
+        return cast is weight
+    if not cast.is_cpu:
+        return torch.is_autocast_enabled() and not private.times_written(cast)
+    return torch.equal(cast, gathered(weight).detach().to(cast.dtype))
 
 
 def _unpack(saved: Any) -> Tensor:

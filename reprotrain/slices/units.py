@@ -24,16 +24,17 @@ from ..determinism.digests import digest
 from .sums import Gradient
 from .tensor import Sliced, refusal
 
+_VIEWS = "data T mT H mH real".split()
 _OF_THE_FORM = "__get__ __set__ __len__ size dim numel is_floating_point requires_grad_".split()
 unit_of: weakref.WeakValueDictionary[int, "Unit"] = (
     weakref.WeakValueDictionary()
 )  # by a weight's id
 
 
-def gathered(value: Any) -> Any:
+def gathered(value: Any, pins: bool = False) -> Any:
     """Within a pass, give a weight its values. Read outside its unit's call, it keeps them."""
     if isinstance(value, _Whole) and (unit := unit_of.get(id(value))):
-        unit.is_pinned |= not unit.calls and private.running_autograd_node() is None
+        unit.is_pinned |= not unit.calls and (pins or private.running_autograd_node() is None)
         if not unit.marks:
             unit.gather()
     return value
@@ -57,10 +58,12 @@ class _Whole(_LaidOutAsDTensor, nn.Parameter):
 class _Freed(_Whole):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_a_view = getattr(getattr(func, "__self__", None), "__name__", "") in ("data", "T", "mT")
+        is_a_view = getattr(getattr(func, "__self__", None), "__name__", "") in _VIEWS
         with private.without_torch_functions():
             if is_a_view or getattr(func, "__name__", "") not in _OF_THE_FORM:
-                private.tree_map_only(Tensor, gathered, (args, kwargs))
+                private.tree_map_only(
+                    Tensor, lambda each: gathered(each, pins=True), (args, kwargs)
+                )
             return func(*args, **kwargs or {})
 
 
