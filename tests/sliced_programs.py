@@ -249,7 +249,10 @@ class KnownElsewhere(Blocks):
         return torch.optim.SGD(rates)
 
     def hidden(self, model, x):
-        return model.blocks(model.filters(x[:, None]).mean(1)) + self.view.mean()
+        return model.blocks(model.filters(x[:, None]).mean(1))
+
+    def on_step_end(self, model, metrics):
+        self.log("seen", self.view.mean())
 
 
 class Contrastive(Blocks):
