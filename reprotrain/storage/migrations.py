@@ -36,7 +36,7 @@ _ADDED_SETTINGS: dict[str, Plain] = {
         "compile": False,
         "arithmetic": "native",
     },
-    "run": {"loggers": [], "recheck": "auto"},
+    "run": {"loggers": [], "recheck": "auto", "fsdp": False},
     "checkpoint": {"frozen": "always"},
 }
 _TRAINER_SETTINGS = {
