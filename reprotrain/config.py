@@ -102,13 +102,13 @@ class RunConfig:
     device: str = "auto"
     procs: Count | Literal["auto"] = 1
     workers: Annotated[int, Bounds(0)] = 0
-    fsdp: bool = False  # each process holds only slices of the weights, gradients and moments
     allow_drift: bool = False
     log_every: Count | None = None  # steps between plain lines; None is every 10 seconds
     quiet: bool = False
     tensorboard: bool = False
     loggers: tuple[Literal["tensorboard", "mlflow", "wandb"], ...] = ()
     recheck: Literal["auto", "all"] = "auto"
+    fsdp: bool = False  # each process holds only slices of the weights, gradients and moments
 
 
 @dataclass(frozen=True)
