@@ -30,6 +30,7 @@ MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 OPTIMIZER_HOOKS = ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")
 MODULE_INTERNALS = {*vars(nn.Module()), "_compiled_call_impl"} - {"training"}
+_HOLLOW = torch._C._dispatch_key_parse("Fake")  # a key below autograd's, kept for other libraries
 _MKL_BRANCH = 1  # asks MKL which family of kernels it uses
 _INDUCTOR_BY_RULE: dict[str, Any] = {
     "fallback_random": True,  # torch's own generators, which are keyed
@@ -259,6 +260,11 @@ def newest_autograd_node() -> int:
     return int(torch._C._autograd._get_sequence_nr()) - 1
 
 
+def is_newest_output(tensor: Tensor) -> bool:
+    node: Any = tensor.grad_fn
+    return node is not None and node._sequence_nr() == newest_autograd_node()
+
+
 def running_autograd_node() -> int | None:
     """Return the number of the node whose backward pass is running, if any."""
     node = torch._C._current_autograd_node()
@@ -327,25 +333,49 @@ def is_out_of_memory(error: BaseException) -> bool:
 # Slices
 
 
-def new_dtensor(kind: Any, rows: Tensor, mesh: Any, shape: torch.Size) -> Tensor:
+class _Wrapper(Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> bool:
+        return True  # to `set_data`, which asks whether it may
+
+
+def hollow(kind: type[Tensor], shape: torch.Size, like: Tensor) -> Tensor:
+    """Make a tensor without memory, whose operations go to `dispatch_hollow_to`'s function.
+
+    A subclass's `__torch_dispatch__` would do that too. But `.data` does not hand that on, and
+    torch takes other routines for a tensor that has it.
+    """
+    keys, tensor = torch._C.DispatchKeySet(_HOLLOW), Tensor._make_subclass(kind, like.new_empty(0))
+    form: Any = {"dtype": like.dtype, "device": like.device, "_extra_dispatch_keys": keys}
+    set_data(tensor, Tensor._make_wrapper_subclass(_Wrapper, shape, **form))
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def is_hollow(tensor: Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(_HOLLOW)
+
+
+@functools.cache  # which keeps the libraries, and with them what is registered
+def dispatch_hollow_to(call: Callable[..., Any]) -> Any:
+    every, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    every.fallback(call, "Fake")
+    aten.impl("_has_compatible_shallow_copy_type", torch.library.fallthrough_kernel, "Fake")
+    return every, aten  # `set_data` asks the second
+
+
+def set_data(tensor: Tensor, values: Tensor) -> None:
+    """Set `.data`, past a subclass's property."""
+    vars(torch._C.TensorBase)["data"].__set__(tensor, values)
+
+
+def new_dtensor(rows: Tensor, mesh: Any, shape: torch.Size) -> Tensor:
     """Wrap a process's rows where they lie. `from_local` would move them to the mesh's device."""
     from torch.distributed.tensor import DTensor, Shard
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     form = TensorMeta(shape, torch._prims_common.make_contiguous_strides_for(shape), rows.dtype)
-    made: Tensor = (kind or DTensor)(
-        rows, DTensorSpec(mesh, (Shard(0),), form), requires_grad=False
-    )
-    return made
-
-
-def local_tensor(dtensor: Any) -> Any:
-    """Return a DTensor's rows, or None for another tensor."""
-    return getattr(dtensor, "_local_tensor", None)
-
-
-def set_local_tensor(dtensor: Any, rows: Tensor) -> None:
-    dtensor._local_tensor = rows
+    return DTensor(rows, DTensorSpec(mesh, (Shard(0),), form), requires_grad=False)
 
 
 def read_only_these(reader: Any, files: Sequence[Path]) -> None:
@@ -361,6 +391,10 @@ def allow_foreach(*kinds: type) -> None:
 def users_of(tensor: Tensor) -> int:
     """Count the tensors that share a tensor's memory, and a few more."""
     return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def is_sole_user(tensor: Tensor) -> bool:
+    return users_of(tensor) == users_of(torch.empty(1))
 
 
 def gather_on_the_current_stream(unit: Any) -> None:
@@ -380,41 +414,12 @@ def has_memory(tensor: Tensor) -> bool:
     return not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def swap_contents(weight: Tensor, spare: Tensor) -> None:
-    """Exchange two objects' values and gradients. The first keeps its hooks and `requires_grad`."""
-    is_trained = weight.requires_grad
-    torch._C._swap_tensor_impl(weight, spare)
-    weight.requires_grad = is_trained
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-        if (hooks := getattr(weight, name)) is not None:
-            setattr(weight, name, hooks)  # which tells autograd
-
-
-@functools.cache
-def intercept_spectra(call: Callable[..., Any]) -> Any:
-    """Route the three operations that ask whether a tensor is of a subclass, to pick a routine."""
-    library = torch.library.Library("aten", "IMPL")
-    for name in ("linalg_svdvals", "linalg_eigvals", "linalg_eigvalsh"):
-        own = composite_of(getattr(torch.ops.aten, name).default)
-        for key in ("AutogradCPU", "AutogradCUDA"):
-            library.impl(name, functools.partial(call, own), key)
-    return library
-
-
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
 def writes(operation: Any) -> bool:
     return bool(operation._schema.is_mutable)
-
-
-def without_torch_functions() -> Any:
-    return torch._C.DisableTorchFunctionSubclass()
-
-
-def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
-    module._parameters = table
 
 
 def call_layer(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -72,9 +72,9 @@ class Gpu:
 
 def _storage(tensor):
     with torch._C.DisableTorchFunction():
-        return _storage_of(
-            getattr(tensor, "_local_tensor", tensor)
-        )  # a DTensor is where its rows are
+        storage = _storage_of(getattr(tensor, "_local_tensor", tensor))
+        rows = storage.slice.rows if hasattr(storage, "slice") else None
+        return storage if rows is None else _storage_of(rows)  # a slice is where its rows are
 
 
 def _storage_of(tensor):
@@ -235,6 +235,12 @@ def _follow_fsdp(gpu):
     under_the_rules(passes, "_unpack")
     under_the_rules(fsdp.FSDPModule, "unshard")
     under_the_rules(sliced_mesh.Mesh, "whole_of")
+
+    def hollow(*given, make=sliced_mesh.hollow):
+        with torch._C.DisableTorchFunction():  # or it would really be of the label's device
+            return make(*given)
+
+    sliced_mesh.hollow = hollow
     for module in (_fsdp_state, _fsdp_param_group, _fsdp_collectives):
         module._get_device_handle = lambda kind: torch.cpu
 

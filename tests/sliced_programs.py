@@ -127,6 +127,26 @@ def from_parameters(model, x):
     return model.blocks(x) + sum(p.square().mean() for p in others)
 
 
+@torch.jit.script
+def penalty_of(weight):
+    return weight.square().mean()
+
+
+def past_python(model, x):
+    """None of these asks a tensor's class what to do."""
+    weights = [next(block.parameters()) for block in model.blocks]
+    x = model.blocks(x) + penalty_of(weights[0]) + torch.as_tensor(weights[1], dtype=torch.half)
+    return x + torch.autograd.Variable(weights[2]) + next(model.head.parameters()).tolist()[0][0]
+
+
+def binarized(model, x):
+    """Autograd has saved the input itself, and sees the new values."""
+    x = x.clone()
+    result = model.blocks(x * model.blocks[0].gain)
+    x.data = x.data.sign()
+    return result
+
+
 def rounded(model, x):
     weight = model.blocks[0].key.weight.double()
     weight.data.mul_(8).round_().div_(8)
@@ -326,6 +346,16 @@ class Adversarial(Blocks):
         return model.blocks(x + 0.01 * point.grad.sign()) + penalty
 
 
+class Attacked(Blocks):
+    """It differentiates in evaluation, and looks at gradients that it has not cleared."""
+
+    def eval_step(self, model, batch):
+        self.log("left", sum(p.grad is not None for p in model.parameters()))
+        with torch.enable_grad():
+            (loss := self.loss(model, batch)).backward()
+        return loss.detach() + model.blocks[0].gain.grad.norm()
+
+
 def halve(parameter):
     parameter.grad.mul_(0.5)
 
@@ -398,6 +428,9 @@ KEPT = {
     "weights read outside their layers": (hidden(weights_read_outside), {}),
     "weights from parameters()": (hidden(from_parameters), {}),
     "its own backward pass, and hooks on gradients": (Adversarial, {}),
+    "a weight for TorchScript and torch's constructors": (hidden(past_python), {}),
+    "a saved input that gets other values": (hidden(binarized), {}),
+    "gradients in evaluation": (Attacked, {"eval_batch_size": 4}),
     "a cast that is changed": (hidden(rounded), {}),
     "two units' weights in the backward pass": (hidden(hooked), {}),
     "parameters that are known elsewhere": (KnownElsewhere, {}),
@@ -444,11 +477,17 @@ def twice(model, x):
     return recomputed(model, recomputed(model, x, True), True)
 
 
+def reads_a_gradient(model, x):
+    x.register_hook(lambda gradient: gradient * model.blocks[2].gain.grad.norm())
+    return model.blocks(x)
+
+
 REFUSED = {
     "changes blocks.0.key.weight": (with_block(Writing), {}),
     "a view of blocks.0.key.weight is kept": (KeepsAView, {}),
     "the address of table.weight": (ByAddress, {}),
-    "gets two gradients from one shard": (hidden(twice), {}),
+    "grad is read or added to after": (hidden(twice), {}),
+    "blocks.2.gain.grad is read": (hidden(reads_a_gradient), {}),
     "trainer.compile": (Blocks, {"compile": True}),
     "arithmetic=universal": (Blocks, {"arithmetic": "universal"}),
     "the model is compiled": (with_block(lambda: torch.compile(Block())), {}),

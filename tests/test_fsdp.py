@@ -162,6 +162,21 @@ def test_the_units_follow_a_rule_and_another_choice_changes_no_bit():
     assert sliced_outcome("run") == sliced_outcome("plain")
 
 
+def test_a_hook_on_several_gradients_is_called():
+    class Watching(Blocks):
+        def build_optimizer(self, model):
+            def note(gradients):
+                self.log("product", torch.mul(*gradients).sum())
+
+            torch.autograd.graph.register_multi_grad_hook([b.gain for b in model.blocks[::2]], note)
+            return super().build_optimizer(model)
+
+    fit(Watching, "plain")
+    fit(Watching, **SLICED)
+    assert "product" in Path("run/journal.jsonl").read_text()
+    assert sliced_outcome("run") == sliced_outcome("plain")
+
+
 def test_an_error_in_one_process_ends_all_and_a_lone_reader_is_refused():
     class Failing(Blocks):
         def hidden(self, model, x):

@@ -58,27 +58,29 @@ class Gradients:
         return dense if sparse is None else dense + sparse
 
 
+def halves(span: Span) -> tuple[Span, Span]:
+    middle = (span[0] + span[1]) // 2
+    return (span[0], middle), (middle, span[1])
+
+
 def fold(span: Span, node: Callable[[Span], T | None], add: Callable[[T, T], T]) -> T | None:
     """Sum a subtree. `node` gives a span's sum, or None to have its halves asked for."""
     low, high = span
     if (known := node(span)) is not None or high - low <= 1:
         return known
-    middle = (low + high) // 2
-    left, right = fold((low, middle), node, add), fold((middle, high), node, add)
+    left, right = (fold(half, node, add) for half in halves(span))
     if left is None:
         return right
     return left if right is None else add(left, right)
 
 
 def subtrees(span: Span, leaves: range) -> Iterator[Span]:
-    """Yield the largest subtrees that lie within `leaves`: at most two for each level."""
-    low, high = span
-    if leaves.start <= low and high <= leaves.stop:
+    """Yield the largest subtrees that lie within `leaves`: of a run, at most two for each level."""
+    if all(leaf in leaves for leaf in range(*span)):
         yield span
-    elif leaves.start < high and low < leaves.stop and high - low > 1:
-        middle = (low + high) // 2
-        yield from subtrees((low, middle), leaves)
-        yield from subtrees((middle, high), leaves)
+    elif span[1] - span[0] > 1:
+        for half in halves(span):
+            yield from subtrees(half, leaves)
 
 
 class _Outline(NamedTuple):
@@ -108,8 +110,7 @@ class TreeSum:
         def node(span: Span) -> Gradients | None:
             return leaf(span[0]) if span[1] - span[0] == 1 else None
 
-        own = self.group.own_shards(self.root[1])
-        for span in subtrees(self.root, own) if own.step == 1 else [(n, n + 1) for n in own]:
+        for span in subtrees(self.root, self.group.own_shards(self.root[1])):
             if (total := fold(span, node, Gradients.add)) is not None:
                 self.mine[span] = total
         if self.group.size == 1:

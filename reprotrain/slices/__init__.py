@@ -12,6 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..torch_private import is_hollow
+
 _mesh: ContextVar[Any] = ContextVar("mesh", default=None)
 current = _mesh.get  # the `Mesh` in use, or None
 
@@ -41,23 +43,31 @@ def default_units(layer: nn.Module) -> Iterator[nn.Module]:
 
 
 def is_sliced(value: Any) -> bool:
-    return isinstance(value, Tensor) and hasattr(value, "gathered")  # as `tensor.Sliced` has
+    return isinstance(value, Tensor) and is_hollow(value)
+
+
+def slice_of(value: Any) -> Any:
+    """Return the `tensor.Slice` that a sliced tensor stands for, or None."""
+    return value.untyped_storage().slice if is_sliced(value) else None
 
 
 def whole(value: Any) -> Any:
     """Return all of a tensor's rows. All processes must ask together."""
-    return value.gathered() if is_sliced(value) else value
+    if not is_sliced(value):
+        return value
+    with slice_of(value).mesh.whole_results():
+        return value.detach()
 
 
 def own_rows(value: Any) -> Any:
     """Return what this process has of a tensor, which it may read alone."""
-    return value.mesh.own_rows(value) if is_sliced(value) else value
+    return slice_of(value).mesh.own_rows(value) if is_sliced(value) else value
 
 
 def like(parameter: Any, value: Any) -> Any:
     """Slice a tensor that has a sliced parameter's shape."""
     fits = is_sliced(parameter) and type(value) is Tensor and value.shape == parameter.shape
-    return parameter.mesh.cut(value, parameter) if fits else value
+    return slice_of(parameter).mesh.cut(value, slice_of(parameter).origin) if fits else value
 
 
 def whole_results() -> AbstractContextManager[Any]:
@@ -65,9 +75,9 @@ def whole_results() -> AbstractContextManager[Any]:
     return mesh.whole_results() if (mesh := current()) else contextlib.nullcontext()
 
 
-def computing(**options: Any) -> AbstractContextManager[Any]:
+def computing(holds_all: bool = False) -> AbstractContextManager[Any]:
     """Surround a pass over the model which the other processes may not make. See `passes.py`."""
-    return mesh.passes.computing(**options) if (mesh := current()) else contextlib.nullcontext()
+    return mesh.passes.computing(holds_all) if (mesh := current()) else contextlib.nullcontext()
 
 
 def spilling() -> AbstractContextManager[Any]:

@@ -5,7 +5,6 @@ as anything views it, and each process then takes its own rows back.
 """
 
 import contextlib
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,14 +17,12 @@ from torch.optim import optimizer
 from ..determinism.digests import sampled_places
 from ..gpu.transfers import ask_for, sent
 from ..processes.group import Group
-from ..torch_private import allow_foreach, intercept_spectra, local_tensor, new_dtensor, users_of
+from ..torch_private import allow_foreach, dispatch_hollow_to, hollow, users_of
+from . import is_sliced, slice_of
 from .cutting import slice_model
 from .host_memory import Trimmer, spilling
 from .passes import Passes
-from .tensor import Sliced, on_whole_tensors, refusal
-from .units import SlicedParameter
-
-_numbers = itertools.count()
+from .tensor import Slice, Sliced, SlicedParameter, dispatch, refusal
 
 
 class Mesh:
@@ -33,18 +30,14 @@ class Mesh:
 
     def __init__(self, group: Group, device: torch.device) -> None:
         self.group, self.device = group, device
-        name = (f"run {next(_numbers)}",)  # or DTensor's caches would take it for the last run's
         with group.shown() as process_group:
-            self.device_mesh = DeviceMesh.from_group(
-                process_group, device.type, mesh_dim_names=name
-            )
-        vars(self.device_mesh)["owner"] = self
+            self.device_mesh = DeviceMesh.from_group(process_group, device.type)
         self.passes, self.trim = Passes(self), Trimmer()
         self.shapes: set[torch.Size] = set()  # of the parameters that have been sliced
         self._keeping = [True]  # a stack, for `keeps_slices`
         self._wholes: dict[int, tuple[Tensor, Tensor, int]] = {}  # the rows, the whole, its users
         group.errands["whole"] = self._check_all_ask
-        intercept_spectra(on_whole_tensors)
+        dispatch_hollow_to(dispatch)
         allow_foreach(Sliced, SlicedParameter)  # or a GPU's optimizers would take other formulas
 
     def rows(self, count: int, rank: int | None = None) -> slice:
@@ -57,29 +50,30 @@ class Mesh:
         return int(self.rows(len(tensor)).start) * math.prod(tensor.shape[1:])
 
     def sliced(self, rows: Tensor, shape: torch.Size, origin: str) -> Tensor:
-        """Wrap this process's rows. `origin` is the same on all, and names what they come from."""
-        vars(rows)["origin"] = origin
-        return new_dtensor(Sliced, rows, self.device_mesh, shape)
+        """Return a hollow tensor that stands for this process's rows."""
+        tensor = hollow(Sliced, shape, rows)
+        vars(tensor.untyped_storage())["slice"] = Slice(self, rows, origin)
+        return tensor
 
-    def cut(self, whole: Tensor, like: Sliced) -> Tensor:
-        return self.sliced(self.own_rows(whole), whole.shape, like.origin)
+    def cut(self, tensor: Tensor, origin: str) -> Tensor:
+        return self.sliced(self.own_rows(tensor), tensor.shape, origin)
 
     def own_rows(self, tensor: Tensor) -> Tensor:
         """Return a sliced tensor's rows, or a copy of those of a whole one."""
-        own: Tensor | None = local_tensor(tensor)
-        if own is None:
+        if not is_sliced(tensor):
             rows = tensor.detach()[self.rows(len(tensor))]
             return rows.clone(memory_format=torch.contiguous_format)
+        own: Tensor = slice_of(tensor).rows
         if self.has_whole(tensor):
             self._take_back(id(own))
         return own
 
-    def whole_of(self, tensor: Sliced) -> Tensor:
+    def whole_of(self, tensor: Tensor) -> Tensor:
         """Return the whole of a sliced tensor, to be read or written."""
-        own, group = local_tensor(tensor), self.group
+        own, group = slice_of(tensor).rows, self.group
         if not self.has_whole(tensor):
             self.trim()
-            group.ask("whole", (tensor.origin, tensor.dtype))
+            group.ask("whole", (slice_of(tensor).origin, tensor.dtype))
             whole = torch.empty(tensor.shape, dtype=own.dtype, device=self.device)
             pieces = [whole[self.rows(len(whole), rank)] for rank in range(group.size)]
             mine = pieces[group.rank].copy_(own)
@@ -90,7 +84,7 @@ class Mesh:
         return self._wholes[id(own)][1].detach()
 
     def has_whole(self, tensor: Tensor) -> bool:
-        return id(local_tensor(tensor)) in self._wholes
+        return id(slice_of(tensor).rows) in self._wholes
 
     def drop_unviewed(self) -> None:
         for key in [k for k, (_, whole, users) in self._wholes.items() if users_of(whole) <= users]:
@@ -113,7 +107,7 @@ class Mesh:
         """Replace each sliced tensor by those of its elements that the journal's digest reads."""
         pieces = {}
         for number, tensor in enumerate(tensors):
-            if isinstance(tensor, Sliced):
+            if is_sliced(tensor):
                 own = self.own_rows(tensor).view(-1)
                 places = sampled_places(tensor.numel()) - self.start_of(tensor)
                 pieces[number] = own[sent(places[(places >= 0) & (places < len(own))], own.device)]

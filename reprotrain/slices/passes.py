@@ -1,8 +1,8 @@
 """A *pass* is a call of the user's code in which the model computes, forward and perhaps backward.
 
 FSDP gathers a unit as it is called, and again as its output's gradient comes. That misses a weight
-which is read in another way, and torch then crashes. So within a pass, whatever reaches for a
-weight gathers it: a layer's attribute, a function, or autograd for what it has saved.
+which is read in another way. So within a pass, any operation on a hollow weight gathers its unit,
+and so does autograd for a view that it has saved.
 FSDP's collectives would hang once two shards take different paths, so each gather is an errand.
 """
 
@@ -18,11 +18,12 @@ import torch
 from torch import Tensor
 
 from .. import torch_private as private
-from .sums import Gradient, SlicedSums
-from .tensor import refusal
-from .units import Unit, gathered, unit_of
+from . import slice_of
+from .sums import SlicedSums
+from .tensor import gathered, refusal, unit_of
+from .units import Unit
 
-Receive = Callable[[list[Gradient]], object]
+Receive = Callable[[Unit, dict[int, Tensor]], object]
 
 
 class Passes:
@@ -33,34 +34,30 @@ class Passes:
         self.is_under_way = False
         self.is_wary = True  # of writes in a forward pass, even where it takes a wait to see them
         self.receive: Receive | None = None  # until there is one, gradients stay where they are
+        self._handed_over: list[Tensor] = []  # the weights whose gradient has gone
         self._filling: Tensor | None = None
         mesh.group.errands["unit"] = self._exchange
-        warnings.filterwarnings("ignore", "FSDP2-wrapped.* a view")  # `_unpack` answers for that
 
     @contextlib.contextmanager
-    def computing(self, leaves_gradients: bool = False, holds_all: bool = False) -> Iterator[None]:
+    def computing(self, holds_all: bool) -> Iterator[None]:
         """Make a pass. `holds_all` frees no unit, for `torch.func`, which allows no `_pack`."""
         self.check_none_is_viewed()
+        warnings.filterwarnings("ignore", "FSDP2-wrapped.* a view")  # `_unpack` answers for that
         units, graphs = [*self.units.values()], private.graphs_compiled()
-        self.is_under_way = True
-        for unit in units:
-            unit.change_form()
-            unit.is_pinned = holds_all
         hooks = torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
+        self.is_under_way = True
         try:
+            for unit in units if holds_all else ():
+                gathered(unit.weights[0])
             with contextlib.nullcontext() if holds_all else hooks:
                 yield
-            for unit in units:
-                unit.is_pinned = False
-                unit.release()
-                unit.hand_over()
+            self._release_all()
+            self._hand_over_all()
         finally:
             self.is_under_way, self.receive = False, None
             for unit in units:
-                for weight in () if leaves_gradients else unit.weights:
-                    weight.grad = None
-                unit.change_form()
                 unit.is_pinned = False
+                unit.fill(unit.slices)
         if private.graphs_compiled() != graphs:
             raise refusal("a part of the model is compiled", "Do without torch.compile")
 
@@ -68,7 +65,22 @@ class Passes:
         """Pass on each unit's gradients as a backward pass leaves it. One that has some waits."""
         self.receive = receive
         for unit in self.units.values():
-            unit.is_pinned |= any(weight.grad is not None for weight in unit.weights)
+            unit.is_pinned |= bool(unit.gradients())
+
+    def hand_over(self, unit: Unit) -> None:
+        """Leave a hollow tensor in each gradient's place, which refuses whatever reads it."""
+        if self.receive is not None and (gradients := unit.gradients()):
+            for place, gradient in gradients.items():
+                self._handed_over.append(weight := unit.weights[place])
+                weight.grad = self.mesh.sliced(gradient, weight.shape, f"{unit.names[place]}.grad")
+                slice_of(weight.grad).rows = None
+            self.receive(unit, gradients)
+
+    def _hand_over_all(self) -> None:
+        for unit in self.units.values():
+            self.hand_over(unit)
+        while self._handed_over:
+            self._handed_over.pop().grad = None
 
     def differentiate(
         self, score: Tensor, parameters: Sequence[Tensor], keeps: bool, take: Callable[..., Any]
@@ -76,18 +88,15 @@ class Passes:
         """Hand `take` each parameter's index and gradient. `autograd.grad` would hold them all."""
         places = {id(parameter): index for index, parameter in enumerate(parameters)}
 
-        def receive(gradients: list[Gradient]) -> None:
-            for unit, place, value in gradients:
-                rows = self.mesh.sliced(self.mesh.own_rows(value), value.shape, unit.names[place])
-                take(places[id(unit.weights[place])], rows)
+        def receive(unit: Unit, gradients: dict[int, Tensor]) -> None:
+            for place, value in gradients.items():
+                take(places[id(unit.weights[place])], self.mesh.cut(value, unit.names[place]))
 
         for parameter in parameters:
             parameter.grad = None
         self.hand_gradients_to(receive)
-        with private.without_torch_functions():  # which would gather them all
-            torch.autograd.backward(score, retain_graph=keeps, inputs=parameters)
-        for unit in self.units.values():
-            unit.hand_over()
+        torch.autograd.backward(score, retain_graph=keeps, inputs=parameters)
+        self._hand_over_all()
         for index, parameter in enumerate(parameters):
             if parameter.grad is not None:
                 take(index, parameter.grad)
@@ -100,19 +109,25 @@ class Passes:
 
     def check_none_is_viewed(self) -> None:
         """Refuse a view of a whole weight that outlives its pass, and would not be updated."""
-        for unit in [each for each in self.units.values() if each.marks]:
-            if unit.viewed():
-                gc.collect()
-            if names := unit.viewed():
-                raise refusal(f"a view of {names[0]} is kept after a forward pass", "Clone it")
-            unit.release()
+        if names := self._release_all():
+            raise refusal(f"a view of {names[0]} is kept after a forward pass", "Clone it")
 
-    def gather(self, unit: Unit, output: Tensor) -> None:
+    def _release_all(self) -> list[str]:
+        """Free the units that are still gathered, and name the weights that prevent it."""
+        units = [unit for unit in self.units.values() if unit.marks]
+        if any(unit.viewed() for unit in units):
+            gc.collect()
+        for unit in units:
+            unit.is_pinned = False
+            unit.release()
+        return [name for unit in units for name in unit.viewed()]
+
+    def gather(self, unit: Unit, output_tensor: Tensor, **_: Any) -> None:
         """Fill FSDP's buffer, which has a row for each process, with its padded slices."""
         for other in self.units.values():
             other.release()
         self.mesh.trim()
-        self._filling = output.view(torch.uint8).view(self.mesh.group.size, -1)
+        self._filling = output_tensor.view(torch.uint8).view(self.mesh.group.size, -1)
         self.mesh.group.ask("unit", unit.number)
 
     def _exchange(self, asked: dict[int, int]) -> None:
@@ -134,7 +149,9 @@ def _pack(tensor: Tensor) -> Any:
     is_as_it_lies = source.is_contiguous() and source.dtype == tensor.dtype and not tensor.is_conj()
     if id(weight) in unit_of and is_as_it_lies and _is_unchanged(source, weight):
         return weight, tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
-    return tensor.detach(), private.times_written(tensor), None
+    # As autograd does, keep an input itself. An output would keep the node that keeps it.
+    kept = tensor.detach() if private.is_newest_output(tensor) else tensor
+    return kept, private.times_written(tensor), None
 
 
 def _is_unchanged(cast: Tensor, weight: Tensor) -> bool:
@@ -143,13 +160,13 @@ def _is_unchanged(cast: Tensor, weight: Tensor) -> bool:
         return cast is weight
     if not cast.is_cpu:
         return torch.is_autocast_enabled() and not private.times_written(cast)
-    return torch.equal(cast, gathered(weight).detach().to(cast.dtype))
+    return torch.equal(cast, weight.detach().to(cast.dtype))
 
 
 def _unpack(saved: Any) -> Tensor:
     tensor, detail, geometry = saved
     if geometry is not None:
-        return gathered(tensor).detach().to(detail).as_strided(*geometry)  # type: ignore[no-any-return]
+        return gathered(tensor, pins=False).detach().to(detail).as_strided(*geometry)  # type: ignore[no-any-return]
     if private.times_written(tensor) != detail:  # autograd leaves this check to the hooks
         raise RuntimeError("A tensor that the backward pass needs has been modified in place.")
     return tensor  # type: ignore[no-any-return]

@@ -6,82 +6,68 @@ holds O(log shards) slices of a gradient.
 """
 
 import collections
-from typing import Any, NamedTuple
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..determinism.tree_sum import Span, fold
+from ..determinism.tree_sum import Span, fold, halves
 from .tensor import refusal
-
-
-class Gradient(NamedTuple):
-    """Holds one pass's whole gradient for a unit's parameter."""
-
-    unit: Any
-    place: int
-    value: Tensor
+from .units import Unit
 
 
 class SlicedSums:
     def __init__(self, mesh: Any) -> None:
         self.mesh = mesh
-        self.sums: dict[Any, dict[Span, Tensor]] = collections.defaultdict(dict)
-        self._sending: list[Gradient] = []
-        self._sent: set[tuple[int, tuple[int, int]]] = set()
+        # By a unit and a weight's place in it, the subtrees that are complete.
+        self.sums: dict[tuple[Unit, int], dict[Span, Tensor]] = collections.defaultdict(dict)
+        self._sending: dict[int, Tensor] = {}
         mesh.group.errands["gradients"] = self._exchange
 
-    def add(self, gradients: list[Gradient], shard: int, shards: int, is_shared: bool) -> None:
+    def add(
+        self, shard: int, shards: int, is_shared: bool, unit: Unit, gradients: dict[int, Tensor]
+    ) -> None:
         """Send each process its rows of a shard's gradients, unless each has computed them."""
-        keys = [(unit.number, place) for unit, place, _ in gradients]
-        for (unit, place, value), key in zip(gradients, keys, strict=True):
+        for place, value in gradients.items():
             if value.is_sparse:
                 cure = "Use an nn.Embedding with sparse=True, which stays whole"
                 raise refusal(f"{unit.names[place]} gets a sparse gradient", cure)
-            if (shard, key) in self._sent:
-                cure = "Checkpoint with use_reentrant=False"
-                raise refusal(f"{unit.names[place]} gets two gradients from one shard", cure)
-            self._sent.add((shard, key))
             if not is_shared:
-                _insert(
-                    self.sums[unit.weights[place]], (0, shards), shard, self.mesh.own_rows(value)
-                )
+                _insert(self.sums[unit, place], (0, shards), shard, self.mesh.own_rows(value))
         if is_shared:
             self._sending = gradients
-            self.mesh.group.ask("gradients", (shard, shards, keys))
+            self.mesh.group.ask("gradients", (shard, shards, unit.number, [*gradients]))
 
     def finish(self, shards: int) -> None:
         """Leave the sums on the parameters, once all processes have added their shards."""
-        for parameter, sums in self.sums.items():
-            total = fold((0, shards), sums.get, Tensor.add_)
-            parameter.grad = self.mesh.sliced(total, parameter.shape, f"{parameter.origin}.grad")
+        for (unit, place), sums in self.sums.items():
+            total, weight = fold((0, shards), sums.get, Tensor.add_), unit.weights[place]
+            weight.grad = self.mesh.sliced(total, weight.shape, f"{unit.names[place]}.grad")
         self.sums.clear()
-        self._sent.clear()
 
-    def _exchange(self, asked: dict[int, tuple[int, int, list[tuple[int, int]]]]) -> None:
+    def _exchange(self, asked: dict[int, tuple[int, int, int, list[int]]]) -> None:
         mesh, group, leaves, receives = self.mesh, self.mesh.group, [], []
-        values, self._sending = [each.value.contiguous() for each in self._sending], []
-        for rank, (shard, shards, places) in asked.items():
-            for index, (unit, place) in enumerate(places):
-                parameter = mesh.passes.units[unit].weights[place]
+        own, self._sending = {n: each.contiguous() for n, each in self._sending.items()}, {}
+        for rank, (shard, shards, number, places) in asked.items():
+            unit = mesh.passes.units[number]
+            for place in places:
                 if rank == group.rank:
-                    leaf = mesh.own_rows(values[index])
+                    leaf = mesh.own_rows(own[place])
                 else:
-                    leaf = mesh.own_rows(parameter).new_empty(mesh.own_rows(parameter).shape)
+                    leaf = torch.empty_like(mesh.own_rows(unit.slices[place]))
                     receives.append((leaf, rank))
-                leaves.append((self.sums[parameter], (0, shards), shard, leaf))
-        group.transfer(
-            [(v[mesh.rows(len(v), p)], p) for v in values for p in group.peers], receives
-        )
+                leaves.append((self.sums[unit, place], (0, shards), shard, leaf))
+        sends = [(each[mesh.rows(len(each), p)], p) for each in own.values() for p in group.peers]
+        group.transfer(sends, receives)
         for each in leaves:
             _insert(*each)
 
 
 def _insert(sums: dict[Span, Tensor], span: Span, shard: int, leaf: Tensor) -> None:
-    low, high = span
-    if high - low == 1:
+    if span == (shard, shard + 1):
         sums[span] = leaf
         return
-    left, right = (low, middle := (low + high) // 2), (middle, high)
-    _insert(sums, left if shard < middle else right, shard, leaf)
+    left, right = halves(span)
+    _insert(sums, left if shard < left[1] else right, shard, leaf)
     if left in sums and right in sums:
         sums[span] = sums.pop(left).add_(sums.pop(right))

@@ -1,59 +1,46 @@
-"""A DTensor whose every operation gives the whole tensor's bits.
+"""A sliced tensor is *hollow*: it has the whole tensor's shape and no memory, and each operation on
+it comes to `dispatch`, be it from Python, TorchScript or autograd.
 
-DTensor adds a norm up slice by slice, and even Adam's kernel rounds a tensor's last few elements in
-another way than the rest. Here there is one rule. An operation on each element by itself is given
-the slice, padded so that each element has its place within the kernel's blocks. Any other is given
-the whole tensors, for as long as it takes.
+DTensor's operators add a norm up slice by slice, and even Adam's kernel rounds a tensor's last few
+elements in another way than the rest. Here there is one rule. An operation on each element by
+itself is given the slice, padded so that each element has its place within the kernel's blocks. Any
+other is given the whole tensors, for as long as it takes.
 """
 
-from collections.abc import Callable
+import weakref
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from ..errors import ReprotrainError
 from ..gpu.transfers import is_dense
-from ..torch_private import local_tensor, set_local_tensor, tree_leaves, tree_map_only, writes
+from ..torch_private import tree_leaves, tree_map_only, writes
+from . import is_sliced, slice_of, whole
 
 _BLOCK = 128  # elements; no kernel takes more at a time
 _UNROUNDED = "copy_ clone _to_copy fill_ zero_ zeros_like ones_like full_like empty_like".split()
 _NOT_LOCAL = {torch.Tag.nondeterministic_seeded, torch.Tag.data_dependent_output}
+unit_of = weakref.WeakValueDictionary[int, Any]()  # by a weight's id. Its layer keeps a unit alive
 
 
-def _of_the_whole(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(self.gathered(), name)(*args, **kwargs)
+@dataclass
+class Slice:
+    mesh: Any
+    rows: Tensor | None  # None for a gradient that has been sent on
+    origin: str  # names what it comes from, and is the same on all processes
 
 
-class Sliced(DTensor):
-    @property
-    def mesh(self) -> Any:
-        return vars(self.device_mesh)["owner"]
+class Sliced(Tensor):
+    """Answers the few calls that would reach for a tensor's memory without an operation."""
 
-    @property
-    def origin(self) -> str:
-        return str(vars(local_tensor(self))["origin"])
+    __torch_function__ = nn.Parameter.__torch_function__  # none, or torch takes other routines
 
-    def gathered(self) -> Tensor:
-        with self.mesh.whole_results():
-            return self.detach()
-
-    numpy, tolist, __reduce_ex__ = map(_of_the_whole, ["numpy", "tolist", "__reduce_ex__"])
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"a slice of {self.origin} {[*self.shape]}, whose .data has all values"
-
-    def data_ptr(self) -> int:
-        raise refusal(f"the address of {self.origin} is asked for", "Tell weights apart by id()")
-
-    def __deepcopy__(self: Tensor, memo: Any) -> Tensor:
-        copy = self.detach().clone()
-        return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
-
-    @property
-    def __tensor_flatten__(self) -> Any:
-        raise AttributeError  # with it, `model.to` would replace a parameter that is in use
+    def detach(self) -> Tensor:
+        result = super().detach()
+        result.__class__ = Sliced if is_sliced(result) else Tensor
+        return result
 
     @property
     def data(self) -> Tensor:
@@ -61,44 +48,91 @@ class Sliced(DTensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        if value is self:
+            return
+        if (unit := unit_of.get(id(self))) and unit.passes.is_under_way:
+            raise written_in_a_pass(unit.names[[*map(id, unit.weights)].index(id(self))])
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             raise refusal("a parameter gets another shape, type or device", "Do so in build_model")
-        if not (self.mesh.has_whole(self) and value.is_set_to(self.mesh.whole_of(self))):  # as `+=`
-            set_local_tensor(self, local_tensor(self.mesh.cut(value, self)))
+        mesh = slice_of(self).mesh
+        if not (mesh.has_whole(self) and value.is_set_to(mesh.whole_of(self))):  # as after `+=`
+            slice_of(self).rows = mesh.own_rows(value)
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return _compute(func, args, kwargs or {})
+    def data_ptr(self) -> int:
+        if is_sliced(gathered(self)):
+            origin = slice_of(self).origin
+            raise refusal(f"the address of {origin} is asked for", "Tell weights apart by id()")
+        return super().data_ptr()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return whole(self).detach().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return whole(self).detach().tolist()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"a slice of a tensor of shape {[*self.shape]}, whose .data has all values"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._with_values(whole(self).detach()).__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self._with_values(self.detach().clone())
+
+    def _with_values(self, values: Tensor) -> Tensor:
+        is_parameter = isinstance(self, nn.Parameter)
+        return nn.Parameter(values, self.requires_grad) if is_parameter else values
 
 
-def on_whole_tensors(operation: Any, matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Call a composite operation that would take another routine for any subclass of `Tensor`."""
-    if isinstance(matrix, Sliced) and not (matrix.requires_grad and torch.is_grad_enabled()):
-        matrix = matrix.gathered()
-    return operation(matrix, *args, **kwargs)
+class SlicedParameter(Sliced, nn.Parameter):
+    """Is the user's own object. It is hollow except while its unit is gathered."""
 
 
 def refusal(fault: str, cure: str) -> ReprotrainError:
     return ReprotrainError(f"run.fsdp cannot keep the bits if {fault}. {cure}, or turn it off.")
 
 
-def _compute(operation: Any, args: Any, kwargs: Any) -> Any:
-    name = operation.overloadpacket.__name__
-    if name.startswith(("_foreach_", "_fused_")) and len(args[0]) > 1:  # one tensor at a time
-        calls = (
+def written_in_a_pass(name: str) -> ReprotrainError:
+    cure = "Change it in a hook, or change a copy.deepcopy; or self.register its layer"
+    return refusal(f"a forward pass or on_finish changes {name}", cure)
+
+
+def gathered(tensor: Any, pins: bool = True) -> Any:
+    """Within a pass, give a weight its values. Read outside its unit's call, it keeps them."""
+    if (unit := unit_of.get(id(tensor))) and unit.passes.is_under_way:
+        unit.is_pinned |= pins and not unit.calls
+        unit.gather()
+    return tensor
+
+
+def dispatch(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+    operands = [gathered(t) for t in tree_leaves([args, kwargs]) if isinstance(t, Tensor)]
+    for each in filter(None, map(slice_of, operands)):
+        if each.rows is None:
+            raise refusal(
+                f"{each.origin} is read or added to after the backward pass has left its unit",
+                "Read gradients in update or a hook, and checkpoint with use_reentrant=False",
+            )
+    if not any(map(is_sliced, operands)):
+        return operation(*args, **kwargs)
+    if _name(operation).startswith(("_foreach_", "_fused_")) and len(args[0]) > 1:
+        calls = (  # of one tensor each
             [a[n : n + 1] if type(a) is list else a for a in args] for n in range(len(args[0]))
         )
         results = [operation(*each, **kwargs) for each in calls]
         return None if results[0] is None else [result for [result] in results]
+    return _compute(operation, args, kwargs, [t for t in operands if t.dim()])
+
+
+def _compute(operation: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
     if torch.Tag.inplace_view in operation.tags:
-        raise refusal(f"{name} reshapes a parameter in place", "Do so in build_model")
-    operands = [t for t in tree_leaves([args, kwargs]) if isinstance(t, Tensor) and t.dim()]
-    first = next(t for t in operands if isinstance(t, Sliced))
-    mesh = first.mesh
+        raise refusal(f"{_name(operation)} reshapes a parameter in place", "Do so in build_model")
+    first = next(filter(is_sliced, operands))
+    mesh, origin = slice_of(first).mesh, slice_of(first).origin
     mesh.drop_unviewed()
-    if mesh.keeps_slices and name in ("detach", "alias"):
-        return mesh.sliced(local_tensor(first), first.shape, first.origin)
-    are_alike = all(isinstance(t, Sliced) and t.shape == first.shape for t in operands)
+    if mesh.keeps_slices and _name(operation) in ("detach", "alias"):
+        return mesh.cut(first, origin)
+    are_alike = all(is_sliced(t) and t.shape == first.shape for t in operands)
     may_stay = are_alike and (mesh.keeps_slices or writes(operation))
     if may_stay and _is_elementwise(operation, first) and not any(map(mesh.has_whole, operands)):
         return _on_slices(operation, args, kwargs, first)
@@ -106,14 +140,18 @@ def _compute(operation: Any, args: Any, kwargs: Any) -> Any:
     def finished(result: Tensor) -> Tensor:
         is_new = not (operation.is_view or writes(operation)) and is_dense(result)
         fits = is_new and result.shape == first.shape and result.is_contiguous()
-        return mesh.cut(result, first) if may_stay and fits else result
+        return mesh.cut(result, origin) if may_stay and fits else result
 
-    args, kwargs = tree_map_only(Sliced, mesh.whole_of, (args, kwargs))
+    args, kwargs = tree_map_only(is_sliced, mesh.whole_of, (args, kwargs))
     return tree_map_only(Tensor, finished, operation(*args, **kwargs))
 
 
+def _name(operation: Any) -> str:
+    return str(operation.overloadpacket.__name__)
+
+
 def _is_elementwise(operation: Any, first: Tensor) -> bool:
-    name = operation.overloadpacket.__name__
+    name = _name(operation)
     if name in _UNROUNDED:
         return True
     if name.startswith("_foreach_"):
@@ -124,27 +162,26 @@ def _is_elementwise(operation: Any, first: Tensor) -> bool:
     return is_so and has_one_tail and _NOT_LOCAL.isdisjoint(operation.tags)
 
 
-def _on_slices(operation: Any, args: Any, kwargs: Any, first: Sliced) -> Any:
-    mesh, own = first.mesh, local_tensor(first)
-    start, size = mesh.start_of(first), own.numel()
+def _on_slices(operation: Any, args: Any, kwargs: Any, first: Tensor) -> Any:
+    own = slice_of(first)
+    start, size = own.mesh.start_of(first), own.rows.numel()
     before, after = start % _BLOCK, min(-(start + size) % _BLOCK, first.numel() - start - size)
-    is_ragged = bool(before or after) and operation.overloadpacket.__name__ not in _UNROUNDED
+    is_ragged = bool(before or after) and _name(operation) not in _UNROUNDED
     pairs = []
 
-    def padded(tensor: Sliced) -> Tensor:
-        rows = local_tensor(tensor)
-        pairs.append(
-            (rows, nn.functional.pad(rows.view(-1), (before, after)) if is_ragged else rows)
-        )
-        return pairs[-1][1]
+    def padded(tensor: Tensor) -> Tensor:
+        rows = slice_of(tensor).rows
+        given: Tensor = nn.functional.pad(rows.view(-1), (before, after)) if is_ragged else rows
+        pairs.append((rows, given))
+        return given
 
     def trimmed(result: Tensor) -> Tensor:
-        return result[before : before + size].view(own.shape).clone() if is_ragged else result
+        return result[before : before + size].view(own.rows.shape).clone() if is_ragged else result
 
-    args, kwargs = tree_map_only(Sliced, padded, (args, kwargs))
+    args, kwargs = tree_map_only(is_sliced, padded, (args, kwargs))
     results = operation(*args, **kwargs)
     for rows, each in pairs if is_ragged and writes(operation) else ():
         rows.copy_(trimmed(each))
     return tree_map_only(
-        Tensor, lambda t: mesh.sliced(trimmed(t), first.shape, first.origin), results
+        Tensor, lambda t: own.mesh.sliced(trimmed(t), first.shape, own.origin), results
     )

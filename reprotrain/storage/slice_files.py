@@ -30,7 +30,7 @@ def write_slices(path: Path, tensors: Mapping[str, Any]) -> str:
         rows = slices.own_rows(tensor).cpu()
         rows = rows.clone() if rows.data_ptr() in seen else rows  # safetensors takes no ties
         seen.add(rows.data_ptr())
-        plain[name] = new_dtensor(None, rows, tensor.device_mesh, tensor.shape)
+        plain[name] = new_dtensor(rows, slices.slice_of(tensor).mesh.device_mesh, tensor.shape)
     with writing(path), _alone():
         writer = dcp.HuggingFaceStorageWriter(str(scratch), save_distributed=True)
         dcp.save(plain, storage_writer=writer, no_dist=True)
@@ -61,7 +61,7 @@ def read_slices(files: Sequence[Path], mesh: Any) -> dict[str, Tensor]:
         tensors[name] = torch.empty(each.size, dtype=each.properties.dtype)
         if mesh and each.size in mesh.shapes:
             rows = torch.empty_like(tensors[name][mesh.rows(each.size[0])])
-            tensors[name] = new_dtensor(None, rows, mesh.device_mesh, each.size)
+            tensors[name] = new_dtensor(rows, mesh.device_mesh, each.size)
     with _alone():
         dcp.load(tensors, storage_reader=reader, no_dist=True)
     return {

@@ -221,11 +221,13 @@ def _build_model(trainer: TrainerProtocol, progress: Progress) -> nn.Module:
         raise ReprotrainError(
             "The model has lazy parameters. Run a batch through it in build_model()."
         )
-    if any(p.requires_grad and id(p) in _in_use for p in model.parameters()):
+    trained = {id(p): p for p in model.parameters() if p.requires_grad}
+    if any(key in _in_use for key in trained):
         raise ReprotrainError(
             "build_model() returned parameters that it has returned before. "
             "It must build a new model each time; copy.deepcopy one that you were given."
         )
+    _in_use.update(trained)
     made = {name: each for name, each in vars(trainer).items() if before.get(name) is not each}
     del before  # which may hold the last task's model
     with slices.spilling():
@@ -233,10 +235,8 @@ def _build_model(trainer: TrainerProtocol, progress: Progress) -> nn.Module:
     free_unused(trainer.device)
     if mesh := slices.current():
         whole = {*older, *(id(t) for each in registry.values() for t in tensors_of(each.target))}
-        mesh.slice_model(model, trainer.fsdp_units(model), whole, made.values())
-    else:
-        model = model.to(trainer.device)
-    _in_use.update({id(p): p for p in model.parameters() if p.requires_grad})
+        mesh.slice_model(model, trainer.fsdp_units(model), whole)
+    model = model.to(trainer.device)
     start_training(model)
     model.zero_grad()
     return model

@@ -8,7 +8,7 @@ while none changes anything. State that is carried from batch to batch makes eac
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -94,13 +94,16 @@ def _one_pass(
         state.evaluating(),
         state.in_eval_mode() as declared,
         torch.set_grad_enabled(takes_derivatives),
+        _gradients_put_aside(parameters := state.parameters()),
     ):
-        weights = WeightsDigest(p for p in state.parameters() if not slices.is_sliced(p))
+        weights = WeightsDigest(p for p in parameters if not slices.is_sliced(p))
         traces, metrics = Traces(state), None
         before = weights() if is_shared else None
 
         def compute(number: int) -> _Evaluated | None:
             count(number)
+            for parameter in parameters:
+                parameter.grad = None
             return _evaluate_batch(state, examples, batches[number], number, task)
 
         def has_changed() -> bool:
@@ -127,6 +130,17 @@ def _one_pass(
         finally:
             traces.put_back(keeps_results=metrics is not None)
     return with_derived(state, metrics, task)
+
+
+@contextlib.contextmanager
+def _gradients_put_aside(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    """No batch may see another's gradient, or the last step's, which a resumed run has not."""
+    gradients = [parameter.grad for parameter in parameters]
+    try:
+        yield
+    finally:
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
 
 
 def _in_order(compute: _Compute, count: int, group: Group) -> list[_Evaluated]:

@@ -211,7 +211,7 @@ class Backward:
                 if self.mesh:
                     place = shard.number, self.config.shards, self.group.size > 1
                     passes = self.mesh.passes
-                    passes.hand_gradients_to(lambda found: passes.sums.add(found, *place))
+                    passes.hand_gradients_to(functools.partial(passes.sums.add, *place))
                 yield loss, logged
         except Exception as error:
             where = f"step {state.progress.step + 1}, {phase.name and phase.name + ', '}"
@@ -303,7 +303,7 @@ class Backward:
         examples = max(len(argument) if argument.dim() else 1 for argument in arguments)
         with (
             self.state.calling("compute", key, examples=examples, variant=variant) as logged,
-            slices.computing(leaves_gradients=True),
+            slices.computing(),
         ):
             with self.autocast():
                 loss = function(*arguments)
