@@ -427,6 +427,10 @@ def call_layer(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
 
+def is_tracing() -> bool:
+    return torch._C._is_tracing() or torch.compiler.is_exporting()
+
+
 def is_compiled(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or COMPILED_CHILD in module._modules
 

@@ -236,7 +236,7 @@ class Encoder(Blocks):
 
 
 class PartlyWhole(Blocks):
-    """An RNN, a sparse table, and a weight that the trainer holds too."""
+    """An RNN and a sparse table. A weight that the trainer holds too is sliced."""
 
     def build_model(self):
         model = Network()
@@ -311,7 +311,8 @@ class Meddling(Blocks):
             model.table.weight[self.step].zero_()
             model.blocks[0].key.weight.view(-1)[::7] *= 0.9
             model.blocks[1].key.weight.data.clamp_(-0.1, 0.1)
-            nn.init.normal_(model.blocks[2].gain, 1.0, 0.01)
+            nn.init.trunc_normal_(model.blocks[2].gain, 1.0, 0.01)
+            model.head.bias.add_(model.head.bias.new_tensor(0.01) * model.head.bias.new([0.5]))
         alias = model.head.bias.data
         model.head.bias.data += 0.01
         alias.mul_(0.9)
@@ -473,6 +474,12 @@ class ByAddress(Blocks):
         self.log("weights", len({p.data_ptr() for p in model.parameters()}))
 
 
+class Traced(Blocks):
+    def on_epoch_start(self, model):
+        torch.jit.trace(copy.deepcopy(model.head), torch.ones(WIDTH))
+        torch.jit.trace(model.blocks[0], torch.ones(1, WIDTH))
+
+
 def twice(model, x):
     return recomputed(model, recomputed(model, x, True), True)
 
@@ -488,6 +495,7 @@ REFUSED = {
     "the address of table.weight": (ByAddress, {}),
     "grad is read or added to after": (hidden(twice), {}),
     "blocks.2.gain.grad is read": (hidden(reads_a_gradient), {}),
+    "the live model is traced": (Traced, {}),
     "trainer.compile": (Blocks, {"compile": True}),
     "arithmetic=universal": (Blocks, {"arithmetic": "universal"}),
     "the model is compiled": (with_block(lambda: torch.compile(Block())), {}),

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from processes import Child
 from torch import nn
 
 import reprotrain
@@ -130,6 +131,28 @@ def test_each_of_those_names_still_does_its_job():
     with pytest.raises(RuntimeError) as caught:
         torch.empty(1 << 60, dtype=torch.uint8)
     assert torch_private.is_out_of_memory(caught.value)
+
+
+def test_a_hollow_tensor_hands_on_each_operation_until_it_gets_values():
+    def check():
+        weight, values, seen = nn.Parameter(torch.ones(2)), torch.tensor([3.0, 4.0]), []
+
+        def fill(operation, *args, **kwargs):
+            seen.append((str(operation), torch_private.writes(operation)))
+            torch_private.set_data(weight, values)
+            return operation(*args, **kwargs)
+
+        torch_private.dispatch_hollow_to(fill)
+        torch_private.set_data(weight, torch_private.hollow(torch.Tensor, weight.shape, values))
+        assert torch_private.is_hollow(weight) and torch_private.is_sole_user(values)
+        with pytest.raises(RuntimeError, match="data pointer"):
+            weight.data_ptr()
+        total = weight.sum()
+        assert total == 7 and torch_private.is_newest_output(total)
+        assert seen == [("aten.sum.default", False)]
+        assert not (torch_private.is_hollow(weight) or torch_private.is_sole_user(values))
+
+    Child(check).ok()  # since the function stays registered
 
 
 @pytest.mark.filterwarnings("error")

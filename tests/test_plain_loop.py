@@ -562,6 +562,21 @@ def test_a_scripts_own_process_group_shows_in_its_loop_and_in_no_method():
         child.ok()
 
 
+@pytest.mark.parametrize("procs", [1, 2])
+def test_an_evaluations_gradient_begins_at_none_and_adds_up_over_its_batches(procs):
+    def eval_step(self, model, batch):
+        with torch.enable_grad():
+            model(batch[0]).sum().backward()
+        return model[2].bias.grad
+
+    def score(self, outputs):
+        return {"loss": float(outputs[-1])}
+
+    program = fixed_with(eval_step=eval_step, score=score)
+    Child(program(eval_batch_size=5, shards=2, procs=procs).fit).ok()
+    assert result_of("run")["metrics"]["valid"]["loss"] == 20  # one for each example
+
+
 def test_results_of_an_evaluation_stay():
     class Keeping(Fixed):
         def on_epoch_start(self, model):

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..gpu.transfers import fetched
 
 _WHOLE = 1 << 16  # elements up to which `WeightsDigest` reads all of a tensor
+_PIECES, _READ = 64, 256  # of a larger one it reads so many elements at each equal piece's start
 _SCALARS = (str, bytes, int, float, complex)
 _ARRAYS = (np.ndarray, np.generic)
 _SEQUENCES = (list, tuple, range)
@@ -72,13 +73,12 @@ def sampled_places(size: int) -> Tensor:
     """Say which elements `WeightsDigest` reads, in its order."""
     if size <= _WHOLE:
         return torch.arange(size)
-    return (torch.arange(64)[:, None] * (size // 64) + torch.arange(256)).flatten()
+    return (torch.arange(_PIECES)[:, None] * (size // _PIECES) + torch.arange(_READ)).flatten()
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """Return the first 256 elements of each of 64 equal slices."""
     flat = tensor.detach().reshape(-1)
-    return flat[: len(flat) - len(flat) % 64].view(64, -1)[:, :256]
+    return flat[: len(flat) - len(flat) % _PIECES].view(_PIECES, -1)[:, :_READ]
 
 
 def _feed(hasher: xxhash.xxh3_64, value: Any, within: tuple[int, ...]) -> None:

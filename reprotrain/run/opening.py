@@ -24,7 +24,6 @@ from ..state.state import State
 from ..storage.checkpoint import Checkpoint
 from ..storage.differences import changes_between, listed
 from ..storage.folder import InUse, RunFolder
-from ..storage.journal import Divergence
 from ..storage.manifest import Manifest
 from ..storage.rows import is_ignored, is_opaque
 from . import changes
@@ -141,7 +140,7 @@ def _reopen(
         elif platform and is_short and not (manifest.drift or rule.allow_drift):
             rows = platform
         elif platform and not lost_in(newest, trainer):  # or those steps are replayed anyway
-            divergence = _by_all(_check_last_steps, description, folder, manifest, newest)
+            divergence = _by_all(check_last_steps, description, folder, manifest, newest)
             rows = [*platform, f"and so does {divergence}"] if divergence else []
 
     is_cheap = is_short or (is_finished and rule.dir is None)
@@ -188,13 +187,6 @@ def _state_of(description: Description, start: Checkpoint | None, drifts: bool =
     state = as_stored(start, description, drifts) if start else description.untrained_state()
     state.reopen()
     return state
-
-
-def _check_last_steps(
-    description: Description, folder: RunFolder, manifest: Manifest, newest: Checkpoint
-) -> Divergence | None:
-    history = History(description.trainer, description.data, folder, manifest)
-    return check_last_steps(history, newest, description)
 
 
 def _resumed(

@@ -16,7 +16,9 @@ from ..state.cached_calls import CachedCalls
 from ..state.progress import Progress
 from ..state.state import State
 from ..storage.checkpoint import Checkpoint, Damaged
+from ..storage.folder import RunFolder
 from ..storage.journal import Divergence
+from ..storage.manifest import Manifest
 from ..storage.rows import is_ignored
 from ..training import building
 from .comparison import Diverged
@@ -60,9 +62,10 @@ def as_stored(checkpoint: Checkpoint, description: Description, drifts: bool = F
 
 
 def check_last_steps(
-    history: History, newest: Checkpoint, description: Description
+    description: Description, folder: RunFolder, manifest: Manifest, newest: Checkpoint
 ) -> Divergence | None:
     """Repeat a few steps from the checkpoint before the newest. Return where they differ."""
+    history = History(description.trainer, description.data, folder, manifest)
     step = newest.state["step"]
     if step > history.first_step:
         start = history.whole_before(step)

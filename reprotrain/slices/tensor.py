@@ -33,7 +33,7 @@ class Slice:
 
 
 class Sliced(Tensor):
-    """Answers the few calls that would reach for a tensor's memory without an operation."""
+    """Answers the few calls which torch makes without an operation."""
 
     __torch_function__ = nn.Parameter.__torch_function__  # none, or torch takes other routines
 
@@ -64,11 +64,19 @@ class Sliced(Tensor):
             raise refusal(f"the address of {origin} is asked for", "Tell weights apart by id()")
         return super().data_ptr()
 
+    const_data_ptr = data_ptr
+
     def numpy(self, *, force: bool = False) -> Any:
         return whole(self).detach().numpy(force=force)
 
     def tolist(self) -> Any:
         return whole(self).detach().tolist()
+
+    def new(self, *args: Any, **kwargs: Any) -> Any:
+        return torch.empty(0, dtype=self.dtype, device=self.device).new(*args, **kwargs)
+
+    def new_tensor(self, *args: Any, **kwargs: Any) -> Any:
+        return self.new().new_tensor(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"a slice of a tensor of shape {[*self.shape]}, whose .data has all values"

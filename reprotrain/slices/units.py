@@ -20,7 +20,7 @@ from torch.utils.dlpack import from_dlpack
 from .. import torch_private as private
 from ..determinism.digests import digest
 from . import is_sliced
-from .tensor import SlicedParameter, unit_of, written_in_a_pass
+from .tensor import SlicedParameter, refusal, unit_of, written_in_a_pass
 
 
 class _AllGather(functools.partial[None]):
@@ -74,6 +74,8 @@ class Unit(nn.Module):
             self.marks = self._marks() if is_gathered else []
 
     def call(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if private.is_tracing():
+            raise refusal("the live model is traced or exported", "Use a copy.deepcopy of it")
         if not self.passes.is_under_way:  # in a hook, where each operation gathers for itself
             return private.call_layer(layer, *args, **kwargs)
         self.calls += 1

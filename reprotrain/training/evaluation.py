@@ -102,12 +102,11 @@ def _one_pass(
 
         def compute(number: int) -> _Evaluated | None:
             count(number)
-            for parameter in parameters:
-                parameter.grad = None
             return _evaluate_batch(state, examples, batches[number], number, task)
 
         def has_changed() -> bool:
-            return traces.look() or bool(declared.rewind()) or weights() != before
+            has_gradient = any(parameter.grad is not None for parameter in parameters)
+            return traces.look() or bool(declared.rewind()) or weights() != before or has_gradient
 
         try:
             with state.calling("eval/batches", task=task) as logged:
@@ -134,8 +133,10 @@ def _one_pass(
 
 @contextlib.contextmanager
 def _gradients_put_aside(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
-    """No batch may see another's gradient, or the last step's, which a resumed run has not."""
+    """Hide the last step's gradient from an evaluation, since a resumed run has none."""
     gradients = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
     try:
         yield
     finally:
