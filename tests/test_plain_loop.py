@@ -369,6 +369,18 @@ def test_a_frozen_copy_within_the_model_does_too(capsys):
     assert "newly initialised" not in capsys.readouterr().err
 
 
+def test_a_traced_teacher_is_read_like_any_other():
+    class Taught(Fixed):
+        def build_model(self):
+            self.teacher = torch.jit.trace(nn.Linear(4, 1).requires_grad_(False), POINTS)
+            return super().build_model()
+
+        def loss(self, model, batch):
+            return nn.functional.mse_loss(model(batch[0]), self.teacher(batch[0]))
+
+    resumes(Taught)
+
+
 # What a forward pass changes
 
 

@@ -184,7 +184,7 @@ class Inventory:
     def _module(self, row: Row) -> tuple[Any, Iterable[Row]]:
         module = row.value
         own = vars(module)
-        tables = {name: dict(own[name].items()) for name in MODULE_TABLES}
+        tables = {name: dict(getattr(module, name).items()) for name in MODULE_TABLES}
         hooks = [pruning.without_masks(own[name].values()) for name in MODULE_HOOKS if name in own]
         hooks += [hooks_of(each) for each in module.parameters(recurse=False)]
         is_wrapper = type(module).__module__.startswith(("torch.jit", "torch._dynamo"))
