@@ -320,6 +320,10 @@ def mixes_half_and_float(error: RuntimeError) -> bool:
     return "float" in str(error).lower() and any(h in str(error) for h in ("BFloat16", "Half"))
 
 
+def reads_hollow_memory(error: RuntimeError) -> bool:
+    return "Cannot access data pointer of Tensor (" in str(error) or 'device "meta"' in str(error)
+
+
 def lacks_a_graph(error: BaseException) -> bool:
     """Tell whether a derivative was asked of something that was computed under `no_grad`."""
     return isinstance(error, RuntimeError) and "does not require grad" in str(error)
@@ -347,7 +351,9 @@ def hollow(kind: type[Tensor], shape: torch.Size, like: Tensor) -> Tensor:
     """
     keys, tensor = torch._C.DispatchKeySet(_HOLLOW), Tensor._make_subclass(kind, like.new_empty(0))
     form: Any = {"dtype": like.dtype, "device": like.device, "_extra_dispatch_keys": keys}
-    set_data(tensor, Tensor._make_wrapper_subclass(_Wrapper, shape, **form))
+    set_data(tensor, Tensor._make_wrapper_subclass(_Wrapper, shape, storage_size=0, **form))
+    # This moves its storage to the meta device. TorchScript would save a null pointer as zeros.
+    tensor.untyped_storage().resize_(tensor.nbytes)
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
 
@@ -412,6 +418,11 @@ def unpin_buffers(unit: Any, aliases: Sequence[Tensor]) -> None:
 
 def has_memory(tensor: Tensor) -> bool:
     return not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def outside_transforms() -> Any:
+    """Keep `torch.func` from wrapping the results of operations."""
+    return torch._C._DisableFuncTorch()
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_collectives, _fsdp_param_g
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils._pytree import tree_leaves
 
+from reprotrain import torch_private
 from reprotrain.processes import local
 from reprotrain.slices import mesh as sliced_mesh
 from reprotrain.slices import passes
@@ -236,11 +237,11 @@ def _follow_fsdp(gpu):
     under_the_rules(fsdp.FSDPModule, "unshard")
     under_the_rules(sliced_mesh.Mesh, "whole_of")
 
-    def hollow(*given, make=sliced_mesh.hollow):
+    def hollow(*given, make=torch_private.hollow):
         with torch._C.DisableTorchFunction():  # or it would really be of the label's device
             return make(*given)
 
-    sliced_mesh.hollow = hollow
+    torch_private.hollow = hollow
     for module in (_fsdp_state, _fsdp_param_group, _fsdp_collectives):
         module._get_device_handle = lambda kind: torch.cpu
 

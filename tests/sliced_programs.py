@@ -1,6 +1,7 @@
 """Programs that go wrong under FSDP2 as torch ships it: each changes one thing in `Blocks`."""
 
 import copy
+import gc
 import itertools
 
 import schedulefree
@@ -10,6 +11,7 @@ from torch.distributions import Categorical
 from torch.nn import functional as F
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
+from toys import rank
 
 from reprotrain import Lanes, Trainer, WholeBatch
 
@@ -357,6 +359,36 @@ class Attacked(Blocks):
         return loss.detach() + model.blocks[0].gain.grad.norm()
 
 
+class Aliasing(Blocks):
+    """Setting `.data` makes two tensors one. Its garbage is collected on one process alone."""
+
+    def update(self, model, optimizer):
+        first, second = (block.key.weight for block in model.blocks[:2])
+        second.data, start = first.data, torch.ones_like(model.head.bias)
+        model.head.bias.data = start
+        optimizer.step()
+        self.log("moved", start.sum())
+
+    @torch.inference_mode()
+    def on_step_end(self, model, metrics):
+        weight = model.blocks[2].key.weight.data
+
+        def power(vector, times):
+            return power(weight @ vector, times - 1) if times else vector
+
+        self.log("power", power(weight[0], 2).norm())
+
+    def hidden(self, model, x):
+        if rank() == 0 and model.training:
+            gc.collect(1)
+        return model.blocks(x) + model.blocks[1].key.weight.sum()
+
+
+def with_a_tangent(model, x):
+    result, slope = torch.func.jvp(model.blocks, (x,), (torch.ones_like(x),))
+    return result + slope
+
+
 def halve(parameter):
     parameter.grad.mul_(0.5)
 
@@ -432,6 +464,8 @@ KEPT = {
     "a weight for TorchScript and torch's constructors": (hidden(past_python), {}),
     "a saved input that gets other values": (hidden(binarized), {}),
     "gradients in evaluation": (Attacked, {"eval_batch_size": 4}),
+    "weights that share their memory": (Aliasing, {}),
+    "a derivative by torch.func": (hidden(with_a_tangent), {}),
     "a cast that is changed": (hidden(rounded), {}),
     "two units' weights in the backward pass": (hidden(hooked), {}),
     "parameters that are known elsewhere": (KnownElsewhere, {}),
@@ -480,6 +514,17 @@ class Traced(Blocks):
         torch.jit.trace(model.blocks[0], torch.ones(1, WIDTH))
 
 
+class Scripted(Blocks):
+    def on_epoch_start(self, model):
+        torch.jit.script(model.head).save_to_buffer()
+
+
+class Transposing(Blocks):
+    def on_epoch_start(self, model):
+        weight = model.blocks[0].key.weight
+        weight.data = torch.linalg.qr(weight.data).Q
+
+
 def twice(model, x):
     return recomputed(model, recomputed(model, x, True), True)
 
@@ -496,6 +541,8 @@ REFUSED = {
     "grad is read or added to after": (hidden(twice), {}),
     "blocks.2.gain.grad is read": (hidden(reads_a_gradient), {}),
     "the live model is traced": (Traced, {}),
+    "memory is read directly": (Scripted, {}),
+    "gets other strides": (Transposing, {}),
     "trainer.compile": (Blocks, {"compile": True}),
     "arithmetic=universal": (Blocks, {"arithmetic": "universal"}),
     "the model is compiled": (with_block(lambda: torch.compile(Block())), {}),

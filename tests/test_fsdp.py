@@ -1,13 +1,16 @@
 """A run with `run.fsdp` has the plain run's bits, or is refused before its first step."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
+import weakref
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed.checkpoint as dcp
 from crash_campaign import campaign
@@ -23,8 +26,10 @@ from toys import as_if_long, fit_until, journal_of, rank, result_of, sliced_outc
 import reprotrain
 from reprotrain import ReprotrainError, slices
 from reprotrain.processes.group import Group
+from reprotrain.run.session import driving
 from reprotrain.slices.units import Unit
 from reprotrain.storage import files, slice_files
+from reprotrain.training.loop_events import Stepped
 
 SLICED = {"fsdp": True, "procs": 3}
 
@@ -136,6 +141,7 @@ def test_a_users_loop_gets_whole_models_and_on_finish_may_save_one():
         def on_finish(self, model, result):
             self.kept = model.state_dict()
             torch.save(self.kept, f"{result['run_dir']}.pt")
+            safetensors.torch.save_model(model, "model.safetensors")
             torch.save(model, "model.pt")
             assert type(torch.load("model.pt", weights_only=False).head.bias) is nn.Parameter
             exported = reprotrain.export(result["run_dir"])
@@ -175,6 +181,24 @@ def test_a_hook_on_several_gradients_is_called():
     fit(Watching, **SLICED)
     assert "product" in Path("run/journal.jsonl").read_text()
     assert sliced_outcome("run") == sliced_outcome("plain")
+
+
+def test_an_earlier_tasks_model_is_freed_and_no_process_asks_for_it():
+    class Forgetting(Blocks):
+        def on_step_end(self, model, metrics):
+            if rank() == 1:
+                gc.collect()
+
+    def train():
+        models, counts = weakref.WeakSet(), set()
+        gc.disable()
+        with driving(Forgetting(**SLICED | TASKS | {"tasks": ["a", "b", "c"]})) as driver:
+            for event in driver.all_events():
+                models.add(driver.state.model.blocks[0])
+                counts |= {len(models)} if isinstance(event, Stepped) else set()
+        assert counts == {1}
+
+    Child(train).ok()
 
 
 def test_an_error_in_one_process_ends_all_and_a_lone_reader_is_refused():

@@ -589,6 +589,24 @@ def test_an_evaluations_gradient_begins_at_none_and_adds_up_over_its_batches(pro
     assert result_of("run")["metrics"]["valid"]["loss"] == 20  # one for each example
 
 
+def test_a_weight_that_a_hook_has_narrowed_is_evaluated():
+    def on_step_end(self, model, metrics):
+        for weight in model[0].weight, model[0].bias:
+            weight.data = weight.data[:3].clone()
+        model[2].weight.data = model[2].weight.data[:, :3].clone()
+
+    def on_epoch_end(self, model, metrics):
+        self.log("gradients", sum(p.grad is not None for p in model.parameters()))
+
+    program = fixed_with(
+        on_step_end=on_step_end,
+        on_epoch_end=on_epoch_end,
+        eval_data=lambda self, split: ROWS if split == "valid" else None,
+    )
+    metrics = program(epochs=1, batch_size=24).fit()["metrics"]
+    assert metrics["valid"]["loss"] > 0 and metrics["train"]["gradients"] == 1  # the last bias's
+
+
 def test_results_of_an_evaluation_stay():
     class Keeping(Fixed):
         def on_epoch_start(self, model):

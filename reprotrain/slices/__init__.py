@@ -23,7 +23,7 @@ def using(mesh: Any) -> Iterator[None]:
     """Slice the models that are built, and the checkpoints that are read. None keeps them whole."""
     token = _mesh.set(mesh)
     try:
-        with mesh.watching_optimizers() if mesh else contextlib.nullcontext():
+        with mesh.in_use() if mesh else contextlib.nullcontext():
             yield
     finally:
         _mesh.reset(token)
@@ -72,7 +72,7 @@ def like(parameter: Any, value: Any) -> Any:
 
 def whole_results() -> AbstractContextManager[Any]:
     """Give the user's code plain tensors, which it may keep, whatever it computes from slices."""
-    return mesh.whole_results() if (mesh := current()) else contextlib.nullcontext()
+    return mesh.lent() if (mesh := current()) else contextlib.nullcontext()
 
 
 def computing(holds_all: bool = False) -> AbstractContextManager[Any]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 
 from .. import torch_private as private
-from .tensor import Sliced, refusal
+from .tensor import Sliced, lies_in_order, refusal
 from .units import Unit
 
 
@@ -53,16 +53,18 @@ def slice_model(mesh: Any, model: nn.Module, layers: Iterable[Any], whole: Colle
 
 
 def _needs_all(layer: nn.Module) -> bool:
-    """A look-up may have a sparse gradient, or change its rows. cuDNN joins an RNN's weights."""
+    """Tell whether a layer reaches its weights' memory past any operation.
+
+    A look-up may have a sparse gradient, or change its rows. cuDNN joins an RNN's weights, and
+    TorchScript saves them.
+    """
     is_special = getattr(layer, "sparse", None) is True or getattr(layer, "max_norm", None)
-    return bool(is_special) or isinstance(layer, nn.RNNBase)
+    return bool(is_special) or isinstance(layer, nn.RNNBase | torch.jit.ScriptModule)
 
 
 def _is_ordinary(p: Tensor) -> bool:
     """Tell whether a parameter has rows of floats that lie in order, and that nothing views."""
     if type(p) is not nn.Parameter or p.is_sparse or not (p.is_floating_point() and p.dim()):
         return False
-    # `is_contiguous` would pass a kernel of one channel that is `channels_last`.
-    is_in_order = p.numel() > 0 and p.stride() == torch.empty(p.shape, device="meta").stride()
     is_part_of_a_file = p.nbytes < p.untyped_storage().nbytes()
-    return is_in_order and (is_part_of_a_file or private.is_sole_user(p))
+    return p.numel() > 0 and lies_in_order(p) and (is_part_of_a_file or private.is_sole_user(p))

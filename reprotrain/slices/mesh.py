@@ -5,6 +5,7 @@ as anything views it, and each process then takes its own rows back.
 """
 
 import contextlib
+import gc
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,10 +15,10 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import optimizer
 
+from .. import torch_private as private
 from ..determinism.digests import sampled_places
 from ..gpu.transfers import ask_for, sent
 from ..processes.group import Group
-from ..torch_private import allow_foreach, dispatch_hollow_to, hollow, users_of
 from . import is_sliced, slice_of
 from .cutting import slice_model
 from .host_memory import Trimmer, spilling
@@ -35,10 +36,14 @@ class Mesh:
         self.passes, self.trim = Passes(self), Trimmer()
         self.shapes: set[torch.Size] = set()  # of the parameters that have been sliced
         self._keeping = [True]  # a stack, for `keeps_slices`
-        self._wholes: dict[int, tuple[Tensor, Tensor, int]] = {}  # the rows, the whole, its users
+        self._wholes: dict[
+            int, tuple[Tensor, Tensor]
+        ] = {}  # the rows and the whole, by the rows' id
         group.errands["whole"] = self._check_all_ask
-        dispatch_hollow_to(dispatch)
-        allow_foreach(Sliced, SlicedParameter)  # or a GPU's optimizers would take other formulas
+        private.dispatch_hollow_to(dispatch)
+        private.allow_foreach(
+            Sliced, SlicedParameter
+        )  # or a GPU's optimizers would take other formulas
 
     def rows(self, count: int, rank: int | None = None) -> slice:
         """Return a process's rows, out of `count`. FSDP cuts them as `torch.chunk` does."""
@@ -51,7 +56,7 @@ class Mesh:
 
     def sliced(self, rows: Tensor, shape: torch.Size, origin: str) -> Tensor:
         """Return a hollow tensor that stands for this process's rows."""
-        tensor = hollow(Sliced, shape, rows)
+        tensor = private.hollow(Sliced, shape, rows)
         vars(tensor.untyped_storage())["slice"] = Slice(self, rows, origin)
         return tensor
 
@@ -68,31 +73,41 @@ class Mesh:
             self._take_back(id(own))
         return own
 
+    def rows_that_alias(self, tensor: Tensor) -> Tensor:
+        """Return rows that share all writes with a tensor, as after `.data = tensor`."""
+        if is_sliced(tensor):
+            return self.own_rows(tensor)
+        for own, whole in self._wholes.values():
+            if whole.device == tensor.device and whole.is_set_to(tensor):
+                return own
+        own = self.own_rows(tensor)
+        self._wholes[id(own)] = own, tensor.detach()
+        return own
+
     def whole_of(self, tensor: Tensor) -> Tensor:
         """Return the whole of a sliced tensor, to be read or written."""
         own, group = slice_of(tensor).rows, self.group
         if not self.has_whole(tensor):
             self.trim()
             group.ask("whole", (slice_of(tensor).origin, tensor.dtype))
-            whole = torch.empty(tensor.shape, dtype=own.dtype, device=self.device)
+            with torch.inference_mode(False):  # since views of it count as the tensor's
+                whole = torch.empty(tensor.shape, dtype=own.dtype, device=self.device)
             pieces = [whole[self.rows(len(whole), rank)] for rank in range(group.size)]
             mine = pieces[group.rank].copy_(own)
             group.transfer([(mine, p) for p in group.peers], [(pieces[p], p) for p in group.peers])
-            del pieces, mine
-            whole = whole.to(own.device)
-            self._wholes[id(own)] = own, whole, users_of(whole)
+            self._wholes[id(own)] = own, whole.to(own.device)
         return self._wholes[id(own)][1].detach()
 
     def has_whole(self, tensor: Tensor) -> bool:
         return id(slice_of(tensor).rows) in self._wholes
 
     def drop_unviewed(self) -> None:
-        for key in [k for k, (_, whole, users) in self._wholes.items() if users_of(whole) <= users]:
+        for key in [k for k, (_, whole) in self._wholes.items() if private.is_sole_user(whole)]:
             self._take_back(key)
             del self._wholes[key]
 
     def _take_back(self, key: int) -> None:
-        own, whole, _ = self._wholes[key]
+        own, whole = self._wholes[key]
         own.copy_(whole[self.rows(len(whole))])
 
     def _check_all_ask(self, asked: dict[int, Any]) -> None:
@@ -131,7 +146,17 @@ class Mesh:
             self._keeping = before
 
     @contextlib.contextmanager
-    def watching_optimizers(self) -> Iterator[None]:
+    def lent(self) -> Iterator[None]:
+        """Give whole results to the user's code. Its garbage must go on all processes at once."""
+        before = {*self._wholes}
+        with self.whole_results():
+            yield
+        self.drop_unviewed()
+        if self._wholes.keys() - before:
+            gc.collect()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
         """Keep an optimizer's moments in slices, also if the user's own code calls its `step`."""
 
         def end(*_: Any) -> None:
@@ -141,4 +166,10 @@ class Mesh:
             optimizer.register_optimizer_step_pre_hook(lambda *_: self._keeping.append(True)),
             optimizer.register_optimizer_step_post_hook(end),
         ):
-            yield
+            try:
+                yield
+            except RuntimeError as error:
+                if not private.reads_hollow_memory(error):
+                    raise
+                fault = "a live weight's memory is read directly, as TorchScript's save does"
+                raise refusal(fault, "Use a state_dict or a copy.deepcopy") from error

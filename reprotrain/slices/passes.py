@@ -46,9 +46,9 @@ class Passes:
         units, graphs = [*self.units.values()], private.graphs_compiled()
         hooks = torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
         self.is_under_way = True
+        for unit in units:
+            unit.is_pinned = holds_all
         try:
-            for unit in units if holds_all else ():
-                gathered(unit.weights[0])
             with contextlib.nullcontext() if holds_all else hooks:
                 yield
             self._release_all()
@@ -105,6 +105,8 @@ class Passes:
         """Leave the batch's gradient on the parameters, which are about to be updated."""
         self.check_none_is_viewed()
         self.sums.finish(shards)
+        if self.is_wary:
+            gc.collect()  # an earlier task's units, which FSDP has tied in a cycle
         self.is_wary = False
 
     def check_none_is_viewed(self) -> None:
@@ -155,10 +157,10 @@ def _pack(tensor: Tensor) -> Any:
 
 
 def _is_unchanged(cast: Tensor, weight: Tensor) -> bool:
-    """A write through `.data` shows in the values alone. Of a GPU's casts, trust autocast's."""
+    """A write through `.data` shows in the values alone. A GPU waits to read those."""
     if cast is weight or cast.device != weight.device:
         return cast is weight
-    if not cast.is_cpu:
+    if not (cast.is_cpu or unit_of[id(weight)].passes.is_wary):
         return torch.is_autocast_enabled() and not private.times_written(cast)
     return torch.equal(cast, weight.detach().to(cast.dtype))
 

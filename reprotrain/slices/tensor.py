@@ -54,9 +54,11 @@ class Sliced(Tensor):
             raise written_in_a_pass(unit.names[[*map(id, unit.weights)].index(id(self))])
         if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
             raise refusal("a parameter gets another shape, type or device", "Do so in build_model")
-        mesh = slice_of(self).mesh
-        if not (mesh.has_whole(self) and value.is_set_to(mesh.whole_of(self))):  # as after `+=`
-            slice_of(self).rows = mesh.own_rows(value)
+        if not lies_in_order(value):
+            raise refusal(
+                "a parameter's or a gradient's .data gets other strides", "Make it contiguous"
+            )
+        slice_of(self).rows = slice_of(self).mesh.rows_that_alias(value)
 
     def data_ptr(self) -> int:
         if is_sliced(gathered(self)):
@@ -82,7 +84,9 @@ class Sliced(Tensor):
         return f"a slice of a tensor of shape {[*self.shape]}, whose .data has all values"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._with_values(whole(self).detach()).__reduce_ex__(protocol)
+        plain = self._with_values(whole(self).detach())
+        vars(plain).update(vars(self))
+        return plain.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self._with_values(self.detach().clone())
@@ -94,6 +98,11 @@ class Sliced(Tensor):
 
 class SlicedParameter(Sliced, nn.Parameter):
     """Is the user's own object. It is hollow except while its unit is gathered."""
+
+
+def lies_in_order(tensor: Tensor) -> bool:
+    """`is_contiguous` would pass a kernel of one channel that is `channels_last`."""
+    return tensor.stride() == torch.empty(tensor.shape, device="meta").stride()
 
 
 def refusal(fault: str, cure: str) -> ReprotrainError:
@@ -133,8 +142,9 @@ def dispatch(operation: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _compute(operation: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
-    if torch.Tag.inplace_view in operation.tags:
-        raise refusal(f"{_name(operation)} reshapes a parameter in place", "Do so in build_model")
+    if torch.Tag.inplace_view in operation.tags and is_sliced(args[0]):
+        fault = f"{_name(operation)} reshapes {slice_of(args[0]).origin}, or what has its shape"
+        raise refusal(fault, "Reshape it in build_model, or not in place")
     first = next(filter(is_sliced, operands))
     mesh, origin = slice_of(first).mesh, slice_of(first).origin
     mesh.drop_unviewed()

@@ -70,6 +70,9 @@ class Unit(nn.Module):
         super().__setattr__(name, value)
         if name.isdigit() and int(name) == len(self.wholes) - 1:
             is_gathered = not isinstance(value, DTensor)
+            for whole in self.wholes if is_gathered else ():
+                if whole.untyped_storage().nbytes() > whole.nbytes:
+                    whole.untyped_storage().resize_(whole.nbytes)  # or its padding would be saved
             self.fill(self.wholes if is_gathered else self.slices)
             self.marks = self._marks() if is_gathered else []
 
@@ -132,7 +135,8 @@ class Unit(nn.Module):
     def _marks(self) -> list[Any]:
         """A write through a view's `.data` shows in the values alone. A GPU waits to read those."""
         reads = self.wholes[0].is_cpu or self.passes.is_wary
-        return [  # NumPy would pin the memory that it is shown
-            (private.times_written(weight), reads and digest(from_dlpack(whole)))
-            for weight, whole in zip(self.weights, self.wholes, strict=True)
-        ]
+        with private.outside_transforms():
+            return [  # NumPy would pin the memory that it is shown
+                (private.times_written(weight), reads and digest(from_dlpack(whole)))
+                for weight, whole in zip(self.weights, self.wholes, strict=True)
+            ]

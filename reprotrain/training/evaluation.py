@@ -141,7 +141,12 @@ def _gradients_put_aside(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
         yield
     finally:
         for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient
+            fits = gradient is not None and _form(gradient) == _form(parameter)
+            parameter.grad = gradient if fits else None  # a hook may have set `.data`
+
+
+def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.shape, tensor.dtype, tensor.device
 
 
 def _in_order(compute: _Compute, count: int, group: Group) -> list[_Evaluated]:
