@@ -395,12 +395,9 @@ def allow_foreach(*kinds: type) -> None:
 
 
 def users_of(tensor: Tensor) -> int:
-    """Count the tensors that share a tensor's memory, and a few more."""
-    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
-
-
-def is_sole_user(tensor: Tensor) -> bool:
-    return users_of(tensor) == users_of(torch.empty(1))
+    """Count the tensors that share a tensor's memory, itself too."""
+    storage = tensor.untyped_storage()  # which is one more
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
 def gather_on_the_current_stream(unit: Any) -> None:

@@ -384,6 +384,24 @@ class Aliasing(Blocks):
         return model.blocks(x) + model.blocks[1].key.weight.sum()
 
 
+class Rewinding(Blocks):
+    """Training writes into the array, and each step sets all weights from one vector."""
+
+    def on_epoch_start(self, model):
+        if self.epoch == 1:
+            self.start = model.head.bias.detach().cpu().numpy().copy()
+        model.head.bias.data = torch.from_numpy(self.start).to(self.device)
+
+    @torch.inference_mode()
+    def on_epoch_end(self, model, metrics):
+        kept, model.table.weight.data = model.table.weight.data, model.table.weight.data * 2
+        model.table.weight.data = kept
+
+    def on_step_end(self, model, metrics):
+        vector = nn.utils.parameters_to_vector(model.blocks.parameters())
+        nn.utils.vector_to_parameters(vector * 0.99, model.blocks.parameters())
+
+
 def with_a_tangent(model, x):
     result, slope = torch.func.jvp(model.blocks, (x,), (torch.ones_like(x),))
     return result + slope

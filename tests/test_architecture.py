@@ -144,13 +144,13 @@ def test_a_hollow_tensor_hands_on_each_operation_until_it_gets_values():
 
         torch_private.dispatch_hollow_to(fill)
         torch_private.set_data(weight, torch_private.hollow(torch.Tensor, weight.shape, values))
-        assert torch_private.is_hollow(weight) and torch_private.is_sole_user(values)
+        assert torch_private.is_hollow(weight) and torch_private.users_of(values) == 1
         with pytest.raises(RuntimeError, match="data pointer"):
             weight.data_ptr()
         total = weight.sum()
         assert total == 7 and torch_private.is_newest_output(total)
         assert seen == [("aten.sum.default", False)]
-        assert not (torch_private.is_hollow(weight) or torch_private.is_sole_user(values))
+        assert not torch_private.is_hollow(weight) and torch_private.users_of(values) == 2
 
     Child(check).ok()  # since the function stays registered
 

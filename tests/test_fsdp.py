@@ -16,7 +16,7 @@ import torch.distributed.checkpoint as dcp
 from crash_campaign import campaign
 from processes import Child, cli
 from safetensors.torch import load_file
-from sliced_programs import KEPT, REFUSED, TASKS, WIDTH, WORDS, Blocks, Network
+from sliced_programs import KEPT, REFUSED, TASKS, WIDTH, WORDS, Blocks, Network, Rewinding
 from test_processes import launched
 from tiny_models import FAMILIES, pretrained, save_model
 from tiny_recipes import RECIPES, tiny
@@ -180,6 +180,19 @@ def test_a_hook_on_several_gradients_is_called():
     fit(Watching, "plain")
     fit(Watching, **SLICED)
     assert "product" in Path("run/journal.jsonl").read_text()
+    assert sliced_outcome("run") == sliced_outcome("plain")
+
+
+def test_a_weight_is_whole_only_while_what_its_data_was_set_to_may_be_read():
+    class Counting(Rewinding):
+        def update(self, model, optimizer):
+            super().update(model, optimizer)
+            if mesh := slices.current():
+                held = [p for p in model.parameters() if p.dim() and mesh.has_whole(p)]
+                assert len(held) == 1 and held[0] is model.head.bias
+
+    fit(Counting, "plain")
+    fit(Counting, **SLICED)
     assert sliced_outcome("run") == sliced_outcome("plain")
 
 

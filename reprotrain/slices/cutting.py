@@ -67,4 +67,4 @@ def _is_ordinary(p: Tensor) -> bool:
     if type(p) is not nn.Parameter or p.is_sparse or not (p.is_floating_point() and p.dim()):
         return False
     is_part_of_a_file = p.nbytes < p.untyped_storage().nbytes()
-    return p.numel() > 0 and lies_in_order(p) and (is_part_of_a_file or private.is_sole_user(p))
+    return p.numel() > 0 and lies_in_order(p) and (is_part_of_a_file or private.users_of(p) == 1)

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..determinism.digests import raw_bytes
 from ..gpu.transfers import is_dense
-from ..torch_private import has_memory, is_sole_user, tree_leaves
+from ..torch_private import has_memory, tree_leaves, users_of
 
 _LARGE = 1 << 16  # bytes
 _SLACK = (1 << 24) // mmap.PAGESIZE  # pages
@@ -76,7 +76,7 @@ def _stands_alone(tensor: Tensor) -> bool:
     """Tell whether no other tensor or array has its memory, and it uses all of that."""
     storage = tensor.untyped_storage()
     is_all = tensor.is_contiguous() and tensor.nbytes == storage.nbytes()
-    return is_all and storage.resizable() and is_sole_user(tensor)
+    return is_all and storage.resizable() and users_of(tensor) == 1
 
 
 def _is_large(value: Any) -> bool:

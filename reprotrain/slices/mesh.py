@@ -4,9 +4,11 @@ A write to a view of a gathered copy would be lost. So the copy stands for the t
 as anything views it, and each process then takes its own rows back.
 """
 
+import collections
 import contextlib
 import gc
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -36,9 +38,8 @@ class Mesh:
         self.passes, self.trim = Passes(self), Trimmer()
         self.shapes: set[torch.Size] = set()  # of the parameters that have been sliced
         self._keeping = [True]  # a stack, for `keeps_slices`
-        self._wholes: dict[
-            int, tuple[Tensor, Tensor]
-        ] = {}  # the rows and the whole, by the rows' id
+        self._wholes: dict[Tensor, Tensor] = {}  # by this process's rows of each
+        self._lent = weakref.WeakValueDictionary[int, Tensor]()  # those that `lent` has gathered
         group.errands["whole"] = self._check_all_ask
         private.dispatch_hollow_to(dispatch)
         private.allow_foreach(
@@ -69,25 +70,27 @@ class Mesh:
             rows = tensor.detach()[self.rows(len(tensor))]
             return rows.clone(memory_format=torch.contiguous_format)
         own: Tensor = slice_of(tensor).rows
-        if self.has_whole(tensor):
-            self._take_back(id(own))
+        if own in self._wholes:
+            self._take_back(own)
         return own
 
-    def rows_that_alias(self, tensor: Tensor) -> Tensor:
-        """Return rows that share all writes with a tensor, as after `.data = tensor`."""
+    def alias(self, tensor: Tensor, origin: str) -> Slice:
+        """Return a slice that shares all writes with a tensor, as after `.data = tensor`."""
         if is_sliced(tensor):
-            return self.own_rows(tensor)
-        for own, whole in self._wholes.values():
+            return Slice(self, self.own_rows(tensor), origin, slice_of(tensor).view)
+        for own, whole in self._wholes.items():
             if whole.device == tensor.device and whole.is_set_to(tensor):
-                return own
-        own = self.own_rows(tensor)
-        self._wholes[id(own)] = own, tensor.detach()
-        return own
+                return Slice(self, own, origin)
+        with torch.inference_mode(False):
+            own = self.own_rows(tensor)
+        self._wholes[own] = tensor.detach()
+        is_torchs = tensor.untyped_storage().resizable()
+        return Slice(self, own, origin, None if is_torchs else tensor.detach())
 
     def whole_of(self, tensor: Tensor) -> Tensor:
         """Return the whole of a sliced tensor, to be read or written."""
         own, group = slice_of(tensor).rows, self.group
-        if not self.has_whole(tensor):
+        if own not in self._wholes:
             self.trim()
             group.ask("whole", (slice_of(tensor).origin, tensor.dtype))
             with torch.inference_mode(False):  # since views of it count as the tensor's
@@ -95,19 +98,24 @@ class Mesh:
             pieces = [whole[self.rows(len(whole), rank)] for rank in range(group.size)]
             mine = pieces[group.rank].copy_(own)
             group.transfer([(mine, p) for p in group.peers], [(pieces[p], p) for p in group.peers])
-            self._wholes[id(own)] = own, whole.to(own.device)
-        return self._wholes[id(own)][1].detach()
+            self._wholes[own] = self._lent[id(own)] = whole.to(own.device)
+        return self._wholes[own].detach()
 
     def has_whole(self, tensor: Tensor) -> bool:
-        return id(slice_of(tensor).rows) in self._wholes
+        return slice_of(tensor).rows in self._wholes
 
     def drop_unviewed(self) -> None:
-        for key in [k for k, (_, whole) in self._wholes.items() if private.is_sole_user(whole)]:
-            self._take_back(key)
-            del self._wholes[key]
+        """Let go of the wholes whose memory nothing but the mesh has. Several may share one."""
+        sharing = collections.defaultdict(list)
+        for own, whole in self._wholes.items():
+            sharing[whole.untyped_storage()].append(own)
+        for rows in sharing.values():
+            for own in rows if private.users_of(self._wholes[rows[0]]) == len(rows) else ():
+                self._take_back(own)
+                del self._wholes[own]
 
-    def _take_back(self, key: int) -> None:
-        own, whole = self._wholes[key]
+    def _take_back(self, own: Tensor) -> None:
+        whole = self._wholes[own]
         own.copy_(whole[self.rows(len(whole))])
 
     def _check_all_ask(self, asked: dict[int, Any]) -> None:
@@ -148,11 +156,11 @@ class Mesh:
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
         """Give whole results to the user's code. Its garbage must go on all processes at once."""
-        before = {*self._wholes}
+        self._lent.clear()
         with self.whole_results():
             yield
         self.drop_unviewed()
-        if self._wholes.keys() - before:
+        if self._lent:
             gc.collect()
 
     @contextlib.contextmanager

@@ -32,6 +32,8 @@ class SlicedSums:
             if value.is_sparse:
                 cure = "Use an nn.Embedding with sparse=True, which stays whole"
                 raise refusal(f"{unit.names[place]} gets a sparse gradient", cure)
+            if value.dtype != unit.weights[place].dtype:
+                raise refusal(f"{unit.names[place]} has a grad_dtype", "Do without that")
             if not is_shared:
                 _insert(self.sums[unit, place], (0, shards), shard, self.mesh.own_rows(value))
         if is_shared:

@@ -30,6 +30,7 @@ class Slice:
     mesh: Any
     rows: Tensor | None  # None for a gradient that has been sent on
     origin: str  # names what it comes from, and is the same on all processes
+    view: Tensor | None = None  # stands for users of the whole that torch cannot count, as NumPy
 
 
 class Sliced(Tensor):
@@ -56,9 +57,10 @@ class Sliced(Tensor):
             raise refusal("a parameter gets another shape, type or device", "Do so in build_model")
         if not lies_in_order(value):
             raise refusal(
-                "a parameter's or a gradient's .data gets other strides", "Make it contiguous"
+                "a parameter's or a gradient's .data gets other strides", "Set it with copy_"
             )
-        slice_of(self).rows = slice_of(self).mesh.rows_that_alias(value)
+        old = slice_of(self)
+        vars(self.untyped_storage())["slice"] = old.mesh.alias(value, old.origin)
 
     def data_ptr(self) -> int:
         if is_sliced(gathered(self)):

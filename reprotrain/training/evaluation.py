@@ -141,12 +141,9 @@ def _gradients_put_aside(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
         yield
     finally:
         for parameter, gradient in zip(parameters, gradients, strict=True):
-            fits = gradient is not None and _form(gradient) == _form(parameter)
-            parameter.grad = gradient if fits else None  # a hook may have set `.data`
-
-
-def _form(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.dtype, tensor.device
+            parameter.grad = None
+            with contextlib.suppress(RuntimeError):  # if a hook has given `.data` another shape
+                parameter.grad = gradient
 
 
 def _in_order(compute: _Compute, count: int, group: Group) -> list[_Evaluated]:
