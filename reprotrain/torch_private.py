@@ -84,10 +84,16 @@ def fused_adam_on_cpu(
     )
 
 
-def hooks_of(tensor: Tensor) -> list[Any]:
-    """List the functions that have been registered on a tensor's gradient."""
-    tables = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
-    return [hook for table in tables for hook in (table or {}).values()]
+def hooks_of(tensor: Tensor) -> dict[int, Any]:
+    """Return the functions that have been registered on a tensor's gradient, by their handles."""
+    return {**(tensor._backward_hooks or {}), **(tensor._post_accumulate_grad_hooks or {})}
+
+
+def hooks_since(handle: int, layer: nn.Module) -> list[Any]:
+    """List a layer's and its parameters' hooks, from a `RemovableHandle.next_id` on."""
+    tables = [vars(layer).get(name, {}) for name in MODULE_HOOKS]
+    tables += map(hooks_of, layer.parameters(recurse=False))
+    return [hook for table in tables for key, hook in table.items() if key >= handle]
 
 
 def times_written(tensor: Tensor) -> int:

@@ -4,6 +4,7 @@ import array
 import collections
 import copy
 import datetime
+import functools
 import itertools
 import random
 import signal
@@ -466,6 +467,51 @@ def test_state_that_begins_to_feed_back_later_is_refused_before_it_is_saved():
     assert refused.code and "changes and reads self.calls" in refused.err
     fit(Late, shards=2).ok()
     assert outcome("run") == undisturbed(Late, shards=2)
+
+
+def hooking(add, after=0):
+    class Hooking(Toy):
+        def damp(self, layer, inputs):
+            return inputs[0] * 0.99
+
+        def loss(self, model, batch):
+            if model.training and self.step >= after:
+                add(self, model[3])
+            return super().loss(model, batch)
+
+    return Hooking
+
+
+def scaled(factor, layer, inputs, output):
+    return output * factor
+
+
+@pytest.mark.parametrize("spread", [{"procs": 2}, {"procs": 2, "fsdp": True}])
+@pytest.mark.parametrize(
+    ("add", "after"),
+    [
+        (lambda self, layer: layer.weight.register_hook(lambda gradient: gradient * 0.9), 0),
+        (lambda self, layer: layer.register_forward_hook(functools.partial(scaled, 0.99)), 0),
+        (lambda self, layer: layer.register_forward_pre_hook(self.damp), 6),
+    ],
+)
+def test_a_loss_that_leaves_a_hook_on_a_layer_is_not_spread(add, after, spread):
+    cls = hooking(add, after)
+    first = fit(cls, shards=2, **spread)
+    assert "changes and reads the hooks of model.3" in first.err
+    assert bool(first.code) == bool(after)
+    fit(cls, shards=2).ok()
+    assert outcome("run")[:2] == undisturbed(cls, shards=2)[:2]
+
+
+def test_a_hook_that_the_loss_removes_again_is_no_change():
+    class Passing(Toy):
+        def loss(self, model, batch):
+            with model[3].register_forward_hook(functools.partial(scaled, 0.99)):
+                return super().loss(model, batch)
+
+    assert "changes and reads" not in fit(Passing, shards=2, procs=2).ok().err
+    assert outcome("run") == undisturbed(Passing, shards=2)
 
 
 def draw(trainer):

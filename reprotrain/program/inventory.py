@@ -186,7 +186,7 @@ class Inventory:
         own = vars(module)
         tables = {name: dict(getattr(module, name).items()) for name in MODULE_TABLES}
         hooks = [pruning.without_masks(own[name].values()) for name in MODULE_HOOKS if name in own]
-        hooks += [hooks_of(each) for each in module.parameters(recurse=False)]
+        hooks += [[*hooks_of(each).values()] for each in module.parameters(recurse=False)]
         is_wrapper = type(module).__module__.startswith(("torch.jit", "torch._dynamo"))
         plain = {k: v for k, v in own.items() if k not in MODULE_INTERNALS and not is_wrapper}
         members = {k: v for table in tables.values() for k, v in table.items()}

@@ -6,9 +6,12 @@ out: the inventory shows which rows have changed, and the names in the code who 
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from .. import slices
 from ..errors import ReprotrainError
@@ -24,6 +27,7 @@ from ..state.attributes import STREAMING, Attributes
 from ..state.cached_calls import CachedCalls
 from ..state.state import State
 from ..storage.rows import is_ignored, is_opaque
+from ..torch_private import hooks_since
 
 _COMPUTING = "loss eval_step distribution".split()
 _STEP_HOOKS = "update step on_step_end phases".split()
@@ -31,6 +35,7 @@ _ON_ALL_ALIKE = [
     *"on_epoch_start on_epoch_end batches eval_batches score derived_metrics".split(),
     *_STEP_HOOKS,
 ]
+_HOOKS = "the hooks of "
 CURE = (
     "Register that with a merge, or draw from torch's global generator. "
     "If it changes no result, as a cache does not, pass its name to self.ignore."
@@ -51,6 +56,7 @@ class SharedWork:
         self.reads = functions.names([*LOADING, *_COMPUTING, *_ON_ALL_ALIKE], only_reads=True)
         self._first_step = state.progress.step
         self._caught: dict[str, Row] = {}
+        self._hooks: dict[str, Row] = {}  # which run although no code names them
         self._watched: tuple[Inventory | None, list[Row]] = None, []
         self._has_told_of_workers = False
 
@@ -63,8 +69,18 @@ class SharedWork:
         reads_all = is_first or code.WRITES_DATA in self.shared
         rows = (row for row in self._watched[1] if row.path not in self._caught)
         before = [Glance(row, reads_all) for row in rows]
+        handle = RemovableHandle.next_id
         yield
         self._caught |= {each.row.path: each.row for each in before if each.has_changed()}
+        if RemovableHandle.next_id > handle:
+            self._hooks |= {row.path: row for row in self._hooks_since(handle)}
+
+    def _hooks_since(self, handle: int) -> Iterator[Row]:
+        """Yield a row for each layer that has been left with a new hook of the user's."""
+        latest = self.attributes.latest
+        for row in (row for row in latest.rows.values() if isinstance(row.value, nn.Module)):
+            if any(latest.code.is_users(_code_of(each)) for each in hooks_since(handle, row.value)):
+                yield Row(_HOOKS + row.path, None, "model")
 
     def feedback(self) -> list[Row]:
         """List what the shared work had changed by the last look, and training reads."""
@@ -73,7 +89,8 @@ class SharedWork:
         rows = [row for row in self.attributes.changed_rows() if not self._is_named_by_both(row)]
         rows += [row for row in opaque if isinstance(row.value, Iterator)]
         rows += self._caught.values()
-        return [row for row in {row.path: row for row in rows}.values() if self._feeds_back(row)]
+        found = {row.path: row for row in rows if self._feeds_back(row)} | self._hooks
+        return [*found.values()]
 
     def allowed(self, procs: int, workers: int) -> tuple[int, int]:
         """Return how many of the processes and workers that were asked for may share the work."""
@@ -173,7 +190,16 @@ class SharedWork:
         return [row for row in outermost if not is_ignored(row.path, latest.walk.ignored)]
 
 
+def _code_of(hook: Any) -> Any:
+    """Return the function behind a `partial` or a method, or else a callable's class."""
+    inner = getattr(hook, "func", hook)
+    inner = getattr(inner, "__func__", inner)
+    return inner if inspect.isfunction(inner) else type(inner)
+
+
 def _cure(rows: list[Row]) -> str:
+    if all(row.path.startswith(_HOOKS) for row in rows):
+        return "Add such a hook in build_model, on_epoch_start or on_step_end."
     are_caches = all(row.path.startswith(CACHE) for row in rows)
     return f"To share the work, {cached_calls.CURE}." if are_caches else CURE
 
