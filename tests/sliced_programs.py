@@ -402,6 +402,44 @@ class Rewinding(Blocks):
         nn.utils.vector_to_parameters(vector * 0.99, model.blocks.parameters())
 
 
+class Decaying(Blocks):
+    """One tensor is both operands of a write."""
+
+    def update(self, model, optimizer):
+        for parameter in model.parameters():
+            parameter.data.add_(parameter.data, alpha=-0.01)
+        optimizer.step()
+
+
+class RollingBack(Blocks):
+    """Its backup lives through a checkpoint, and then becomes the weights."""
+
+    def on_epoch_start(self, model):
+        self.backup = [p.data.clone() for p in model.parameters()]
+
+    def on_epoch_end(self, model, metrics):
+        for parameter in model.parameters():
+            parameter.data = self.backup.pop(0)
+
+
+class Swapping(Blocks):
+    """It prunes by NumPy, tries other weights, and keeps a view in garbage of process 0's."""
+
+    def on_step_end(self, model, metrics):
+        for weight in (block.key.weight for block in model.blocks):
+            values, kept = weight.data.cpu().numpy(), weight.data
+            weight.data = torch.from_numpy(values * 2).to(self.device)
+            self.log("tried", weight.norm())
+            weight.data = kept
+            weight.data = torch.from_numpy(values * (abs(values) > 0.02)).to(self.device)
+        cycle = [model.head.bias.data[1:]]
+        cycle.append(cycle)
+        del cycle
+        if rank() == 0:
+            gc.collect()
+        self.log("after", model.table.weight.sum() + model.head.bias.sum())
+
+
 def with_a_tangent(model, x):
     result, slope = torch.func.jvp(model.blocks, (x,), (torch.ones_like(x),))
     return result + slope
@@ -483,6 +521,9 @@ KEPT = {
     "a saved input that gets other values": (hidden(binarized), {}),
     "gradients in evaluation": (Attacked, {"eval_batch_size": 4}),
     "weights that share their memory": (Aliasing, {}),
+    "weight decay by hand": (Decaying, {}),
+    "a backup that becomes the weights": (RollingBack, {}),
+    "weights from NumPy, and a view in garbage": (Swapping, {}),
     "a derivative by torch.func": (hidden(with_a_tangent), {}),
     "a cast that is changed": (hidden(rounded), {}),
     "two units' weights in the backward pass": (hidden(hooked), {}),

@@ -240,3 +240,19 @@ def test_a_state_that_is_too_large_to_copy_is_saved_from_where_it_lies(monkeypat
     monkeypatch.delattr("reprotrain.storage.snapshot.Snapshot.detach")
     Toy(checkpoint_every=1).fit()
     assert outcome("run") == outcome("reference")
+
+
+def test_a_buffer_may_grow_in_place_after_a_checkpoint_has_read_it():
+    class Growing(Toy):
+        def build_model(self):
+            model = super().build_model()
+            model.register_buffer("steps", torch.zeros(1))
+            return model
+
+        def on_step_end(self, model, metrics):
+            model.steps.resize_(len(model.steps) + 1)[-1] = len(model.steps)
+
+    last = Growing(checkpoint_every=1).fit()["checkpoint"]
+    assert torch.equal(
+        load_file(Path("run", last, "model.safetensors"))["steps"], torch.arange(13.0)
+    )

@@ -16,7 +16,18 @@ import torch.distributed.checkpoint as dcp
 from crash_campaign import campaign
 from processes import Child, cli
 from safetensors.torch import load_file
-from sliced_programs import KEPT, REFUSED, TASKS, WIDTH, WORDS, Blocks, Network, Rewinding
+from sliced_programs import (
+    KEPT,
+    REFUSED,
+    TASKS,
+    WIDTH,
+    WORDS,
+    Blocks,
+    Network,
+    Rewinding,
+    RollingBack,
+    Swapping,
+)
 from test_processes import launched
 from tiny_models import FAMILIES, pretrained, save_model
 from tiny_recipes import RECIPES, tiny
@@ -194,6 +205,18 @@ def test_a_weight_is_whole_only_while_what_its_data_was_set_to_may_be_read():
     fit(Counting, "plain")
     fit(Counting, **SLICED)
     assert sliced_outcome("run") == sliced_outcome("plain")
+
+
+@pytest.mark.parametrize(("program", "most"), [(RollingBack, 0), (Swapping, 3)])
+def test_wholes_do_not_pile_up_after_checkpoints_or_new_arrays(program, most):
+    class Counting(program):
+        def update(self, model, optimizer):
+            super().update(model, optimizer)
+            gc.collect()
+            slices.current().drop_unviewed()
+            assert len(slices.current()._wholes) <= most
+
+    fit(Counting, **SLICED, epochs=3, checkpoint_every=1)
 
 
 def test_an_earlier_tasks_model_is_freed_and_no_process_asks_for_it():

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor
+from torch.nn import Parameter
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
 from ..gpu.transfers import fetched
 
@@ -24,11 +26,17 @@ _SEQUENCES = (list, tuple, range)
 
 
 def raw_bytes(tensor: Tensor) -> Any:
-    """Return a dense tensor's bytes in row-major order, without a copy where possible."""
+    """Return a dense tensor's bytes in row-major order, without a copy where possible.
+
+    NumPy is given an alias, since memory that it has once been shown can never be resized.
+    """
     if tensor.dtype is torch.bfloat16:  # NumPy has no such type
         tensor = tensor.detach().view(torch.int16)
-    is_plain = tensor.is_cpu and not (tensor.requires_grad or tensor.is_conj() or tensor.is_neg())
-    array = tensor.numpy(force=not is_plain)  # forcing takes four more operations
+    is_plain = type(tensor) in (Tensor, Parameter) and not (tensor.is_conj() or tensor.is_neg())
+    if is_plain and tensor.is_cpu:
+        array = from_dlpack(to_dlpack(tensor)).numpy()
+    else:
+        array = tensor.numpy(force=True)
     return array if array.flags.c_contiguous else np.ascontiguousarray(array)
 
 
@@ -55,10 +63,10 @@ class WeightsDigest:
                 hasher.update(raw_bytes(piece))
             return hasher.hexdigest()
         for tensor in self.tensors:
-            address, size = place = tensor.data_ptr(), tensor.numel()
+            address, _ = place = tensor.data_ptr(), tensor.nbytes
             if place in self.views:
                 views[place] = data = self.views[place]
-            elif size > _WHOLE:
+            elif tensor.numel() > _WHOLE:
                 data = raw_bytes(_sample(tensor))
             else:
                 data = raw_bytes(tensor)

@@ -1,21 +1,22 @@
 """The mesh knows which process has which rows, and puts a tensor together when it must be whole.
 
 A write to a view of a gathered copy would be lost. So the copy stands for the tensor for as long
-as anything views it, and each process then takes its own rows back.
+as anything views it, and each process then takes its own rows back. They let go of it together:
+one that had done so sooner, as its garbage was collected, would ask alone for the next.
 """
 
 import collections
 import contextlib
-import gc
+import itertools
 import math
-import weakref
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.optim import optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import torch_private as private
 from ..determinism.digests import sampled_places
@@ -28,6 +29,12 @@ from .passes import Passes
 from .tensor import Slice, Sliced, SlicedParameter, dispatch, refusal
 
 
+class _Whole(NamedTuple):
+    values: Tensor
+    number: int  # by which all processes know it
+    is_foreign: bool = False  # NumPy or a file has its memory, and torch cannot count their users
+
+
 class Mesh:
     spilling, slice_model = staticmethod(spilling), slice_model
 
@@ -38,13 +45,11 @@ class Mesh:
         self.passes, self.trim = Passes(self), Trimmer()
         self.shapes: set[torch.Size] = set()  # of the parameters that have been sliced
         self._keeping = [True]  # a stack, for `keeps_slices`
-        self._wholes: dict[Tensor, Tensor] = {}  # by this process's rows of each
-        self._lent = weakref.WeakValueDictionary[int, Tensor]()  # those that `lent` has gathered
-        group.errands["whole"] = self._check_all_ask
+        self._wholes = WeakIdKeyDictionary()  # a `_Whole`, by this process's rows of it
+        self._numbers = itertools.count()
+        group.errands["wholes"] = self._drop_unwanted
         private.dispatch_hollow_to(dispatch)
-        private.allow_foreach(
-            Sliced, SlicedParameter
-        )  # or a GPU's optimizers would take other formulas
+        private.allow_foreach(Sliced, SlicedParameter)  # or a GPU's optimizers take other formulas
 
     def rows(self, count: int, rank: int | None = None) -> slice:
         """Return a process's rows, out of `count`. FSDP cuts them as `torch.chunk` does."""
@@ -77,54 +82,60 @@ class Mesh:
     def alias(self, tensor: Tensor, origin: str) -> Slice:
         """Return a slice that shares all writes with a tensor, as after `.data = tensor`."""
         if is_sliced(tensor):
-            return Slice(self, self.own_rows(tensor), origin, slice_of(tensor).view)
-        for own, whole in self._wholes.items():
-            if whole.device == tensor.device and whole.is_set_to(tensor):
-                return Slice(self, own, origin)
+            return Slice(self, self.own_rows(tensor), origin)
+        wholes = ((own, w.values) for own, w in self._wholes.items())
+        same = [own for own, w in wholes if w.device == tensor.device and w.is_set_to(tensor)]
         with torch.inference_mode(False):
-            own = self.own_rows(tensor)
-        self._wholes[own] = tensor.detach()
-        is_torchs = tensor.untyped_storage().resizable()
-        return Slice(self, own, origin, None if is_torchs else tensor.detach())
+            own = same[0] if same else self.own_rows(tensor)
+        is_foreign = not tensor.untyped_storage().resizable()
+        self._wholes[own] = _Whole(tensor.detach(), next(self._numbers), is_foreign)
+        return Slice(self, own, origin)
 
     def whole_of(self, tensor: Tensor) -> Tensor:
         """Return the whole of a sliced tensor, to be read or written."""
         own, group = slice_of(tensor).rows, self.group
         if own not in self._wholes:
+            self.drop_unviewed(slice_of(tensor).origin, tensor.dtype)
             self.trim()
-            group.ask("whole", (slice_of(tensor).origin, tensor.dtype))
             with torch.inference_mode(False):  # since views of it count as the tensor's
                 whole = torch.empty(tensor.shape, dtype=own.dtype, device=self.device)
             pieces = [whole[self.rows(len(whole), rank)] for rank in range(group.size)]
             mine = pieces[group.rank].copy_(own)
             group.transfer([(mine, p) for p in group.peers], [(pieces[p], p) for p in group.peers])
-            self._wholes[own] = self._lent[id(own)] = whole.to(own.device)
-        return self._wholes[own].detach()
+            self._wholes[own] = _Whole(whole.to(own.device), next(self._numbers))
+        values: Tensor = self._wholes[own].values
+        return values.detach()
 
     def has_whole(self, tensor: Tensor) -> bool:
         return slice_of(tensor).rows in self._wholes
 
-    def drop_unviewed(self) -> None:
-        """Let go of the wholes whose memory nothing but the mesh has. Several may share one."""
-        sharing = collections.defaultdict(list)
-        for own, whole in self._wholes.items():
-            sharing[whole.untyped_storage()].append(own)
-        for rows in sharing.values():
-            for own in rows if private.users_of(self._wholes[rows[0]]) == len(rows) else ():
-                self._take_back(own)
-                del self._wholes[own]
+    def drop_unviewed(self, origin: str = "a weight", dtype: torch.dtype | None = None) -> None:
+        """Let go of the wholes that no process views, and check that all read the same tensor."""
+        wholes = [*self._wholes.values()]
+        ours = collections.Counter(each.values.untyped_storage() for each in wholes)
+        wanted = [
+            number
+            for values, number, is_foreign in wholes
+            if is_foreign or private.users_of(values) > ours[values.untyped_storage()]
+        ]
+        self.group.ask("wholes", ((origin, dtype), wanted))
 
-    def _take_back(self, own: Tensor) -> None:
-        whole = self._wholes[own]
-        own.copy_(whole[self.rows(len(whole))])
-
-    def _check_all_ask(self, asked: dict[int, Any]) -> None:
-        if len(asked) < self.group.size or len({*asked.values()}) > 1:
+    def _drop_unwanted(self, asked: dict[int, Any]) -> None:
+        read, wanted = zip(*asked.values(), strict=True)
+        if len(asked) < self.group.size or len({*read}) > 1:
             raise refusal(
-                f"only some processes read {asked[min(asked)][0]} at a time",
+                f"only some processes read {read[0][0]} at a time",
                 "Read weights in a hook and in a fixed order, which a set has not; or from "
                 "epoch.model()",
             )
+        kept = {*itertools.chain(*wanted)}
+        for own in [own for own, whole in self._wholes.items() if whole.number not in kept]:
+            self._take_back(own)
+            del self._wholes[own]
+
+    def _take_back(self, own: Tensor) -> None:
+        values = self._wholes[own].values
+        own.copy_(values[self.rows(len(values))])
 
     def samples(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """Replace each sliced tensor by those of its elements that the journal's digest reads."""
@@ -155,13 +166,10 @@ class Mesh:
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
-        """Give whole results to the user's code. Its garbage must go on all processes at once."""
-        self._lent.clear()
+        """Give whole results to the user's code, which all processes run."""
         with self.whole_results():
             yield
         self.drop_unviewed()
-        if self._lent:
-            gc.collect()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

@@ -30,7 +30,6 @@ class Slice:
     mesh: Any
     rows: Tensor | None  # None for a gradient that has been sent on
     origin: str  # names what it comes from, and is the same on all processes
-    view: Tensor | None = None  # stands for users of the whole that torch cannot count, as NumPy
 
 
 class Sliced(Tensor):
@@ -149,13 +148,15 @@ def _compute(operation: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> 
         raise refusal(fault, "Reshape it in build_model, or not in place")
     first = next(filter(is_sliced, operands))
     mesh, origin = slice_of(first).mesh, slice_of(first).origin
-    mesh.drop_unviewed()
     if mesh.keeps_slices and _name(operation) in ("detach", "alias"):
         return mesh.cut(first, origin)
     are_alike = all(is_sliced(t) and t.shape == first.shape for t in operands)
     may_stay = are_alike and (mesh.keeps_slices or writes(operation))
-    if may_stay and _is_elementwise(operation, first) and not any(map(mesh.has_whole, operands)):
-        return _on_slices(operation, args, kwargs, first)
+    if may_stay and _is_elementwise(operation, first):
+        if len({*map(mesh.has_whole, operands)}) > 1:  # which may spare gathering the others
+            mesh.drop_unviewed(origin)
+        if not any(map(mesh.has_whole, operands)):
+            return _on_slices(operation, args, kwargs, first)
 
     def finished(result: Tensor) -> Tensor:
         is_new = not (operation.is_view or writes(operation)) and is_dense(result)
@@ -187,20 +188,20 @@ def _on_slices(operation: Any, args: Any, kwargs: Any, first: Tensor) -> Any:
     start, size = own.mesh.start_of(first), own.rows.numel()
     before, after = start % _BLOCK, min(-(start + size) % _BLOCK, first.numel() - start - size)
     is_ragged = bool(before or after) and _name(operation) not in _UNROUNDED
-    pairs = []
+    copies: dict[Tensor, Tensor] = {}  # by the rows, so that an operand may be given twice
 
     def padded(tensor: Tensor) -> Tensor:
         rows = slice_of(tensor).rows
-        given: Tensor = nn.functional.pad(rows.view(-1), (before, after)) if is_ragged else rows
-        pairs.append((rows, given))
-        return given
+        if is_ragged and rows not in copies:
+            copies[rows] = nn.functional.pad(rows.view(-1), (before, after))
+        return copies.get(rows, rows)
 
     def trimmed(result: Tensor) -> Tensor:
         return result[before : before + size].view(own.rows.shape).clone() if is_ragged else result
 
     args, kwargs = tree_map_only(is_sliced, padded, (args, kwargs))
     results = operation(*args, **kwargs)
-    for rows, each in pairs if is_ragged and writes(operation) else ():
+    for rows, each in copies.items() if writes(operation) else ():
         rows.copy_(trimmed(each))
     return tree_map_only(
         Tensor, lambda t: own.mesh.sliced(trimmed(t), first.shape, own.origin), results

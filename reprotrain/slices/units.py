@@ -15,7 +15,6 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils.dlpack import from_dlpack
 
 from .. import torch_private as private
 from ..determinism.digests import digest
@@ -136,7 +135,7 @@ class Unit(nn.Module):
         """A write through a view's `.data` shows in the values alone. A GPU waits to read those."""
         reads = self.wholes[0].is_cpu or self.passes.is_wary
         with private.outside_transforms():
-            return [  # NumPy would pin the memory that it is shown
-                (private.times_written(weight), reads and digest(from_dlpack(whole)))
+            return [
+                (private.times_written(weight), reads and digest(whole))
                 for weight, whole in zip(self.weights, self.wholes, strict=True)
             ]
