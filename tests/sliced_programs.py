@@ -403,12 +403,14 @@ class Rewinding(Blocks):
 
 
 class Decaying(Blocks):
-    """One tensor is both operands of a write."""
+    """One tensor is both operands of a write. `-=` sets `.data` to what it was."""
 
     def update(self, model, optimizer):
         for parameter in model.parameters():
             parameter.data.add_(parameter.data, alpha=-0.01)
         optimizer.step()
+        for parameter in model.parameters():
+            parameter.data -= 0.01 * parameter.grad * float(parameter.data.cpu().numpy().max())
 
 
 class RollingBack(Blocks):

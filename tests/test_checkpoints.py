@@ -16,6 +16,7 @@ from toys import Toy, contents, fit_until, outcome, result_of
 
 import reprotrain
 from reprotrain import ReprotrainError
+from reprotrain.determinism.digests import WeightsDigest
 from reprotrain.storage import saver
 
 
@@ -256,3 +257,12 @@ def test_a_buffer_may_grow_in_place_after_a_checkpoint_has_read_it():
     assert torch.equal(
         load_file(Path("run", last, "model.safetensors"))["steps"], torch.arange(13.0)
     )
+
+
+def test_the_journals_digest_does_not_follow_where_new_values_come_to_lie():
+    for _ in range(200):
+        digest = WeightsDigest([weight := nn.Parameter(torch.rand(38, 38))])
+        digest()
+        weight.data = weight.data * 0.99
+        weight.data = torch.linalg.qr(weight.data).Q  # by columns, often in the first one's memory
+        assert digest() == WeightsDigest([weight.detach().contiguous()])()

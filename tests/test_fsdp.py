@@ -23,6 +23,7 @@ from sliced_programs import (
     WIDTH,
     WORDS,
     Blocks,
+    Decaying,
     Network,
     Rewinding,
     RollingBack,
@@ -207,7 +208,7 @@ def test_a_weight_is_whole_only_while_what_its_data_was_set_to_may_be_read():
     assert sliced_outcome("run") == sliced_outcome("plain")
 
 
-@pytest.mark.parametrize(("program", "most"), [(RollingBack, 0), (Swapping, 3)])
+@pytest.mark.parametrize(("program", "most"), [(Decaying, 0), (RollingBack, 0), (Swapping, 3)])
 def test_wholes_do_not_pile_up_after_checkpoints_or_new_arrays(program, most):
     class Counting(program):
         def update(self, model, optimizer):

@@ -13,31 +13,14 @@ import numpy as np
 import torch
 import xxhash
 from torch import Tensor
-from torch.nn import Parameter
-from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 
-from ..gpu.transfers import fetched
+from ..gpu.transfers import fetched, raw_bytes
 
 _WHOLE = 1 << 16  # elements up to which `WeightsDigest` reads all of a tensor
 _PIECES, _READ = 64, 256  # of a larger one it reads so many elements at each equal piece's start
 _SCALARS = (str, bytes, int, float, complex)
 _ARRAYS = (np.ndarray, np.generic)
 _SEQUENCES = (list, tuple, range)
-
-
-def raw_bytes(tensor: Tensor) -> Any:
-    """Return a dense tensor's bytes in row-major order, without a copy where possible.
-
-    NumPy is given an alias, since memory that it has once been shown can never be resized.
-    """
-    if tensor.dtype is torch.bfloat16:  # NumPy has no such type
-        tensor = tensor.detach().view(torch.int16)
-    is_plain = type(tensor) in (Tensor, Parameter) and not (tensor.is_conj() or tensor.is_neg())
-    if is_plain and tensor.is_cpu:
-        array = from_dlpack(to_dlpack(tensor)).numpy()
-    else:
-        array = tensor.numpy(force=True)
-    return array if array.flags.c_contiguous else np.ascontiguousarray(array)
 
 
 def digest(value: Any) -> str:

@@ -10,8 +10,11 @@ On a CPU, each of these functions is the plain operation.
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, SupportsFloat, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import Parameter
+from torch.utils.dlpack import from_dlpack, to_dlpack  # type: ignore[attr-defined]
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..torch_private import times_written
@@ -23,6 +26,21 @@ _known: Any = WeakIdKeyDictionary()  # a tensor's copy on the host, and its writ
 
 def is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def raw_bytes(tensor: Tensor) -> Any:
+    """Return a dense tensor's bytes in row-major order, without a copy where possible.
+
+    NumPy is given an alias, since memory that it has once been shown can never be resized.
+    """
+    if tensor.dtype is torch.bfloat16:  # NumPy has no such type
+        tensor = tensor.detach().view(torch.int16)
+    is_plain = type(tensor) in (Tensor, Parameter) and not (tensor.is_conj() or tensor.is_neg())
+    if is_plain and tensor.is_cpu:
+        array = from_dlpack(to_dlpack(tensor.detach())).numpy()
+    else:
+        array = tensor.numpy(force=True)
+    return array if array.flags.c_contiguous else np.ascontiguousarray(array)
 
 
 def sent(tensor: Tensor, device: torch.device) -> Tensor:

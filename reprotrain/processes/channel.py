@@ -5,7 +5,7 @@ import contextlib
 import io
 import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..gpu.transfers import on_host, sent
+from ..gpu.transfers import on_host, raw_bytes, sent
 
 Transfer = tuple[Tensor, int]  # what to send or fill, and the other rank
 _ENVELOPE = 4096  # bytes; a message that fits needs one round, a longer one two
@@ -85,7 +85,8 @@ class Channel:
 def bytes_in(tensor: Tensor) -> NDArray[np.uint8]:
     """Return a contiguous tensor's memory as bytes. A single element may have any stride."""
     assert tensor.is_contiguous()
-    return tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+    flat = tensor.detach().as_strided([tensor.numel()], [1]).view(torch.uint8)
+    return cast(NDArray[np.uint8], raw_bytes(flat))
 
 
 class _Pickler(pickle.Pickler):

@@ -19,8 +19,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..determinism.digests import raw_bytes
-from ..gpu.transfers import is_dense
+from ..gpu.transfers import is_dense, raw_bytes
 from ..torch_private import has_memory, tree_leaves, users_of
 
 _LARGE = 1 << 16  # bytes

@@ -87,7 +87,9 @@ class Mesh:
         same = [own for own, w in wholes if w.device == tensor.device and w.is_set_to(tensor)]
         with torch.inference_mode(False):
             own = same[0] if same else self.own_rows(tensor)
-        is_foreign = not tensor.untyped_storage().resizable()
+        is_foreign = (
+            self._wholes[own].is_foreign if same else not tensor.untyped_storage().resizable()
+        )
         self._wholes[own] = _Whole(tensor.detach(), next(self._numbers), is_foreign)
         return Slice(self, own, origin)
 

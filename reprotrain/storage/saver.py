@@ -22,8 +22,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..determinism.digests import raw_bytes
 from ..errors import ReprotrainError
+from ..gpu.transfers import raw_bytes
 from .checkpoint import FORMAT, SHARED_FILE, Checkpoint, own_file_of
 from .encoding import DTYPES
 from .files import chunks_of, sync_folder, wait_until_seen, write_synced, writing

@@ -14,7 +14,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..determinism.digests import digest, raw_bytes
+from ..determinism.digests import digest
+from ..gpu.transfers import raw_bytes
 from .encoding import decode, encode
 
 SliceFiles = list[tuple[str, str, str]]  # each one's part, name and checksum
