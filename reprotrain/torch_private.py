@@ -84,16 +84,18 @@ def fused_adam_on_cpu(
     )
 
 
-def hooks_of(tensor: Tensor) -> dict[int, Any]:
-    """Return the functions that have been registered on a tensor's gradient, by their handles."""
-    return {**(tensor._backward_hooks or {}), **(tensor._post_accumulate_grad_hooks or {})}
+def hook_tables(owner: Any) -> list[dict[int, Any]]:
+    """List where the hooks of a tensor, or of a layer and its parameters, are kept by handle."""
+    if issubclass(type(owner), Tensor):
+        return [*filter(None, (owner._backward_hooks, owner._post_accumulate_grad_hooks))]
+    if not issubclass(type(owner), nn.Module):
+        return []
+    tables = [vars(owner).get(name, {}) for name in MODULE_HOOKS]
+    return tables + [t for each in owner.parameters(recurse=False) for t in hook_tables(each)]
 
 
-def hooks_since(handle: int, layer: nn.Module) -> list[Any]:
-    """List a layer's and its parameters' hooks, from a `RemovableHandle.next_id` on."""
-    tables = [vars(layer).get(name, {}) for name in MODULE_HOOKS]
-    tables += map(hooks_of, layer.parameters(recurse=False))
-    return [hook for table in tables for key, hook in table.items() if key >= handle]
+def global_hook_tables() -> list[dict[int, Any]]:
+    return [getattr(nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
 
 
 def times_written(tensor: Tensor) -> int:

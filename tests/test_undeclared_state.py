@@ -492,6 +492,7 @@ def scaled(factor, layer, inputs, output):
     [
         (lambda self, layer: layer.weight.register_hook(lambda gradient: gradient * 0.9), 0),
         (lambda self, layer: layer.register_forward_hook(functools.partial(scaled, 0.99)), 0),
+        (lambda self, layer: layer.bias.register_hook(functools.partial(torch.mul, other=0.9)), 0),
         (lambda self, layer: layer.register_forward_pre_hook(self.damp), 6),
     ],
 )
@@ -502,6 +503,64 @@ def test_a_loss_that_leaves_a_hook_on_a_layer_is_not_spread(add, after, spread):
     assert bool(first.code) == bool(after)
     fit(cls, shards=2).ok()
     assert outcome("run")[:2] == undisturbed(cls, shards=2)[:2]
+
+
+class HookedOnce(Toy):
+    def on_epoch_start(self, model):
+        def halve(layer, inputs, output):
+            handle.remove()
+            return output / 2
+
+        handle = model[3].register_forward_hook(halve)
+
+
+class HookedEverywhere(Toy):
+    def loss(self, model, batch):
+        if model.training:
+            nn.modules.module.register_module_forward_hook(functools.partial(scaled, 0.999))
+        return super().loss(model, batch)
+
+
+class HookedOutsideTheModel(Toy):
+    def build_model(self):
+        self.gain = self.register("gain", nn.Parameter(torch.ones(3)))
+        return super().build_model()
+
+    def loss(self, model, batch):
+        if model.training:
+            self.gain.register_hook(lambda gradient: gradient * 0.9)
+        return super().loss(model, batch) * self.gain.mean()
+
+
+@pytest.mark.parametrize("cls", [HookedOnce, HookedEverywhere, HookedOutsideTheModel])
+def test_any_lasting_change_to_the_hooks_keeps_the_work_on_one_process(cls):
+    fit(cls, "plain", shards=2).ok()
+    assert "changes and reads the hooks of" in fit(cls, shards=2, procs=2).ok().err
+    assert outcome("run")[:2] == outcome("plain")[:2]
+
+
+def test_a_shared_evaluation_that_leaves_a_hook_is_refused():
+    class Hooking(Toy):
+        def eval_step(self, model, batch):
+            model[3].register_forward_hook(functools.partial(scaled, 0.99))
+            return super().eval_step(model, batch)
+
+    assert "An evaluation changes the hooks of model.3" in fit(Hooking, shards=2, procs=2).err
+    fit(Hooking, shards=2).ok()
+    fit(Hooking, "plain", shards=2).ok()
+    assert outcome("run")[:2] == outcome("plain")[:2]
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_a_process_without_a_shard_prunes_as_the_others_do(fsdp):
+    class PrunedOften(Toy):
+        def on_epoch_end(self, model, metrics):
+            prune.l1_unstructured(model[0], "weight", 0.2)
+
+    settings = {"shards": 3, "batch_size": 7, "lr": 0.3}  # the last batch has one example
+    fit(PrunedOften, "plain", **settings).ok()
+    fit(PrunedOften, procs=3, fsdp=fsdp, **settings).ok()
+    assert outcome("run")[:2] == outcome("plain")[:2]
 
 
 def test_a_hook_that_the_loss_removes_again_is_no_change():

@@ -7,11 +7,12 @@ built anew has none of them, so it is given them before the stored values are lo
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.utils import prune
 
 from .. import slices
-from ..torch_private import parameter_table
+from ..torch_private import hook_tables, parameter_table
 from .weights import plain
 
 
@@ -31,6 +32,15 @@ def add_masks(model: nn.Module, wanted: Sequence[Sequence[str]]) -> None:
         if path in layers and name in parameter_table(layers[path]):
             with slices.whole_results():
                 prune.identity(layers[path], name)
+
+
+def apply_masks(model: nn.Module) -> None:
+    """Set each pruned `weight` as a forward pass does. The next pruning ranks by it."""
+    with slices.computing(), torch.no_grad():
+        for layer in model.modules():
+            for hook in (hook for table in hook_tables(layer) for hook in table.values()):
+                if isinstance(hook, prune.BasePruningMethod):
+                    hook(layer, ())
 
 
 def unmasked(names: Iterable[str]) -> list[str]:

@@ -25,7 +25,13 @@ from ..model import pruning
 from ..model.weights import has_extra_state
 from ..storage.encoding import is_storable_kind
 from ..storage.rows import OPAQUE, UNREAD, is_ignored
-from ..torch_private import MODULE_HOOKS, MODULE_INTERNALS, MODULE_TABLES, OPTIMIZER_HOOKS, hooks_of
+from ..torch_private import (
+    MODULE_HOOKS,
+    MODULE_INTERNALS,
+    MODULE_TABLES,
+    OPTIMIZER_HOOKS,
+    hook_tables,
+)
 from . import left_out
 from .code import CACHED, EVALUATING
 from .code_rows import CodeRows
@@ -186,7 +192,8 @@ class Inventory:
         own = vars(module)
         tables = {name: dict(getattr(module, name).items()) for name in MODULE_TABLES}
         hooks = [pruning.without_masks(own[name].values()) for name in MODULE_HOOKS if name in own]
-        hooks += [[*hooks_of(each).values()] for each in module.parameters(recurse=False)]
+        for tables_of_one in map(hook_tables, module.parameters(recurse=False)):
+            hooks.append([hook for table in tables_of_one for hook in table.values()])
         is_wrapper = type(module).__module__.startswith(("torch.jit", "torch._dynamo"))
         plain = {k: v for k, v in own.items() if k not in MODULE_INTERNALS and not is_wrapper}
         members = {k: v for table in tables.values() for k, v in table.items()}

@@ -25,6 +25,7 @@ from ..findings import Findings
 from ..losses.terms import has_nothing, terms_of, with_total
 from ..losses.whole_batch import resolved
 from ..processes.group import Group
+from ..program import hooks
 from ..program.code import LOADING, SETS_STATE
 from ..program.user_calls import Counts, TrainerProtocol, as_number, overrides, scope_of
 from ..progress_bars import counting
@@ -113,7 +114,8 @@ def _one_pass(
                 batches = list(state.trainer.eval_batches(examples))[: data.most_eval_batches]
             with counting(f"scoring the {split} data", len(batches), "batches") as count:
                 if is_shared:
-                    done = _shared(compute, len(batches), group, state, has_changed)
+                    with _keeping_hooks(hooks.Hooks(traces.before)):
+                        done = _shared(compute, len(batches), group, state, has_changed)
                 else:
                     done = _in_order(compute, len(batches), group)
                     traces.look()
@@ -129,6 +131,20 @@ def _one_pass(
         finally:
             traces.put_back(keeps_results=metrics is not None)
     return with_derived(state, metrics, task)
+
+
+@contextlib.contextmanager
+def _keeping_hooks(watched: hooks.Hooks) -> Iterator[None]:
+    """Refuse a shared evaluation that has changed the hooks, since those cannot be put back."""
+    before = watched.present()
+    try:
+        yield
+    finally:
+        if changed := watched.changed_since(before):
+            raise ReprotrainError(
+                f"An evaluation changes {', '.join(changed)}, and each process has had its own. "
+                f"{hooks.CURE} Or go on with run.procs=1."
+            )
 
 
 @contextlib.contextmanager

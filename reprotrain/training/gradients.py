@@ -29,7 +29,7 @@ from ..gpu.transfers import Later, ask_for, number_in
 from ..losses import whole_batch
 from ..losses.terms import count_of, terms_of, total_counts
 from ..losses.whole_batch import Function, Rows, WholeBatch
-from ..model import compiling
+from ..model import compiling, pruning
 from ..processes.group import Group
 from ..program.user_calls import Counts
 from ..state.shard_merge import Changes, no_merge
@@ -106,6 +106,8 @@ class Backward:
                 return [self._shard(s, batch, phase, functions) for s in batch.mine.values()]
             before = self.digest() if self.is_watching else None
             self.is_watching &= not self.on_gpu
+            if batch.last is not None and not batch.mine:  # the others make a forward pass
+                pruning.apply_masks(self.state.model)
             reports = self._summed(batch, lambda shard: self._shard(shard, batch, phase, functions))
             if any(report.rows is not None for report in reports):
                 self.state.calls_loss_twice = True

@@ -6,17 +6,14 @@ out: the inventory shows which rows have changed, and the names in the code who 
 """
 
 import contextlib
-import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from .. import slices
 from ..errors import ReprotrainError
 from ..log import log
-from ..program import code
+from ..program import code, hooks
 from ..program.caches import CACHE
 from ..program.code import LOADING
 from ..program.glance import Glance
@@ -27,7 +24,6 @@ from ..state.attributes import STREAMING, Attributes
 from ..state.cached_calls import CachedCalls
 from ..state.state import State
 from ..storage.rows import is_ignored, is_opaque
-from ..torch_private import hooks_since
 
 _COMPUTING = "loss eval_step distribution".split()
 _STEP_HOOKS = "update step on_step_end phases".split()
@@ -35,7 +31,6 @@ _ON_ALL_ALIKE = [
     *"on_epoch_start on_epoch_end batches eval_batches score derived_metrics".split(),
     *_STEP_HOOKS,
 ]
-_HOOKS = "the hooks of "
 CURE = (
     "Register that with a merge, or draw from torch's global generator. "
     "If it changes no result, as a cache does not, pass its name to self.ignore."
@@ -56,7 +51,8 @@ class SharedWork:
         self.reads = functions.names([*LOADING, *_COMPUTING, *_ON_ALL_ALIKE], only_reads=True)
         self._first_step = state.progress.step
         self._caught: dict[str, Row] = {}
-        self._hooks: dict[str, Row] = {}  # which run although no code names them
+        self._hooks: hooks.Hooks  # of the inventory that is watched
+        self._changed_hooks: dict[str, Row] = {}
         self._watched: tuple[Inventory | None, list[Row]] = None, []
         self._has_told_of_workers = False
 
@@ -65,22 +61,16 @@ class SharedWork:
         """Tell apart the shared work's changes from a hook's, in the rows that both name."""
         if self._watched[0] is not self.attributes.latest:
             self._watched = self.attributes.latest, self._outermost(self._is_named_by_both)
+            self._hooks = hooks.Hooks(self.attributes.latest)
         is_first = self.state.progress.step == self._first_step  # which decides on the sharing
         reads_all = is_first or code.WRITES_DATA in self.shared
         rows = (row for row in self._watched[1] if row.path not in self._caught)
         before = [Glance(row, reads_all) for row in rows]
-        handle = RemovableHandle.next_id
+        present = self._hooks.present()
         yield
         self._caught |= {each.row.path: each.row for each in before if each.has_changed()}
-        if RemovableHandle.next_id > handle:
-            self._hooks |= {row.path: row for row in self._hooks_since(handle)}
-
-    def _hooks_since(self, handle: int) -> Iterator[Row]:
-        """Yield a row for each layer that has been left with a new hook of the user's."""
-        latest = self.attributes.latest
-        for row in (row for row in latest.rows.values() if isinstance(row.value, nn.Module)):
-            if any(latest.code.is_users(_code_of(each)) for each in hooks_since(handle, row.value)):
-                yield Row(_HOOKS + row.path, None, "model")
+        for path in self._hooks.changed_since(present):
+            self._changed_hooks[path] = Row(path, None, "model")
 
     def feedback(self) -> list[Row]:
         """List what the shared work had changed by the last look, and training reads."""
@@ -89,7 +79,7 @@ class SharedWork:
         rows = [row for row in self.attributes.changed_rows() if not self._is_named_by_both(row)]
         rows += [row for row in opaque if isinstance(row.value, Iterator)]
         rows += self._caught.values()
-        found = {row.path: row for row in rows if self._feeds_back(row)} | self._hooks
+        found = {row.path: row for row in rows if self._feeds_back(row)} | self._changed_hooks
         return [*found.values()]
 
     def allowed(self, procs: int, workers: int) -> tuple[int, int]:
@@ -190,16 +180,9 @@ class SharedWork:
         return [row for row in outermost if not is_ignored(row.path, latest.walk.ignored)]
 
 
-def _code_of(hook: Any) -> Any:
-    """Return the function behind a `partial` or a method, or else a callable's class."""
-    inner = getattr(hook, "func", hook)
-    inner = getattr(inner, "__func__", inner)
-    return inner if inspect.isfunction(inner) else type(inner)
-
-
 def _cure(rows: list[Row]) -> str:
-    if all(row.path.startswith(_HOOKS) for row in rows):
-        return "Add such a hook in build_model, on_epoch_start or on_step_end."
+    if all(row.path.startswith(hooks.HOOKS_OF) for row in rows):
+        return hooks.CURE
     are_caches = all(row.path.startswith(CACHE) for row in rows)
     return f"To share the work, {cached_calls.CURE}." if are_caches else CURE
 
