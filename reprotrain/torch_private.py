@@ -10,7 +10,7 @@ import functools
 import importlib
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -92,6 +92,10 @@ def hook_tables(owner: Any) -> list[dict[int, Any]]:
         return []
     tables = [vars(owner).get(name, {}) for name in MODULE_HOOKS]
     return tables + [t for each in owner.parameters(recurse=False) for t in hook_tables(each)]
+
+
+def hooks_before_a_call(layer: nn.Module) -> Iterable[Any]:
+    return layer._forward_pre_hooks.values()
 
 
 def global_hook_tables() -> list[dict[int, Any]]:

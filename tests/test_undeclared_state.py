@@ -539,25 +539,57 @@ def test_any_lasting_change_to_the_hooks_keeps_the_work_on_one_process(cls):
     assert outcome("run")[:2] == outcome("plain")[:2]
 
 
-def test_a_shared_evaluation_that_leaves_a_hook_is_refused():
-    class Hooking(Toy):
-        def eval_step(self, model, batch):
-            model[3].register_forward_hook(functools.partial(scaled, 0.99))
-            return super().eval_step(model, batch)
+class HookingEvaluation(Toy):
+    def eval_step(self, model, batch):
+        nn.modules.module.register_module_forward_hook(functools.partial(scaled, 0.99))
+        return super().eval_step(model, batch)
 
-    assert "An evaluation changes the hooks of model.3" in fit(Hooking, shards=2, procs=2).err
-    fit(Hooking, shards=2).ok()
-    fit(Hooking, "plain", shards=2).ok()
+
+class Explaining(Toy):
+    """Its first attempt, without gradients, ends before the hook is removed."""
+
+    def eval_step(self, model, batch):
+        found = []
+        handle = model[0].register_forward_hook(lambda layer, inputs, output: found.append(output))
+        [slope] = torch.autograd.grad(self.loss(model, batch), found)
+        handle.remove()
+        return slope.norm()
+
+
+@pytest.mark.parametrize("cls", [HookingEvaluation, Explaining])
+def test_an_evaluation_that_leaves_a_hook_is_not_shared(cls):
+    settings = {"shards": 2, "eval_batch_size": 2}
+    fit(cls, "plain", **settings).ok()
+    fit(cls, procs=2, **settings).ok()
     assert outcome("run")[:2] == outcome("plain")[:2]
 
 
-@pytest.mark.parametrize("fsdp", [False, True])
-def test_a_process_without_a_shard_prunes_as_the_others_do(fsdp):
-    class PrunedOften(Toy):
-        def on_epoch_end(self, model, metrics):
-            prune.l1_unstructured(model[0], "weight", 0.2)
+def test_a_shared_evaluation_that_removes_a_hook_is_refused():
+    class Late(HookedOnce):
+        def on_epoch_start(self, model):
+            pass
 
-    settings = {"shards": 3, "batch_size": 7, "lr": 0.3}  # the last batch has one example
+        def on_step_end(self, model, metrics):
+            if self.step == 4:
+                super().on_epoch_start(model)
+
+    said = fit(Late, shards=2, procs=2, eval_batch_size=2).err
+    assert "An evaluation removes one of the hooks of model.3" in said
+
+
+@pytest.mark.parametrize("fsdp", [False, True])
+def test_a_process_that_has_not_called_a_layer_prunes_it_as_the_others_do(fsdp):
+    class PrunedOften(Toy):
+        def loss(self, model, batch):
+            """An epoch's last batch has one example, which skips the last layer."""
+            skips = model.training and self.step % 4 == 3
+            return model[0](batch[0]).square().mean() if skips else super().loss(model, batch)
+
+        def on_epoch_end(self, model, metrics):
+            for layer in model[::3]:
+                prune.l1_unstructured(layer, "weight", 0.2)
+
+    settings = {"shards": 3, "batch_size": 7, "lr": 0.3}
     fit(PrunedOften, "plain", **settings).ok()
     fit(PrunedOften, procs=3, fsdp=fsdp, **settings).ok()
     assert outcome("run")[:2] == outcome("plain")[:2]

@@ -4,7 +4,8 @@ Pruning replaces a layer's `weight` by `weight_orig`, `weight_mask` and a hook. 
 built anew has none of them, so it is given them before the stored values are loaded.
 """
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 from .. import slices
-from ..torch_private import hook_tables, parameter_table
+from ..torch_private import hooks_before_a_call, parameter_table
 from .weights import plain
 
 
@@ -34,13 +35,29 @@ def add_masks(model: nn.Module, wanted: Sequence[Sequence[str]]) -> None:
                 prune.identity(layers[path], name)
 
 
-def apply_masks(model: nn.Module) -> None:
-    """Set each pruned `weight` as a forward pass does. The next pruning ranks by it."""
-    with slices.computing(), torch.no_grad():
-        for layer in model.modules():
-            for hook in (hook for table in hook_tables(layer) for hook in table.values()):
-                if isinstance(hook, prune.BasePruningMethod):
-                    hook(layer, ())
+@contextlib.contextmanager
+def applied_alike(model: nn.Module, gather: Callable[[Any], list[Any]]) -> Iterator[None]:
+    """Apply, on each process, the masks of the layers that any has called.
+
+    A call leaves the masked `weight` on its layer, and the next pruning ranks by that.
+    """
+    masks = [
+        (layer, hook, dict(vars(layer)))
+        for layer in model.modules()
+        for hook in hooks_before_a_call(layer)
+        if isinstance(hook, prune.BasePruningMethod)
+    ]
+    yield
+    called = {
+        number
+        for number, (layer, _, before) in enumerate(masks)
+        if any(vars(layer).get(name) is not value for name, value in before.items())
+    }
+    every = gather(called) if masks else [called]
+    for number in sorted(set.union(*every) - set.intersection(*every)):
+        layer, hook, _ = masks[number]
+        with slices.whole_results(), torch.no_grad():
+            hook(layer, ())
 
 
 def unmasked(names: Iterable[str]) -> list[str]:

@@ -4,7 +4,6 @@ Work that processes share must therefore leave the user's hooks as it has found 
 own are spared: it adds them when they are first needed, which is on each process alike.
 """
 
-import functools
 import inspect
 from typing import Any
 
@@ -42,12 +41,14 @@ class Hooks:
     def changed_since(self, before: set[tuple[str, int]]) -> list[str]:
         return sorted({HOOKS_OF + path for path, _ in before ^ self.present()})
 
+    def remove_since(self, before: set[tuple[str, int]]) -> None:
+        added = self.present() - before
+        for path, handle, table in self._found:
+            if (path, handle) in added:
+                table.pop(handle, None)
+
     def _is_users(self, hook: Any) -> bool:
-        if isinstance(hook, functools.partial) or inspect.isbuiltin(
-            hook
-        ):  # anybody may have put it
-            return True
-        function = getattr(hook, "__func__", hook)
-        return self.inventory.code.is_users(
-            function if inspect.isfunction(function) else type(hook)
-        )
+        inner = getattr(hook, "func", hook)  # of a `partial`
+        inner = getattr(inner, "__func__", inner)  # of a method
+        source = inner if inspect.isfunction(inner) else type(inner)
+        return inspect.isbuiltin(inner) or self.inventory.code.is_users(source)

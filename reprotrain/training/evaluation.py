@@ -114,8 +114,9 @@ def _one_pass(
                 batches = list(state.trainer.eval_batches(examples))[: data.most_eval_batches]
             with counting(f"scoring the {split} data", len(batches), "batches") as count:
                 if is_shared:
-                    with _keeping_hooks(hooks.Hooks(traces.before)):
-                        done = _shared(compute, len(batches), group, state, has_changed)
+                    with _keeping_hooks(hooks.Hooks(traces.before)) as has_other_hooks:
+                        tests = has_changed, has_other_hooks
+                        done = _shared(compute, len(batches), group, state, tests)
                 else:
                     done = _in_order(compute, len(batches), group)
                     traces.look()
@@ -134,15 +135,16 @@ def _one_pass(
 
 
 @contextlib.contextmanager
-def _keeping_hooks(watched: hooks.Hooks) -> Iterator[None]:
-    """Refuse a shared evaluation that has changed the hooks, since those cannot be put back."""
+def _keeping_hooks(watched: hooks.Hooks) -> Iterator[Callable[[], bool]]:
+    """Yield a test for changed hooks. Take new ones off again, and refuse if an old one is gone."""
     before = watched.present()
     try:
-        yield
+        yield lambda: watched.present() != before
     finally:
-        if changed := watched.changed_since(before):
+        watched.remove_since(before)
+        if gone := watched.changed_since(before):
             raise ReprotrainError(
-                f"An evaluation changes {', '.join(changed)}, and each process has had its own. "
+                f"An evaluation removes one of {gone[0]}, and each process has had its own. "
                 f"{hooks.CURE} Or go on with run.procs=1."
             )
 
@@ -172,7 +174,7 @@ def _in_order(compute: _Compute, count: int, group: Group) -> list[_Evaluated]:
 
 
 def _shared(
-    compute: _Compute, count: int, group: Group, state: State, has_changed: Callable[[], bool]
+    compute: _Compute, count: int, group: Group, state: State, tests: Sequence[Callable[[], bool]]
 ) -> list[_Evaluated]:
     """Share the batches out. Each process looks for changes after its first, and after its last."""
     done, inputs = list[_Evaluated](), scope_of(state.trainer).inputs
@@ -181,7 +183,7 @@ def _shared(
         mine: list[_Evaluated | None] | None = None
         with contextlib.suppress(Exception):  # if it is no fault of the sharing, it comes again
             mine = [*map(compute, range(first + group.rank, end, group.size))]
-        if (first == 0 or end == count) and has_changed():
+        if (first == 0 or end == count) and any(has_changed() for has_changed in tests):
             mine = None
         for theirs, read in group.gather((mine, inputs.unsent())):
             inputs.add(read)

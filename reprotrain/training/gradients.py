@@ -106,18 +106,22 @@ class Backward:
                 return [self._shard(s, batch, phase, functions) for s in batch.mine.values()]
             before = self.digest() if self.is_watching else None
             self.is_watching &= not self.on_gpu
-            if batch.last is not None and not batch.mine:  # the others make a forward pass
-                pruning.apply_masks(self.state.model)
-            reports = self._summed(batch, lambda shard: self._shard(shard, batch, phase, functions))
-            if any(report.rows is not None for report in reports):
-                self.state.calls_loss_twice = True
-                self._second_pass(functions, reports, batch, phase)
+            with self._masks_applied_alike():
+                reports = self._summed(batch, lambda s: self._shard(s, batch, phase, functions))
+                if any(report.rows is not None for report in reports):
+                    self.state.calls_loss_twice = True
+                    self._second_pass(functions, reports, batch, phase)
             if before is not None and self.digest() != before:
                 raise no_merge("parameter of some layer, model.LAYER.*")
             # Go on from the last shard's draws, as an optimizer's hook would in a plain loop.
             if reports and reports[-1].generators is not None:
                 set_generator_states(reports[-1].generators, self.state.device)
             return reports
+
+    def _masks_applied_alike(self) -> contextlib.AbstractContextManager[None]:
+        if self.group.size == 1:
+            return contextlib.nullcontext()
+        return pruning.applied_alike(self.state.model, self.group.gather)
 
     def journal_digest(self) -> str:
         return (WeightsDigest(self.mesh.samples(self.parameters)) if self.mesh else self.digest)()

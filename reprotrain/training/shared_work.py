@@ -119,7 +119,7 @@ class SharedWork:
         if not (rows := self.feedback() + (self._unshareable_caches() if is_shared else [])):
             return
         paths = ", ".join(row.path for row in rows)
-        if self.state.calls_loss_twice:
+        if self.state.calls_loss_twice and not _are_hooks(rows):
             raise NotShareable(
                 f"loss() leaves {paths} for a later call in the same step, which may be for "
                 "another shard. Draw such a value in collate(), so that it is in the batch; "
@@ -180,8 +180,12 @@ class SharedWork:
         return [row for row in outermost if not is_ignored(row.path, latest.walk.ignored)]
 
 
+def _are_hooks(rows: list[Row]) -> bool:
+    return all(row.path.startswith(hooks.HOOKS_OF) for row in rows)
+
+
 def _cure(rows: list[Row]) -> str:
-    if all(row.path.startswith(hooks.HOOKS_OF) for row in rows):
+    if _are_hooks(rows):
         return hooks.CURE
     are_caches = all(row.path.startswith(CACHE) for row in rows)
     return f"To share the work, {cached_calls.CURE}." if are_caches else CURE
