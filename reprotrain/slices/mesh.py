@@ -90,7 +90,8 @@ class Mesh:
         is_foreign = (
             self._wholes[own].is_foreign if same else not tensor.untyped_storage().resizable()
         )
-        self._wholes[own] = _Whole(tensor.detach(), next(self._numbers), is_foreign)
+        number = next(self._numbers)  # also for a known one, which another process may have freed
+        self._wholes[own] = _Whole(tensor.detach(), number, is_foreign)
         return Slice(self, own, origin)
 
     def whole_of(self, tensor: Tensor) -> Tensor:

@@ -107,7 +107,8 @@ def _one_pass(
 
         def has_changed() -> bool:
             has_gradient = any(parameter.grad is not None for parameter in parameters)
-            return traces.look() or bool(declared.rewind()) or weights() != before or has_gradient
+            has_left_some = traces.look() or bool(declared.rewind()) or has_gradient
+            return has_left_some or weights() != before or has_other_hooks()
 
         try:
             with state.calling("eval/batches", task=task) as logged:
@@ -115,8 +116,7 @@ def _one_pass(
             with counting(f"scoring the {split} data", len(batches), "batches") as count:
                 if is_shared:
                     with _keeping_hooks(hooks.Hooks(traces.before)) as has_other_hooks:
-                        tests = has_changed, has_other_hooks
-                        done = _shared(compute, len(batches), group, state, tests)
+                        done = _shared(compute, len(batches), group, state, has_changed)
                 else:
                     done = _in_order(compute, len(batches), group)
                     traces.look()
@@ -174,7 +174,7 @@ def _in_order(compute: _Compute, count: int, group: Group) -> list[_Evaluated]:
 
 
 def _shared(
-    compute: _Compute, count: int, group: Group, state: State, tests: Sequence[Callable[[], bool]]
+    compute: _Compute, count: int, group: Group, state: State, has_changed: Callable[[], bool]
 ) -> list[_Evaluated]:
     """Share the batches out. Each process looks for changes after its first, and after its last."""
     done, inputs = list[_Evaluated](), scope_of(state.trainer).inputs
@@ -183,7 +183,7 @@ def _shared(
         mine: list[_Evaluated | None] | None = None
         with contextlib.suppress(Exception):  # if it is no fault of the sharing, it comes again
             mine = [*map(compute, range(first + group.rank, end, group.size))]
-        if (first == 0 or end == count) and any(has_changed() for has_changed in tests):
+        if (first == 0 or end == count) and has_changed():
             mine = None
         for theirs, read in group.gather((mine, inputs.unsent())):
             inputs.add(read)
