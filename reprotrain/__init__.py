@@ -18,11 +18,13 @@ if TYPE_CHECKING:
     from .commands.verify.api import assert_reproducible as assert_reproducible
     from .commands.verify.api import verify as verify
     from .config import Config as Config
+    from .data.rollouts import Rollouts as Rollouts
     from .data.stream import Lanes as Lanes
     from .data.to_device import to_device as to_device
     from .gpu.transfers import on_host as on_host
     from .losses.whole_batch import WholeBatch as WholeBatch
     from .run.epoch import Epoch as Epoch
+    from .state.replay_buffer import ReplayBuffer as ReplayBuffer
     from .trainer import Trainer as Trainer
 
 __version__ = VERSION
@@ -32,6 +34,8 @@ _HOMES = {
     "Config": "config",
     "Epoch": "run.epoch",
     "Lanes": "data.stream",
+    "ReplayBuffer": "state.replay_buffer",
+    "Rollouts": "data.rollouts",
     "Trainer": "trainer",
     "WholeBatch": "losses.whole_batch",
     "assert_reproducible": "commands.verify.api",

@@ -37,6 +37,7 @@ class TrainerConfig:
     ema_decay: Fraction | Literal["growing"] | None = None
     compile: bool = False
     arithmetic: Literal["native", "universal"] = "native"
+    rehearsal: Annotated[int, Bounds(0)] = 0  # examples of finished tasks that are kept
 
     def __post_init__(self) -> None:
         if not self.tasks or len(set(self.tasks)) < len(self.tasks):
@@ -117,6 +118,7 @@ class CheckpointConfig:
     every_minutes: Positive | None = 10.0
     keep: Count | None = None  # None: every epoch's
     frozen: Literal["always", "once"] = "always"
+    every_epochs: Count = 1
 
 
 @dataclass(frozen=True)

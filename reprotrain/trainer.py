@@ -28,7 +28,7 @@ from .optim import optimizers, schedules
 from .optim.optimization import Interval
 from .processes.launcher import local_rank
 from .program.registered import Merge
-from .program.user_calls import Scope, holds_the_defaults
+from .program.user_calls import STOP, STOP_EPOCH, Scope, holds_the_defaults
 from .rebuild.origin import Origin
 from .reporting.result import Result
 from .run.epoch import Epoch
@@ -93,7 +93,10 @@ class Trainer:
         raise _missing(self, "build_model(self)")
 
     def train_data(self) -> Any:
-        """Return anything with `__len__` and `__getitem__`, a `DataLoader`, or a stream."""
+        """Return anything with `__len__` and `__getitem__`, a `DataLoader`, or a stream.
+
+        For data that the model makes, return `Rollouts`.
+        """
         raise _missing(self, "train_data(self)")
 
     def loss(self, model: Any, batch: Any) -> Tensor | Mapping[str, Tensor] | WholeBatch:
@@ -116,7 +119,10 @@ class Trainer:
         """Return the batches of one pass over the data, as lists of indices."""
         if isinstance(data, Batched):
             return data.batches(epoch)
-        return order.shuffled(len(data), self.config.trainer.batch_size, self.config.seed, epoch)
+        # A buffer's order is asked for after each round, and few of its batches are taken.
+        is_a_buffer = isinstance(data, loader.InColumns) and data.is_a_buffer
+        shuffled = order.scattered if is_a_buffer else order.shuffled
+        return shuffled(len(data), self.config.trainer.batch_size, self.config.seed, epoch)
 
     def collate(self, examples: list[Any]) -> Any:
         return loader.default_batch(examples)
@@ -222,7 +228,11 @@ class Trainer:
 
     def stop(self) -> None:
         """End the task after this step, as early stopping does."""
-        self._reprotrain_scope.stop()
+        self._reprotrain_scope.stop(STOP)
+
+    def stop_epoch(self) -> None:
+        """End the epoch after this step, and go on with the next."""
+        self._reprotrain_scope.stop(STOP_EPOCH)
 
     @property
     def run_dir(self) -> Any:

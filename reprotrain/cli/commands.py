@@ -1,5 +1,6 @@
 """These are the commands other than training. Each imports what it needs when it is run."""
 
+import itertools
 import json
 import sys
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
@@ -245,7 +246,8 @@ def replay(options: Namespace) -> int:
     record = {k: v for k, v in replayed.record.items() if k not in ("step", "metrics")}
     print(replayed.fault or format_metrics(record | replayed.record.get("metrics", {})))
     if options.examples:
-        for index, example in zip(replayed.indices, replayed.texts(), strict=True):
+        indices = itertools.chain(replayed.indices, itertools.repeat("rehearsed"))
+        for index, example in zip(indices, replayed.texts(), strict=False):
             print(printable(f"{index}\t{' '.join(example.split())[:1000]}"))
     if options.out:
         log.info(f"Wrote {replayed.save(options.out)}")

@@ -13,11 +13,13 @@ from .. import slices
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
 from ..log import log
+from ..program.registered import HELD
 from ..rebuild.blueprint import BRIEF
 from ..rebuild.source_copy import copies_for, copy_of
 from ..rebuild.trainers import Factory
 from ..state.attributes import Attributes
 from ..state.averaging import Average, final_weights
+from ..state.core_parts import ReplayBuffers
 from ..storage.checkpoint import Checkpoint
 from ..storage.folder import PathLike, best_checkpoint
 from ..storage.manifest import Blueprint
@@ -56,7 +58,10 @@ def export(
 
 def _export_parts(checkpoint: Checkpoint, path: Path) -> None:
     kept = [part.name for part in PARTS if part.for_prediction and checkpoint.has(part.name)]
-    trees, blueprint = {part: checkpoint.tree(part) for part in kept}, checkpoint.state["trainer"]
+    blueprint = checkpoint.state["trainer"]
+    if ReplayBuffers.name in kept and not _needs_a_buffer(checkpoint, blueprint):
+        kept.remove(ReplayBuffers.name)
+    trees = {part: checkpoint.tree(part) for part in kept}
     trees[Attributes.name] = _without_data(trees[Attributes.name], blueprint)
     tensors: dict[str, dict[str, Tensor]] = {}
     for part in kept:
@@ -77,6 +82,13 @@ def _export_parts(checkpoint: Checkpoint, path: Path) -> None:
         for name, (file, copied) in copies_for(checkpoint).copies.items():
             files[str(copy_of(Path("source"), name, file))] = [copied.read_bytes()]
     write_folder(path.absolute(), files, state)
+
+
+def _needs_a_buffer(checkpoint: Checkpoint, blueprint: Blueprint) -> bool:
+    """Tell whether the user has registered one, or code that predicts or scores names one."""
+    program = blueprint.get("program")
+    needed = {HELD + name for name in program["needed"]} if program else set()
+    return any(n in needed or not n.startswith(HELD) for n in checkpoint.tree(ReplayBuffers.name))
 
 
 def _without_data(tree: dict[str, Any], blueprint: Blueprint) -> dict[str, Any]:

@@ -5,10 +5,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..data.loader import Loader
+from ..data.rounds import training_examples
 from ..data.stream import Stream
 from ..determinism.flags import deterministic_mode
 from ..errors import ReprotrainError
+from ..processes.group import Group
 from ..progress_bars import showing_progress
 from ..rebuild.trainers import Factory
 from ..rebuild.trust import check_trusted
@@ -18,6 +19,7 @@ from ..run.history import History
 from ..storage import journal
 from ..storage.folder import PathLike, RunFolder
 from ..training.loop_events import StepBegins, Stepped
+from ..training.stages import Stages
 from .stored import check_is_the_run, opened, run_trainer, save_state
 
 
@@ -58,10 +60,10 @@ class Replayed:
         """Return the step's examples, with the random draws that they had in training."""
         if self._streamed is not None:
             return self._streamed
-        state = self._state
-        every_shard = range(state.config.trainer.shards)
-        loader = Loader(state.trainer, state.progress.counters(), self._data, every_shard)
+        state, history, alone = self._state, self._history, Group()
         with deterministic_mode(state.config.trainer, state.device):
+            loaders = Stages(state, history.data, alone, history.state_at).loaders
+            loader = loaders(state.trainer, state.progress.counters(), self._data, alone)
             return loader.examples(self.step - 1, self.indices)
 
     def texts(self) -> list[str]:
@@ -79,7 +81,7 @@ class Replayed:
 
     @property
     def _data(self) -> Any:
-        return self._history.data.get(self._state.progress.task, "train")
+        return training_examples(self._state, self._history.data)
 
 
 def replay(

@@ -13,11 +13,11 @@ from typing import Any, SupportsFloat
 import torch
 from torch import Tensor, nn
 
-from .. import order, slices
+from .. import slices
 from ..config import Config
-from ..data.batched import Batched
 from ..data.datasets import Data
 from ..data.loader import collate
+from ..data.rounds import training_examples
 from ..data.stream import Stream
 from ..data.stream_batches import first_examples
 from ..data.to_device import to_device
@@ -39,6 +39,7 @@ from ..storage.checkpoint import Checkpoint
 from ..storage.snapshot import Encoded, Layout
 from ..torch_private import is_out_of_memory
 from . import ewc, fisher
+from .rehearsal import sample_of
 
 _CHUNK = 32  # examples in one leaf of the sum; fixed, so that no setting changes its bits
 _ROUND = 16  # leaves between two looks for a signal
@@ -109,7 +110,7 @@ class Consolidation(Extension):
         return "Consolidating" if config.trainer.ewc_lambda else None
 
     def end_task(self, best: State, data: Data, group: Group) -> None:
-        examples, count = data.get(best.progress.task, "train"), best.config.trainer.ewc_examples
+        examples, count = training_examples(best, data), best.config.trainer.ewc_examples
         if isinstance(examples, Stream):
             assert count is not None
             examples = first_examples(examples, data, count)
@@ -128,13 +129,8 @@ def _anchor(state: State, data: Any, group: Group) -> ewc.Anchor:
     """Return the mean of the squared per-example gradients, and the weights it was taken at."""
     named = {name: p for name, p in weights.parameters(state.model).items() if p.requires_grad}
     seed, task = state.config.seed, state.progress.task
-    pool = data.indices if isinstance(data, Batched) else range(len(data))
-    count = min(len(pool), state.config.trainer.ewc_examples or len(pool))
-    if len(pool) > order.LONGEST_TABLE:
-        sample = order.scattered(len(pool), count, seed, -1 - task)[0]  # no pass has that number
-    else:
-        sample = order.permutation(len(pool), "fisher", seed, task)[:count].tolist()
-    sums = _summed_squares(state, [*named.values()], data, [int(pool[n]) for n in sample], group)
+    sample = sample_of(data, state.config.trainer.ewc_examples, "fisher", seed, task)
+    sums = _summed_squares(state, [*named.values()], data, sample, group)
     anchor = ewc.Anchor({}, {})
     for (name, parameter), total in zip(named.items(), sums, strict=True):
         if not total.isfinite().all():

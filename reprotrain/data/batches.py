@@ -4,8 +4,8 @@ A resumed loader either starts its epoch again, or reads its way back to where i
 has a position that two numbers give, so it goes straight there. Each batch carries the position
 after it, and that is saved once the batch has been trained on, however far workers have read ahead.
 
-The loop knows a source only as a `Source`, and never looks inside a position. `stream_batches.py`
-has the other one.
+The loop knows a source only as a `Source`, and never looks inside a position. `rounds.py` and
+`stream_batches.py` have the others.
 """
 
 import contextlib
@@ -31,7 +31,8 @@ from ..storage.limits import Limits, limits_of
 from ..storage.snapshot import Encoded, Layout
 from .batched import Batched
 from .datasets import Data
-from .loader import Batch, Loader, Taken
+from .loader import Batch, Loader, Loaders, Taken
+from .rollouts import Rollouts
 from .stream import Stream
 
 Order = Sequence[Sequence[int]]  # the batches of one pass over the data
@@ -58,10 +59,18 @@ class Source(Protocol):
 class BatchSource:
     """Hands out the batches of an indexed data set, for the task that `progress` is in."""
 
+    has_fixed_examples = True  # else a step may add some, which a worker would not see
+
     def __init__(
-        self, trainer: TrainerProtocol, progress: Progress, data: Data, orders: Orders | None = None
+        self,
+        trainer: TrainerProtocol,
+        progress: Progress,
+        examples: Any,
+        orders: Orders | None = None,
+        loaders: Loaders = Loader,
     ) -> None:
-        self.trainer, self.progress, self.data = trainer, progress, data
+        self.trainer, self.progress, self.examples = trainer, progress, examples
+        self.loaders = loaders
         self.orders = {} if orders is None else orders  # those that have been asked for
 
     def epoch_length(self, data_pass: int) -> int:
@@ -75,11 +84,10 @@ class BatchSource:
         self, count: int | None, group: Group, workers: int, watch: WatchLoading | None
     ) -> Iterator[Iterator[Callable[[], Taken]]]:
         assert count is not None
-        trainer, progress = self.trainer, self.progress
-        shards = group.own_shards(trainer.config.trainer.shards)
-        loader = Loader(trainer, progress.counters(), self.data.get(progress.task, "train"), shards)
-        batches = self.batches(progress.position, count)
+        loader = self.loaders(self.trainer, self.progress.counters(), self.examples, group)
+        batches = self.batches(self.progress.position, count)
         self._ask_past_the_limit(count)
+        workers = workers if self.has_fixed_examples else 0
         is_stale = watch() if workers and watch else None
         with loader.reading(batches, workers, is_stale) as upcoming:
             yield (functools.partial(Taken, *taken) for taken in upcoming)
@@ -119,16 +127,15 @@ class BatchSource:
                 progress.step - progress.epoch_steps if progress.phase == "open" else progress.step
             )
             counters = Counters(step, progress.epoch, progress.task)
-            data = self.data.get(progress.task, "train")
-            with calling(self.trainer, counters, "batches", data_pass):
-                batches = self.trainer.batches(data, data_pass)
-                order = _as_order(batches)
-            if not order:
-                raise ReprotrainError(
-                    f"batches() gave no batch for pass {data_pass} over the data."
-                )
-            self.orders[progress.task, data_pass] = order
+            self.orders[progress.task, data_pass] = self._ask(counters, data_pass)
         return self.orders[progress.task, data_pass]
+
+    def _ask(self, counters: Counters, data_pass: int) -> Order:
+        with calling(self.trainer, counters, "batches", data_pass):
+            order = _as_order(self.trainer.batches(self.examples, data_pass))
+        if not order:
+            raise ReprotrainError(f"batches() gave no batch for pass {data_pass} over the data.")
+        return order
 
 
 def planned_steps(
@@ -139,12 +146,12 @@ def planned_steps(
     left = (plan["max_steps"] or math.inf) - progress.step
     if plan["epochs"] is None:
         return int(left)
-    if isinstance(examples := data.get(progress.task, "train"), Stream):
-        return _planned_for_a_stream(examples, plan["epochs"], left)
+    if isinstance(examples := data.get(progress.task, "train"), Stream | Rollouts):
+        return _planned_unseen(trainer, examples, plan["epochs"], left)
     if isinstance(examples, Batched) and examples.has_a_fixed_length:
         length = trainer.config.trainer.steps_per_epoch or len(examples.batch_sampler)
         return int(min(left, length * plan["epochs"]))  # a sampler may count the passes asked of it
-    source, first = BatchSource(trainer, progress, data), progress.data_pass + 1
+    source, first = BatchSource(trainer, progress, examples), progress.data_pass + 1
     # Passes may differ in length. Each one's is worth finding only if the schedule reads the sum.
     if not schedule_reads_length(trainer):
         return int(min(left, source.epoch_length(first) * plan["epochs"]))
@@ -157,16 +164,19 @@ def planned_steps(
     return int(min(left, steps))
 
 
-def _planned_for_a_stream(stream: Stream, epochs: int, left: float) -> int:
-    """Count a stream's steps. Return 0 if they are not known, and no schedule needs them."""
-    trainer, config = stream.trainer, stream.trainer.config.trainer
-    length = config.steps_per_epoch or stream.stated_batches()
+def _planned_unseen(
+    trainer: TrainerProtocol, data: Stream | Rollouts, epochs: int, left: float
+) -> int:
+    """Count the steps on data that is yet to come, or return 0 if no schedule needs them."""
+    length = trainer.config.trainer.steps_per_epoch
+    length = length or (data.stated_batches() if isinstance(data, Stream) else None)
     steps = min(left, length * epochs if length else math.inf) if epochs else 0
     if steps < math.inf:
         return int(steps)
     if schedule_reads_length(trainer):
+        noun = "a stream" if isinstance(data, Stream) else "Rollouts"
         raise ReprotrainError(
-            "The schedule needs the number of steps, which a stream does not tell. "
+            f"The schedule needs the number of steps, which {noun} does not tell. "
             "Set trainer.max_steps or trainer.steps_per_epoch."
         )
     return 0

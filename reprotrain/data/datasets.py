@@ -20,6 +20,7 @@ from ..errors import ReprotrainError
 from ..program import code
 from ..program.user_calls import Counters, TrainerProtocol, calling, overrides, scope_of
 from .batched import Batched
+from .rollouts import Rollouts
 from .stream import Stream, is_indexed
 
 SPLITS = ("train", "valid", "test")
@@ -66,14 +67,14 @@ class Data:
                 if data.collate_fn and overrides(trainer, "collate"):
                     raise ReprotrainError("Give the DataLoader no collate_fn, or remove collate().")
             if split == "train" and not is_indexed(data):
-                data = Stream(trainer, task, data)
+                data = data if isinstance(data, Rollouts) else Stream(trainer, task, data)
             elif split == "train" or data is not None:
                 _check(data, split)
             self._sets[task, split] = data
         return self._sets[task, split]
 
     def by_name(self) -> dict[str, Any]:
-        """Return the indexed data sets that have been built, each under the call that made it."""
+        """Return the data sets that have been built, but streams, by the calls that made them."""
         return {
             name_of(task, split): examples
             for (task, split), examples in sorted(self._sets.items())
@@ -82,6 +83,9 @@ class Data:
 
     def streams(self) -> list[Stream]:
         return [each for each in self._sets.values() if isinstance(each, Stream)]
+
+    def rollouts(self) -> dict[str, Rollouts]:
+        return {name: each for name, each in self.by_name().items() if isinstance(each, Rollouts)}
 
     def holds(self, value: Any) -> bool:
         """Tell whether a value is a data set, or lies within one with an item for each example."""

@@ -18,7 +18,7 @@ from ..program.values import content_digest, is_like_a_path
 from ..torch_private import tree_leaves
 from .batched import Batched
 from .datasets import Data, method_of, wrapped_by
-from .stream import Stream
+from .stream import is_indexed
 
 _COMPARED = 5000  # examples of a split that are read
 _LEAST_SHARE, _LEAST_COUNT = 0.01, 3  # of the held-out examples. So few may be chance
@@ -32,7 +32,7 @@ def check_splits(data: Data, task: int) -> None:
         for split in ("valid", "test")
         if data.get(task, split) is not None and {(task, "train"), (task, split)} & data.drawn
     ]
-    if not splits or isinstance(train, Stream):
+    if not splits or not is_indexed(train):
         return
     with calling(data.trainer, Counters(task=task), "digest"):
         trained, *others = (_digests(data.get(task, split)) for split in ("train", *splits))

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils.data import TensorDataset, default_collate
 
 from ..determinism.digests import digest
+from ..processes.group import Group
 from ..program.user_calls import (
     Counters,
     Counts,
@@ -28,12 +29,15 @@ from ..program.user_calls import (
     scope_of,
 )
 from ..state.progress import Position
+from ..state.replay_buffer import ReplayBuffer
 from ..storage.inputs import Input
+from ..storage.table import Table
 from ..torch_private import tree_map_only
 from .batched import Batched
 from .to_device import Upload
 from .workers import Workers
 
+T = TypeVar("T")
 Pieces = Sequence[tuple[int, Sequence[int]]]  # shards' numbers, with their examples' indices
 
 
@@ -48,6 +52,7 @@ class Shard(NamedTuple):
     batch: Any  # what `collate` returned
     counts: Counts
     digest: str
+    task: int  # that its examples belong to
     upload: Upload | None = None  # if the batch is on its way to a GPU already
 
 
@@ -60,7 +65,24 @@ class Taken(NamedTuple):
     streamed: list[Any] | None = None  # the examples, if no index leads to them again
 
 
-def shard_of(indices: Sequence[int], shards: int, number: int) -> Sequence[int]:
+class InColumns:
+    """Stands for the first examples of a table or a buffer, which can make a batch at once."""
+
+    def __init__(self, examples: Table | ReplayBuffer, size: int) -> None:
+        self.examples, self.places = examples, range(size)
+        self.is_a_buffer = isinstance(examples, ReplayBuffer)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.examples[self.places[index]]
+
+    def batch(self, indices: Sequence[int]) -> Any:
+        return self.examples.batch([self.places[index] for index in indices])
+
+
+def shard_of(indices: Sequence[T], shards: int, number: int) -> Sequence[T]:
     """Return one of the fixed pieces of a batch. Some are empty if the batch is small."""
     size, up = len(indices), shards - 1  # adding `up` makes the division round up
     return indices[(number * size + up) // shards : ((number + 1) * size + up) // shards]
@@ -84,6 +106,8 @@ def collate(trainer: TrainerProtocol, data: Any, indices: Sequence[int]) -> tupl
         # What the default would stack from single rows, by one lookup in each tensor.
         rows = torch.from_numpy(np.asarray(indices, np.int64))
         batch: Any = [tensor[rows].contiguous() for tensor in data.tensors]
+    elif type(data) is InColumns and not overrides(trainer, "collate"):
+        batch = data.batch(indices)
     else:
         batch = (own or trainer.collate)(fetch(indices) if fetch else [data[i] for i in indices])
     if trainer.config.trainer.precision == "fp64":
@@ -97,13 +121,15 @@ def collate(trainer: TrainerProtocol, data: Any, indices: Sequence[int]) -> tupl
 
 
 class Loader:
-    """Loads the shards `numbers` of each batch of one epoch, which stands at `counters`."""
+    """Loads this process's shards of each batch of one epoch, which stands at `counters`."""
 
     def __init__(
-        self, trainer: TrainerProtocol, counters: Counters, data: Any, numbers: range
+        self, trainer: TrainerProtocol, counters: Counters, data: Any, group: Group, shards: int = 0
     ) -> None:
-        self.trainer, self.counters, self.data, self.numbers = trainer, counters, data, numbers
+        self.trainer, self.counters, self.data = trainer, counters, data
         self.config = trainer.config.trainer
+        self.shards = shards or self.config.shards
+        self.numbers = group.own_shards(self.shards)
 
     @contextlib.contextmanager
     def reading(
@@ -125,7 +151,7 @@ class Loader:
             yield self._here(numbered)
 
     def load(self, step: int, indices: Sequence[int]) -> list[Shard]:
-        return self.load_pieces(step, self._pieces(indices))
+        return self.load_pieces(step, self._pieces(step, indices))
 
     def load_pieces(self, step: int, pieces: Pieces) -> list[Shard]:
         """Load for the step after `step`, on one thread, as a worker would."""
@@ -140,21 +166,23 @@ class Loader:
     def examples(self, step: int, indices: Sequence[int]) -> list[Any]:
         """Return the examples that `load` would collate, with the same random draws."""
         examples = []
-        for number, piece in self._pieces(indices):
-            with self._calling(step, number, piece):
-                examples += [self.data[index] for index in piece]
+        for number, piece in self._pieces(step, indices):
+            data, task = self._source_of(number)
+            with self._calling(step, number, piece, task):
+                examples += [data[index] for index in piece]
         return examples
 
     def _load(self, step: int, pieces: Pieces) -> list[Shard]:
         shards = []
         for number, piece in pieces:
+            data, task = self._source_of(number)
             try:
-                with self._calling(step, number, piece):
-                    batch, counts = collate(self.trainer, self.data, piece)
+                with self._calling(step, number, piece, task):
+                    batch, counts = collate(self.trainer, data, piece)
             except Exception as error:
                 error.add_note(f"While loading step {step + 1}, shard {number}: examples {piece}")
                 raise
-            shards.append(Shard(number, piece, batch, counts, digest(batch)))
+            shards.append(Shard(number, piece, batch, counts, digest(batch), task))
         return shards
 
     def _load_in_worker(self, step: int, pieces: Pieces) -> tuple[list[Shard], list[Input]]:
@@ -165,16 +193,19 @@ class Loader:
         scope_of(self.trainer).inputs.pass_on(read)
         return shards
 
-    def _pieces(self, indices: Sequence[int]) -> Pieces:
-        shards = self.config.shards
-        return [(n, piece) for n in self.numbers if (piece := shard_of(indices, shards, n))]
+    def _pieces(self, step: int, indices: Sequence[int]) -> Pieces:
+        return [(n, piece) for n in self.numbers if (piece := shard_of(indices, self.shards, n))]
+
+    def _source_of(self, number: int) -> tuple[Any, int]:
+        """Return the data that a shard's indices point into, and its task."""
+        return self.data, self.counters.task
 
     def _calling(
-        self, step: int, number: int, piece: Sequence[int]
+        self, step: int, number: int, piece: Sequence[int], task: int
     ) -> contextlib.AbstractContextManager[object]:
         """Key a shard's loading. What it logs is dropped, as a worker's could not be counted."""
-        counters = Counters(step, self.counters.epoch, self.counters.task)
-        key = step * self.config.shards + number
+        counters = Counters(step, self.counters.epoch, task)
+        key = step * self.shards + number
         return calling(self.trainer, counters, "load", key, examples=len(piece), keys="host")
 
     def _here(self, numbered: Iterable[tuple[int, Batch]]) -> Iterator[Taken]:
@@ -190,7 +221,7 @@ class Loader:
         submitted = collections.deque[tuple[int, Batch, Callable[[], list[Shard]]]]()
         while not is_stale():
             for step, batch in itertools.islice(numbered, depth + 1 - len(submitted)):
-                wait = workers.submit(step, self._pieces(batch.indices))
+                wait = workers.submit(step, self._pieces(step, batch.indices))
                 submitted.append((step, batch, functools.partial(self._received, wait)))
             if not submitted:
                 return
@@ -209,3 +240,6 @@ class Loader:
             return load
         shards = [first._replace(upload=Upload(first.batch, self.trainer.device)), *others]
         return lambda: shards
+
+
+Loaders = Callable[[TrainerProtocol, Counters, Any, Group], Loader]

@@ -20,7 +20,7 @@ from ..state.roots import restored_afterwards
 from ..state.state import State
 from .batches import WatchLoading
 from .datasets import Data
-from .loader import Loader, Taken, shard_of
+from .loader import Loaders, Taken
 from .stream import Stream
 from .stream_place import Advance, Pass, Place, StreamPass
 
@@ -28,8 +28,8 @@ HEAD = 64  # the first examples, by which a stream is known
 
 
 class StreamSource:
-    def __init__(self, state: State, stream: Stream) -> None:
-        self.state, self.stream = state, stream.of(state.trainer)
+    def __init__(self, state: State, stream: Stream, loaders: Loaders) -> None:
+        self.state, self.stream, self.loaders = state, stream.of(state.trainer), loaders
         self.progress, self.config = state.progress, state.config.trainer
         self.part = state.part(StreamPass)
 
@@ -85,11 +85,11 @@ class StreamSource:
         if not any(numbers):
             raise ReprotrainError(f"train_data() has no examples in pass {current.number}.")
         examples = {i: x for n in pieces for i, x in zip(numbers[n], read[n][0], strict=True)}
-        if not self.stream.has_lanes:
-            numbers = [[*shard_of(numbers[0], self.config.shards, n)] for n in range(shards.stop)]
-        loader = Loader(self.state.trainer, self.progress.counters(), examples, shards)
-        own = [(number, numbers[number]) for number in shards if numbers[number]]
-        load = functools.partial(loader.load_pieces, self.progress.step, own)
+        loader = self.loaders(self.state.trainer, self.progress.counters(), examples, group)
+        load = functools.partial(loader.load, self.progress.step, numbers[0])
+        if self.stream.has_lanes:
+            own = [(number, numbers[number]) for number in shards if numbers[number]]
+            load = functools.partial(loader.load_pieces, self.progress.step, own)
         return Taken([*examples], Position(current.number, batch + 1), load, [*examples.values()])
 
     def _at_the_next_batch(self, pieces: range) -> Pass:

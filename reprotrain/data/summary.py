@@ -12,11 +12,13 @@ from ..log import log
 from ..program.user_calls import Counters, calling
 from ..program.values import content_digest
 from .datasets import SPLITS, Data, method_of, name_of
+from .rollouts import Rollouts
 from .stream import Stream
 from .stream_batches import head_of
 
 Described = dict[str, dict[str, Any]]  # by split, or by task and split
 STREAMED = "streamed"  # the key of a stream, whose "examples" are only its first
+PLAYED = "played"  # that of rollouts, whose "examples" are their items
 _LONGEST = 240  # characters of a line
 
 
@@ -48,6 +50,8 @@ def _describe(examples: Any, split: str, data: Data) -> dict[str, Any]:
         with calling(data.trainer, Counters(), "digest"):
             found = content_digest([head, examples.own_digest()])
         return {"examples": len(head), "truncated": 0, STREAMED: True, "digest": found}
+    if isinstance(examples, Rollouts):
+        return {"examples": len(examples), "truncated": 0, PLAYED: True}
     is_table = isinstance(examples, Mapping) or hasattr(examples, "iloc")
     if is_table and 0 not in examples:
         raise ReprotrainError(

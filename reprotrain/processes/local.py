@@ -43,16 +43,20 @@ function(*arguments)
 """
 
 
-def process_count(config: Config, device: torch.device, launched: int) -> int:
-    """Return the number of processes to train on. `launched` of them exist already."""
+def process_count(config: Config, device: torch.device, launched: int, items: int = 0) -> int:
+    """Return the number of processes to train on. `launched` of them exist already.
+
+    They share the shards of a step, and the `items` of any rollouts.
+    """
     shards = config.trainer.shards
     wanted = launched if launched > 1 else config.run.procs
     if wanted == "auto":
         if (config.trainer.max_steps or _FEWEST_STEPS) < _FEWEST_STEPS:
             return 1
-        on_the_busiest = math.ceil(shards / max(1, capacity(config, device)))
-        return math.ceil(shards / on_the_busiest)  # more processes would only wait for that one
-    if wanted > shards:
+        pieces = max(shards, items)
+        on_the_busiest = math.ceil(pieces / max(1, capacity(config, device)))
+        return math.ceil(pieces / on_the_busiest)  # more processes would only wait for that one
+    if wanted > shards and not items:
         raise ReprotrainError(
             f"{wanted} processes cannot share trainer.shards={shards}. Use at most {shards}, "
             f"or set trainer.shards={wanted}. "

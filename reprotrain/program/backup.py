@@ -121,6 +121,11 @@ class Backup:
                 assign(row.owner, row.key, row.value)
 
 
+class WithTheModel(Backup):
+    def covers(self, row: Row) -> bool:
+        return True
+
+
 def overwritten(live: Any, value: Any) -> Any:
     """Give `live` the value at every depth, and return it. What cannot take it is replaced."""
     if isinstance(live, Tensor) and isinstance(value, Tensor) and _kind(live) == _kind(value):

@@ -78,6 +78,20 @@ class Functions(dict[str, list[Summary]]):
                     found |= summary.reads if only_reads else summary.names
         return found
 
+    def names_through(self, classes: Collection[type], roots: Iterable[str]) -> set[str]:
+        """Do the same, also through these classes' methods, as the inventory lacks a recipe's."""
+        waiting, found = list(roots), set[str]()
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                found.add(name)
+                waiting += (each for summary in self.get(name, ()) for each in summary.names)
+                for member in (vars(cls).get(name) for cls in classes):
+                    function = getattr(member, "fget", None) or getattr(member, "func", member)
+                    if getattr(function, "__module__", "") != "reprotrain.trainer":
+                        compiled = getattr(function, "__code__", None)
+                        waiting += names_in(compiled) if compiled else ()
+        return found
+
 
 def reflects(names: Collection[str]) -> bool:
     """Tell whether code that mentions these names may reach an attribute without naming it."""

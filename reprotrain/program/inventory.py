@@ -56,6 +56,7 @@ class Walk:
     places: Mapping[str, str] = field(default_factory=dict)  # see `Digester`
     sinks: frozenset[str] = frozenset()  # attributes that are only written to, as "self.logger"
     unread: Mapping[str, Row] = field(default_factory=dict)  # for lack of time, as last read
+    apart: Collection[int] = ()  # the ids of lists whose items get rows, whatever they are
 
 
 class Inventory:
@@ -177,10 +178,11 @@ class Inventory:
             return value, None
         if has_own_digest(value):
             return value, self._scalars(row)
-        if type(value) in (list, tuple, dict) and len(value) <= MOST_ROWS:
+        is_apart = id(value) in self.walk.apart and not all(type(v) in SCALARS for v in value)
+        if is_apart or (type(value) in (list, tuple, dict) and len(value) <= MOST_ROWS):
             items = value if type(value) is dict else dict(enumerate(value))
             are_named = all(type(key) in (str, int) for key in items)
-            if are_named and not all(map(is_storable_kind, items.values())):
+            if is_apart or (are_named and not all(map(is_storable_kind, items.values()))):
                 parts = (row.part(f"[{key!r}]", key, item) for key, item in items.items())
                 return [type(value), *items], parts
         elif not left_out.stand_in(value) and (state := _attributes_by_pickle(value)) is not None:

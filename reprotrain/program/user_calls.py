@@ -38,6 +38,7 @@ from .rows import Row
 PROVENANCE = "_provenance_"  # the asset that says where the others came from, not what they are
 NOT_COMPARED = PROVENANCE, "_derived_"  # the latter follows from the other assets and the data
 STOP = "self.stop"  # is logged, so that it reaches every process and each checkpoint
+STOP_EPOCH = "self.stop_epoch"  # likewise
 Counts = float | dict[str, float]  # what the loss is a mean over, or that for each named loss
 
 
@@ -101,11 +102,11 @@ class Scope:
             weight = self.call.examples if count is None else _without_waiting(count, name)
             self.call.readings.append((name, _without_waiting(value, name), weight))
 
-    def stop(self) -> None:
-        if self.call.purpose in (*HOOKS, "compute", "update", "eval/score"):
-            self.log(STOP, 1, 1)
+    def stop(self, name: str) -> None:
+        if self.call.purpose in (*HOOKS, "play", "compute", "update", "eval/score"):
+            self.log(name, 1, 1)
         elif not self.call.purpose.startswith(("eval", "fisher")):  # which call the loss too
-            raise ReprotrainError("Call self.stop() in loss, update, score or a hook.")
+            raise ReprotrainError(f"Call {name}() in loss, update, score or a hook.")
 
 
 def _without_waiting(value: Any, name: str) -> SupportsFloat:

@@ -113,17 +113,8 @@ class Likeness:
         return [LAYERS, *paths - self.options.keys()]
 
     def names(self, roots: Iterable[str]) -> set[str]:
-        """Find all that a call may name. The inventory lacks a recipe's methods, which may too."""
-        waiting, found = list(roots), set[str]()
-        while waiting:
-            if (name := waiting.pop()) not in found:
-                found.add(name)
-                for member in (vars(cls).get(name) for cls in self.trainer_class.__mro__):
-                    function = getattr(member, "fget", None) or getattr(member, "func", member)
-                    if getattr(function, "__module__", "") != "reprotrain.trainer":
-                        compiled = getattr(function, "__code__", None)
-                        waiting += code.names_in(compiled) if compiled else ()
-        return found | self.inventory.code.functions.names(found)
+        """Find all that a call may name."""
+        return self.inventory.code.functions.names_through(self.trainer_class.__mro__, roots)
 
     def mattering(self, paths: Iterable[str], roots: Iterable[str]) -> list[str]:
         names = self.names(roots)

@@ -10,7 +10,7 @@ import torch
 from tqdm import tqdm
 
 from .. import slices
-from ..data.summary import STREAMED, counts_by_split
+from ..data.summary import PLAYED, STREAMED, counts_by_split
 from ..determinism.keys import generators_restored
 from ..determinism.sums import Meter
 from ..log import log
@@ -146,12 +146,7 @@ def introduce(run: OpenRun, procs: int) -> None:
         log.info(f"It is a {describe_fork(fork)}.")
     parameters = sum(parameter.numel() for parameter in state.model.parameters())
     splits = counts_by_split(run.manifest.data)
-    sizes = ", ".join(
-        f"{split} from a stream"
-        if counts.get(STREAMED) is True
-        else f"{counts['examples']:,} {split}"
-        for split, counts in splits.items()
-    )
+    sizes = ", ".join(_size_of(split, counts) for split, counts in splits.items())
     log.info(
         f"{parameters:,} parameters; examples: {sizes}; "
         f"shards: {config.shards}; processes: {procs} on {state.device.type}"
@@ -173,7 +168,7 @@ def introduce(run: OpenRun, procs: int) -> None:
         log.info("run.workers is not used for a stream, which is read just before each step.")
     if (room := capacity(state.config, state.device)) > procs and launched_size() == 1:
         offer = f"There is room for {room} processes"
-        if config.shards == procs:
+        if config.shards == procs and not run.data.rollouts():
             log.info(f"{offer}: see trainer.shards={room} run.procs=auto.")
         elif state.config.run.procs != "auto":
             log.info(f"{offer}, with the same result: run.procs=auto.")
@@ -186,6 +181,12 @@ def introduce(run: OpenRun, procs: int) -> None:
             f"All {steps:,} steps lie within the warm-up of {warm_up:,}, so the rate never reaches "
             "its height. Lower schedule.warmup_steps, or raise trainer.epochs."
         )
+
+
+def _size_of(split: str, counts: Mapping[str, Any]) -> str:
+    if counts.get(STREAMED) is True:
+        return f"{split} from a stream"
+    return f"{split} from rollouts" if counts.get(PLAYED) else f"{counts['examples']:,} {split}"
 
 
 def conclude(run: OpenRun, result: Mapping[str, Any], was_finished: bool) -> None:

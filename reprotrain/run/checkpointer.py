@@ -6,6 +6,7 @@ checkpoint is committed, the result is written, and only then are older checkpoi
 """
 
 import contextlib
+import math
 import sys
 import time
 from collections.abc import Callable
@@ -113,13 +114,10 @@ class Checkpointer:
                 self.saver.wait()
             case EpochClosed():
                 self.records.add("epochs", event.record, vars(progress))
-                path = self.folder.checkpoint_path(progress.step)
-                snapshot = self.sliced.capture() if self.sliced else event.snapshot
-                self._save(path, snapshot, False, hurries=not progress.finished(self.config))
+                is_its_turn = progress.epoch % self.config.checkpoint.every_epochs == 0
+                if is_its_turn or progress.task_over(self.config) or self._is_due():
+                    self._save_epoch(event.snapshot)
                 self.step_is_done = True
-                if not self.knows_its_size:
-                    self.knows_its_size = True
-                    self._check_room(path)
 
     def save_and_wait(self) -> int:
         """Save now. Return the step that the run will go on from."""
@@ -145,23 +143,37 @@ class Checkpointer:
         self.journal.close()
         self.records.close()
 
+    def _save_epoch(self, snapshot: Snapshot) -> None:
+        progress = self.state.progress
+        path = self.folder.checkpoint_path(progress.step)
+        snapshot = self.sliced.capture() if self.sliced else snapshot
+        self._save(path, snapshot, False, hurries=not progress.finished(self.config))
+        if not self.knows_its_size:
+            self.knows_its_size = True
+            self._check_room(path)
+
     def _check_room(self, newest: Path) -> None:
         """Find out now, and not in three days, that the run will fill its disk."""
         progress, config = self.state.progress, self.config
         try:
-            self.retention.check_room(newest, progress.epochs_left(config))
+            saves = math.ceil(progress.epochs_left(config) / config.checkpoint.every_epochs)
+            self.retention.check_room(newest, saves)
         except ReprotrainError as error:
             may_stop = config.validation.patience or "stop" in self.state.functions.reads()
             if not (may_stop or scope_of(self.state.trainer).is_looping):
                 raise
             log.warning(f"{error} Until then it trains on, since it may stop early.")
 
-    def _save_if_due(self) -> None:
-        self.saver.poll()
+    def _is_due(self) -> bool:
         rule = self.config.checkpoint
         by_steps = rule.every_steps and self.state.progress.step % rule.every_steps == 0
         by_clock = rule.every_minutes and time.monotonic() - self.saved_at > 60 * rule.every_minutes
-        if by_steps or by_clock or self.step_is_best:
+        return bool(by_steps or by_clock or self.step_is_best)
+
+    def _save_if_due(self) -> None:
+        self.saver.poll()
+        rule = self.config.checkpoint
+        if self.state.progress.epoch_steps and self._is_due():  # else the step is the last epoch's
             self._save_this_step(background=True)
         elif rule.every_steps and not self.has_reserved and self.state.optimization.optimizer.state:
             self.has_reserved = True  # now that the moments exist, the state has its full size

@@ -114,12 +114,19 @@ class Driver:
             self.run.recheck.compare(event)
         for listener in self.listeners:
             listener.hear(event)
-        if kind is BetweenSteps and self.sliced:  # process 0 may have asked for a save
+        # Process 0 may have asked for a save; and steps that exchange nothing tell of no signal.
+        if kind is BetweenSteps and (self.sliced or self.state.config.trainer.shards == 1):
             self.group.wait_for_all()
         if kind is TaskEnding or kind is EpochClosed:
             self._wait_for_the_best()
-        if kind is BetweenSteps or kind is EpochClosed:
+        if kind is EpochClosed and self.sliced:  # it may not have been saved
+            self.sliced.of_the_epoch = None
+        if kind is EpochClosed or (kind is BetweenSteps and self._may_stop_before_the_step()):
             self.group.check_signal()
+
+    def _may_stop_before_the_step(self) -> bool:
+        """An epoch's first step follows the last one's end, which may no longer be saved."""
+        return self.state.progress.epoch_steps > 0 or self.state.config.checkpoint.every_epochs == 1
 
     def _check_shared_work(self) -> None:
         is_shared = self.spread_out or self.group.size > 1 or self.state.calls_loss_twice

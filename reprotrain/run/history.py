@@ -209,8 +209,8 @@ class History:
         if step and not replay:
             if not (path := self.folder.checkpoint_path(step)).exists():
                 raise ReprotrainError(
-                    f"The checkpoint {path} was pruned (see checkpoint.keep). "
-                    "Pass replay=True to compute it again from an earlier one."
+                    f"The checkpoint {path} was pruned, or not saved (see checkpoint.keep and "
+                    "every_epochs). Pass replay=True to compute it again from an earlier one."
                 )
             Checkpoint(path).check()
 

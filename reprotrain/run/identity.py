@@ -117,7 +117,8 @@ def describe_run(trainer: TrainerProtocol, data: Data) -> Description:
     Additions.forget_ended_runs()
     earlier, trained = scope.backup, _undo_training(trainer)
     parent, splits = prepare_data(trainer, data)
-    register_held(trainer, vars(trainer))
+    buffers = {f"{name}.into": each.into for name, each in data.rollouts().items()}
+    register_held(trainer, vars(trainer) | buffers)
     state = building.initial_state(trainer, data, parent)
     state.parameters()  # refuses what no checkpoint would hold, as does the next line
     initial = state.complete(state.capture()).digests()

@@ -93,11 +93,13 @@ class Session:
             portable.check_kernels(trainer.config.trainer, trainer.device)
             if launched_size() > group.size:
                 self._join_launched()
-            procs = process_count(trainer.config, trainer.device, group.size)
-            if trainer.config.run.fsdp and procs > 1 and not self.read_only:
-                self._begin_slicing(procs)
+            count = functools.partial(process_count, trainer.config, trainer.device, group.size)
+            if trainer.config.run.fsdp and count() > 1 and not self.read_only:
+                self._begin_slicing(count())
         with self.working():  # 2. Agree on which run this is. Process 0 opens it.
             description = self._describe()
+            items = max(map(len, self.data.rollouts().values()), default=0)
+            procs = count(0 if trainer.config.run.fsdp else items)
             if self.mesh:
                 group.errands["open"] = functools.partial(take_part, description)
             check_same_run(group, trainer.config, description)
@@ -278,7 +280,8 @@ class Session:
         if self.mesh:  # no process can make a step alone, but each can compute all shards
             stages.group = Group()
         watch.procs, stages.watch_loading = stages.group.size, watch.watch_loading
-        if self.trainer.config.trainer.shards > 1 or workers:
+        config = self.trainer.config.trainer
+        if config.shards > 1 or config.rehearsal or procs > 1 or workers:
             driver.state.sharing = watch.working
         if stages.group.size > 1:
             stages.workers = watch.workers = workers

@@ -6,8 +6,8 @@ tensors can hold it. Otherwise it is *lost*, and a resume must replay steps to b
 """
 
 import io
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Collection, Iterable
+from typing import Any, Self
 
 from torch import Tensor
 from torch.nn import Module, Parameter
@@ -45,6 +45,17 @@ class Attributes(ChangedRows, Part):
     lost_caches: Collection[str] = ()  # these two are `CachedCalls`' findings at this save
     unread_caches: Collection[str] = ()
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.elsewhere: set[str] = set()  # rows that another process has changed, and cannot send
+
+    def from_now(self, state: State) -> Self:
+        """Return another watcher, for which the rows are built as they are now."""
+        other = type(self)()
+        other.data, other._slow = self.data, self._slow
+        other.built = other.latest = self.glance(state)
+        return other
+
     def watch(self, state: State, data: DataSets | None, built: Inventory | None = None) -> None:
         super().watch(state, data, built)
         self._note_epoch_end()
@@ -52,26 +63,19 @@ class Attributes(ChangedRows, Part):
     def read(self, state: State) -> Encoded:
         """Encode the changed rows. docs/format.md describes each key."""
         now = self.look(state, hurries=self.may_hurry and self.has_read_all_lately())
-        changed, tensors = self.changed(now), dict[str, Tensor]()
+        changed = self.changed(now)
         self.by_both |= {path for path in self.by_loop if self.is_trained(path, now, changed)}
-        entries, lost, passed_over = [], list[str](), list[str]()
         rebuilt = sorted(p for p in self.rebuilt.difference(changed) if not p.startswith("model"))
-        for path in [*changed, *rebuilt]:
-            if is_ignored(path, lost + passed_over):  # it lies within such a row
-                continue
-            if (row := self.row(path)) and (entry := self._entry(row, tensors)):
-                entries.append(entry)
-            elif path not in rebuilt:
-                (lost if self._is_needed(path, state) else passed_over).append(path)
+        saved, unsaved = self.encoded(changed, also=rebuilt)
+        lost = [path for path in unsaved if self._is_needed(path, state)]
+        passed_over = [path for path in unsaved if path not in lost]
         unread = [path for path, digest in now.digests.items() if digest == UNREAD]
         opaque = [path for path, each in now.digests.items() if is_opaque(each)]
         unknown = [*filter(self.matters, opaque), *self._changed_under_the_stream()]
-        unknown += self.lost_caches
+        unknown += [*self.lost_caches, *sorted(self.elsewhere)]
         unread += self.unread_caches
         compared = sorted(filter(self.matters, {*changed, *self.rebuilt}))
-        tree = {
-            "changed": entries,
-            "on_device": [name for name, tensor in tensors.items() if not tensor.is_cpu],
+        tree = saved.tree | {
             "rows": {path: now.digests.get(path) for path in compared},
             "passed_over": passed_over,
             "lost": sorted({*lost, *unknown} - {*unread}),
@@ -87,21 +91,39 @@ class Attributes(ChangedRows, Part):
         }
         if state.progress.phase == "closed":
             self._note_epoch_end()
-        return Encoded(tree, tensors)
+        return Encoded(tree, saved.tensors)
+
+    def encoded(
+        self, paths: Iterable[str], also: Collection[str] = ()
+    ) -> tuple[Encoded, list[str]]:
+        """Encode rows as at the last look. List those that cannot be, unless they are in `also`."""
+        entries, tensors, unsaved = [], dict[str, Tensor](), list[str]()
+        for path in [*paths, *also]:
+            if is_ignored(path, unsaved):  # it lies within such a row
+                continue
+            if (row := self.row(path)) and (entry := self._entry(row, tensors)):
+                entries.append(entry)
+            elif path not in also:
+                unsaved.append(path)
+        on_device = [name for name, tensor in tensors.items() if not tensor.is_cpu]
+        return Encoded({"changed": entries, "on_device": on_device}, tensors), unsaved
 
     def load(self, state: State, checkpoint: Checkpoint) -> None:
         """Write the saved rows. Those of the user's loop wait for its body, if there is one."""
-        tree, tensors = checkpoint.tree(self.name), checkpoint.tensors(self.name)
-        tensors |= {name: tensors[name].to(state.device) for name in tree["on_device"]}
+        tree, scope = checkpoint.tree(self.name), scope_of(state.trainer)
         self.earlier, self.rebuilt = dict(tree["earlier"]), set(tree["rebuilt"])
-        scope, rows = scope_of(state.trainer), self.built.rows
         spared = [
             *self.stuck(state),
             *scope.results,
             *(tree["by_loop"] if scope.is_looping else ()),
         ]
-        for entry in tree["changed"]:
-            row = rows.get(entry["path"])
+        self.write_all(state, Encoded(tree, checkpoint.tensors(self.name)), spared)
+
+    def write_all(self, state: State, rows: Encoded, spared: Collection[str] = ()) -> None:
+        moved = {name: rows.tensors[name].to(state.device) for name in rows.tree["on_device"]}
+        tensors = rows.tensors | moved
+        for entry in rows.tree["changed"]:
+            row = self.built.rows.get(entry["path"])
             owner = row.owner if row and entry["key"] is not None else None
             if not is_ignored(entry["path"], spared):
                 owner = self._object_at(entry["parent"], state) if owner is None else owner

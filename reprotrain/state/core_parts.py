@@ -22,6 +22,7 @@ from ..storage.checkpoint import Checkpoint
 from ..storage.encoding import decode
 from ..storage.snapshot import Encoded, Layout
 from .averaging import final_weights
+from .replay_buffer import ReplayBuffer
 from .state import Part, State
 
 
@@ -36,13 +37,14 @@ class Generators(Part):
 
 
 class Registered(Part):
-    """Saves what the user has declared with `self.register`."""
+    """Saves what the user has declared with `self.register`. Of a buffer, only its digest."""
 
     name = "registered"
     for_prediction = True
 
     def read(self, state: State) -> Encoded:
-        encoded = Encoded.of(state.registry.read(), self.name)
+        digests = {name: each.digest() for name, each in _replay_buffers(state).items()}
+        encoded = Encoded.of(state.registry.read() | digests, self.name)
         # A generator's state is a tensor of bytes, which stays on the CPU wherever the run moves.
         encoded.notes["on_device"] = [
             name
@@ -68,7 +70,34 @@ class Registered(Part):
         bytes_on_gpu = {k for k, t in built.items() if t.is_cuda and t.dtype == torch.uint8}
         for name in {*checkpoint.state["on_device"], *(bytes_on_gpu & tensors.keys())}:
             tensors[name] = tensors[name].to(state.device)
-        return dict(decode(checkpoint.tree(self.name), tensors))
+        stored, apart = decode(checkpoint.tree(self.name), tensors), _replay_buffers(state)
+        return {name: value for name, value in stored.items() if name not in apart}
+
+
+class ReplayBuffers(Part):
+    """Saves the examples. The fingerprint has each buffer's digest, and so need not read them."""
+
+    name = "replay"
+    layout = Layout(own_file=True, fingerprinted=False)
+    for_prediction = True
+
+    def read(self, state: State) -> Encoded | None:
+        states = {name: each.state_dict() for name, each in _replay_buffers(state).items()}
+        return Encoded.of(states, self.name) if states else None
+
+    def load(self, state: State, checkpoint: Checkpoint) -> None:
+        if (buffers := _replay_buffers(state)) and checkpoint.has(self.name):
+            for name, stored in checkpoint.part(self.name).items():
+                if name in buffers:
+                    buffers[name].load_state_dict(stored)
+
+    def inherit(self, state: State, parent: Checkpoint) -> None:
+        self.load(state, parent)
+
+
+def _replay_buffers(state: State) -> dict[str, ReplayBuffer]:
+    targets = {name: entry.target for name, entry in state.registry.items()}
+    return {name: each for name, each in targets.items() if isinstance(each, ReplayBuffer)}
 
 
 class Weights(Part):

@@ -158,10 +158,10 @@ class Progress:
     def stopped_early(self, config: Config) -> bool:
         return self.was_stopped() or out_of_patience(config, self.task_validations(config))
 
-    def was_stopped(self) -> bool:
-        """Tell whether the user has called `self.stop` in this epoch, which has made a step."""
+    def was_stopped(self, by: str = STOP) -> bool:
+        """Tell whether the user has called that method in this epoch, which has made a step."""
         scores = [v["metrics"] for v in self.validations[-1:] if v["epoch"] == self.epoch]
-        return bool(self.epoch_steps) and STOP in set(self.meter).union(*scores)
+        return bool(self.epoch_steps) and (by in self.meter or any(by in each for each in scores))
 
     def at_max_steps(self, config: Config) -> bool:
         return config.trainer.max_steps is not None and self.step >= config.trainer.max_steps

@@ -21,6 +21,7 @@ from .state import State
 
 class DataSets(Protocol):
     def by_name(self) -> dict[str, Any]: ...
+    def rollouts(self) -> Mapping[str, Any]: ...
 
 
 def inventory_of(
@@ -47,6 +48,8 @@ def inventory_of(
         scope.sinks = frozenset(f"self.{k}" for k, each in vars(trainer).items() if is_sink(each))
     registered, secrets = scope.registry.target_ids(), secrets_of(trainer)
     walk = Walk(roots, secrets, declared, registered, scope.ignored, places, scope.sinks, unread)
+    # Processes change their own items of `Rollouts`, and send each other those rows.
+    walk.apart = {id(each.items) for each in data.rollouts().values()} if data else ()
     return Inventory(walk)
 
 

@@ -22,6 +22,7 @@ from ..gpu.transfers import Later, on_host
 from ..model import weights
 from ..program.registered import Entry, Registry
 from ..torch_private import buffer_table
+from .replay_buffer import Additions, ReplayBuffer
 
 _MOST_COPIED = 1 << 28  # bytes of parameters that may be copied in each step
 _NOTICEABLE = 1e-5  # a share that rounding does not explain
@@ -58,7 +59,7 @@ class _Items(dict[Any, Any]):
 
 
 class ForwardState:
-    """Undoes each shard's changes. Call `begin`, `put_aside` after each shard, then `merge`."""
+    """Undoes each shard's changes. Call `begin`, `put_aside` after each, `merge`, and `end`."""
 
     def __init__(
         self, model: nn.Module, registry: Registry, device: torch.device, with_weights: bool
@@ -77,12 +78,15 @@ class ForwardState:
             if isinstance(entry.target, nn.Module) and not callable(entry.merge):
                 roots[name] = entry.target
                 merges |= {id(each): entry.merge for each in entry.target.modules() if entry.merge}
+            elif isinstance(entry.target, ReplayBuffer):
+                self.entries[f"state '{name}'"] = Additions(entry.target)
             else:
                 self.entries[f"state '{name}'"] = entry
                 done.update(entry.target.modules() if isinstance(entry.target, nn.Module) else ())
         for prefix, root in roots.items():
             for path, module in root.named_modules(done, prefix):
                 self._add(path, module, merges)
+        self.additions = [each for each in self.entries.values() if isinstance(each, Additions)]
 
     def _add(self, path: str, module: nn.Module, merges: Mapping[int, Any]) -> None:
         for name, buffer in buffer_table(module).items():
@@ -97,7 +101,13 @@ class ForwardState:
             self.entries[f"extra state {path}.get_extra_state()"] = _ExtraState(module)
 
     def begin(self) -> None:
+        for each in self.additions:
+            each.begin()
         self.start = copied(self._read())
+
+    def end(self) -> None:
+        for each in self.additions:
+            each.end()
 
     def rewind(self) -> Changes:
         """Put back the state of `begin`, and return what had changed."""

@@ -161,6 +161,7 @@ class State:
                 yield forward_state
             finally:
                 forward_state.rewind()
+                forward_state.end()
 
     @property
     def task_name(self) -> str:

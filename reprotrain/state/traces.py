@@ -11,18 +11,13 @@ import re
 
 from torch import nn
 
-from ..program.backup import Backup
+from ..program.backup import WithTheModel
 from ..program.code import HOOKS, LOADING
 from ..program.rows import Row
 from ..storage.encoding import GENERATORS
 from .attributes import Attributes
 from .changed_rows import changes_between
 from .state import State
-
-
-class _WithTheModel(Backup):
-    def covers(self, row: Row) -> bool:
-        return True
 
 
 class Traces:
@@ -40,7 +35,7 @@ class Traces:
             if row.names & self.named and row.root != "data"
             if not isinstance(row.value, nn.Parameter)
         ]
-        self.backup = _WithTheModel(self.before, large)
+        self.backup = WithTheModel(self.before, large)
         self.changed: list[Row] = []
 
     def look(self) -> bool:

@@ -95,7 +95,7 @@ def _one_pass(
         state.evaluating(),
         state.in_eval_mode() as declared,
         torch.set_grad_enabled(takes_derivatives),
-        _gradients_put_aside(parameters := state.parameters()),
+        gradients_put_aside(parameters := state.parameters()),
     ):
         weights = WeightsDigest(p for p in parameters if not slices.is_sliced(p))
         traces, metrics = Traces(state), None
@@ -150,8 +150,8 @@ def _keeping_hooks(watched: hooks.Hooks) -> Iterator[Callable[[], bool]]:
 
 
 @contextlib.contextmanager
-def _gradients_put_aside(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Hide the last step's gradient from an evaluation, since a resumed run has none."""
+def gradients_put_aside(parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Hide the last step's gradient from the user's code, since a resumed run has none."""
     gradients = [parameter.grad for parameter in parameters]
     for parameter in parameters:
         parameter.grad = None

@@ -75,15 +75,16 @@ class Backward:
     Otherwise a step's only shard changes buffers in place, which spares a copy of them.
     """
 
-    def __init__(self, state: State, group: Group, repeatable: bool) -> None:
+    def __init__(self, state: State, group: Group, shards: int, repeatable: bool) -> None:
         self.state, self.group, self.parameters = state, group, state.parameters()
         self.config = config = state.config.trainer
+        self.shards = shards  # of a step. Rehearsal may cut each of `trainer.shards` further
         self.autocast = autocast(config, state.device)
         self.compiled: Callable[[], contextlib.AbstractContextManager[None]] = (
             compiling.Compiled(state.model).training if config.compile else contextlib.nullcontext
         )
         self.on_gpu = state.device.type != "cpu"
-        self.forward_state = state.forward_state(with_weights=config.shards > 1)
+        self.forward_state = state.forward_state(with_weights=shards > 1)
         # Any other parameter that a forward pass changes shows in the digest. A GPU waits for that.
         self.digest = WeightsDigest(itertools.filterfalse(slices.is_sliced, self.parameters))
         self.mesh = slices.current()
@@ -92,7 +93,7 @@ class Backward:
         self.is_watching = state.may_write_in_place if self.on_gpu else bool(state.functions)
         self.averages: dict[str, bool] = {}  # by buffer, what all processes have heard of its trial
         has_merges = any(callable(entry.merge) for entry in state.registry.values())
-        is_put_aside = config.shards > 1 or has_merges or repeatable  # what a shard changes
+        is_put_aside = shards > 1 or has_merges or repeatable  # what a shard changes
         self.rewinds = bool(self.forward_state.entries) and is_put_aside
 
     def gradients(self, batch: SharedBatch, phase: Phase) -> list[ShardReport]:
@@ -102,7 +103,7 @@ class Backward:
         if self.rewinds:
             self.forward_state.begin()
         with phase.others_frozen() if phase.others else contextlib.nullcontext():
-            if self.config.shards == 1:  # nothing to add, so the gradient may stay where it is
+            if self.shards == 1:  # nothing to add, so the gradient may stay where it is
                 return [self._shard(s, batch, phase, functions) for s in batch.mine.values()]
             before = self.digest() if self.is_watching else None
             self.is_watching &= not self.on_gpu
@@ -134,6 +135,7 @@ class Backward:
         with self.state.calling("merge", examples=len(last.indices), keys="none") as logged:
             shards = [(len(report.indices), report.changes()) for report in reports]
             self.forward_state.merge(shards, trial)
+        self.forward_state.end()
         return logged
 
     def _is_average(
@@ -170,13 +172,13 @@ class Backward:
             self._clear_gradients()
             return gradients
 
-        tree = TreeSum(self.group, self.config.shards, self.parameters)
+        tree = TreeSum(self.group, self.shards, self.parameters)
         by_process = tree.compute(leaf, reports)
         total = tree.finish()
         for index, parameter in enumerate(self.parameters):
             parameter.grad = total.get(index)
         if self.mesh:
-            self.mesh.passes.finish_gradient(self.config.shards)
+            self.mesh.passes.finish_gradient(self.shards)
         return sorted(itertools.chain(*by_process), key=lambda report: report.number)
 
     def _shard(
@@ -187,7 +189,7 @@ class Backward:
         with self._computing(shard, phase) as (loss, logged):
             if not isinstance(loss, WholeBatch):
                 terms = self._backward(loss, shard.counts, batch, phase)
-            elif self.config.shards == 1:
+            elif self.shards == 1:
                 terms, own = self._apply(loss.function, loss.tensors, batch, phase)
                 logged += own
             else:
@@ -199,7 +201,7 @@ class Backward:
     def _computing(self, shard: Shard, phase: Phase) -> Iterator[tuple[Any, list[Reading]]]:
         """Call `loss`. The backward pass belongs inside, under the same key."""
         state, examples = self.state, len(shard.indices)
-        key = state.progress.step * self.config.shards + shard.number
+        key = state.progress.step * self.shards + shard.number
         named = [phase.name] if phase.name else []  # with several optimizers
         try:
             if self.on_gpu:
@@ -208,21 +210,23 @@ class Backward:
             else:  # `loss` may change its batch in place, and another call may need it
                 inputs = copied(shard.batch) if named or phase.has_closure else shard.batch
             with (
-                state.calling("compute", key, examples=examples, variant=phase.key) as logged,
+                state.calling(
+                    "compute", key, task=shard.task, examples=examples, variant=phase.key
+                ) as logged,
                 self.compiled(),
                 slices.computing(),
             ):
                 with self.autocast():
                     loss = state.trainer.loss(state.model, inputs, *named)
                 if self.mesh:
-                    place = shard.number, self.config.shards, self.group.size > 1
+                    place = shard.number, self.shards, self.group.size > 1
                     passes = self.mesh.passes
                     passes.hand_gradients_to(functools.partial(passes.sums.add, *place))
                 yield loss, logged
         except Exception as error:
             where = f"step {state.progress.step + 1}, {phase.name and phase.name + ', '}"
             error.add_note(f"In {where}shard {shard.number}: examples {some_of(shard.indices)}")
-            if examples == 1 and self.config.shards > 1:
+            if examples == 1 and self.shards > 1:
                 error.add_note(_LONE_EXAMPLE)
             raise
 
@@ -253,7 +257,7 @@ class Backward:
 
     def _put_aside(self) -> Later[Changes]:
         """Undo what a shard has changed in the state, and return those changes."""
-        return self.forward_state.put_aside(self.config.shards) if self.rewinds else _NO_CHANGES
+        return self.forward_state.put_aside(self.shards) if self.rewinds else _NO_CHANGES
 
     def _clear_gradients(self) -> None:
         for parameter in self.parameters:
@@ -305,7 +309,7 @@ class Backward:
         self, function: Function, arguments: Sequence[Tensor], batch: SharedBatch, phase: Phase
     ) -> tuple[list[Reading], list[Reading]]:
         """Run a `WholeBatch`'s function both ways. Return its terms, and what it has logged."""
-        key, variant = self.state.progress.step * self.config.shards, f"{phase.key}/whole"
+        key, variant = self.state.progress.step * self.shards, f"{phase.key}/whole"
         examples = max(len(argument) if argument.dim() else 1 for argument in arguments)
         with (
             self.state.calling("compute", key, examples=examples, variant=variant) as logged,

@@ -18,6 +18,7 @@ from ..program.code import HOOKS
 from ..program.registered import HELD, tensors_of
 from ..program.user_calls import TrainerProtocol, overrides, scope_of
 from ..state.attributes import Attributes
+from ..state.replay_buffer import ReplayBuffer
 from ..state.roots import inventory_of
 from ..state.state import State
 
@@ -25,7 +26,7 @@ from ..state.state import State
 def register_held(
     trainer: TrainerProtocol, attributes: Mapping[str, Any], taken: Collection[Tensor] = ()
 ) -> None:
-    """Register those attributes that the loss names, if they have parameters to train."""
+    """Register the buffers among some attributes, and those with parameters that the loss names."""
     registry = scope_of(trainer).registry
     widen_held(trainer)
     taken = {*taken, *registered_parameters(trainer), *_optimized(vars(trainer).values())}
@@ -33,6 +34,9 @@ def register_held(
         named = inventory_of(trainer, None).code.functions.names(["loss"])
         for name in (name for name in found if name in named):
             registry.add(HELD + name, found[name], None)
+    for name, each in attributes.items():
+        if isinstance(each, ReplayBuffer) and id(each) not in registry.target_ids():
+            registry.add(HELD + name, each, None)
     registry.note_untrained()
 
 

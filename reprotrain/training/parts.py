@@ -8,6 +8,7 @@ namespace.
 
 from ..continual.consolidation import Consolidation
 from ..data.batches import SavedOrders
+from ..data.rounds import Round
 from ..data.stream_place import StreamPass
 from ..state import core_parts as core
 from ..state.attributes import Attributes
@@ -19,6 +20,7 @@ from ..state.state import Part
 PARTS: list[type[Part]] = [
     core.Generators,  # the RNG states, for readers of the format
     core.Registered,  # what the user has passed to `self.register`
+    core.ReplayBuffers,  # the examples in those among them that are a `ReplayBuffer`
     core.Weights,  # the model's `state_dict`
     core.Buffers,  # what that leaves out, and which parameters are frozen
     core.OptimizerState,
@@ -29,6 +31,7 @@ PARTS: list[type[Part]] = [
     OptimizersAverage,  # or else a schedule-free optimizer's
     core.SavedProgress,  # the counters, the epoch's running means and the best validation
     SavedOrders,  # the batches that the epoch has left
+    Round,  # the examples that the model has made for this epoch
     StreamPass,  # the place in a stream
     CachedCalls,  # what the user's cached functions have been asked
     Attributes,  # whatever else training has changed in the trainer, the model or the data

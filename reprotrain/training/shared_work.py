@@ -6,7 +6,8 @@ out: the inventory shows which rows have changed, and the names in the code who 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Collection, Iterator
 
 from torch import nn
 
@@ -47,8 +48,10 @@ class SharedWork:
         shared = [*LOADING, *_COMPUTING, *(STREAMING if has_lanes else ())]
         self.loading = functions.names(LOADING).union(LOADING)
         self.shared = functions.names(shared).union(shared)
-        self.alike = functions.names([*_ON_ALL_ALIKE, *(() if has_lanes else STREAMING)])
-        self.reads = functions.names([*LOADING, *_COMPUTING, *_ON_ALL_ALIKE], only_reads=True)
+        alike = [*_ON_ALL_ALIKE, *_players(state)]  # `playing.py` sees to that
+        self.alike = functions.names([*alike, *(() if has_lanes else STREAMING)])
+        self.reads = functions.names([*LOADING, *_COMPUTING, *alike], only_reads=True)
+        self.in_play, self.rollouts = names_in_play(state), [*_rollouts(state)]
         self._first_step = state.progress.step
         self._caught: dict[str, Row] = {}
         self._hooks: hooks.Hooks  # of the inventory that is watched
@@ -105,7 +108,7 @@ class SharedWork:
         part, found = self.state.part(CachedCalls), []
         for cache in self.attributes.caches.values():
             names = self.attributes.built.called_as[cache.function]
-            if names & self.shared and not part.is_shareable(self.state, cache):
+            if names & (self.shared | self.in_play) and not part.is_shareable(self.state, cache):
                 found.append(Row(cache.name, None, "code", names=names))
         return found
 
@@ -162,7 +165,8 @@ class SharedWork:
         is_layers = isinstance(row.owner, nn.Module) and row.root == "model"
         is_librarys = is_layers and not code.is_users_module(type(row.owner).__module__)
         is_covered = is_librarys or row.covered_by in ("registered", "cache")
-        return not is_covered and bool(row.names & self.shared and row.names & self.reads)
+        is_named = bool(row.names & self.shared and row.names & self.reads)
+        return is_named and not (is_covered or is_ignored(row.path, self.rollouts))
 
     def _outermost(self, is_wanted: Callable[[Row], bool]) -> list[Row]:
         """Choose rows, among them attributes of the trainer that do not exist yet."""
@@ -178,6 +182,23 @@ class SharedWork:
         chosen = {path: row for path, row in rows.items() if is_wanted(row)}
         outermost = (row for row in chosen.values() if row.parent not in chosen)
         return [row for row in outermost if not is_ignored(row.path, latest.walk.ignored)]
+
+
+def names_in_play(state: State) -> set[str]:
+    return state.functions.names(_players(state))
+
+
+def _players(state: State) -> list[str]:
+    """Name the functions by which the user's code is entered as an item is played."""
+    rows = state.part(Attributes).built.rows
+    plays = [rows[f"{name}.play"] for name in _rollouts(state)]
+    found = (each.__name__ for row in plays for each in row.code if inspect.isfunction(each))
+    return [*found, "__call__", "forward"] if plays else []
+
+
+def _rollouts(state: State) -> Collection[str]:
+    data = state.part(Attributes).data
+    return data.rollouts() if data else ()
 
 
 def _are_hooks(rows: list[Row]) -> bool:

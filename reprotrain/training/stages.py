@@ -5,15 +5,20 @@ leaves its mark in the progress, and the loop decides from that alone which one 
 """
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from .. import slices
+from ..continual.rehearsal import Rehearsal, RehearsingLoader, check_rehearsal
 from ..data.batches import BatchSource, SavedOrders, Source, WatchLoading
 from ..data.datasets import Data
 from ..data.leaks import check_splits
+from ..data.loader import Loader, Loaders
+from ..data.rollouts import Rollouts
+from ..data.rounds import Round, RoundSource
 from ..data.stream import Stream
 from ..data.stream_batches import StreamSource
 from ..determinism.flags import dtype_of
@@ -35,6 +40,7 @@ from ..state.traces import Traces
 from .building import PreviousTask, begin_next_task
 from .evaluation import evaluate, with_derived
 from .loop_events import EpochClosed, Event, TaskEnding, Validated
+from .playing import Player
 
 T = TypeVar("T")
 StateAt = Callable[[int, list[str], bool], AbstractContextManager[State]]  # `History.state_at`
@@ -54,6 +60,38 @@ class Stages:
         self.hooks = {name: state.functions.names([name]) for name in hooks}  # with what they name
         # Kept, since reading it off the validations at each step would slow a long run.
         self.stopped_early = state.progress.stopped_early(state.config)
+        self.player = Player(state)
+        self._rehearsal: Rehearsal | None = None
+
+    @property
+    def rehearsal(self) -> Rehearsal | None:
+        task, known = self.progress.task, self._rehearsal
+        if self.config.trainer.rehearsal and task and not (known and known.task == task):
+            self._rehearsal = Rehearsal(self.state, self.data)
+        return self._rehearsal
+
+    @property
+    def shards(self) -> int:
+        return self.rehearsal.shards if self.rehearsal else self.config.trainer.shards
+
+    @property
+    def group_of_a_step(self) -> Group:
+        """Processes that share only rollouts each make the whole step, which has one shard."""
+        return self.group if self.shards > 1 else Group()
+
+    @property
+    def loaders(self) -> Loaders:
+        return functools.partial(RehearsingLoader, self.rehearsal) if self.rehearsal else Loader
+
+    def source(self) -> Source:
+        """Return the task's source of batches."""
+        state, data, orders = self.state, self.data, self.state.part(SavedOrders).orders
+        found = data.get(self.progress.task, "train")
+        if isinstance(found, Stream):
+            return StreamSource(state, found, self.loaders)
+        if isinstance(found, Rollouts):
+            return RoundSource(state, data, orders)
+        return BatchSource(state.trainer, self.progress, found, orders, self.loaders)
 
     def check(self) -> None:
         """Refuse, before the first step, what would fail later."""
@@ -66,6 +104,7 @@ class Stages:
                 "Early stopping and the plateau schedule need validation. "
                 "Define eval_data('valid'), and leave validation.every_epochs above 0."
             )
+        check_rehearsal(self.config, self.data)
         for extension in self.state.extensions:
             extension.check(self.state)
         is_a_guess = rule.mode == "auto" and not (usual_mode(rule.metric) or progress.validations)
@@ -107,6 +146,9 @@ class Stages:
             self.stopped_early = False
         self.progress.begin_epoch(self.config)
         self.call_hook("on_epoch_start", self.progress.epoch)
+        self.state.part(Round).clear()
+        if isinstance(found := self.data.get(self.progress.task, "train"), Rollouts):
+            self.player.play_round(found, self.group)
 
     def validation_is_due(self) -> bool:
         every = self.config.validation.every_steps
@@ -263,12 +305,3 @@ class Stages:
                         f"{name} replaces self.{key}, but the data set still has the old one, "
                         f"since it is built only once. Change it in place: self.{key}[:] = new."
                     )
-
-
-def source_of(state: State, data: Data, keeps_orders: bool = True) -> Source:
-    """Return the task's source of batches. A caller that only looks ahead keeps no orders."""
-    if isinstance(stream := data.get(state.progress.task, "train"), Stream):
-        return StreamSource(state, stream)
-    orders = state.part(SavedOrders).orders
-    orders = orders if keeps_orders else dict(orders)  # training may ask under another state
-    return BatchSource(state.trainer, state.progress, data, orders)

@@ -53,13 +53,13 @@ class _Losses:
 class Step:
     """Makes training steps. One is built for each epoch, as a hook may change what is trained."""
 
-    def __init__(self, state: State, group: Group) -> None:
+    def __init__(self, state: State, group: Group, shards: int) -> None:
         self.state, self.group, self.trainer = state, group, state.trainer
         self.config = state.config.trainer
         self.parameters = state.parameters()
         optimizers = {name: each.optimizer for name, each in state.optimizations.items()}
         self.with_closure = {name for name, o in optimizers.items() if gets_closure(state, o)}
-        self.backward = Backward(state, group, repeatable=bool(self.with_closure))
+        self.backward = Backward(state, group, shards, repeatable=bool(self.with_closure))
         self.untrained = Untrained(state)
         penalties = {part.name: part.penalty(state) for part in state.extensions}
         self.penalties = {name: add for name, add in penalties.items() if add is not None}
@@ -74,7 +74,7 @@ class Step:
         phases = phases_of(self.state, self.parameters, self.with_closure)
         self.has_updated = False
         found = [self._run_phase(batch, phase, logged, phase is phases[-1]) for phase in phases]
-        self.state.calls_loss_twice |= len(phases) > 1 and self.config.shards > 1
+        self.state.calls_loss_twice |= len(phases) > 1 and self.backward.shards > 1
         # A loss's name may belong to a phase that the first step does not have.
         is_first = not self.state.progress.step and batch.last is not None
         if is_first and {phase.name for phase in phases} == self.state.optimizations.keys():

@@ -9,14 +9,14 @@ schedule up to the fork. Where the two differ, the stored value follows. All els
 import dataclasses
 from typing import Any, NamedTuple
 
-from ...data.batches import planned_steps, schedule_reads_length
+from ...data.batches import BatchSource, planned_steps, schedule_reads_length
 from ...data.datasets import Data
+from ...data.stream import is_indexed
 from ...determinism.digests import digest
 from ...optim.optimization import Optimization
 from ...state.state import State
 from ...storage.limits import Limits, limits_of
 from ...torch_private import mark_stepped
-from ...training.stages import source_of
 
 _RATES = ("lr", "initial_lr")
 
@@ -49,8 +49,10 @@ def planned_length(blank: State, data: Data) -> int:
     if plan["epochs"] is None:
         return (plan["max_steps"] or steps) - first
     if progress.phase == "open" or progress.cut:
-        length = source_of(blank, data, keeps_orders=False).epoch_length(progress.data_pass)
-        if length is None:  # a stream, which tells no more now than when the task began
+        length, found = trainer.config.trainer.steps_per_epoch, data.get(progress.task, "train")
+        if is_indexed(found):
+            length = BatchSource(trainer, progress, found).epoch_length(progress.data_pass)
+        if length is None:  # a stream or rollouts, which tell no more now than when the task began
             begun = dataclasses.replace(progress, step=first)
             return planned_steps(trainer, begun, data, plan)
         steps += length - progress.epoch_steps

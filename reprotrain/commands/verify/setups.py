@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import signal
 import tempfile
@@ -11,11 +12,15 @@ from typing import Any, NamedTuple
 
 from ...config import RunConfig
 from ...data.loader import Loader
+from ...data.rollouts import Rollouts
+from ...data.rounds import training_examples
 from ...data.stream import Stream
 from ...data.stream_batches import head_of
+from ...data.summary import PLAYED
 from ...determinism.digests import digest
 from ...errors import ProcessLost
 from ...log import log
+from ...processes.group import Group
 from ...processes.local import capacity
 from ...program.rows import Row
 from ...program.user_calls import Counters, overrides, scope_of
@@ -38,7 +43,7 @@ from .verdict import Verdict
 
 _REPEATED, _REHASHED = "the same again", "another hash seed"
 _EVAL_BATCHES = 2  # of each validation; enough to show what one does to the state
-_FISHER_EXAMPLES = 32
+_EXAMPLES = 32  # for the Fisher information, and of a round
 _KEPT = ("device", "allow_drift")  # of the settings under `run`
 
 ShortRun = Callable[[], contextlib.AbstractContextManager[Driver]]
@@ -72,7 +77,8 @@ def check_setup(
     log.info(f"Training {steps} steps under each condition.")
     verdict, plain, diverged = Verdict(), Trial("the reference", {}), []
     reference, _ = train(plain)
-    for trial in interpreters[0].call(_trials, factory, steps):
+    plays = any(split.get(PLAYED) for split in reference.manifest.data.values())
+    for trial in interpreters[0].call(_trials, factory, steps, plays):
         try:
             if trial.skipped:
                 verdict.add(trial.name, None, trial.skipped)
@@ -109,9 +115,9 @@ def _compare(name: str, reference: Overview, run: Overview, verdict: Verdict) ->
 # The functions below run the user's code, so each is called in a process of its own.
 
 
-def _trials(factory: Factory, steps: int) -> list[Trial]:
+def _trials(factory: Factory, steps: int, plays: bool) -> list[Trial]:
     trainer, half, one_process, no_validation = factory(), steps // 2, None, None
-    if trainer.config.trainer.shards < 2:
+    if trainer.config.trainer.shards < 2 and not plays:
         one_process = "needs trainer.shards of 2 or more"
     elif trainer.device.type == "cuda" and capacity(trainer.config, trainer.device) < 2:
         one_process = "needs two GPUs"
@@ -144,7 +150,7 @@ def _shortened(
         "trainer.max_steps": steps,
         # Enough of them for the steps, unless that would keep a later task from beginning.
         "trainer.epochs": max(rule.epochs or 1, steps if len(rule.tasks) == 1 else 1),
-        "trainer.ewc_examples": min(rule.ewc_examples or _FISHER_EXAMPLES, _FISHER_EXAMPLES),
+        "trainer.ewc_examples": min(rule.ewc_examples or _EXAMPLES, _EXAMPLES),
     }
     reconfigure(trainer, with_changes(trainer.config, shortened | settings))
     return driving(trainer, _EVAL_BATCHES)
@@ -178,8 +184,11 @@ def _probe(run: ShortRun, verdict: Verdict) -> Verdict:
         data, attributes = driver.run.data.get(0, "train"), state.part(Attributes)
         if isinstance(data, Stream):
             data = head_of(data, driver.run.data)
+        elif isinstance(data, Rollouts):
+            next(driver.events())  # which plays the first round
+            data = [*itertools.islice(training_examples(state, driver.run.data), _EXAMPLES)]
         indices = range(min(len(data), state.config.trainer.batch_size))
-        loader = Loader(state.trainer, Counters(), data, range(state.config.trainer.shards))
+        loader = Loader(state.trainer, Counters(), data, Group())
 
         def load_the_batch() -> str:
             return digest([shard.digest for shard in loader.load(0, indices)])

@@ -1,0 +1,129 @@
+"""A replay buffer is state that costs a step nothing for its size.
+
+Other state is copied before each shard, compared after it, and digested after each epoch. A buffer
+changes only by what is added to it. So it keeps a digest of its additions, and while a shard is
+computed, a log by which they can be taken back, and made again in the shards' order.
+"""
+
+import random
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple
+
+from ..determinism.digests import digest
+from ..errors import ReprotrainError
+from ..program.registered import Entry
+from ..storage.table import Table
+
+
+class _Addition(NamedTuple):
+    examples: Table
+    seen: int  # this and the rest as before it
+    chain: str
+    places: list[int]
+    replaced: Table
+
+
+class ReplayBuffer:
+    """Holds up to `capacity` examples: the newest, or a "reservoir", a fair sample of all so far.
+
+    Keep it in an attribute of the trainer. Examples are copied in and out, and lie on the CPU.
+    """
+
+    def __init__(self, capacity: int, keep: Literal["newest", "reservoir"] = "newest") -> None:
+        if not (hasattr(capacity, "__index__") and capacity > 0):
+            raise ReprotrainError(f"A ReplayBuffer's capacity must be 1 or more, not {capacity!r}.")
+        if keep not in ("newest", "reservoir"):
+            raise ReprotrainError(f"A ReplayBuffer keeps 'newest' or 'reservoir', not {keep!r}.")
+        self.capacity, self.keep = int(capacity), keep
+        self.seen = 0  # examples that have been offered to it
+        self._table, self._chain = Table(), ""
+        self._log: list[_Addition] | None = None
+
+    def add(self, example: Any) -> None:
+        self.extend([example])
+
+    def extend(self, examples: Iterable[Any] | Table) -> None:
+        """Add examples. For those of a batch, pass `zip(inputs, labels)`."""
+        self._add(examples if isinstance(examples, Table) else Table.of([*examples]))
+
+    def sample(self, count: int) -> Any:
+        """Draw so many different examples, or all, as one batch: what `default_collate` gives."""
+        if not (len(self) and count > 0):
+            raise ReprotrainError(
+                f"sample({count}) needs examples, and the ReplayBuffer has {len(self)}. "
+                "Test first, as in `if len(self.buffer):`."
+            )
+        return self.batch(random.sample(range(len(self)), min(count, len(self))))
+
+    def batch(self, indices: Iterable[int]) -> Any:
+        """Return these examples as one batch."""
+        return self._table.batch([*map(self._place_of, indices)])
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._table[self._place_of(index)]
+
+    def digest(self) -> str:
+        return digest([self.capacity, self.keep, self._chain])
+
+    def state_dict(self) -> dict[str, Any]:
+        counts = {"capacity": self.capacity, "keep": self.keep, "seen": self.seen}
+        return counts | {"chain": self._chain, "table": self._table.state()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if (stored := (state["capacity"], state["keep"])) != (self.capacity, self.keep):
+            raise ReprotrainError(
+                f"The stored ReplayBuffer{stored} does not fit ReplayBuffer"
+                f"{self.capacity, self.keep}. To start with an empty one, give it another name."
+            )
+        self.seen, self._chain, self._table = state["seen"], state["chain"], Table(*state["table"])
+
+    def _place_of(self, index: int) -> int:
+        """Find an example in the table. The newest are counted from the oldest of them."""
+        oldest = self.seen if self.keep == "newest" else 0
+        return (oldest + range(len(self))[index]) % len(self)
+
+    def _add(self, examples: Table) -> None:
+        chosen = {}  # by place in the table, the last example to come there
+        for number, count in enumerate(range(self.seen, self.seen + len(examples))):
+            takes_a_turn = self.keep == "newest" or count < self.capacity
+            place = count % self.capacity if takes_a_turn else random.randrange(count + 1)
+            if place < self.capacity:
+                chosen[place] = number
+        if self._log is not None:
+            taken = [place for place in chosen if place < len(self)]
+            replaced = self._table.rows(taken)
+            self._log.append(_Addition(examples, self.seen, self._chain, taken, replaced))
+        new = examples.rows([*chosen.values()])
+        self._table.put([*chosen], new, self.capacity)
+        self.seen += len(examples)
+        self._chain = digest([self._chain, self.seen, [*chosen], new.column])
+
+
+class Additions(Entry):
+    """Stands for a buffer among the state that shards change: as what was added since `begin`."""
+
+    target: ReplayBuffer
+
+    def __init__(self, buffer: ReplayBuffer) -> None:
+        super().__init__(buffer, lambda _, shards: [table for added in shards for table in added])
+
+    def begin(self) -> None:
+        self.target._log = []
+
+    def end(self) -> None:
+        self.target._log = None
+
+    def read(self) -> list[Table]:
+        return [addition.examples for addition in self.target._log or ()]
+
+    def write(self, state: list[Table]) -> None:
+        buffer = self.target
+        while buffer._log:
+            _, buffer.seen, buffer._chain, places, replaced = buffer._log.pop()
+            buffer._table.put(places, replaced, buffer.capacity)
+            buffer._table.size = min(buffer.seen, buffer.capacity)
+        for examples in state:
+            buffer.extend(examples)
