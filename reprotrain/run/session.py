@@ -280,8 +280,7 @@ class Session:
         if self.mesh:  # no process can make a step alone, but each can compute all shards
             stages.group = Group()
         watch.procs, stages.watch_loading = stages.group.size, watch.watch_loading
-        config = self.trainer.config.trainer
-        if config.shards > 1 or config.rehearsal or procs > 1 or workers:
+        if self.trainer.config.trainer.shards > 1 or workers:
             driver.state.sharing = watch.working
         if stages.group.size > 1:
             stages.workers = watch.workers = workers

@@ -87,7 +87,7 @@ class SharedWork:
 
     def allowed(self, procs: int, workers: int) -> tuple[int, int]:
         """Return how many of the processes and workers that were asked for may share the work."""
-        if not (rows := self.feedback() + self._unshareable_caches()):
+        if not (rows := self._feedback_that_matters(workers) + self._unshareable_caches()):
             return procs, workers
         has_loading = bool(workers) and self._is_in_loading(rows)
         if procs > 1 or has_loading:
@@ -102,6 +102,11 @@ class SharedWork:
                 f"To keep the bits, {alone}{how}. {_cure(rows)}"
             )
         return 1, 0 if has_loading else workers
+
+    def _feedback_that_matters(self, workers: int) -> list[Row]:
+        """With one shard, processes share only rollouts, and each makes the whole step."""
+        is_cut = self.state.config.trainer.shards > 1 or self.state.calls_loss_twice
+        return self.feedback() if is_cut or workers else []
 
     def _unshareable_caches(self) -> list[Row]:
         """List the shared work's caches that each process would fill with other answers."""
@@ -119,7 +124,8 @@ class SharedWork:
         """Refuse to go on, and to save, if the work has been shared although it may not be."""
         self.attributes.check_seeds()
         is_shared = self.procs > 1 or self.workers
-        if not (rows := self.feedback() + (self._unshareable_caches() if is_shared else [])):
+        caches = self._unshareable_caches() if is_shared else []
+        if not (rows := self._feedback_that_matters(self.workers) + caches):
             return
         paths = ", ".join(row.path for row in rows)
         if self.state.calls_loss_twice and not _are_hooks(rows):
