@@ -31,7 +31,9 @@ class ReplayBuffer:
 
     def __init__(self, capacity: int, keep: Literal["newest", "reservoir"] = "newest") -> None:
         if not (hasattr(capacity, "__index__") and capacity > 0):
-            raise ReprotrainError(f"A ReplayBuffer's capacity must be 1 or more, not {capacity!r}.")
+            raise ReprotrainError(
+                f"A capacity must be a whole number, 1 or more, not {capacity!r}."
+            )
         if keep not in ("newest", "reservoir"):
             raise ReprotrainError(f"A ReplayBuffer keeps 'newest' or 'reservoir', not {keep!r}.")
         self.capacity, self.keep = int(capacity), keep
@@ -99,7 +101,7 @@ class ReplayBuffer:
         new = examples.rows([*chosen.values()])
         self._table.put([*chosen], new, self.capacity)
         self.seen += len(examples)
-        self._chain = digest([self._chain, self.seen, [*chosen], new.column])
+        self._chain = digest([self._chain, self.seen, str([*chosen]), new.column])
 
 
 class Additions(Entry):

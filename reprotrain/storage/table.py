@@ -61,7 +61,7 @@ def _form_of(value: Any) -> tuple[Any, ...]:
     """Return a column's kind, and what values must have in common to share such a column."""
     kind = type(value)
     if isinstance(value, Tensor) and value.layout is torch.strided and value.dtype in DTYPES:
-        return "tensors", value.dtype, value.shape
+        return "tensors", value.dtype, value.shape, value.is_cpu
     is_numpys = isinstance(value, np.generic) or (kind is np.ndarray and value.ndim)
     if is_numpys and value.dtype in _NUMPY:
         return "arrays", value.dtype, value.shape
@@ -79,7 +79,8 @@ def _column_of(values: Sequence[Any]) -> Column:
         case "fields":
             return kind, _by_field(values[0], lambda key: _column_of([v[key] for v in values]))
         case "tensors":
-            return kind, torch.stack([value.detach().cpu() for value in values])
+            with torch.no_grad(), torch.autocast(values[0].device.type, enabled=False):
+                return kind, torch.stack([*values]).cpu()
         case "arrays":
             return kind, torch.from_numpy(np.array(values))
         case "numbers":
@@ -120,12 +121,13 @@ def _taken(column: Column, places: list[int] | slice) -> Column:
     return kind, values.index_select(0, _as_tensor(places))
 
 
-def _collated(column: Column) -> Any:
+def _collated(column: Column, gather: Any = list) -> Any:
     kind, values = column
     if kind == "fields":
-        fields = _by_field(values, lambda key: _collated(values[key]))
+        gather = list if isinstance(values, dict) else tuple  # in which torch leaves text
+        fields = _by_field(values, lambda key: _collated(values[key], gather))
         return [*fields] if type(fields) is tuple else fields
-    return default_collate(values) if kind == "others" else values
+    return default_collate(gather(copy.deepcopy(values))) if kind == "others" else values
 
 
 def _put(column: Column, used: int, places: list[int], new: Column, size: int, most: int) -> Column:
