@@ -302,10 +302,28 @@ def fsdp() -> Rows:
                 yield f"stock FSDP2{name}", f"{megabytes(peak - idle)}, {seconds:.2f} s a step", ""
 
 
+def rollouts() -> Rows:
+    """An epoch of PPO on CartPole that is nearly all playing."""
+    seconds = in_turn({f"run.procs={n}": contender("playing", "rounds", n) for n in (1, 2)})
+    yield from compared(seconds, "{:.2f}", "s", "run.procs=2")
+
+
+def buffer() -> Rows:
+    """A step that samples from a replay buffer and adds to it; and a save of 68 MB in one."""
+    sizes = {f"a step with {n:,}": contender("playing", "step", n) for n in (1_000, 1_000_000)}
+    micros = {name: [1e6 * each for each in turns] for name, turns in in_turn(sizes).items()}
+    yield from compared(micros, "{:.0f}", "us", "a step with 1,000")
+    kinds = {
+        f"a save of {kind}": contender("playing", "save", kind) for kind in ("tensors", "buffer")
+    }
+    yield from compared(in_turn(kinds), "{:.3f}", "s", "a save of tensors")
+
+
 def main(names: list[str]) -> None:
     every = (
         *(nmt, bleu, step, save, resume, inventory, epochs, lm, fine_tune, lora),
         *(search, start, listing, portable, universal, prepare, stream, memory, fsdp),
+        *(rollouts, buffer),
     )
     known = {benchmark.__name__: benchmark for benchmark in every}
     if unknown := set(names) - known.keys():

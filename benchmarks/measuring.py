@@ -20,7 +20,7 @@ TAKEN: list[dict[str, Any]] = []  # every measurement, in order
 
 
 def measure(module: str, *arguments: object, **environment: str) -> Any:
-    is_ours = module in ("ours", "large", "sliced")
+    is_ours = module in ("ours", "large", "playing", "sliced")
     python = sys.executable if is_ours else ROOT / ".venv-peers/bin/python"
     command = [str(python), "-m", f"benchmarks.{module}", *map(str, arguments)]
     with tempfile.TemporaryDirectory() as folder:

@@ -115,6 +115,17 @@ def test_the_second_tasks_penalty_is_the_formulas_on_the_stored_tensors(recipe):
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
+def test_a_second_task_rehearses_the_first_alike_on_two_processes(recipe):
+    command = [*tiny(recipe), "trainer.tasks=[a,b]", "trainer.epochs=1", "trainer.rehearsal=5"]
+    compose([*command, "run.dir=run"]).trainer().fit()
+    cli(*command, "run.dir=spread", "run.procs=2").ok()
+    assert outcome("spread") == outcome("run")
+    first, second = (reprotrain.replay("run", step) for step in (3, 4))
+    assert len(first.texts()) == len(first.indices)
+    assert len(second.texts()) == 2 * len(second.indices)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_bf16_gives_other_bits_and_nearly_the_same_loss(recipe):
     for precision in ("fp32", "bf16"):
         settings = [f"trainer.precision={precision}", f"run.dir={precision}", "trainer.max_steps=2"]
