@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from toys import Toy, outcome
 
 import reprotrain
@@ -93,6 +94,19 @@ def test_a_disk_that_the_run_would_fill_is_found_at_its_first_save(monkeypatch, 
     assert outcome("run") == outcome("alone")
     assert Toy("stops", epochs=999, validation={"patience": 1}).fit()["stopped_early"]
     assert "may stop early" in caplog.text
+
+
+def test_so_is_one_that_a_growing_buffer_would_fill(monkeypatch):
+    class Collecting(Toy):
+        def prepare(self):
+            self.buffer = reprotrain.ReplayBuffer(100)
+
+        def on_epoch_start(self, model):
+            self.buffer.extend(torch.zeros(self.epoch - 1, 50_000))
+
+    with_room_for(30, monkeypatch)
+    with pytest.raises(ReprotrainError, match="18 more checkpoints"):
+        Collecting(epochs=20).fit()
 
 
 def test_keep_frees_the_disk_before_anything_is_written(monkeypatch):

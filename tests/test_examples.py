@@ -68,7 +68,7 @@ def test_dqn():
 @pytest.mark.parametrize("method", [{"buffer": 40}, {"rehearsal": 40}], ids=str)
 def test_der_and_rehearsal_remember_what_plain_training_forgets(method):
     generator = np.random.default_rng(0)
-    patterns = generator.random((10, 784)) < 0.2
+    patterns = (generator.random(784) < 0.2) | (generator.random((10, 784)) < 0.05)  # much alike
     for prefix, count in (("train", 1500), ("t10k", 100)):
         labels = np.arange(count, dtype="u1") % 10
         images = (patterns[labels] * generator.integers(256, size=(count, 784))).astype("u1")

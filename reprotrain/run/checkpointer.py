@@ -30,6 +30,7 @@ from ..storage.frozen import FrozenFiles
 from ..storage.inputs import InputsFile
 from ..storage.journal import Journal
 from ..storage.records import RecordsFile
+from ..storage.retention import size_on_disk
 from ..storage.saver import Saver, write_checkpoint
 from ..storage.snapshot import Snapshot
 from ..training.loop_events import (
@@ -79,7 +80,7 @@ class Checkpointer:
         self.step_is_done = False  # else a save is "pending": a validation or a task's end is due
         self.step_is_best = False
         self.has_reserved = sliced is not None  # its saves are not made beside training
-        self.knows_its_size = False
+        self.checked_size = 0  # of the checkpoint by which the disk's room was last judged
         # A script that waits for the journal may expect all processes to have started by then.
         self.holds_next_line, self.unwritten = False, b""
         if not run.finished:
@@ -148,16 +149,16 @@ class Checkpointer:
         path = self.folder.checkpoint_path(progress.step)
         snapshot = self.sliced.capture() if self.sliced else snapshot
         self._save(path, snapshot, False, hurries=not progress.finished(self.config))
-        if not self.knows_its_size:
-            self.knows_its_size = True
-            self._check_room(path)
+        if (size := size_on_disk(path)) > 2 * self.checked_size:  # a replay buffer makes it grow
+            self.checked_size = size
+            self._check_room(size)
 
-    def _check_room(self, newest: Path) -> None:
+    def _check_room(self, size: int) -> None:
         """Find out now, and not in three days, that the run will fill its disk."""
         progress, config = self.state.progress, self.config
         try:
             saves = math.ceil(progress.epochs_left(config) / config.checkpoint.every_epochs)
-            self.retention.check_room(newest, saves)
+            self.retention.check_room(size, saves)
         except ReprotrainError as error:
             may_stop = config.validation.patience or "stop" in self.state.functions.reads()
             if not (may_stop or scope_of(self.state.trainer).is_looping):

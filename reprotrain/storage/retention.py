@@ -14,6 +14,10 @@ from .files import writing
 from .saver import delete
 
 
+def size_on_disk(checkpoint: Path) -> int:
+    return sum(file.stat().st_blocks * 512 for file in checkpoint.iterdir())
+
+
 class Retention:
     """Keeps the newest `keep` checkpoints, or with None every epoch's.
 
@@ -43,9 +47,8 @@ class Retention:
                     delete(path)
         self.in_question = [p for p in present if p.name in spared and p.name not in self.ends]
 
-    def check_room(self, newest: Path, epochs_left: int) -> None:
+    def check_room(self, size: int, epochs_left: int) -> None:
         """Refuse to go on if the checkpoints that are yet to be kept will not fit on the disk."""
-        size = sum(file.stat().st_blocks * 512 for file in newest.iterdir())
         present, disk = len(list_checkpoints(self.folder)), shutil.disk_usage(self.folder)
         # Beside those that are kept there may be the best, and the one that is being written.
         more = epochs_left if self.keep is None else min(epochs_left, self.keep + 2 - present)

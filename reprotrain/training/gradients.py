@@ -42,6 +42,10 @@ _LONE_EXAMPLE = (
     "trainer.shards has left this shard with one example, on which a layer such as BatchNorm "
     "cannot train. If that is the cause, use fewer shards, or drop the last batch in batches()."
 )
+_LONE_OLD_EXAMPLE = (
+    "Rehearsal computes this one example on its own, since a step's code names `task`. If a layer "
+    "such as BatchNorm cannot train on that, read self.task only in train_data()."
+)
 
 
 @dataclass(slots=True)
@@ -227,7 +231,8 @@ class Backward:
             where = f"step {state.progress.step + 1}, {phase.name and phase.name + ', '}"
             error.add_note(f"In {where}shard {shard.number}: examples {some_of(shard.indices)}")
             if examples == 1 and self.shards > 1:
-                error.add_note(_LONE_EXAMPLE)
+                is_old = shard.task != state.progress.task
+                error.add_note(_LONE_OLD_EXAMPLE if is_old else _LONE_EXAMPLE)
             raise
 
     def _backward(self, loss: Any, own: Counts, batch: SharedBatch, phase: Phase) -> list[Reading]:
