@@ -6,6 +6,7 @@ python examples/grpo.py [SEED] [PROCESSES]
 import random
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,7 +123,7 @@ class Grpo(Trainer):
             untrained = [self.attempt(model, number)["rewards"] for number in batch]
         return {"reward": torch.cat(trained).mean(), "untrained": torch.cat(untrained).mean()}
 
-    def on_finish(self, model: Any, result: dict[str, Any]) -> None:
+    def on_finish(self, model: Any, result: Mapping[str, Any]) -> None:
         scores = result["metrics"]["test"]
         print(f"Held-out reward: {scores['untrained']:.3f} before, {scores['reward']:.3f} after")
 
