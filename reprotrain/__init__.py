@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from .data.to_device import to_device as to_device
     from .gpu.transfers import on_host as on_host
     from .losses.whole_batch import WholeBatch as WholeBatch
+    from .program.replay_buffer import ReplayBuffer as ReplayBuffer
     from .run.epoch import Epoch as Epoch
-    from .state.replay_buffer import ReplayBuffer as ReplayBuffer
     from .trainer import Trainer as Trainer
 
 __version__ = VERSION
@@ -34,7 +34,7 @@ _HOMES = {
     "Config": "config",
     "Epoch": "run.epoch",
     "Lanes": "data.stream",
-    "ReplayBuffer": "state.replay_buffer",
+    "ReplayBuffer": "program.replay_buffer",
     "Rollouts": "data.rollouts",
     "Trainer": "trainer",
     "WholeBatch": "losses.whole_batch",

@@ -150,6 +150,19 @@ def test_what_a_sampler_holds_out_is_not_kept():
     assert {number for pairs in examples_of(Sampled) for _, number in pairs} == {0, 1}
 
 
+def test_batch_norm_is_refused_at_once_if_it_would_see_each_task_alone():
+    def with_a_norm(cls):
+        class Normed(cls):
+            def build_model(self):
+                return nn.Sequential(nn.BatchNorm1d(4), super().build_model())
+
+        return Normed(cls.__name__)
+
+    with pytest.raises(ReprotrainError, match="BatchNorm would see"):
+        with_a_norm(SignedInLoss).fit()
+    assert with_a_norm(Tasks).fit()["step"] == 10
+
+
 def test_one_task_is_refused():
     with pytest.raises(ReprotrainError, match=r"two or more trainer\.tasks"):
         Tasks(tasks=["a"]).fit()

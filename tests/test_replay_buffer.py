@@ -95,6 +95,21 @@ def test_nothing_that_it_was_given_or_has_given_changes_it():
     assert not buffer[0][0].requires_grad
 
 
+def test_values_of_mixed_types_and_lengths_are_saved_as_few_tensors():
+    buffer = ReplayBuffer(300)
+    buffer.extend((torch.ones(n % 3), np.bool_(True) if n % 2 else False) for n in range(300))
+    assert len(Encoded.of(buffer.state_dict(), "replay").tensors) == 2 * (3 + 2)
+
+
+def test_another_buffers_state_is_copied_and_fitted():
+    first, same, smaller = ReplayBuffer(4), ReplayBuffer(4), ReplayBuffer(2)
+    first.extend(range(6))
+    for each in (same, smaller):
+        each.load_state_dict(first.state_dict())
+    first.add(6)
+    assert [*same] == [2, 3, 4, 5] and [*smaller] == [4, 5]
+
+
 def test_a_reservoir_keeps_each_example_equally_often():
     random.seed(0)
     counts = collections.Counter()
@@ -115,7 +130,7 @@ def test_a_reservoir_keeps_each_example_equally_often():
         (lambda: ReplayBuffer(3, keep="oldest"), "'newest' or 'reservoir'"),
         (lambda: ReplayBuffer(3).sample(2), "if len"),
         (lambda: ReplayBuffer(3).add((1, object())), "cannot hold"),
-        (lambda: ReplayBuffer(3).load_state_dict(ReplayBuffer(4).state_dict()), "does not fit"),
+        (lambda: type("Prioritized", (ReplayBuffer,), {}), "Keep a plain one"),
     ],
 )
 def test_bad_input_is_refused(call, message):
@@ -160,6 +175,31 @@ def test_it_has_each_trained_example_in_order_and_none_of_a_validation(shards):
     assert [int(x[0]) for x, _ in trainer.buffer] == [*range(3, 12)] and trainer.buffer.seen == 12
     loaded = reprotrain.load("run", factory=lambda: Counting(keep="newest"))
     assert [int(x[0]) for x, _ in loaded.trainer.buffer] == [*range(3, 12)]
+
+
+class InADict(Toy):
+    def __init__(self, *arguments, **settings):
+        super().__init__(*arguments, lr=0.3, epochs=4, **settings)
+        self.buffers = {"main": ReplayBuffer(5)}
+
+    def on_epoch_start(self, model):
+        self.buffers["main"].clear()
+        self.buffers["main"].add((torch.rand(4), torch.rand(1)))
+
+    def on_step_end(self, model, metrics):
+        self.buffers["main"].add((torch.rand(4), torch.rand(1)))
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) + super().loss(model, self.buffers["main"].sample(2))
+
+
+def test_one_that_is_not_registered_is_saved_too():
+    result = InADict("reference").fit()
+    Child(lambda: fit_until(InADict(checkpoint_every=1), 7)).wait()
+    said = Child(lambda: InADict().fit()).ok().err
+    assert "Resuming from step 6" in said and "warning" not in said and "replayed" not in said
+    assert outcome("run") == outcome("reference") and result["best"]["epoch"] < 4
+    assert reprotrain.load("run", factory=InADict).evaluate("test") == result["metrics"]["test"]
 
 
 def test_its_examples_are_in_the_fingerprint():

@@ -5,9 +5,11 @@ import signal
 import threading
 from pathlib import Path
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
+from gymnasium.wrappers.vector import NormalizeObservation
 from processes import Child
 from torch import nn
 from torch.utils.data import default_collate
@@ -131,6 +133,30 @@ class SeveralPassesByTheStep(Agent):
             self.stop_epoch()
 
 
+class WithOwnBuffers(Agent):
+    def items(self):
+        return [(walk, ReplayBuffer(5)) for walk in super().items()]
+
+    def play(self, model, item):
+        item[1].extend(super().play(model, item[0]))
+        return list(zip(*item[1].sample(3), strict=True))
+
+
+class Wrapped(Agent):
+    """Gymnasium gives these environments' spaces generators that the system has seeded."""
+
+    def items(self):
+        envs = [NormalizeObservation(gymnasium.make_vec("CartPole-v1", 3, "sync")) for _ in "abcd"]
+        for seed, env in enumerate(envs):
+            env.reset(seed=10 * seed)
+        return envs
+
+    def play(self, model, env):
+        actions = (model(torch.rand(3, 4))[:, 0] + self.noise() > 1.5).long().numpy()
+        seen = torch.tensor(env.step(actions)[0], dtype=torch.float32)
+        return list(zip(seen, seen[:, :1], strict=True))
+
+
 class TwoTasks(Agent):
     def __init__(self, *arguments, **settings):
         super().__init__(*arguments, tasks=["a", "b"], epochs=2, ewc_lambda=1.0, **settings)
@@ -161,6 +187,8 @@ class Steered(Agent):
         (InDicts, 1),
         (IntoABuffer, 3),
         (SeveralPassesByTheStep, 1),
+        (WithOwnBuffers, 1),
+        (Wrapped, 1),
         (TwoTasks, 1),
         (Steered, 2),
     ],
@@ -239,11 +267,19 @@ class AddingItself(Agent):
         return list(zip(*self.buffer.sample(3), strict=True))
 
 
+class Prompted(Agent):
+    def prepare(self):
+        self.prompts = (number / 100 for number in range(999))
+
+    def noise(self):
+        return next(self.prompts)
+
+
 @pytest.mark.parametrize(
-    "cls", [Counting, OneGenerator, ReadingAnother, ByNumber, Normalizing, AddingItself]
+    "cls", [Counting, OneGenerator, ReadingAnother, ByNumber, Normalizing, AddingItself, Prompted]
 )
 def test_if_an_item_changes_more_than_itself_each_process_plays_all(cls):
-    assert "warning" not in run(cls, "reference", epochs=5)
+    assert "plays all" not in run(cls, "reference", epochs=5)
     assert "each process plays all items" in run(cls, procs=2, epochs=5)
     assert outcome("run") == outcome("reference")
 

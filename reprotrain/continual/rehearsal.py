@@ -8,16 +8,15 @@ that, each shard is cut into one for each task so far. Otherwise old and new are
 """
 
 import itertools
-import random
 from collections.abc import Sequence
 from typing import Any, NamedTuple, cast
 
+from torch import nn
+
 from .. import order
-from ..config import Config
 from ..data.batched import Batched
 from ..data.datasets import Data
 from ..data.loader import Loader, Pieces, shard_of
-from ..data.rollouts import Rollouts
 from ..data.stream import Stream
 from ..data.stream_batches import first_examples
 from ..errors import ReprotrainError
@@ -26,6 +25,8 @@ from ..program import code
 from ..program.user_calls import Counters, TrainerProtocol
 from ..state.attributes import Attributes
 from ..state.state import State
+
+_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
 
 
 class Kept(NamedTuple):
@@ -48,15 +49,14 @@ class Rehearsal:
             chosen.append([Kept(task, number) for number in numbers])
         in_turn = (each for row in itertools.zip_longest(*chosen) for each in row if each)
         self.kept = [*itertools.islice(in_turn, config.trainer.rehearsal)]
-        every_set = [*self.sets, data.get(self.task, "train")]
-        has_own_collate = any(isinstance(each, Batched) and each.collate_fn for each in every_set)
-        self.is_by_task = has_own_collate or "task" in _names_in_a_step(state)
+        self.is_by_task = _is_by_task(state, data)
         self.shards = config.trainer.shards * (self.task + 1 if self.is_by_task else 1)
 
     def added(self, seed: int, step: int, count: int) -> list[Kept]:
         """Draw a step's examples. None comes twice unless all come."""
         times, rest = divmod(count, len(self.kept))
-        return self.kept * times + random.Random(f"{seed}/{step}").sample(self.kept, rest)
+        drawn = order.scattered(len(self.kept), rest, seed, step)[0] if rest else []
+        return self.kept * times + [self.kept[place] for place in drawn]
 
 
 class RehearsingLoader(Loader):
@@ -106,19 +106,24 @@ class RehearsingLoader(Loader):
         return self.sets[task := number % len(self.sets)], task
 
 
-def check_rehearsal(config: Config, data: Data) -> None:
-    tasks = range(len(config.trainer.tasks))
-    if config.trainer.rehearsal and len(tasks) == 1:
+def check_rehearsal(state: State, data: Data) -> None:
+    if len(state.config.trainer.tasks) == 1:
         raise ReprotrainError(
             "trainer.rehearsal needs two or more trainer.tasks. A run knows no data of its "
             "parent's, so list the earlier data as tasks of this one."
         )
-    for found in (data.get(task, "train") for task in tasks if config.trainer.rehearsal):
-        if isinstance(found, Rollouts) or (isinstance(found, Stream) and found.has_lanes):
-            raise ReprotrainError(
-                "trainer.rehearsal cannot read Rollouts or Lanes again. Keep their examples in a "
-                "reprotrain.ReplayBuffer, and sample from that in loss()."
-            )
+    if data.rollouts() or any(stream.has_lanes for stream in data.streams()):
+        raise ReprotrainError(
+            "trainer.rehearsal cannot read Rollouts or Lanes again. Keep their examples in a "
+            "reprotrain.ReplayBuffer, and sample from that in loss()."
+        )
+    norms = (layer for layer in state.model.modules() if isinstance(layer, _BATCH_NORMS))
+    if any(layer.training for layer in norms) and _is_by_task(state, data):
+        raise ReprotrainError(
+            "With trainer.rehearsal, BatchNorm would see old examples one or two at a time, "
+            "since a step's code names `task` or a DataLoader has a collate_fn. Read self.task in "
+            "train_data(), give each example what it needs, such as `head`, and define collate()."
+        )
 
 
 def sample_of(data: Any, count: int | None, purpose: str, seed: int, task: int) -> list[int]:
@@ -132,7 +137,11 @@ def sample_of(data: Any, count: int | None, purpose: str, seed: int, task: int) 
     return [int(pool[number]) for number in sample]
 
 
-def _names_in_a_step(state: State) -> set[str]:
+def _is_by_task(state: State, data: Data) -> bool:
+    """Tell whether a step may treat the examples of two tasks differently."""
+    sets = (data.get(task, "train") for task in range(len(state.config.trainer.tasks)))
+    if any(isinstance(each, Batched) and each.collate_fn for each in sets):
+        return True
     is_users = state.part(Attributes).built.code.is_users
     recipes = [cls for cls in type(state.trainer).__mro__ if not is_users(cls)]
-    return state.functions.names_through(recipes, [*code.LOADING, "loss"])
+    return "task" in state.functions.names_through(recipes, [*code.LOADING, "loss"])

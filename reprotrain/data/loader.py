@@ -19,6 +19,7 @@ from torch.utils.data import TensorDataset, default_collate
 
 from ..determinism.digests import digest
 from ..processes.group import Group
+from ..program.replay_buffer import ReplayBuffer
 from ..program.user_calls import (
     Counters,
     Counts,
@@ -29,7 +30,6 @@ from ..program.user_calls import (
     scope_of,
 )
 from ..state.progress import Position
-from ..state.replay_buffer import ReplayBuffer
 from ..storage.inputs import Input
 from ..storage.table import Table
 from ..torch_private import tree_map_only

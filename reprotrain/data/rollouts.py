@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..errors import ReprotrainError
-from ..state.replay_buffer import ReplayBuffer
+from ..program.replay_buffer import ReplayBuffer
 
 
 class Rollouts:

@@ -7,8 +7,8 @@ that do not save them play a new round there, and become another run.
 from collections.abc import Sequence
 from typing import Any
 
+from ..program.replay_buffer import ReplayBuffer
 from ..program.user_calls import Counters
-from ..state.replay_buffer import ReplayBuffer
 from ..state.state import Part, State
 from ..storage.checkpoint import Checkpoint
 from ..storage.snapshot import Encoded, Layout
@@ -37,7 +37,7 @@ class Round(Part):
     def load(self, state: State, checkpoint: Checkpoint) -> None:
         if checkpoint.has(self.name):
             stored = checkpoint.part(self.name)
-            self.examples, self.size = Table(*stored["examples"]), stored["size"]
+            self.examples, self.size = Table.from_state(stored["examples"]), stored["size"]
 
     def begin(self, state: State, tables: Sequence[Table], into: ReplayBuffer | None) -> None:
         """Make the items' examples the data of the epoch that has just begun."""

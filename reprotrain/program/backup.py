@@ -19,6 +19,7 @@ from ..storage.rows import UNREAD, is_ignored
 from ..storage.snapshot import Encoded
 from .inventory import Inventory
 from .registered import Entry
+from .replay_buffer import ReplayBuffer
 from .rows import ABSENT, Row, assign
 from .values import SCALARS
 
@@ -47,7 +48,7 @@ class Contents:
                 self.is_whole = False
             elif isinstance(each, Tensor):
                 self.held[id(each)] = each, each.detach().clone()
-            elif type(each) in (np.ndarray, bytearray, array.array, *GENERATORS):
+            elif type(each) in (np.ndarray, bytearray, array.array, ReplayBuffer, *GENERATORS):
                 self.held[id(each)] = each, _copy_of(each)
             elif is_deep and (
                 isinstance(each, (*_CONTAINERS, np.ndarray)) or not is_storable_kind(each)
@@ -69,7 +70,9 @@ def _is_pythons(container: Any) -> bool:
 
 
 def _copy_of(value: Any) -> Any:
-    return Encoded.of(value, "").decoded_copy() if type(value) in GENERATORS else copy.copy(value)
+    if type(value) in GENERATORS:
+        return Encoded.of(value, "").decoded_copy()
+    return copy.deepcopy(value)
 
 
 class Backup:
@@ -136,7 +139,7 @@ def overwritten(live: Any, value: Any) -> Any:
         return value
     elif isinstance(live, np.ndarray) and live.flags.writeable and _kind(live) == _kind(value):
         live[...] = value
-    elif isinstance(live, GENERATORS):
+    elif isinstance(live, (ReplayBuffer, *GENERATORS)):
         Entry(live).write(Entry(value).read())
     elif isinstance(live, dict):
         Entry(live).write({key: _item(live.get(key), item) for key, item in value.items()})

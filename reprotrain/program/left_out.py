@@ -3,7 +3,8 @@
 If adding a `print` made another program, nobody could touch a script while it trains. But each
 entry here is a way to miss a real change, so the list is closed: what is not on it counts.
 Besides these, the inventory has no comments, docstrings, annotations or names of locals, no methods
-that training never names, no secret that no step reads, and nothing passed to `self.ignore`.
+that training never names, no secret that no step reads, no seed that the system has given to an
+unused generator, and nothing passed to `self.ignore`.
 """
 
 import ast

@@ -136,6 +136,8 @@ class Digester:
                 digest(slices.own_rows(value)),
                 isinstance(value, nn.Parameter) and value.requires_grad,
             ]
+        if is_unseeded(value) and _is_untouched(value.bit_generator):  # as in gymnasium's spaces
+            return [type(value), "without a seed"]
         if isinstance(value, (*GENERATORS, Optimizer)):
             return [type(value), Entry(value).read()]
         if has_own_digest(value):
@@ -184,6 +186,19 @@ def content_digest(value: Any) -> str:
 
 def is_within(path: str, place: str) -> bool:
     return path == place or path.startswith(place + os.sep)
+
+
+def is_unseeded(value: Any) -> bool:
+    """Tell whether a value is a NumPy generator that the system has seeded."""
+    if not isinstance(value, np.random.Generator):
+        return False
+    seed = getattr(value.bit_generator.seed_seq, "entropy", None)
+    return type(seed) is int and seed >> 100 > 0
+
+
+def _is_untouched(bits: Any) -> bool:
+    is_at_its_start = digest(bits.state) == digest(type(bits)(bits.seed_seq).state)
+    return is_at_its_start and not bits.seed_seq.n_children_spawned
 
 
 def has_own_digest(value: Any) -> bool:

@@ -268,6 +268,8 @@ def _cure(path: str, tree: dict[str, Any]) -> str:
     name = path.removeprefix("self.")
     if path.startswith(CACHE):
         return cached_calls.CURE
+    if path.startswith("train_data()") and ".items[" in path:
+        return "keep an item's state in plain attributes, such as numbers, arrays and generators"
     if path in tree["by_both"]:
         return "change it in on_epoch_end, and not in the body of your loop"
     if any(entry["path"] == path for entry in tree["changed"]):  # saved, but a stream reads it

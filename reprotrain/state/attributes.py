@@ -19,6 +19,7 @@ from ..program.backup import overwritten
 from ..program.inventory import SINK, Inventory
 from ..program.left_out import is_sink
 from ..program.registered import Entry
+from ..program.replay_buffer import ReplayBuffer
 from ..program.rows import ABSENT, Lost, Row, assign, value_at
 from ..program.user_calls import scope_of
 from ..program.values import SCALARS
@@ -52,8 +53,8 @@ class Attributes(ChangedRows, Part):
     def from_now(self, state: State) -> Self:
         """Return another watcher, for which the rows are built as they are now."""
         other = type(self)()
-        other.data, other._slow = self.data, self._slow
-        other.built = other.latest = self.glance(state)
+        other.data = self.data
+        other.built = other.latest = other.glance(state)
         return other
 
     def watch(self, state: State, data: DataSets | None, built: Inventory | None = None) -> None:
@@ -174,7 +175,8 @@ class Attributes(ChangedRows, Part):
             return entry | {"alias_of": row.alias_of}
         own, value, built = dict[str, Tensor](), row.value, self.built.rows.get(row.path)
         is_whole = not row.has_rows and not is_opaque(self.latest.digests[row.path])
-        if isinstance(value, Optimizer | io.IOBase) and is_whole and built and built.value is value:
+        has_a_state = isinstance(value, Optimizer | io.IOBase) and is_whole
+        if (has_a_state or isinstance(value, ReplayBuffer)) and built and built.value is value:
             if is_sink(value):
                 return None
             value, entry["is_state"] = Entry(value).read(), True

@@ -13,6 +13,7 @@ from ..program import code
 from ..program.caches import CACHE, Cache
 from ..program.inventory import Inventory
 from ..program.rows import Row
+from ..program.values import is_unseeded
 from ..storage.rows import differing, is_ignored, is_opaque
 from ..torch_private import tree_leaves
 from .roots import DataSets, inventory_of
@@ -119,12 +120,11 @@ class ChangedRows:
         """Refuse a NumPy generator that training draws from, if the system has seeded it."""
         for row in self.changed_rows():
             for each in () if row.has_rows or row.size > _SEARCHED else tree_leaves(row.value):
-                seeds = getattr(getattr(each, "bit_generator", None), "seed_seq", None)
-                if type(seed := getattr(seeds, "entropy", None)) is int and seed >> 100:
+                if is_unseeded(each):
                     raise ReprotrainError(
                         f"Training draws from {row.path}, which has no seed, so no two runs would "
-                        "be alike. Give it one, as in default_rng(self.config.seed) or "
-                        "env.reset(seed=self.config.seed). One of over 100 bits is taken for none."
+                        "be alike. Give it one, as in default_rng(seed), env.reset(seed=seed) or "
+                        "env.action_space.seed(seed). One of over 100 bits is taken for none."
                     )
 
     def note_loop(self, before: Inventory, after: Inventory) -> dict[str, str | None]:

@@ -17,12 +17,12 @@ from ..optim.clipping import LossScale
 from ..optim.optimization import ONLY, Optimization, by_name, one_or_all
 from ..optim.optimizers import parameters_of, regroup, take_moments
 from ..program.registered import Entry, tensors_of
+from ..program.replay_buffer import ReplayBuffer
 from ..program.user_calls import overrides, scope_of
 from ..storage.checkpoint import Checkpoint
 from ..storage.encoding import decode
 from ..storage.snapshot import Encoded, Layout
 from .averaging import final_weights
-from .replay_buffer import ReplayBuffer
 from .state import Part, State
 
 

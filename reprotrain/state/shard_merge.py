@@ -21,8 +21,8 @@ from ..errors import ReprotrainError
 from ..gpu.transfers import Later, on_host
 from ..model import weights
 from ..program.registered import Entry, Registry
+from ..program.replay_buffer import Additions, ReplayBuffer
 from ..torch_private import buffer_table
-from .replay_buffer import Additions, ReplayBuffer
 
 _MOST_COPIED = 1 << 28  # bytes of parameters that may be copied in each step
 _NOTICEABLE = 1e-5  # a share that rounding does not explain

@@ -5,6 +5,7 @@ tuples and dicts apart, and stacks what has one type and shape in all examples. 
 list. Each example comes back as it went in, but as a copy, and on the CPU.
 """
 
+import collections
 import copy
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -17,7 +18,7 @@ from torch.utils.data import default_collate
 from .encoding import DTYPES, decode, encode
 
 # A kind and its values: for "fields" a tuple or a dict of columns, for "others" a list, and
-# else a tensor. A checkpoint can hold it as it is.
+# else a tensor. A checkpoint has "groups" in the place of "others".
 Column = tuple[str, Any]
 _NUMBERS = {bool: torch.bool, int: torch.int64, float: torch.float64}
 _NUMPY = {np.dtype(code) for code in "? u1 i1 i2 i4 i8 f2 f4 f8 c8".split()}
@@ -30,6 +31,10 @@ class Table:
     @classmethod
     def of(cls, examples: Sequence[Any]) -> Self:
         return cls(_column_of(examples), len(examples))
+
+    @classmethod
+    def from_state(cls, state: tuple[Column, int]) -> Self:
+        return cls(_ungrouped(state[0]), state[1])
 
     def __len__(self) -> int:
         return self.size
@@ -45,8 +50,8 @@ class Table:
         return _collated(_taken(self.column, places))
 
     def state(self) -> tuple[Column, int]:
-        """Return the constructor's arguments. They share this table's memory."""
-        return _taken(self.column, slice(self.size)), self.size
+        """Return what a checkpoint is to hold. It shares this table's memory."""
+        return _grouped(_taken(self.column, slice(self.size))), self.size
 
     def put(self, places: list[int], new: "Table", most: int) -> None:
         """Write examples to distinct places, which may lie at the end. Never grow beyond `most`."""
@@ -68,7 +73,7 @@ def _form_of(value: Any) -> tuple[Any, ...]:
     if kind in _NUMBERS and (kind is not int or value.bit_length() < 64):
         return "numbers", kind
     if kind in (tuple, dict) or (isinstance(value, tuple) and hasattr(value, "_fields")):
-        return "fields", kind.__name__, [*value] if kind is dict else len(value)
+        return "fields", kind.__name__, (*value,) if kind is dict else len(value)
     return ("others",)
 
 
@@ -88,6 +93,34 @@ def _column_of(values: Sequence[Any]) -> Column:
     tensors: dict[str, Tensor] = {}
     tree = encode([*values], "examples", tensors)  # which refuses what no checkpoint could hold
     return kind, decode(tree, {name: each.to("cpu", copy=True) for name, each in tensors.items()})
+
+
+def _grouped(column: Column) -> Column:
+    """Stack the values of each form, or texts of mixed lengths would be a tensor each."""
+    kind, values = column
+    if kind == "fields":
+        return kind, _by_field(values, lambda key: _grouped(values[key]))
+    by_form = collections.defaultdict(list)
+    for place, value in enumerate(values if kind == "others" else ()):
+        by_form[_form_of(value)].append(place)
+    if len(by_form) < 2:
+        return column
+    groups = [(places, _column_of([values[n] for n in places])) for places in by_form.values()]
+    return "groups", [(_as_tensor(places), _grouped(group)) for places, group in groups]
+
+
+def _ungrouped(column: Column) -> Column:
+    """Undo that, in a copy."""
+    kind, values = column
+    if kind == "fields":
+        return kind, _by_field(values, lambda key: _ungrouped(values[key]))
+    if kind != "groups":
+        return kind, values.clone() if torch.is_tensor(values) else [*values]
+    found: dict[int, Any] = {}
+    for places, stored in values:
+        group = _ungrouped(stored)
+        found |= {place: _value_at(group, n) for n, place in enumerate(places.tolist())}
+    return "others", [found[place] for place in range(len(found))]
 
 
 def _by_field(like: Any, make: Callable[[Any], Any]) -> Any:

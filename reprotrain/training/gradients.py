@@ -42,10 +42,6 @@ _LONE_EXAMPLE = (
     "trainer.shards has left this shard with one example, on which a layer such as BatchNorm "
     "cannot train. If that is the cause, use fewer shards, or drop the last batch in batches()."
 )
-_LONE_OLD_EXAMPLE = (
-    "Rehearsal computes this one example on its own, since a step's code names `task`. If a layer "
-    "such as BatchNorm cannot train on that, read self.task only in train_data()."
-)
 
 
 @dataclass(slots=True)
@@ -134,6 +130,7 @@ class Backward:
     def merge(self, batch: SharedBatch, phase: Phase, reports: list[ShardReport]) -> list[Reading]:
         """Take over the changes that the shards made to the state."""
         if not reports or not self.rewinds:
+            self.forward_state.end()
             return []
         last, trial = reports[-1], functools.partial(self._is_average, batch, phase, reports)
         with self.state.calling("merge", examples=len(last.indices), keys="none") as logged:
@@ -231,8 +228,7 @@ class Backward:
             where = f"step {state.progress.step + 1}, {phase.name and phase.name + ', '}"
             error.add_note(f"In {where}shard {shard.number}: examples {some_of(shard.indices)}")
             if examples == 1 and self.shards > 1:
-                is_old = shard.task != state.progress.task
-                error.add_note(_LONE_OLD_EXAMPLE if is_old else _LONE_EXAMPLE)
+                error.add_note(_LONE_EXAMPLE)
             raise
 
     def _backward(self, loss: Any, own: Counts, batch: SharedBatch, phase: Phase) -> list[Reading]:

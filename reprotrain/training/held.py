@@ -16,9 +16,9 @@ from ..model.weights import widen
 from ..optim.optimizers import parameters_of
 from ..program.code import HOOKS
 from ..program.registered import HELD, tensors_of
+from ..program.replay_buffer import ReplayBuffer
 from ..program.user_calls import TrainerProtocol, overrides, scope_of
 from ..state.attributes import Attributes
-from ..state.replay_buffer import ReplayBuffer
 from ..state.roots import inventory_of
 from ..state.state import State
 

@@ -6,6 +6,7 @@ rows that have changed. The inventory shows whether it was so. If not, all is pu
 process plays every item.
 """
 
+import itertools
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
@@ -31,7 +32,9 @@ from ..progress_bars import counting
 from ..state.attributes import Attributes
 from ..state.changed_rows import changes_between
 from ..state.state import State
+from ..storage.inputs import Input
 from ..storage.rows import is_ignored, is_opaque
+from ..storage.snapshot import Encoded
 from ..storage.table import Table
 from .evaluation import gradients_put_aside
 from .shared_work import NotShareable, names_in_play
@@ -44,6 +47,16 @@ _CURE = "Keep that in the item or the examples, report it by self.log, or change
 class _Played(NamedTuple):
     examples: Table
     logged: list[Reading]
+
+
+class _Report(NamedTuple):
+    """Holds what a process tells the others of its items."""
+
+    played: list[_Played]
+    sent: Encoded  # their rows that have changed
+    unsent: list[str]  # and those that cannot be encoded
+    others: list[str]  # changes that are not theirs alone
+    inputs: list[Input]
 
 
 class Player:
@@ -97,30 +110,33 @@ class Player:
             return _Played(Table.of([*examples]), logged)
 
     def _shared(self, rollouts: Rollouts, key: str, group: Group) -> list[_Played] | None:
-        """Play this process's items, and get the others'. Return None if all has been put back."""
+        """Play this process's items, and get the others'. Return None if each must play all."""
         state, numbers = self.state, group.share(len(rollouts))
         items = f"{name_of(state.progress.task, 'train')}.items"
         watch, inputs = _Watch(state), scope_of(state.trainer).inputs
+        if unseen := [*itertools.chain(*group.gather(watch.unreadable_outside()))]:
+            watch.declared.end()
+            self._give_up(f"may change {unseen[0]} unseen", not self.attributes.elsewhere)
+            return None
         played = self._play(rollouts, key, numbers)
         own, others = watch.changes({f"{items}[{number}]" for number in numbers})
         sent, unsent = watch.rows.encoded(own)
         others += _seen_from_outside(state, watch.rows.latest, items, own, unsent)
-        messages = group.gather((played, sent, unsent, others, inputs.unsent()))
-        for *_, read in messages:
-            inputs.add(read)
-        unsent = [path for _, _, theirs, _, _ in messages for path in theirs]
-        if others := [path for _, _, _, theirs, _ in messages for path in theirs]:
-            is_as_before = watch.put_back() and not (unsent or self.attributes.elsewhere)
-            self._give_up(others[0], all(group.gather(is_as_before)))
+        reports = group.gather(_Report(played, sent, unsent, others, inputs.unsent()))
+        for report in reports:
+            inputs.add(report.inputs)
+            self.attributes.elsewhere.update(report.unsent)
+        if others := [path for report in reports for path in report.others]:
+            is_as_before = watch.put_back() and not self.attributes.elsewhere
+            self._give_up(f"changes {others[0]}", all(group.gather(is_as_before)))
             return None
         for rank in group.peers:
-            watch.rows.write_all(state, messages[rank][1])
-        self.attributes.elsewhere.update(unsent)
+            watch.rows.write_all(state, reports[rank].sent)
         self.failures = 0
-        return [each for theirs, *_ in messages for each in theirs]
+        return [each for report in reports for each in report.played]
 
-    def _give_up(self, path: str, is_as_before: bool) -> None:
-        finding = f"play() changes {path}, which is not one item's alone."
+    def _give_up(self, finding: str, is_as_before: bool) -> None:
+        finding = f"play() {finding}, which is not one item's alone."
         if not is_as_before:
             raise NotShareable(
                 f"{finding} Each process has had its own, so the steps since the last checkpoint "
@@ -143,6 +159,13 @@ class _Watch:
         self.declared.begin()
         self.weights = WeightsDigest(p for p in state.parameters() if not slices.is_sliced(p))
         self.first_weights, self.first_hooks = self.weights(), self.hooks.present()
+
+    def unreadable_outside(self) -> list[str]:
+        """List the rows outside any item in which no change would show, such as an iterator."""
+        assert self.rows.data is not None
+        items = [f"{name}.items" for name in self.rows.data.rollouts()]
+        opaque = (path for path, each in self.before.digests.items() if is_opaque(each))
+        return [path for path in opaque if self.rows.matters(path) and not is_ignored(path, items)]
 
     def changes(self, items: Collection[str]) -> tuple[list[str], list[str]]:
         """List the rows within these items that may have changed, and what else has."""

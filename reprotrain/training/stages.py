@@ -104,7 +104,8 @@ class Stages:
                 "Early stopping and the plateau schedule need validation. "
                 "Define eval_data('valid'), and leave validation.every_epochs above 0."
             )
-        check_rehearsal(self.config, self.data)
+        if self.config.trainer.rehearsal:
+            check_rehearsal(self.state, self.data)
         for extension in self.state.extensions:
             extension.check(self.state)
         is_a_guess = rule.mode == "auto" and not (usual_mode(rule.metric) or progress.validations)

@@ -11,8 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from ..determinism.digests import digest
 from ..errors import ReprotrainError
-from ..program.registered import Entry
 from ..storage.table import Table
+from .registered import Entry
 
 
 class _Addition(NamedTuple):
@@ -37,9 +37,20 @@ class ReplayBuffer:
         if keep not in ("newest", "reservoir"):
             raise ReprotrainError(f"A ReplayBuffer keeps 'newest' or 'reservoir', not {keep!r}.")
         self.capacity, self.keep = int(capacity), keep
+        self._log: list[_Addition] | None = None
+        self.clear()
+
+    def __init_subclass__(cls) -> None:
+        raise ReprotrainError(
+            "A subclass of ReplayBuffer would have state that the buffer's digest does not show. "
+            "Keep a plain one, and beside it what you need, such as a tensor of priorities."
+        )
+
+    def clear(self) -> None:
+        if self._log is not None:
+            raise ReprotrainError("Only a hook may clear a ReplayBuffer.")
         self.seen = 0  # examples that have been offered to it
         self._table, self._chain = Table(), ""
-        self._log: list[_Addition] | None = None
 
     def add(self, example: Any) -> None:
         self.extend([example])
@@ -75,12 +86,15 @@ class ReplayBuffer:
         return counts | {"chain": self._chain, "table": self._table.state()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if (stored := (state["capacity"], state["keep"])) != (self.capacity, self.keep):
-            raise ReprotrainError(
-                f"The stored ReplayBuffer{stored} does not fit ReplayBuffer"
-                f"{self.capacity, self.keep}. To start with an empty one, give it another name."
-            )
-        self.seen, self._chain, self._table = state["seen"], state["chain"], Table(*state["table"])
+        """Take a buffer's state or, if that was of another capacity or kind, add its examples."""
+        if (stored := (state["capacity"], state["keep"])) == (self.capacity, self.keep):
+            self.seen, self._chain = state["seen"], state["chain"]
+            self._table = Table.from_state(state["table"])
+            return
+        other = ReplayBuffer(*stored)
+        other.load_state_dict(state)
+        self.clear()
+        self.extend(other._table.rows([*map(other._place_of, range(len(other)))]))
 
     def _place_of(self, index: int) -> int:
         """Find an example in the table. The newest are counted from the oldest of them."""
