@@ -7,6 +7,7 @@ import platform
 import shutil
 from pathlib import Path
 
+import agent
 import answers
 import own_recipe  # noqa: F401  # a script that is imported already needs no trust
 import programs
@@ -146,6 +147,15 @@ def opens_whole(name, stored):
 @pytest.mark.parametrize("stored", RUNS, ids=label)
 def test_a_stored_run_predicts_exports_and_forks_untouched_and_goes_on(stored):
     on_a_copy(opens_whole, stored)
+
+
+def test_a_run_that_was_killed_within_a_round_goes_on_with_it_and_with_its_buffer():
+    stored = record.HERE / "played"
+    shutil.copytree(stored / "killed", "old")
+    assert reprotrain.load("old", factory=agent.Agent).trainer.memory.seen == 12
+    agent.Agent(run_dir="old", allow_drift=True).fit()
+    undisturbed, resumed = ([line["loss"] for line in journal_in(run)] for run in (stored, "old"))
+    assert roughly(undisturbed) == resumed and len(resumed) == 12
 
 
 def test_a_run_that_maximised_an_error_rate_still_does():
