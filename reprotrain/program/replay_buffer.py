@@ -37,7 +37,7 @@ class ReplayBuffer:
         if keep not in ("newest", "reservoir"):
             raise ReprotrainError(f"A ReplayBuffer keeps 'newest' or 'reservoir', not {keep!r}.")
         self.capacity, self.keep = int(capacity), keep
-        self._log: list[_Addition] | None = None
+        self.log: list[_Addition] | None = None  # while `Additions` watches it
         self.clear()
 
     def __init_subclass__(cls) -> None:
@@ -47,7 +47,7 @@ class ReplayBuffer:
         )
 
     def clear(self) -> None:
-        if self._log is not None:
+        if self.log is not None:
             raise ReprotrainError("Only a hook may clear a ReplayBuffer.")
         self.seen = 0  # examples that have been offered to it
         self._table, self._chain = Table(), ""
@@ -87,14 +87,20 @@ class ReplayBuffer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take a buffer's state or, if that was of another capacity or kind, add its examples."""
-        if (stored := (state["capacity"], state["keep"])) == (self.capacity, self.keep):
-            self.seen, self._chain = state["seen"], state["chain"]
-            self._table = Table.from_state(state["table"])
+        table = Table.from_state(state["table"])
+        if (state["capacity"], state["keep"]) == (self.capacity, self.keep):
+            self.seen, self._chain, self._table = state["seen"], state["chain"], table
             return
-        other = ReplayBuffer(*stored)
-        other.load_state_dict(state)
+        oldest = state["seen"] if state["keep"] == "newest" else 0
         self.clear()
-        self.extend(other._table.rows([*map(other._place_of, range(len(other)))]))
+        self.extend(table.rows([(oldest + n) % len(table) for n in range(len(table))]))
+
+    def take_back(self) -> None:
+        """Undo the additions in the log."""
+        while self.log:
+            _, self.seen, self._chain, places, replaced = self.log.pop()
+            self._table.put(places, replaced, self.capacity)
+            self._table.size = min(self.seen, self.capacity)
 
     def _place_of(self, index: int) -> int:
         """Find an example in the table. The newest are counted from the oldest of them."""
@@ -108,10 +114,10 @@ class ReplayBuffer:
             place = count % self.capacity if takes_a_turn else random.randrange(count + 1)
             if place < self.capacity:
                 chosen[place] = number
-        if self._log is not None:
+        if self.log is not None:
             taken = [place for place in chosen if place < len(self)]
             replaced = self._table.rows(taken)
-            self._log.append(_Addition(examples, self.seen, self._chain, taken, replaced))
+            self.log.append(_Addition(examples, self.seen, self._chain, taken, replaced))
         new = examples.rows([*chosen.values()])
         self._table.put([*chosen], new, self.capacity)
         self.seen += len(examples)
@@ -127,19 +133,15 @@ class Additions(Entry):
         super().__init__(buffer, lambda _, shards: [table for added in shards for table in added])
 
     def begin(self) -> None:
-        self.target._log = []
+        self.target.log = []
 
     def end(self) -> None:
-        self.target._log = None
+        self.target.log = None
 
     def read(self) -> list[Table]:
-        return [addition.examples for addition in self.target._log or ()]
+        return [addition.examples for addition in self.target.log or ()]
 
     def write(self, state: list[Table]) -> None:
-        buffer = self.target
-        while buffer._log:
-            _, buffer.seen, buffer._chain, places, replaced = buffer._log.pop()
-            buffer._table.put(places, replaced, buffer.capacity)
-            buffer._table.size = min(buffer.seen, buffer.capacity)
+        self.target.take_back()
         for examples in state:
-            buffer.extend(examples)
+            self.target.extend(examples)

@@ -35,9 +35,10 @@ _ADDED_SETTINGS: dict[str, Plain] = {
         "ema_decay": None,
         "compile": False,
         "arithmetic": "native",
+        "rehearsal": 0,
     },
     "run": {"loggers": [], "recheck": "auto", "fsdp": False},
-    "checkpoint": {"frozen": "always"},
+    "checkpoint": {"frozen": "always", "every_epochs": 1},
 }
 _TRAINER_SETTINGS = {
     *"epochs max_steps steps_per_epoch batch_size eval_batch_size shards threads".split(),

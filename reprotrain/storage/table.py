@@ -103,7 +103,7 @@ def _grouped(column: Column) -> Column:
     by_form = collections.defaultdict(list)
     for place, value in enumerate(values if kind == "others" else ()):
         by_form[_form_of(value)].append(place)
-    if len(by_form) < 2:
+    if by_form.keys() <= {("others",)}:
         return column
     groups = [(places, _column_of([values[n] for n in places])) for places in by_form.values()]
     return "groups", [(_as_tensor(places), _grouped(group)) for places, group in groups]
