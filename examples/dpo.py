@@ -66,7 +66,7 @@ class Dpo(Trainer):
 
     def encode(self, pair: Pair, side: str) -> tuple[Tensor, Tensor]:
         """The tokens of a prompt and one of its answers, and their labels."""
-        request = f"{pair['instruction']}\n\n{pair.get('input', '')}".strip()
+        request = f"{pair['instruction']}\n\n{pair.get('input') or ''}".strip()
         chat = [{"role": "user", "content": request}]
         prompt = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
         chat.append({"role": "assistant", "content": pair[side]})

@@ -28,6 +28,7 @@ from .optim import optimizers, schedules
 from .optim.optimization import Interval
 from .processes.launcher import local_rank
 from .program.registered import Merge
+from .program.replay_buffer import ReplayBuffer
 from .program.user_calls import STOP, STOP_EPOCH, Scope, holds_the_defaults
 from .rebuild.origin import Origin
 from .reporting.result import Result
@@ -288,6 +289,12 @@ class Trainer:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _READ_ONLY:
             raise AttributeError(f"'{name}' belongs to Trainer and is read-only. Use another name.")
+        old = vars(self).get(name)
+        if ReplayBuffer in (type(old), type(value)) and self._reprotrain_scope.registry.sealed:
+            raise ReprotrainError(
+                f"self.{name} cannot gain or lose a ReplayBuffer during training. Make it in "
+                "__init__ or build_model, so that a resumed run has it, and empty it by clear()."
+            )
         self._reprotrain_origin.note_assignment(name)
         super().__setattr__(name, value)
 

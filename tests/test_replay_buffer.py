@@ -202,6 +202,35 @@ def test_one_that_is_not_registered_is_saved_too():
     assert reprotrain.load("run", factory=InADict).evaluate("test") == result["metrics"]["test"]
 
 
+def test_a_buffer_is_not_replaced_in_training():
+    class Replacing(Remembering):
+        def on_epoch_start(self, model):
+            self.buffer = ReplayBuffer(9)
+
+    with pytest.raises(ReprotrainError, match="empty it by clear"):
+        Replacing().fit()
+
+
+def test_the_fisher_of_a_loss_that_adds_leaves_the_buffer_as_it_is():
+    trainer = Remembering(tasks=["a", "b"], epochs=1, ewc_lambda=1.0)
+    trainer.fit()
+    assert trainer.buffer.seen == 44 and outcome("run")[1][-1]["metrics"]["ewc"] > 0
+
+
+def test_one_that_a_hook_makes_is_replayed_also_for_the_final_test():
+    class Lazy(InADict):
+        def prepare(self):
+            self.buffers = {}
+
+        def on_epoch_start(self, model):
+            self.buffers.setdefault("main", ReplayBuffer(5)).add((torch.rand(4), torch.rand(1)))
+
+    Child(lambda: Lazy("reference").fit()).ok()
+    Child(lambda: fit_until(Lazy(checkpoint_every=1), 7)).wait()
+    assert "replayed" in Child(lambda: Lazy().fit()).ok().err
+    assert outcome("run") == outcome("reference")
+
+
 def test_its_examples_are_in_the_fingerprint():
     class Noting(Toy):
         def build_model(self):

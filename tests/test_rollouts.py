@@ -263,6 +263,8 @@ class AddingItself(Agent):
         self.buffer = ReplayBuffer(7)
 
     def play(self, model, walk):
+        if self.epoch == 3:
+            self.buffer.clear()
         self.buffer.extend(super().play(model, walk))
         return list(zip(*self.buffer.sample(3), strict=True))
 
@@ -391,13 +393,23 @@ def test_bad_rollouts_are_refused(returned, settings, message):
         Bad(**settings).fit()
 
 
-def test_an_item_that_nobody_has_seeded_is_refused():
-    class Unseeded(Agent):
-        def items(self):
-            return [Walk(None)]
+class UnseededItem(Agent):
+    def items(self):
+        return [Walk(None)]
 
+
+class UnseededEvaluation(Agent):
+    def prepare(self):
+        self.walk = Walk(None)
+
+    def eval_step(self, model, batch):
+        return {"loss": self.walk.step(0).sum()}
+
+
+@pytest.mark.parametrize("cls", [UnseededItem, UnseededEvaluation])
+def test_a_draw_from_a_generator_that_nobody_has_seeded_is_refused(cls):
     with pytest.raises(ReprotrainError, match="has no seed"):
-        Unseeded().fit()
+        cls().fit()
 
 
 class Brief(Toy):

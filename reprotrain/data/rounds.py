@@ -7,6 +7,7 @@ that do not save them play a new round there, and become another run.
 from collections.abc import Sequence
 from typing import Any
 
+from ..errors import ReprotrainError
 from ..program.replay_buffer import ReplayBuffer
 from ..program.user_calls import Counters
 from ..state.state import Part, State
@@ -62,6 +63,8 @@ def training_examples(state: State, data: Data) -> Any:
     if not isinstance(found, Rollouts):
         return found
     made = state.part(Round)
+    if found.into is not None and len(found.into) < made.size:
+        raise ReprotrainError("The epoch's data has been cleared. Clear it in on_epoch_start.")
     return InColumns(made.examples if found.into is None else found.into, made.size)
 
 

@@ -16,7 +16,7 @@ from .registered import Entry
 
 
 class _Addition(NamedTuple):
-    examples: Table
+    examples: Table | None  # None stands for `clear`, which has replaced the whole table
     seen: int  # this and the rest as before it
     chain: str
     places: list[int]
@@ -38,7 +38,8 @@ class ReplayBuffer:
             raise ReprotrainError(f"A ReplayBuffer keeps 'newest' or 'reservoir', not {keep!r}.")
         self.capacity, self.keep = int(capacity), keep
         self.log: list[_Addition] | None = None  # while `Additions` watches it
-        self.clear()
+        self.seen = 0  # examples that have been offered to it
+        self._table, self._chain = Table(), ""
 
     def __init_subclass__(cls) -> None:
         raise ReprotrainError(
@@ -48,9 +49,8 @@ class ReplayBuffer:
 
     def clear(self) -> None:
         if self.log is not None:
-            raise ReprotrainError("Only a hook may clear a ReplayBuffer.")
-        self.seen = 0  # examples that have been offered to it
-        self._table, self._chain = Table(), ""
+            self.log.append(_Addition(None, self.seen, self._chain, [], self._table))
+        self.seen, self._table, self._chain = 0, Table(), ""
 
     def add(self, example: Any) -> None:
         self.extend([example])
@@ -98,7 +98,8 @@ class ReplayBuffer:
     def take_back(self) -> None:
         """Undo the additions in the log."""
         while self.log:
-            _, self.seen, self._chain, places, replaced = self.log.pop()
+            examples, self.seen, self._chain, places, replaced = self.log.pop()
+            self._table = replaced if examples is None else self._table
             self._table.put(places, replaced, self.capacity)
             self._table.size = min(self.seen, self.capacity)
 
@@ -114,14 +115,15 @@ class ReplayBuffer:
             place = count % self.capacity if takes_a_turn else random.randrange(count + 1)
             if place < self.capacity:
                 chosen[place] = number
+        # First, since it fails on the tensors of `vmap`, and EWC then goes another way.
+        new, seen = examples.rows([*chosen.values()]), self.seen + len(examples)
+        chain = digest([self._chain, seen, str([*chosen]), new.column])
         if self.log is not None:
             taken = [place for place in chosen if place < len(self)]
             replaced = self._table.rows(taken)
             self.log.append(_Addition(examples, self.seen, self._chain, taken, replaced))
-        new = examples.rows([*chosen.values()])
         self._table.put([*chosen], new, self.capacity)
-        self.seen += len(examples)
-        self._chain = digest([self._chain, self.seen, str([*chosen]), new.column])
+        self.seen, self._chain = seen, chain
 
 
 class Additions(Entry):
@@ -138,10 +140,13 @@ class Additions(Entry):
     def end(self) -> None:
         self.target.log = None
 
-    def read(self) -> list[Table]:
+    def read(self) -> list[Table | None]:
         return [addition.examples for addition in self.target.log or ()]
 
-    def write(self, state: list[Table]) -> None:
+    def write(self, state: list[Table | None]) -> None:
         self.target.take_back()
         for examples in state:
-            self.target.extend(examples)
+            if examples is None:
+                self.target.clear()
+            else:
+                self.target.extend(examples)

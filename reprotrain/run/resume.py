@@ -106,8 +106,8 @@ def _replayed(
     # A start that was known to lack nothing needs no check. Other rows may hold what was timed.
     trainer = history.trainer
     is_trusted = start is None or (lost_in(newest, trainer) and not lost_in(start, trainer))
+    rows = state.part(Attributes).differences(state, newest)  # which notes what is not new
     if not is_trusted and first > history.first_step:
-        rows = state.part(Attributes).differences(state, newest)
         other += [path for path in rows if is_ignored(path, lacking)]
     if other:
         raise Diverged(Divergence(goal.step, f"the state ({', '.join(other)})"))

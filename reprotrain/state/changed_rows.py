@@ -6,7 +6,7 @@ since a resume runs that body again.
 """
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from ..errors import ReprotrainError
 from ..program import code
@@ -116,17 +116,6 @@ class ChangedRows:
         paths = changes_between(self.built, self.latest)
         return [row for path in paths if (row := self.row(path)) and path not in self.by_loop]
 
-    def check_seeds(self) -> None:
-        """Refuse a NumPy generator that training draws from, if the system has seeded it."""
-        for row in self.changed_rows():
-            for each in () if row.has_rows or row.size > _SEARCHED else tree_leaves(row.value):
-                if is_unseeded(each):
-                    raise ReprotrainError(
-                        f"Training draws from {row.path}, which has no seed, so no two runs would "
-                        "be alike. Give it one, as in default_rng(seed), env.reset(seed=seed) or "
-                        "env.action_space.seed(seed). One of over 100 bits is taken for none."
-                    )
-
     def note_loop(self, before: Inventory, after: Inventory) -> dict[str, str | None]:
         """Note what the user's loop body has changed, and return the rows that training reads."""
         paths, by_training = changes_between(before, after), self.changed(before)
@@ -167,6 +156,17 @@ def is_read(row: Row, inventory: Inventory) -> bool:
     """Tell whether training may read a row. It cannot read an attribute that it never names."""
     reads = inventory.code.reads
     return row.root != "self" or code.reflects(reads) or bool(row.names & reads)
+
+
+def check_seeds(changed: Iterable[Row]) -> None:
+    """Refuse a NumPy generator that has been drawn from, if the system has seeded it."""
+    for row in (row for row in changed if not row.has_rows and row.size <= _SEARCHED):
+        if any(map(is_unseeded, tree_leaves(row.value))):
+            raise ReprotrainError(
+                f"Training draws from {row.path}, which has no seed, so no two runs would be "
+                "alike. Give it one, as in default_rng(seed), env.reset(seed=seed) or "
+                "env.action_space.seed(seed). One of over 100 bits is taken for none."
+            )
 
 
 def _slow_rows(inventory: Inventory) -> dict[str, Row]:

@@ -16,7 +16,7 @@ from ..program.code import HOOKS, LOADING
 from ..program.rows import Row
 from ..storage.encoding import GENERATORS
 from .attributes import Attributes
-from .changed_rows import changes_between
+from .changed_rows import changes_between, check_seeds
 from .state import State
 
 
@@ -44,6 +44,7 @@ class Traces:
         paths = changes_between(self.before, now)
         rows = (now.rows.get(path) or self.before.rows.get(path) for path in paths)
         self.changed = [row for row in rows if row and row.covered_by in (None, "digest")]
+        check_seeds(self.changed)  # once it is put back, it would look unused
         return bool(self.changed)
 
     def put_back(self, keeps_results: bool = False) -> None:

@@ -42,6 +42,7 @@ from .shared_work import NotShareable, names_in_play
 _TRIES = 100  # rounds without an example, after which it is taken for a fault
 _FAILURES = 2  # rounds in a row that could not be shared, after which it is not tried again
 _CURE = "Keep that in the item or the examples, report it by self.log, or change it in a hook."
+_READABLE = "Keep that in an item, or use a list and a counter in its place."
 
 
 class _Played(NamedTuple):
@@ -116,7 +117,8 @@ class Player:
         watch, inputs = _Watch(state), scope_of(state.trainer).inputs
         if unseen := [*itertools.chain(*group.gather(watch.unreadable_outside()))]:
             watch.declared.end()
-            self._give_up(f"may change {unseen[0]} unseen", not self.attributes.elsewhere)
+            finding = f"Nobody can tell whether play() changes {unseen[0]}, which cannot be read."
+            self._give_up(finding, _READABLE, not self.attributes.elsewhere)
             return None
         played = self._play(rollouts, key, numbers)
         own, others = watch.changes({f"{items}[{number}]" for number in numbers})
@@ -128,23 +130,23 @@ class Player:
             self.attributes.elsewhere.update(report.unsent)
         if others := [path for report in reports for path in report.others]:
             is_as_before = watch.put_back() and not self.attributes.elsewhere
-            self._give_up(f"changes {others[0]}", all(group.gather(is_as_before)))
+            finding = f"play() changes {others[0]}, which is not one item's alone."
+            self._give_up(finding, _CURE, all(group.gather(is_as_before)))
             return None
         for rank in group.peers:
             watch.rows.write_all(state, reports[rank].sent)
         self.failures = 0
         return [each for report in reports for each in report.played]
 
-    def _give_up(self, finding: str, is_as_before: bool) -> None:
-        finding = f"play() {finding}, which is not one item's alone."
+    def _give_up(self, finding: str, cure: str, is_as_before: bool) -> None:
         if not is_as_before:
             raise NotShareable(
                 f"{finding} Each process has had its own, so the steps since the last checkpoint "
-                f"are not kept. {_CURE} Or go on with run.procs=1."
+                f"are not kept. {cure} Or go on with run.procs=1."
             )
         self.failures += 1
         if self.failures == _FAILURES:
-            log.warning(f"{finding} To keep the bits, each process plays all items. {_CURE}")
+            log.warning(f"{finding} To keep the bits, each process plays all items. {cure}")
 
 
 class _Watch:

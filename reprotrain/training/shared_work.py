@@ -23,6 +23,7 @@ from ..program.rows import ABSENT, Row
 from ..state import cached_calls
 from ..state.attributes import STREAMING, Attributes
 from ..state.cached_calls import CachedCalls
+from ..state.changed_rows import check_seeds
 from ..state.state import State
 from ..storage.rows import is_ignored, is_opaque
 
@@ -122,7 +123,7 @@ class SharedWork:
 
     def check(self) -> None:
         """Refuse to go on, and to save, if the work has been shared although it may not be."""
-        self.attributes.check_seeds()
+        check_seeds(self.attributes.changed_rows())
         is_shared = self.procs > 1 or self.workers
         caches = self._unshareable_caches() if is_shared else []
         if not (rows := self._feedback_that_matters(self.workers) + caches):
