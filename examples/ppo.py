@@ -30,8 +30,8 @@ class PpoConfig(Config):
     environments: int = 8
     horizon: int = 256  # steps in each of them, for one round
     passes: int = 10  # over a round, at most
-    discount: float = 0.98
-    trace_decay: float = 0.8
+    discount: float = 0.99
+    trace_decay: float = 0.95
     clip: float = 0.2
     target_kl: float = 0.02
 
@@ -72,7 +72,8 @@ class Ppo(Trainer):
         for time in reversed(range(len(moves) - 1)):
             advantages[time] += decay * advantages[time + 1] * ~is_over[time]
         chances = Categorical(logits=model.actor(seen)).log_prob(actions)
-        return list(zip(seen, actions, chances, advantages, advantages + values, strict=True))
+        standard = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
+        return list(zip(seen, actions, chances, standard, advantages + values, strict=True))
 
     def move(self, model: Any, game: Game) -> list[Tensor]:
         seen = game.observation.to(self.device)
