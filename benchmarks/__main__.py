@@ -304,7 +304,7 @@ def fsdp() -> Rows:
 
 def rollouts() -> Rows:
     """An epoch of PPO on CartPole that is nearly all playing."""
-    seconds = in_turn({f"run.procs={n}": contender("playing", "rounds", n) for n in (1, 2)})
+    seconds = in_turn({f"run.procs={n}": contender("playing", "rounds", n) for n in (1, 2)}, 9)
     yield from compared(seconds, "{:.2f}", "s", "run.procs=2")
 
 

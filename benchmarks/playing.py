@@ -19,9 +19,9 @@ WIDTH = 16
 
 
 def rounds(procs: str) -> float:
-    """Seconds for an epoch of the PPO example, with 8 x 1,024 moves and one pass of 8 steps."""
+    """Seconds for an epoch of the PPO example, with 8 x 2,048 moves and one pass of 4 steps."""
     ppo = importlib.import_module("examples.ppo")
-    usual = {"horizon": 1024, "passes": 1, "batch_size": 1024, "epochs": 6, "quiet": True}
+    usual = {"horizon": 2048, "passes": 1, "batch_size": 4096, "epochs": 4, "quiet": True}
     trainer = ppo.Ppo(
         **ppo.SETTINGS | usual | {"validation": {"every_epochs": 0}}, procs=int(procs)
     )
