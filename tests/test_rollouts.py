@@ -125,6 +125,9 @@ class SeveralPassesByTheStep(Agent):
     def __init__(self, *arguments, **settings):
         super().__init__(*arguments, steps_per_epoch=5, **settings)
 
+    def train_data(self):
+        return Rollouts(self.play, self.items())
+
     def batches(self, data, epoch):
         return torch.randperm(len(data)).split(5)
 
@@ -198,6 +201,17 @@ def test_processes_and_a_kill_between_two_uses_change_no_bit(cls, shards):
     kill(cls, 7, shards=shards, procs=3, checkpoint_every=1)
     said = run(cls, shards=shards, procs=2)
     assert "Resuming from step 6" in said and "warning" not in said and "replayed" not in said
+    assert outcome("run") == outcome("reference")
+
+
+def test_an_order_that_a_stopped_epoch_has_left_is_not_saved_for_the_next_round():
+    class Growing(SeveralPassesByTheStep):
+        def play(self, model, walk):
+            return super().play(model, walk) * self.epoch
+
+    Growing("reference").fit()
+    kill(Growing, 4, checkpoint_every=1)
+    assert "Resuming from step 3" in run(Growing)
     assert outcome("run") == outcome("reference")
 
 

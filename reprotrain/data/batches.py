@@ -229,6 +229,11 @@ class SavedOrders(Part):
         self.orders: Orders = {}  # the source keeps them here
         self._packed: dict[tuple[int, int], tuple[Tensor, Tensor] | None] = {}
 
+    def forget(self) -> None:
+        """Drop the orders that were asked for ahead, since the data is no longer the same."""
+        self.orders.clear()
+        self._packed.clear()
+
     def read(self, state: State) -> Encoded:
         progress = state.progress
         is_needed = any(_may_follow_the_state(state.trainer, each) for each in self.orders.values())

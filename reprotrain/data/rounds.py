@@ -52,7 +52,7 @@ class Round(Part):
             self.examples, total = Table(), len(into)
         self.size = total
         # No pass goes on into other data, even if epochs have a fixed number of steps.
-        state.part(SavedOrders).orders.clear()
+        state.part(SavedOrders).forget()
         if progress.cursor:
             progress.data_pass, progress.cursor = progress.data_pass + 1, 0
 
