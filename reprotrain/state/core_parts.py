@@ -43,8 +43,7 @@ class Registered(Part):
     for_prediction = True
 
     def read(self, state: State) -> Encoded:
-        digests = {name: each.digest() for name, each in _replay_buffers(state).items()}
-        encoded = Encoded.of(state.registry.read() | digests, self.name)
+        encoded = self._live(state)
         # A generator's state is a tensor of bytes, which stays on the CPU wherever the run moves.
         encoded.notes["on_device"] = [
             name
@@ -61,12 +60,20 @@ class Registered(Part):
     def inherit(self, state: State, parent: Checkpoint) -> None:
         state.registry.inherit(self._stored(state, parent))
 
+    def _live(self, state: State) -> Encoded:
+        buffers = _replay_buffers(state)
+        values = {
+            name: buffers[name].digest() if name in buffers else state.registry[name].read()
+            for name in sorted(state.registry)
+        }
+        return Encoded.of(values, self.name)
+
     def _stored(self, state: State, checkpoint: Checkpoint) -> dict[str, Any]:
         is_final = not state.optimizations  # such a state only predicts
         read = final_weights if is_final else Checkpoint.tensors
         tensors = read(checkpoint, self.name)
         # A CPU's checkpoint cannot tell which bytes belong on a GPU, but the new objects can.
-        built = Encoded.of(state.registry.read(), self.name).tensors if tensors else {}
+        built = self._live(state).tensors if tensors else {}
         bytes_on_gpu = {k for k, t in built.items() if t.is_cuda and t.dtype == torch.uint8}
         for name in {*checkpoint.state["on_device"], *(bytes_on_gpu & tensors.keys())}:
             tensors[name] = tensors[name].to(state.device)
