@@ -275,6 +275,7 @@ def install(count=1):
         current_stream=_Stream,
         stream=lambda stream: using("stream", stream),
     )
+    torch.backends.cudnn.is_acceptable = lambda tensor: False  # a build for CUDA has cuDNN
     Tensor.record_stream = lambda tensor, stream: None
     new_group, init = dist.new_group, dist.init_process_group
     dist.init_process_group = lambda backend, *rest, **options: init("gloo", *rest, **options)

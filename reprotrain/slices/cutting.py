@@ -18,7 +18,7 @@ from .units import Unit
 class _Root(nn.Sequential):
     """Is FSDP's root, whose first call sets up the streams that the units share."""
 
-    def forward(self, input: None = None) -> None: ...
+    def forward(self, input: None) -> None: ...
 
 
 def slice_model(mesh: Any, model: nn.Module, layers: Iterable[Any], whole: Collection[int]) -> None:
@@ -45,7 +45,7 @@ def slice_model(mesh: Any, model: nn.Module, layers: Iterable[Any], whole: Colle
     units = {layer: Unit(mesh.passes, named) for layer, named in members.items()}
     with mesh.group.shown():
         fully_shard(root := _Root(*units.values()), mesh=mesh.device_mesh)
-    root()
+    root(None)  # on a GPU, torch 2.11 takes no call without arguments
     for layer, unit in units.items():
         unit.start()
         mesh.shapes.update(weight.shape for weight in unit.weights)
