@@ -47,7 +47,7 @@ class Unit(nn.Module):
         fsdp.set_reshard_after_backward(False)  # `release` does, once nothing views the weights
         fsdp.set_modules_to_backward_prefetch([self])  # which is none
         private.gather_on_the_current_stream(self)  # since gradients are sent as it gathers
-        self.gather, self.free = fsdp.unshard, fsdp.reshard
+        self._unshard, self.free = fsdp.unshard, fsdp.reshard
         for (name, weight), own in zip(named.items(), fsdp.parameters(), strict=True):
             self.slices.append(passes.mesh.sliced(own.to_local(), weight.shape, name))
             weight.__class__, unit_of[id(weight)] = SlicedParameter, self
@@ -59,6 +59,10 @@ class Unit(nn.Module):
         self.wholes = [whole.data for whole in self.parameters()]
         self.users = [*map(private.users_of, self.wholes)]
         self.free()
+
+    def gather(self) -> None:
+        with private.outside_transforms():  # which the FSDP of torch 2.11 does not see to
+            self._unshard()
 
     def fill(self, values: list[Tensor]) -> None:
         for weight, each in zip(self.weights, values, strict=True):
@@ -82,6 +86,7 @@ class Unit(nn.Module):
             return private.call_layer(layer, *args, **kwargs)
         self.calls += 1
         try:
+            self.gather()
             output, error = self(lambda: private.call_layer(layer, *args, **kwargs))
         finally:
             self.calls -= 1
