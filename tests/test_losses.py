@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -138,6 +139,17 @@ def test_a_tensor_data_set_is_indexed_at_once_to_the_same_batches():
 
     type("Whole", (Toy,), {"train_data": tensors})().fit()
     type("Listed", (Toy,), {"train_data": lambda self: list(tensors(self))})("listed").fit()
+    assert journal_of("run") == journal_of("listed")
+
+
+@pytest.mark.parametrize("kind", [list, np.array, torch.tensor])
+def test_so_is_a_subset_of_one(kind):
+    def subset(self):
+        whole = TensorDataset(torch.arange(88.0).view(22, 4) / 88, torch.arange(22.0)[:, None])
+        return torch.utils.data.Subset(whole, kind([20, 3, -1, 3, 7, 0, 11, 12]))
+
+    type("Part", (Toy,), {"train_data": subset})().fit()
+    type("Listed", (Toy,), {"train_data": lambda self: list(subset(self))})("listed").fit()
     assert journal_of("run") == journal_of("listed")
 
 

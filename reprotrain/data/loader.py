@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 from ..determinism.digests import digest
 from ..processes.group import Group
@@ -102,6 +102,8 @@ def collate(trainer: TrainerProtocol, data: Any, indices: Sequence[int]) -> tupl
     if isinstance(data, Batched):
         data, own = data.dataset, data.collate_fn
         fetch = getattr(data, "__getitems__", None)
+    if type(data) is Subset and type(data.dataset) is TensorDataset:  # as `random_split` gives
+        data, indices, fetch = data.dataset, [data.indices[i] for i in indices], None
     if type(data) is TensorDataset and not own and not overrides(trainer, "collate"):
         # What the default would stack from single rows, by one lookup in each tensor.
         rows = torch.from_numpy(np.asarray(indices, np.int64))
