@@ -8,9 +8,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import reprotrain  # which imports each function on its first use
+
 from ..errors import ReprotrainError
 from ..log import log, printable
 from ..storage.files import finite
+from ..tables import format_metrics
 
 if TYPE_CHECKING:
     from .compose import Job
@@ -133,19 +136,19 @@ def predict(options: Namespace) -> int:
 )
 def evaluate(options: Namespace) -> int:
     """Score a model on its test data, or on a file. Prints JSON, and a recipe's errors."""
-    from ..commands.load import load
     from ..commands.report import report_findings
 
     files = [word for word in options.settings if "=" not in word or Path(word).exists()]
     if len(files) > 1:
         raise ReprotrainError(f"Name one file to evaluate on, not {len(files)}.")
     settings = _settings([word for word in options.settings if word not in files])
+    settings["trust_code"] = options.trust_code
     split = options.split
     if files:
         settings["data.test"] = files[0]
     elif split is None and "data.valid" in settings:
         split = "valid"
-    trained = load(options.run, task=options.task, trust_code=options.trust_code, **settings)
+    trained = reprotrain.load(options.run, task=options.task, **settings)
     scores, findings = trained.examine(split)
     _print_json(scores, indent=2)
     if findings is not None:
@@ -188,10 +191,8 @@ def inspect(options: Namespace) -> int:
 )
 def export(options: Namespace) -> int:
     """Write the best weights, config and vocabulary as a small folder."""
-    from ..commands.export import export
-
     out = options.out or options.folder
-    print(export(options.run, out, format=options.format, trust_code=options.trust_code))
+    print(reprotrain.export(options.run, out, format=options.format, trust_code=options.trust_code))
     return 0
 
 
@@ -205,14 +206,12 @@ def export(options: Namespace) -> int:
 )
 def verify(options: Namespace) -> int:
     """Check a run's files and bits, or test a setup before a long run."""
-    from ..commands.verify import api
-
     steps: Any = "all" if options.all else options.steps
     if options.what and ("=" not in options.what[0] or Path(options.what[0]).exists()):
         settings = _settings(options.what[1:]) | {"trust_code": options.trust_code}
-        verdict = api.verify(options.what[0], steps=steps, **settings)
+        verdict = reprotrain.verify(options.what[0], steps=steps, **settings)
     else:
-        verdict = api.verify(_job(options.what, options).trainer, steps=steps)
+        verdict = reprotrain.verify(_job(options.what, options).trainer, steps=steps)
     print(printable(str(verdict)))
     return int(not verdict.ok)
 
@@ -220,9 +219,7 @@ def verify(options: Namespace) -> int:
 @_command("diff", _argument("runs", nargs=2, metavar="RUN", help="a run folder"))
 def diff(options: Namespace) -> int:
     """List how two runs differ, and the first step at which they part."""
-    from ..commands.diff import diff
-
-    difference = diff(*options.runs)
+    difference = reprotrain.diff(*options.runs)
     print(printable(str(difference)))
     return int(not difference.same)
 
@@ -238,10 +235,7 @@ def diff(options: Namespace) -> int:
 )
 def replay(options: Namespace) -> int:
     """Rebuild the exact state at any step."""
-    from ..commands.replay import replay
-    from ..tables import format_metrics
-
-    replayed = replay(options.run, options.step, **_keywords(options))
+    replayed = reprotrain.replay(options.run, options.step, **_keywords(options))
     print(f"step {replayed.step}  fingerprint {replayed.fingerprint}")
     record = {k: v for k, v in replayed.record.items() if k not in ("step", "metrics")}
     print(replayed.fault or format_metrics(record | replayed.record.get("metrics", {})))
@@ -266,9 +260,7 @@ def replay(options: Namespace) -> int:
 )
 def report(options: Namespace) -> int:
     """Write one HTML page on one or more runs."""
-    from ..commands.report import report
-
-    print(report(*options.runs, out=options.out, errors=options.errors))
+    print(reprotrain.report(*options.runs, out=options.out, errors=options.errors))
     return 0
 
 
@@ -298,9 +290,7 @@ def list_runs(options: Namespace) -> int:
 )
 def fork(options: Namespace) -> int:
     """Train a new run on from any step of another, with other settings or edited code."""
-    from ..commands.fork.api import fork
-
-    result = fork(options.run, options.step, **_keywords(options))
+    result = reprotrain.fork(options.run, options.step, **_keywords(options))
     print(printable(str(result["run_dir"])))
     return 0
 
@@ -308,8 +298,6 @@ def fork(options: Namespace) -> int:
 @_command("reproduce", _RUN, _MOVED)
 def reproduce(options: Namespace) -> int:
     """Train a run again, by running the source that its folder holds, and compare."""
-    from ..commands.reproduce import reproduce
-
-    outcome = reproduce(options.run, **_settings(options.settings))
+    outcome = reprotrain.reproduce(options.run, **_settings(options.settings))
     print(printable(str(outcome)))
     return int(not outcome.ok)
