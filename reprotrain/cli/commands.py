@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .compose import Job
 
 Declare = Callable[[ArgumentParser], object]
-Run = Callable[[Namespace], int]
+Run = Callable[[Namespace], int | None]  # one that compares returns its exit code
 COMMANDS: dict[str, tuple[Declare, Run]] = {}
 _OF_THE_FUNCTIONS = {"run", "step", "steps", "factory", "task", "trust_code"}  # their keywords
 
@@ -29,7 +29,7 @@ def _argument(*names: str, **details: Any) -> Declare:
 
 
 def _command(name: str, *arguments: Declare) -> Callable[[Run], Run]:
-    """Register a function as a command. Its docstring is its help, and it returns the exit code."""
+    """Register a function as a command. Its docstring is its help."""
 
     def register(run: Run) -> Run:
         COMMANDS[name] = (lambda parser: [declare(parser) for declare in arguments]), run
@@ -92,13 +92,12 @@ def _jsonable(value: Any) -> Any:
     _argument("overrides", nargs="*", metavar="+recipe=NAME key=value"),
     declare_config_options,
 )
-def data(options: Namespace) -> int:
+def data(options: Namespace) -> None:
     """Show what a run would read, without training."""
     job = _job(options.overrides, options)
     from ..commands.data import describe
 
     print(printable(describe(job.trainer())))
-    return 0
 
 
 @_command(
@@ -110,7 +109,7 @@ def data(options: Namespace) -> int:
     _TRUST,
     _argument("--whole", action="store_true", help="read a pipe to its end first"),
 )
-def predict(options: Namespace) -> int:
+def predict(options: Namespace) -> None:
     """Write one line on stdout for each input."""
     from ..commands.load import answers, load
 
@@ -122,7 +121,6 @@ def predict(options: Namespace) -> int:
         else:
             _print_json(output)
         sys.stdout.flush()
-    return 0
 
 
 @_command(
@@ -134,7 +132,7 @@ def predict(options: Namespace) -> int:
     _TASK,
     _TRUST,
 )
-def evaluate(options: Namespace) -> int:
+def evaluate(options: Namespace) -> None:
     """Score a model on its test data, or on a file. Prints JSON, and a recipe's errors."""
     from ..commands.report import report_findings
 
@@ -155,7 +153,6 @@ def evaluate(options: Namespace) -> int:
         log.info(f"\n{findings}")
     if options.out:
         report_findings(findings, Path(options.run).resolve().name, options.out)
-    return 0
 
 
 @_command(
@@ -163,7 +160,7 @@ def evaluate(options: Namespace) -> int:
     _RUN,
     _argument("--json", action="store_true", help="print the manifest and the result"),
 )
-def inspect(options: Namespace) -> int:
+def inspect(options: Namespace) -> None:
     """Describe a run: its state, epochs, checkpoints and origin."""
     from ..commands.inspect import Overview
 
@@ -173,7 +170,6 @@ def inspect(options: Namespace) -> int:
         _print_json({"result": run.result, "epochs": run.epochs, "manifest": manifest}, indent=2)
     else:
         print(printable(run.describe()))
-    return 0
 
 
 @_command(
@@ -189,11 +185,10 @@ def inspect(options: Namespace) -> int:
     ),
     _TRUST,
 )
-def export(options: Namespace) -> int:
+def export(options: Namespace) -> None:
     """Write the best weights, config and vocabulary as a small folder."""
     out = options.out or options.folder
     print(reprotrain.export(options.run, out, format=options.format, trust_code=options.trust_code))
-    return 0
 
 
 @_command(
@@ -233,7 +228,7 @@ def diff(options: Namespace) -> int:
     _argument("--out", "-o", metavar="FOLDER", help="write the state there as a checkpoint"),
     _TRUST,
 )
-def replay(options: Namespace) -> int:
+def replay(options: Namespace) -> None:
     """Rebuild the exact state at any step."""
     replayed = reprotrain.replay(options.run, options.step, **_keywords(options))
     print(f"step {replayed.step}  fingerprint {replayed.fingerprint}")
@@ -245,7 +240,6 @@ def replay(options: Namespace) -> int:
             print(printable(f"{index}\t{' '.join(example.split())[:1000]}"))
     if options.out:
         log.info(f"Wrote {replayed.save(options.out)}")
-    return 0
 
 
 @_command(
@@ -258,10 +252,9 @@ def replay(options: Namespace) -> int:
         help="score again, and quote what goes wrong; by default for one run of a recipe",
     ),
 )
-def report(options: Namespace) -> int:
+def report(options: Namespace) -> None:
     """Write one HTML page on one or more runs."""
     print(reprotrain.report(*options.runs, out=options.out, errors=options.errors))
-    return 0
 
 
 @_command(
@@ -269,7 +262,7 @@ def report(options: Namespace) -> int:
     _argument("folder", nargs="?", default="runs", help="by default runs"),
     _argument("--json", action="store_true"),
 )
-def list_runs(options: Namespace) -> int:
+def list_runs(options: Namespace) -> None:
     """Show the runs in a folder, best first, with the settings that differ."""
     from ..commands.listing import format_runs, list_runs
 
@@ -278,7 +271,6 @@ def list_runs(options: Namespace) -> int:
         _print_json([vars(row) for row in rows], indent=2)
     else:
         print(format_runs(rows))
-    return 0
 
 
 @_command(
@@ -288,11 +280,10 @@ def list_runs(options: Namespace) -> int:
     _argument("--step", type=int, help="by default the newest checkpoint's"),
     _TRUST,
 )
-def fork(options: Namespace) -> int:
+def fork(options: Namespace) -> None:
     """Train a new run on from any step of another, with other settings or edited code."""
     result = reprotrain.fork(options.run, options.step, **_keywords(options))
     print(printable(str(result["run_dir"])))
-    return 0
 
 
 @_command("reproduce", _RUN, _MOVED)

@@ -96,7 +96,7 @@ def _dispatch(arguments: list[str]) -> int:
         declare, run = COMMANDS[first]
         parser = Parser(f"{_PROGRAM} {first}", description=run.__doc__, allow_abbrev=False)
         declare(parser)
-        return run(parser.parse(arguments[1:]))
+        return run(parser.parse(arguments[1:])) or 0
     if {"-h", "--help"} & {first, *arguments}:
         print(_help())
         return 0
