@@ -7,7 +7,7 @@ import time
 from .feed import Mark, Row, RunInfo
 
 _TAG = "reprotrain.id"
-_MOST_METRICS, _MOST_PARAMS, _LONGEST_PARAM = 1000, 100, 6000  # MLflow's limits
+_LONGEST_PARAM = 6000  # MLflow's limit
 
 
 class MLflow:
@@ -31,8 +31,7 @@ class MLflow:
         client.update_run(self.id, status="RUNNING")
         texts = {_key(name): str(value)[:_LONGEST_PARAM] for name, value in info.settings.items()}
         new = [Param(key, text) for key, text in texts.items() if key not in run.data.params]
-        for at in range(0, len(new), _MOST_PARAMS):
-            client.log_batch(self.id, params=new[at : at + _MOST_PARAMS])
+        client.log_batch(self.id, params=new)
         # A kill may have come after a call, and before the mark was written.
         self.arrived = {
             (key, metric.step)
@@ -53,8 +52,7 @@ class MLflow:
         ]
         self.mark.note["in_flight"] = True
         self.mark.write()
-        for at in range(0, len(new), _MOST_METRICS):
-            self.client.log_batch(self.id, new[at : at + _MOST_METRICS], synchronous=True)
+        self.client.log_batch(self.id, new, synchronous=True)
         self.arrived -= values.keys()
         self.mark.note["in_flight"] = bool(self.arrived)
 
