@@ -40,10 +40,7 @@ class Forecast:
 
     def _most_steps_left(self, epoch_length: int | None) -> int:
         """Return the most steps that the task can have left, or 0 if that cannot be told."""
-        limits, progress, counts = limits_of(self.state.config.trainer), self.state.progress, []
-        if limits["max_steps"] is not None:
-            counts.append(limits["max_steps"] - progress.step)
-        if limits["epochs"] is not None and epoch_length is not None:
-            epochs = limits["epochs"] - progress.task_epochs + 1
-            counts.append(epochs * epoch_length - progress.epoch_steps)
-        return min(counts, default=0)
+        config, progress, length = self.state.config, self.state.progress, None
+        if (epochs := limits_of(config.trainer)["epochs"]) and epoch_length:
+            length = (epochs - progress.task_epochs + 1) * epoch_length  # from this epoch's start
+        return progress.steps_left(length, config) or 0
