@@ -46,15 +46,12 @@ def planned_length(blank: State, data: Data) -> int:
     """Count the steps that this task has had, and those that it has yet to have."""
     progress, trainer, plan = blank.progress, blank.trainer, limits_of(blank.config.trainer)
     first, steps = progress.first_step_of_task(blank.config), progress.step
-    if plan["epochs"] is None:
-        return (plan["max_steps"] or steps) - first
-    if progress.phase == "open" or progress.cut:
-        length, found = trainer.config.trainer.steps_per_epoch, data.get(progress.task, "train")
-        if is_indexed(found):
-            length = BatchSource(trainer, progress, found).epoch_length(progress.data_pass)
-        if length is None:  # a stream or rollouts, which tell no more now than when the task began
-            begun = dataclasses.replace(progress, step=first)
-            return planned_steps(trainer, begun, data, plan)
+    is_open, examples = progress.phase == "open" or progress.cut, data.get(progress.task, "train")
+    has_length = is_indexed(examples) or blank.config.trainer.steps_per_epoch
+    if plan["epochs"] is None or (is_open and not has_length):  # no more is known than at its start
+        return planned_steps(trainer, dataclasses.replace(progress, step=first), data)
+    if is_open:
+        length = BatchSource(trainer, progress, examples).epoch_length(progress.data_pass)
         steps += length - progress.epoch_steps
     later = Limits(epochs=max(0, plan["epochs"] - progress.task_epochs), max_steps=None)
     steps += planned_steps(trainer, progress, data, later)
