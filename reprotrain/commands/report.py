@@ -23,9 +23,8 @@ from .listing import all_but_the_seed, differing, format_settings, settings_of
 if TYPE_CHECKING:
     from ..findings import Findings
 
-_MARK = re.compile(
-    b"<h3>(To repeat this run|Where it goes wrong)</h3>"
-)  # each of our pages has one
+# Each of our pages has one of these.
+_MARK = re.compile(b"<h3>(To repeat this run|Where it goes wrong)</h3>")
 _WORST = 20  # examples
 _HIGHEST = 1e150  # that can be drawn, with its spread
 Runs = list[tuple[str, Overview]]  # each with its name on the page
@@ -63,7 +62,7 @@ def report(*runs: PathLike, out: PathLike = "report.html", errors: bool | None =
         summary=_summary(named, labels),
         seeds=_seeds(named),
         charts=_charts(named, labels, colours),
-        task_matrices=_task_matrices,
+        matrix_parts=matrix_parts,
         flatten=flatten,
     )
     replace_text(path.absolute(), page)
@@ -179,11 +178,3 @@ def _readings(run: Overview) -> Iterator[tuple[int, str, float | None]]:
         yield from ((record["step"], f"train {k}", v) for k, v in values.items())
         yield record["step"], "gradient norm", record["grad_norm"]
         yield record["step"], "learning rate", record["lr"]
-
-
-def _task_matrices(run: Overview) -> Iterator[tuple[str, str, _Table, str]]:
-    tasks = run.result.get("tasks", {})
-    for split in ("valid", "test"):
-        if split in tasks:
-            columns, rows, totals = matrix_parts(tasks[split])
-            yield split, tasks["metric"], _Table(["", *columns], rows), totals
