@@ -69,17 +69,14 @@ class Functions(dict[str, list[Summary]]):
 
     def names(self, roots: Iterable[str], *, only_reads: bool = False) -> set[str]:
         """Find all that the functions called `roots` name, and those that they name, and so on."""
-        waiting, called, found = list(roots), set(), set[str]()
-        while waiting:
-            if (name := waiting.pop()) not in called:
-                called.add(name)
-                for summary in self.get(name, ()):
-                    waiting += summary.names
-                    found |= summary.reads if only_reads else summary.names
-        return found
+        called = (each for name in self.names_through((), roots) for each in self.get(name, ()))
+        return {name for each in called for name in (each.reads if only_reads else each.names)}
 
     def names_through(self, classes: Collection[type], roots: Iterable[str]) -> set[str]:
-        """Do the same, also through these classes' methods, as the inventory lacks a recipe's."""
+        """Follow names from `roots`, which are among the result, and also through these classes.
+
+        That is for a recipe's methods, which the inventory lacks.
+        """
         waiting, found = list(roots), set[str]()
         while waiting:
             if (name := waiting.pop()) not in found:
