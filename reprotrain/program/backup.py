@@ -107,14 +107,15 @@ class Backup:
             if not (type(row.value) in SCALARS or row.covered_by or row.alias_of):
                 self.copies[row.path] = Contents(row.value, is_deep=not row.has_rows)
 
-    def restore(self, now: Inventory, spared: Collection[str] = ()) -> None:
+    def restore(self, now: Inventory, only: Collection[str] | None = None) -> None:
         """Delete the rows that are new, and put back those that have changed."""
+        wanted = self.rows.keys() | now.rows.keys() if only is None else only
         for path, row in now.rows.items():
-            is_new = path not in self.rows and path not in spared and self.covers(row)
+            is_new = path in wanted and path not in self.rows and self.covers(row)
             if is_new and id(row.owner) in self.objects and row.parent is not None:
                 assign(row.owner, row.key, ABSENT)
         for path, row in self.rows.items():
-            if path in spared or not (path in now.rows or row.parent in self.rows):
+            if path not in wanted or not (path in now.rows or row.parent in self.rows):
                 continue
             is_same = path in now.rows and now.rows[path].value is row.value
             is_as_it_was = is_same and now.digests.get(path) == self.digests.get(path)

@@ -226,7 +226,7 @@ def _undo_training(trainer: TrainerProtocol) -> dict[str, str]:
         return {}
     now = inventory_of(trainer, None)
     rows = {path: each for path, each in trained.items() if now.digests.get(path) == each}
-    scope.backup.restore(now, spared=(scope.backup.rows.keys() | now.rows.keys()) - rows.keys())
+    scope.backup.restore(now, only=rows)
     return {path: each for path, each in rows.items() if each is not None}
 
 

@@ -117,7 +117,7 @@ class Loan(contextlib.ExitStack):
             p for p in self.changed if not is_ignored(p, spared) and live.digests.get(p) != SINK
         }
         self._touched = paths - (built.digests.keys() - built.rows.keys())  # those are the model's
-        built.restore(live, spared=(built.rows.keys() | live.rows.keys()) - self._touched)
+        built.restore(live, only=self._touched)
 
     def _put_back_later(self, backup: Backup) -> None:
         loaded, touched = inventory_of(self.trainer, self.data), self._touched
@@ -127,7 +127,6 @@ class Loan(contextlib.ExitStack):
         def put_back() -> None:
             for path in touched & backup.copies.keys():  # equal values may be other objects now
                 backup.copies[path].put_back()
-            now = inventory_of(self.trainer, self.data)
-            backup.restore(now, spared=(backup.rows.keys() | now.rows.keys()) - touched)
+            backup.restore(inventory_of(self.trainer, self.data), only=touched)
 
         self.callback(put_back)

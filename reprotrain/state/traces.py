@@ -55,8 +55,7 @@ class Traces:
         kept = {_outermost(row) for row in self.changed if keeps_results and self._is_result(row)}
         rows = (row for row in self.changed if _outermost(row) not in kept or self._feeds_back(row))
         if paths := {row.path for row in rows}:
-            now = self.attributes.glance(self.state)
-            self.backup.restore(now, spared=(now.rows.keys() | self.before.rows.keys()) - paths)
+            self.backup.restore(self.attributes.glance(self.state), only=paths)
 
     def _feeds_back(self, row: Row) -> bool:
         """Tell whether a step reads the very value, and not only an object that has it."""
