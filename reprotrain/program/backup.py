@@ -16,7 +16,6 @@ from torch import Tensor
 
 from ..storage.encoding import GENERATORS, is_storable_kind
 from ..storage.rows import UNREAD, is_ignored
-from ..storage.snapshot import Encoded
 from .inventory import Inventory
 from .registered import Entry
 from .replay_buffer import ReplayBuffer
@@ -49,7 +48,7 @@ class Contents:
             elif isinstance(each, Tensor):
                 self.held[id(each)] = each, each.detach().clone()
             elif type(each) in (np.ndarray, bytearray, array.array, ReplayBuffer, *GENERATORS):
-                self.held[id(each)] = each, _copy_of(each)
+                self.held[id(each)] = each, copy.deepcopy(each)
             elif is_deep and (
                 isinstance(each, (*_CONTAINERS, np.ndarray)) or not is_storable_kind(each)
             ):
@@ -67,12 +66,6 @@ class Contents:
 def _is_pythons(container: Any) -> bool:
     """Tell whether a container is no library's own, which may not let itself be cleared."""
     return isinstance(container, tuple) or type(container).__module__ in ("builtins", "collections")
-
-
-def _copy_of(value: Any) -> Any:
-    if type(value) in GENERATORS:
-        return Encoded.of(value, "").decoded_copy()
-    return copy.deepcopy(value)
 
 
 class Backup:
@@ -140,14 +133,12 @@ def overwritten(live: Any, value: Any) -> Any:
         return value
     elif isinstance(live, np.ndarray) and live.flags.writeable and _kind(live) == _kind(value):
         live[...] = value
-    elif isinstance(live, (ReplayBuffer, *GENERATORS)):
+    elif isinstance(live, (set, ReplayBuffer, *GENERATORS)):
         Entry(live).write(Entry(value).read())
     elif isinstance(live, dict):
         Entry(live).write({key: _item(live.get(key), item) for key, item in value.items()})
     elif isinstance(live, list | collections.deque):
         Entry(live).write([*map(_item, live, value), *list(value)[len(live) :]])
-    elif isinstance(live, set):
-        Entry(live).write(value)
     elif isinstance(live, bytearray | array.array):
         live[:] = value
     else:
