@@ -37,7 +37,7 @@ class ReplayBuffer:
         if keep not in ("newest", "reservoir"):
             raise ReprotrainError(f"A ReplayBuffer keeps 'newest' or 'reservoir', not {keep!r}.")
         self.capacity, self.keep = int(capacity), keep
-        self.log: list[_Addition] | None = None  # while `Additions` watches it
+        self.log: list[_Addition] | None = None  # while a `ForwardState` watches it
         self.seen = 0  # examples that have been offered to it
         self._table, self._chain = Table(), ""
 
@@ -57,7 +57,23 @@ class ReplayBuffer:
 
     def extend(self, examples: Iterable[Any] | Table) -> None:
         """Add examples. For those of a batch, pass `zip(inputs, labels)`."""
-        self._add(examples if isinstance(examples, Table) else Table.of([*examples]))
+        if not isinstance(examples, Table):
+            examples = Table.of([*examples])
+        chosen = {}  # by place in the table, the last example to come there
+        for number, count in enumerate(range(self.seen, self.seen + len(examples))):
+            takes_a_turn = self.keep == "newest" or count < self.capacity
+            place = count % self.capacity if takes_a_turn else random.randrange(count + 1)
+            if place < self.capacity:
+                chosen[place] = number
+        # First, since it fails on the tensors of `vmap`, and EWC then goes another way.
+        new, seen = examples.rows([*chosen.values()]), self.seen + len(examples)
+        chain = digest([self._chain, seen, str([*chosen]), new.column])
+        if self.log is not None:
+            taken = [place for place in chosen if place < len(self)]
+            replaced = self._table.rows(taken)
+            self.log.append(_Addition(examples, self.seen, self._chain, taken, replaced))
+        self._table.put([*chosen], new, self.capacity)
+        self.seen, self._chain = seen, chain
 
     def sample(self, count: int) -> Any:
         """Draw so many different examples, or all, as one batch: what `default_collate` gives."""
@@ -108,37 +124,14 @@ class ReplayBuffer:
         oldest = self.seen if self.keep == "newest" else 0
         return (oldest + range(len(self))[index]) % len(self)
 
-    def _add(self, examples: Table) -> None:
-        chosen = {}  # by place in the table, the last example to come there
-        for number, count in enumerate(range(self.seen, self.seen + len(examples))):
-            takes_a_turn = self.keep == "newest" or count < self.capacity
-            place = count % self.capacity if takes_a_turn else random.randrange(count + 1)
-            if place < self.capacity:
-                chosen[place] = number
-        # First, since it fails on the tensors of `vmap`, and EWC then goes another way.
-        new, seen = examples.rows([*chosen.values()]), self.seen + len(examples)
-        chain = digest([self._chain, seen, str([*chosen]), new.column])
-        if self.log is not None:
-            taken = [place for place in chosen if place < len(self)]
-            replaced = self._table.rows(taken)
-            self.log.append(_Addition(examples, self.seen, self._chain, taken, replaced))
-        self._table.put([*chosen], new, self.capacity)
-        self.seen, self._chain = seen, chain
-
 
 class Additions(Entry):
-    """Stands for a buffer among the state that shards change: as what was added since `begin`."""
+    """Stands for a buffer among the state that shards change: as the additions in its log."""
 
     target: ReplayBuffer
 
     def __init__(self, buffer: ReplayBuffer) -> None:
         super().__init__(buffer, lambda _, shards: [table for added in shards for table in added])
-
-    def begin(self) -> None:
-        self.target.log = []
-
-    def end(self) -> None:
-        self.target.log = None
 
     def read(self) -> list[Table | None]:
         return [addition.examples for addition in self.target.log or ()]

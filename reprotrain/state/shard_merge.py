@@ -72,6 +72,7 @@ class ForwardState:
         self.device = device
         self.entries: dict[str, Entry] = {}
         self.start: dict[str, Any] = {}
+        self.replay_buffers: list[ReplayBuffer] = []
         roots, done = {"model": model}, set[nn.Module]()
         merges = {id(entry.target): entry.merge for entry in registry.values()}
         for name, entry in registry.items():
@@ -80,13 +81,13 @@ class ForwardState:
                 merges |= {id(each): entry.merge for each in entry.target.modules() if entry.merge}
             elif isinstance(entry.target, ReplayBuffer):
                 self.entries[f"state '{name}'"] = Additions(entry.target)
+                self.replay_buffers.append(entry.target)
             else:
                 self.entries[f"state '{name}'"] = entry
                 done.update(entry.target.modules() if isinstance(entry.target, nn.Module) else ())
         for prefix, root in roots.items():
             for path, module in root.named_modules(done, prefix):
                 self._add(path, module, merges)
-        self.additions = [each for each in self.entries.values() if isinstance(each, Additions)]
 
     def _add(self, path: str, module: nn.Module, merges: Mapping[int, Any]) -> None:
         for name, buffer in buffer_table(module).items():
@@ -101,13 +102,13 @@ class ForwardState:
             self.entries[f"extra state {path}.get_extra_state()"] = _ExtraState(module)
 
     def begin(self) -> None:
-        for each in self.additions:
-            each.begin()
+        for each in self.replay_buffers:
+            each.log = []
         self.start = copied(self._read())
 
     def end(self) -> None:
-        for each in self.additions:
-            each.end()
+        for each in self.replay_buffers:
+            each.log = None
 
     def rewind(self) -> Changes:
         """Put back the state of `begin`, and return what had changed."""
