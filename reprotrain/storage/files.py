@@ -122,12 +122,9 @@ class Appender:
 
     def append(self, line: bytes) -> None:
         self.size += len(line)
-        try:
+        with writing(self.path):
             while line:
                 line = line[self._file.write(line) :]
-        except OSError:
-            with writing(self.path):
-                raise
 
     def sync(self) -> None:
         with writing(self.path):

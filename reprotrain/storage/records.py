@@ -65,7 +65,7 @@ class RecordsFile(Appender):
         text = b"".join(line for _, _, line in in_time)
         if not path.is_file() or path.read_bytes() != text:
             replace_file(path, [text])
-        super().__init__(path, len(text))
+        super().__init__(path)
 
     def add(self, kind: Kind, record: Mapping[str, Any], progress: Mapping[str, Any]) -> None:
         if _is_lasting(record, progress):
