@@ -107,14 +107,15 @@ class Checkpoint:
             from .slice_files import read_slices
 
             tensors, files = read_slices([*map(self.file, files)], mesh), []
-        for file in [*files, *{self.file_of(part)} & {SHARED_FILE}]:
-            if file in self.state["files"]:
-                # Not mapped, which would hold the file in memory beside its tensors.
-                with safe_open(self.file(file), "pt", backend="pread") as opened:
-                    for name in opened.offset_keys():
-                        if file != SHARED_FILE or name.partition("/")[0] == part:
-                            # As it is read a tensor is unaligned, which can change a kernel's bits.
-                            tensors[name] = opened.get_tensor(name).clone()
+        if self.file_of(part) == SHARED_FILE and SHARED_FILE in self.state["files"]:
+            files.append(SHARED_FILE)
+        for file in files:
+            # Not mapped, which would hold the file in memory beside its tensors.
+            with safe_open(self.file(file), "pt", backend="pread") as opened:
+                for name in opened.offset_keys():
+                    if file != SHARED_FILE or name.partition("/")[0] == part:
+                        # As it is read a tensor is unaligned, which can change a kernel's bits.
+                        tensors[name] = opened.get_tensor(name).clone()
         return tensors
 
     def part(self, part: str) -> Any:
