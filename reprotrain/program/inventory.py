@@ -12,7 +12,7 @@ import functools
 import inspect
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -50,12 +50,12 @@ class Walk:
 
     roots: list[Row]
     secrets: Secrets
-    declared: Mapping[int, str] = field(default_factory=dict)  # names of what is saved otherwise
-    registered: Collection[int] = ()
-    ignored: Collection[str] = ()
-    places: Mapping[str, str] = field(default_factory=dict)  # see `Digester`
-    sinks: frozenset[str] = frozenset()  # attributes that are only written to, as "self.logger"
-    unread: Mapping[str, Row] = field(default_factory=dict)  # for lack of time, as last read
+    declared: Mapping[int, str]  # names of what is saved otherwise
+    registered: Collection[int]
+    ignored: Collection[str]
+    places: Mapping[str, str]  # see `Digester`
+    sinks: frozenset[str]  # attributes that are only written to, as "self.logger"
+    unread: Mapping[str, Row]  # for lack of time, as last read
     apart: Collection[int] = ()  # the ids of lists whose items get rows, whatever they are
 
 
