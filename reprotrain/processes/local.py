@@ -32,7 +32,7 @@ from .group import Group
 from .heartbeat import lost_at_start, patience, silence
 from .launcher import on_loopback
 
-Serve = Callable[[Group, torch.device], None]
+Serve = Callable[[Group, torch.device], object]
 _FEWEST_STEPS = 10  # steps below which starting processes costs more than it saves
 _POLL_SECONDS = 0.005  # seconds between two looks at the processes that are starting
 _BOOTSTRAP = """
@@ -118,25 +118,24 @@ class LocalProcesses:
         self._folder: Path | None = None
         self._were_killed = False
 
-    def fork(
-        self, group: Group, devices: Sequence[torch.device], serve: Callable[[], object]
+    def start(
+        self, group: Group, devices: Sequence[torch.device], serve: Serve, forks: bool
     ) -> None:
-        own, *others = self._plan(devices)
-        sys.stdout.flush()  # or each fork would print what is buffered
+        """Start forks, or else new interpreters, to which `serve` is sent by cloudpickle."""
+        self._folder = folder = Path(tempfile.mkdtemp(prefix="reprotrain-"))
+        size, own_pid = len(devices), os.getpid()
+        own, *others = (_Rendezvous(folder, n, size, devices[n], own_pid) for n in range(size))
+        if forks:
+            sys.stdout.flush()  # or each would print what is buffered
         for place in others:
-            if pid := os.fork():
+            if not forks:
+                child = run_fresh(_serve, serve, Group(), place)
+                self._children[child.pid] = child
+            elif pid := os.fork():
                 self._children[pid] = None
             else:
                 reopen_files()
                 _serve(serve, group, place)
-        self._meet(group, own, others)
-
-    def spawn(self, group: Group, devices: Sequence[torch.device], serve: Serve) -> None:
-        """Start new interpreters. `serve` is sent to them by cloudpickle."""
-        own, *others = self._plan(devices)
-        for place in others:
-            child = run_fresh(_serve_spawned, serve, place)
-            self._children[child.pid] = child
         self._meet(group, own, others)
 
     def __len__(self) -> int:
@@ -172,11 +171,6 @@ class LocalProcesses:
         """Call this once the group is closed. Till then NCCL asks the store, and would wait."""
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _plan(self, devices: Sequence[torch.device]) -> list[_Rendezvous]:
-        self._folder = folder = Path(tempfile.mkdtemp(prefix="reprotrain-"))
-        size, pid = len(devices), os.getpid()
-        return [_Rendezvous(folder, rank, size, device, pid) for rank, device in enumerate(devices)]
 
     def _meet(self, group: Group, own: _Rendezvous, others: list[_Rendezvous]) -> None:
         """Wait until all ranks are ready, and then connect, which cannot be interrupted."""
@@ -232,12 +226,7 @@ def run_fresh(
         )
 
 
-def _serve_spawned(serve: Serve, place: _Rendezvous) -> None:
-    group = Group()
-    _serve(lambda: serve(group, place.device), group, place)
-
-
-def _serve(serve: Callable[[], object], group: Group, place: _Rendezvous) -> NoReturn:
+def _serve(serve: Serve, group: Group, place: _Rendezvous) -> NoReturn:
     try:
         signals.die_with(place.first_pid)
         with group.request.listening():
@@ -245,7 +234,7 @@ def _serve(serve: Callable[[], object], group: Group, place: _Rendezvous) -> NoR
             while not place.all_are_ready.exists():
                 time.sleep(_POLL_SECONDS)
             place.connect(group)
-            serve()
+            serve(group, place.device)
             group.close()
     except BaseException as error:
         group.fail(error)  # process 0 reports it

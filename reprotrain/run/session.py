@@ -25,7 +25,7 @@ from ..installation import SYSTEMS
 from ..log import log, log_level
 from ..processes.group import Group
 from ..processes.launcher import join_launched, launched_size, place_among_neighbours
-from ..processes.local import LocalProcesses, can_fork, process_count
+from ..processes.local import LocalProcesses, Serve, can_fork, process_count
 from ..program import user_calls
 from ..program.inputs import Recorder
 from ..program.user_calls import TrainerProtocol, scope_of
@@ -113,7 +113,7 @@ class Session:
             if run is not None and self._will_train(run):
                 self._introduce(run, procs)
                 if procs > group.size and not description.has_code:  # 3. Start missing processes.
-                    self._start_local_processes(run, description, procs)
+                    self._add_processes(run, description, procs)
             run = self._join_in(run, description)  # 4. The others follow process 0.
             if self.driver is not None and self._will_train(run):
                 self._share_the_work(self.driver, procs)
@@ -215,14 +215,7 @@ class Session:
             setting = "trainer.compile" if config.compile else "trainer.arithmetic=universal"
             raise ReprotrainError(f"run.fsdp cannot keep the bits of {setting}. Turn one off.")
         if group.size == 1:
-            devices = [choose_device(trainer.config.run.device, rank) for rank in range(procs)]
-            if can_fork(trainer.config):
-                self.local_processes.fork(
-                    group, devices, lambda: Session(trainer, False, group, batches).fit()
-                )
-            else:
-                serve = functools.partial(_serve, factory_of(trainer), batches)
-                self.local_processes.spawn(group, devices, serve)
+            self._start_processes(procs, lambda *_: Session(trainer, False, group, batches).fit())
         self.mesh = Mesh(group, trainer.device)
 
     def _describe(self) -> Description:
@@ -308,22 +301,24 @@ class Session:
                 driver.checkpointer.save_and_wait()
                 newest = driver.checkpointer.newest
                 run.newest = Checkpoint(newest) if newest else None
-            self._start_local_processes(run, driver.description, procs)
+            self._add_processes(run, driver.description, procs)
             self._meet(run, driver.description)
             watch.procs = procs
 
     def _can_fork(self) -> bool:
         return can_fork(self.trainer.config) and not self.data.streams()  # which may hold threads
 
-    def _start_local_processes(self, run: Run, description: Description, procs: int) -> None:
-        config, group = self.trainer.config, self.group
-        devices = [choose_device(config.run.device, rank) for rank in range(procs)]
-        if self._can_fork():
-            self.local_processes.fork(group, devices, lambda: self._serve_forked(run, description))
-        else:
+    def _start_processes(self, procs: int, serve: Serve) -> None:
+        """Start forks that call `serve`, or else new interpreters that begin at stage 1."""
+        devices = [choose_device(self.trainer.config.run.device, rank) for rank in range(procs)]
+        if not self._can_fork():
             serve = functools.partial(_serve, factory_of(self.trainer), self.data.most_eval_batches)
-            self.local_processes.spawn(group, devices, serve)
-            check_same_run(group, config, description)  # they have come to stage 2
+        self.local_processes.start(self.group, devices, serve, self._can_fork())
+
+    def _add_processes(self, run: Run, description: Description, procs: int) -> None:
+        self._start_processes(procs, lambda *_: self._serve_forked(run, description))
+        if not self._can_fork():  # they have come to stage 2
+            check_same_run(self.group, self.trainer.config, description)
 
     def _serve_forked(self, run: Run, description: Description) -> None:
         """Train in a forked process. It has process 0's state already, so it enters at stage 4."""
