@@ -7,15 +7,18 @@ still computes a run. If each compared in its own way, they could give different
 import json
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 from ..errors import ReprotrainError
 from ..storage import journal
 from ..storage.checkpoint import Checkpoint
 from ..storage.folder import RunFolder
 from ..storage.journal import Divergence
-from ..storage.records import lasting_records
+from ..storage.records import Records, lasting_records
 from ..training.loop_events import EpochClosed, Event, Stepped, Validated
+
+Names = Collection[str] | None  # of the scores that are compared. None stands for all
+_NO_RECORDS = Records([], [])
 
 
 class Diverged(ReprotrainError):
@@ -30,28 +33,26 @@ class Comparison:
     """Holds a run's record, to be compared with events in their order.
 
     What a step logs may be a time, and is not compared. Nor are a validation's scores, other than
-    those in `metrics`; None stands for all.
+    those in `metrics`.
     """
 
     def __init__(
-        self,
-        steps: Iterable[journal.Record],
-        validations: Iterable[Mapping[str, Any]] = (),
-        epochs: Iterable[Mapping[str, Any]] = (),
-        metrics: Iterable[str] | None = None,
+        self, steps: Iterable[journal.Record], records: Records = _NO_RECORDS, metrics: Names = None
     ) -> None:
         self.steps = iter(steps)
         self.next: journal.Record = {"step": 0}
-        self.scores = {each["step"]: each["metrics"] for each in validations}
-        self.fingerprints = {each["step"]: each["fingerprint"] for each in epochs}
+        self.scores = {each["step"]: each["metrics"] for each in records.validations}
+        self.fingerprints = {each["step"]: each["fingerprint"] for each in records.epochs}
         self.metrics = metrics
 
     @classmethod
-    def of(cls, folder: RunFolder, newest: Checkpoint, every_score: bool = False) -> "Comparison":
+    def of(cls, folder: RunFolder, newest: Checkpoint | None, every_score: bool = False) -> Self:
+        steps = journal.read(folder.journal)
+        if newest is None:
+            return cls(steps)
         records = lasting_records(folder, newest.progress())
         deciding = {"loss", newest.state["config"]["validation"]["metric"]}
-        steps = journal.read(folder.journal)
-        return cls(steps, records.validations, records.epochs, None if every_score else deciding)
+        return cls(steps, records, None if every_score else deciding)
 
     def ignore_scores(self, ignored: Collection[str]) -> None:
         """Leave out the scores that were passed to `self.ignore`, as "valid/seconds" may be."""
@@ -88,13 +89,9 @@ class Comparison:
 
 
 def differing_score(
-    step: int,
-    kind: str,
-    stored: Mapping[str, Any],
-    now: Mapping[str, Any],
-    names: Iterable[str] | None,
+    step: int, kind: str, stored: Mapping[str, Any], now: Mapping[str, Any], names: Names
 ) -> Divergence | None:
-    for name in stored if names is None else (name for name in stored if name in {*names}):
+    for name in stored if names is None else (name for name in stored if name in names):
         if repr(stored[name]) != repr(now.get(name)):  # by which NaN is NaN
             return Divergence(step, f"{kind}'s {name}", f"{stored[name]} against {now.get(name)}")
     return None

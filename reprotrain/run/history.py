@@ -30,7 +30,6 @@ from ..state.core_parts import group_names, trainable
 from ..state.loan import Loan
 from ..state.roots import inventory_of, restored_afterwards
 from ..state.state import State
-from ..storage import journal
 from ..storage.checkpoint import Checkpoint, Damaged, list_checkpoints, name_of, step_of
 from ..storage.folder import RunFolder
 from ..storage.manifest import Manifest
@@ -51,12 +50,7 @@ class History:
     ) -> None:
         self.trainer, self.data, self.folder = trainer, data, folder
         self.manifest, self.forked_at = manifest, manifest.forked_at
-        self.drifted_at = manifest.drifted_at
-        self.first_step = max(self.forked_at, self.drifted_at)  # of the present program
-
-    def origin(self) -> Checkpoint | None:
-        """Return a fork's first checkpoint, which takes the place of the untrained state."""
-        return Checkpoint(self.folder.checkpoint_path(self.forked_at)) if self.forked_at else None
+        self.first_step = max(self.forked_at, manifest.drifted_at)  # of the present program
 
     def checkpoint_before(self, latest: int) -> Checkpoint | None:
         """Return the newest undamaged checkpoint at or before a step, but not that of step 0."""
@@ -96,8 +90,10 @@ class History:
 
     def own_state(self, checkpoint: Checkpoint | None) -> State:
         """Load a checkpoint, or the untrained state, into a trainer that has no other state."""
-        if (stored := checkpoint or self.origin()) is not None:
-            return building.restored_state(self.trainer, stored, self.data)
+        if checkpoint is None and self.forked_at:  # a fork starts from its first checkpoint
+            checkpoint = Checkpoint(self.folder.checkpoint_path(self.forked_at))
+        if checkpoint is not None:
+            return building.restored_state(self.trainer, checkpoint, self.data)
         parent = Checkpoint(self.folder.parent) if self.trainer.config.trainer.init_from else None
         with log_level(logging.ERROR):  # its warnings were given when the run began
             return building.initial_state(self.trainer, self.data, parent)
@@ -118,11 +114,9 @@ class History:
 
         No process shares a shard with another, and nothing is stored.
         """
-        newest, _ = self.folder.newest(checks=False)
-        steps = self.steps(state, last)
-        with contextlib.closing(steps):
-            comparison = Comparison.of(self.folder, newest) if newest else None
-            yield from (comparison or Comparison(journal.read(self.folder.journal))).checked(steps)
+        comparison = Comparison.of(self.folder, self.folder.newest(checks=False)[0])
+        with contextlib.closing(self.steps(state, last)) as steps:
+            yield from comparison.checked(steps)
 
     def steps(self, state: State, last: int) -> Generator[Event, None, None]:
         """Do the same, and compare nothing."""
@@ -182,20 +176,12 @@ class History:
         return changed_paths(self.folder.newest(checks=False)[0])
 
     def model_at(self, step: int, replay: bool) -> nn.Module:
-        self._check_is_there(step, replay)
-        with (
-            deterministic_mode(self.trainer.config.trainer, self.trainer.device),
-            self.state_at(step, trains=False) as past,
-        ):
+        with self._for_an_epoch(step, replay, trains=False) as past:
             past.put_in_for_scoring()  # if it was replayed
             return past.model.eval()
 
     def optimizer_at(self, step: int, model: nn.Module, replay: bool) -> Any:
-        self._check_is_there(step, replay)
-        with (
-            deterministic_mode(self.trainer.config.trainer, self.trainer.device),
-            self.state_at(step) as past,
-        ):
+        with self._for_an_epoch(step, replay, trains=True) as past:
             past.registry.unseal(building=True)
             with past.calling("optimizer", past.progress.task):
                 optimizers = building.optimizers_for(past.trainer, model)
@@ -205,7 +191,9 @@ class History:
                 optimizer.load_state_dict(stored.state_dict())
             return one_or_all(optimizers)
 
-    def _check_is_there(self, step: int, replay: bool) -> None:
+    @contextlib.contextmanager
+    def _for_an_epoch(self, step: int, replay: bool, trains: bool) -> Iterator[State]:
+        """Yield the state after a step, under our flags. Only `replay` may compute it again."""
         if step and not replay:
             if not (path := self.folder.checkpoint_path(step)).exists():
                 raise ReprotrainError(
@@ -213,6 +201,9 @@ class History:
                     "every_epochs). Pass replay=True to compute it again from an earlier one."
                 )
             Checkpoint(path).check()
+        flags = deterministic_mode(self.trainer.config.trainer, self.trainer.device)
+        with flags, self.state_at(step, trains=trains) as past:
+            yield past
 
 
 def _warn_of(rows: list[Row], checkpoint: Checkpoint, state: State) -> None:

@@ -30,8 +30,8 @@ _SAMPLE = 3  # steps that must repeat after a change of platform
 
 def resume(history: History, newest: Checkpoint, description: Description) -> State:
     """Return the state that a checkpoint was saved from, or raise `Diverged`."""
-    if newest.state["step"] <= history.drifted_at:  # another program's, so nothing to compare with
-        return as_stored(newest, description, drifts=True)
+    if newest.state["step"] <= history.manifest.drifted_at:
+        return as_stored(newest, description, drifts=True)  # another program's: nothing to compare
     _back_up(newest, description)
     lacking = lost_in(newest, history.trainer)
     if not lacking:
