@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..errors import ReprotrainError
-from ..log import log
 from ..program.user_calls import Counters, calling
 from ..program.values import content_digest
 from .datasets import SPLITS, Data, method_of, name_of
@@ -79,11 +78,6 @@ def what_was_read(data: Data) -> Iterator[str]:
                 first, *others = summary(None if split == "train" else splits["train"])
                 yield f"{name}/{split}: {first}" if len(tasks) > 1 else f"{split}: {first}"
                 yield from (f"  {shortened(line)}" for line in others)
-
-
-def tell_what_was_read(data: Data) -> None:
-    for line in what_was_read(data):
-        log.info(line)
 
 
 def shortened(text: str) -> str:

@@ -17,7 +17,7 @@ import torch
 from .. import order, slices
 from ..config import Config, is_universal
 from ..data.datasets import Data
-from ..data.summary import tell_what_was_read
+from ..data.summary import what_was_read
 from ..determinism import portable
 from ..determinism.flags import choose_device, deterministic_mode
 from ..errors import ProcessLost, ReprotrainError
@@ -252,7 +252,8 @@ class Session:
         run.note_start(procs)
         introduce(run, procs)
         if not run.state.progress.step:
-            tell_what_was_read(run.data)
+            for line in what_was_read(run.data):
+                log.info(line)
 
     def _share_the_work(self, driver: Driver, procs: int) -> None:
         """Start the workers. With the user's code, first make a step alone, to see its changes."""

@@ -64,25 +64,22 @@ def initial_state(trainer: TrainerProtocol, data: Data, parent: Checkpoint | Non
     return state
 
 
-def restored_state(
-    trainer: TrainerProtocol, checkpoint: Checkpoint, data: Data, drifts: bool = False
-) -> State:
-    """Build the state that a checkpoint holds. `drifts` accepts a stream that has changed."""
-    return _loaded(blank_state(trainer, checkpoint), checkpoint, data, drifts)
+def restored_state(trainer: TrainerProtocol, checkpoint: Checkpoint, data: Data) -> State:
+    """Build the state that a checkpoint holds."""
+    return _loaded(blank_state(trainer, checkpoint), checkpoint, data, drifts=False)
 
 
-def reloaded_state(
-    untrained: State, checkpoint: Checkpoint, data: Data, drifts: bool = False
-) -> State:
+def reloaded_state(untrained: State, checkpoint: Checkpoint, data: Data, drifts: bool) -> State:
     """Load a checkpoint into the model of an untrained state, which is then spent.
 
-    That spares building a model again, unless the checkpoint is of a later task.
+    That spares building a model again, unless the checkpoint is of a later task. `drifts` accepts a
+    stream that has changed.
     """
     trainer, progress = untrained.trainer, Progress.from_plain(checkpoint.progress())
     if progress.task:
         untrained.part(Attributes).leave_task(untrained)
         untrained.model, untrained.optimizations = nn.Module(), {}  # to make room on the device
-        return restored_state(trainer, checkpoint, data, drifts)
+        return _loaded(blank_state(trainer, checkpoint), checkpoint, data, drifts)
     state = _new_state(trainer, progress, untrained.model)
     if progress.horizon != untrained.progress.horizon and schedule_reads_length(trainer):
         state.registry.unseal(building=True)
@@ -93,11 +90,7 @@ def reloaded_state(
 
 
 def _loaded(
-    state: State,
-    checkpoint: Checkpoint,
-    data: Data,
-    drifts: bool,
-    built: Inventory | None = None,
+    state: State, checkpoint: Checkpoint, data: Data, drifts: bool, built: Inventory | None = None
 ) -> State:
     stored = set(checkpoint.tree(Registered.name))
     if any(not name.startswith(HELD) for name in stored ^ set(state.registry)):
