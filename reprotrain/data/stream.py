@@ -59,12 +59,6 @@ class Stream:
     def saves_its_place(self) -> bool:
         return all(map(saves_its_place, _lanes_of(self.first)))
 
-    def of(self, trainer: TrainerProtocol) -> "Stream":
-        """Return this stream as read by a trainer, which may be a copy with other attributes."""
-        theirs = copy.copy(self)
-        theirs.trainer = trainer
-        return theirs
-
     def stated_batches(self) -> int | None:
         """Count a pass's batches, if all lanes have a length. Only a schedule relies on it."""
         try:

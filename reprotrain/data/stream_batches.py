@@ -29,7 +29,7 @@ HEAD = 64  # the first examples, by which a stream is known
 
 class StreamSource:
     def __init__(self, state: State, stream: Stream, loaders: Loaders) -> None:
-        self.state, self.stream, self.loaders = state, stream.of(state.trainer), loaders
+        self.state, self.stream, self.loaders = state, stream, loaders
         self.progress, self.config = state.progress, state.config.trainer
         self.part = state.part(StreamPass)
 

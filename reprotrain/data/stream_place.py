@@ -241,7 +241,6 @@ class StreamPass(Part):
         drifts, current.has_digests = drifts or not current.has_digests, True
         reads_all = drifts or data.own_shards is None or not stream.has_lanes
         pieces = range(stream.pieces) if reads_all else data.own_shards or range(0)
-        stream = stream.of(state.trainer)
         _note_start(state, stream)
         if any(len(current.places[piece].marks) > 1 for piece in pieces):
             with contextlib.suppress(Exception):  # the way below shows whether it is the stream's
