@@ -114,10 +114,7 @@ class Session:
                 self._introduce(run, procs)
                 if procs > group.size and not description.has_code:  # 3. Start missing processes.
                     self._add_processes(run, description, procs)
-            run = self._join_in(run, description)  # 4. The others follow process 0.
-            if self.driver is not None and self._will_train(run):
-                self._share_the_work(self.driver, procs)
-            return run
+            return self._join_in(run, description, procs)  # 4. The others follow process 0.
 
     @contextlib.contextmanager
     def working(self, defer_signals: bool = False) -> Iterator[None]:
@@ -262,11 +259,7 @@ class Session:
         if not driver.description.has_code:
             stages.workers = workers
             return
-        if (
-            self.mesh
-            and self.local_processes
-            and any(read_inputs(driver.run.home.inputs)[1].values())
-        ):
+        if self.mesh and self.local_processes and _is_steered(driver.run):
             raise ReprotrainError(
                 "Your loop's body changes what training reads, and run.fsdp's other processes do "
                 "not run that body. Change it in on_epoch_end, or start them with torchrun."
@@ -286,7 +279,7 @@ class Session:
     def _spread_out(self, driver: Driver, procs: int, workers: int) -> None:
         run, watch = driver.run, driver.shared_work
         procs, workers = watch.allowed(procs, workers)
-        if procs > 1 and any(read_inputs(run.home.inputs)[1].values()):
+        if procs > 1 and _is_steered(run):
             log.warning(
                 "Your loop's body changes what training reads, so it trains on one process."
             )
@@ -325,12 +318,10 @@ class Session:
         """Train in a forked process. It has process 0's state already, so it enters at stage 4."""
         self.driver = None  # process 0's
         with self.working(defer_signals=True):
-            self._join_in(run, description)
-            assert self.driver is not None
-            self._share_the_work(self.driver, self.group.size)
+            self._join_in(run, description, self.group.size)
         self.train_to_the_end()
 
-    def _join_in(self, run: Run | None, description: Description) -> Run:
+    def _join_in(self, run: Run | None, description: Description, procs: int) -> Run:
         run = self._meet(run, description)
         scope_of(self.trainer).run_dir = run.home.path
         if not self.read_only:
@@ -338,6 +329,8 @@ class Session:
             self.resources.callback(driver.close)
             driver.listen()
             self.driver = driver
+            if not run.finished:
+                self._share_the_work(driver, procs)
         return run
 
     def _meet(self, run: Run | None, description: Description) -> Run:
@@ -372,6 +365,11 @@ def driving(trainer: TrainerProtocol, most_eval_batches: int | None = None) -> I
         assert session.driver is not None
         with session.working():
             yield session.driver
+
+
+def _is_steered(run: Run) -> bool:
+    """Tell whether the body of the user's loop has changed anything that training reads."""
+    return any(read_inputs(run.home.inputs)[1].values())
 
 
 def _usable_workers(config: Config) -> int:
