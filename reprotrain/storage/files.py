@@ -122,9 +122,12 @@ class Appender:
 
     def append(self, line: bytes) -> None:
         self.size += len(line)
-        with writing(self.path):
+        try:  # and not within `writing`, which each step would pay for
             while line:
                 line = line[self._file.write(line) :]
+        except OSError:
+            with writing(self.path):
+                raise
 
     def sync(self) -> None:
         with writing(self.path):
