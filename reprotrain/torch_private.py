@@ -307,6 +307,11 @@ def onednn_linear(inputs: Tensor, weight: Tensor) -> Tensor:
     return result
 
 
+def remove_kernels(library: torch.library.Library) -> None:
+    """Give back the kernels that a library has replaced, without waiting for its collection."""
+    library._destroy()
+
+
 def mkl_mode() -> int | None:
     """Return MKL's reproducibility mode as it is in force, or None without MKL."""
     path = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"

@@ -7,4 +7,4 @@ recipe has a number of its own, in its `__init__.py`, for its data and its model
 `tests/test_released.py` fails on a changed result until the number concerned is raised.
 """
 
-ARITHMETIC = 6
+ARITHMETIC = 7

@@ -23,6 +23,7 @@ from ..torch_private import (
     mixes_half_and_float,
     set_attention_order,
 )
+from . import products
 from .keys import generators_restored
 
 Setting = tuple[Callable[[], Any], Callable[[Any], Any], Any]  # read, write, the value we need
@@ -81,10 +82,10 @@ def deterministic_mode(config: TrainerConfig, device: torch.device) -> Iterator[
             torch.cuda.init()
             stack.enter_context(torch.cuda.device(device))
         stack.enter_context(generators_restored(device))
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(torch.set_num_threads, cores := torch.get_num_threads())
         stack.enter_context(threadpool_limits(1, user_api="blas"))
         torch.set_num_threads(config.threads)
-        for read, write, wanted in _settings(config, device):
+        for read, write, wanted in _settings(config, device, cores):
             if (before := read()) != wanted:
                 stack.callback(write, before)
                 write(wanted)
@@ -126,10 +127,13 @@ def dtype_of(config: TrainerConfig) -> torch.dtype:
     return torch.float64 if config.precision == "fp64" else torch.float32
 
 
-def _settings(config: TrainerConfig, device: torch.device) -> Iterator[Setting]:
+def _settings(config: TrainerConfig, device: torch.device, cores: int) -> Iterator[Setting]:
+    """List the flags. `cores` is the number of threads that the caller has left torch."""
+    cores = cores if products.may_cut(config, device) else 0
+    yield products.cores_in_use, products.use_cores, cores
     yield _algorithms, _set_algorithms, (True, False)
     yield torch.get_default_dtype, torch.set_default_dtype, dtype_of(config)
-    yield _flushes_denormals, torch.set_flush_denormal, False
+    yield products.flushes_denormals, torch.set_flush_denormal, False
     yield _Float32.read, _Float32.write, _Float32.wanted(config.tf32)
     cuda = torch.backends.cuda
     for name in ("flash", "mem_efficient", "math"):
@@ -212,11 +216,6 @@ def _algorithms() -> tuple[bool, bool]:
 def _set_algorithms(mode: tuple[bool, bool]) -> None:
     # With warn_only, attention's backward pass keeps its non-deterministic kernel.
     torch.use_deterministic_algorithms(mode[0], warn_only=mode[1])
-
-
-def _flushes_denormals() -> bool:
-    smallest = float.fromhex("0x1p-1074")
-    return smallest * 2 == 0
 
 
 @functools.cache

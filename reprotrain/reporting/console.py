@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from .. import slices
 from ..data.summary import PLAYED, STREAMED, counts_by_split
+from ..determinism import products
 from ..determinism.keys import generators_restored
 from ..determinism.sums import Meter
 from ..log import log
@@ -169,7 +170,8 @@ def introduce(run: OpenRun, procs: int) -> None:
     if (room := capacity(state.config, state.device)) > procs and launched_size() == 1:
         offer = f"There is room for {room} processes"
         if config.shards == procs and not run.data.rollouts():
-            log.info(f"{offer}: see trainer.shards={room} run.procs=auto.")
+            but = ", and only large products use it" if products.cores_in_use() > 1 else ""
+            log.info(f"{offer}{but}: see trainer.shards={room} run.procs=auto.")
         elif state.config.run.procs != "auto":
             log.info(f"{offer}, with the same result: run.procs=auto.")
     if torch.cuda.is_available() and config.precision == "fp32" and not config.tf32:

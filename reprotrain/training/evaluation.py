@@ -17,6 +17,7 @@ from .. import slices
 from ..data.datasets import Data
 from ..data.loader import collate
 from ..data.to_device import to_device
+from ..determinism import products
 from ..determinism.digests import WeightsDigest
 from ..determinism.flags import autocast
 from ..determinism.sums import Meter, Reading
@@ -100,10 +101,12 @@ def _one_pass(
         weights = WeightsDigest(p for p in parameters if not slices.is_sliced(p))
         traces, metrics = Traces(state), None
         before = weights() if is_shared else None
+        size = sum(parameter.numel() for parameter in state.model.parameters())
 
         def compute(number: int) -> _Evaluated | None:
             count(number)
-            return _evaluate_batch(state, examples, batches[number], number, task)
+            with products.in_pieces(size, len(batches[number])):
+                return _evaluate_batch(state, examples, batches[number], number, task)
 
         def has_changed() -> bool:
             has_gradient = any(parameter.grad is not None for parameter in parameters)

@@ -19,6 +19,7 @@ from torch import Tensor
 from .. import slices
 from ..data.loader import Shard
 from ..data.to_device import Upload, copied
+from ..determinism import products
 from ..determinism.digests import WeightsDigest
 from ..determinism.flags import autocast
 from ..determinism.keys import generator_states, generators_restored, set_generator_states
@@ -79,6 +80,7 @@ class Backward:
         self.state, self.group, self.parameters = state, group, state.parameters()
         self.config = config = state.config.trainer
         self.shards = shards  # of a step. Rehearsal may cut each of `trainer.shards` further
+        self.size = sum(parameter.numel() for parameter in self.parameters)
         self.autocast = autocast(config, state.device)
         self.compiled: Callable[[], contextlib.AbstractContextManager[None]] = (
             compiling.Compiled(state.model).training if config.compile else contextlib.nullcontext
@@ -215,6 +217,7 @@ class Backward:
                     "compute", key, task=shard.task, examples=examples, variant=phase.key
                 ) as logged,
                 self.compiled(),
+                products.in_pieces(self.size, examples),
                 slices.computing(),
             ):
                 with self.autocast():
