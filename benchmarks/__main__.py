@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import shutil
 import sys
 import tempfile
@@ -15,7 +16,6 @@ from reprotrain.tables import format_table
 from . import work
 from .measuring import (
     OUR_MALLOC,
-    ROOT,
     TAKEN,
     Rows,
     compared,
@@ -29,14 +29,15 @@ from .measuring import (
 NMT = "+experiment=opennmt_multi30k"
 WAYS = "run.procs=2", "trainer.shards=1 trainer.threads=2"  # of using two cores
 SHORT_TURNS = 15  # for work of a few seconds, which a host's moods hit hardest
+PEER_EPOCHS = 5  # in which OpenNMT-py reaches BLEU 35
 NMT_STEPS = 3, 18  # the warm-up, and all
 # Each weight of a matrix costs 6 operations a token: 3.0M of them in the encoder, which reads
 # 1.05 source tokens for each target token, and 15.1M in the decoder and its softmax.
 NMT_OPERATIONS = 6 * (1.05 * 3.0e6 + 15.1e6)
 
 
-def _multi30k() -> Path:
-    english, _ = (fetch("multi30k", f"train.lc.norm.tok.{side}") for side in ("en", "de"))
+def _multi30k(split: str = "train") -> Path:
+    english, _ = (fetch("multi30k", f"{split}.lc.norm.tok.{side}") for side in ("en", "de"))
     return Path(english).with_suffix("")
 
 
@@ -60,13 +61,16 @@ def nmt() -> Rows:
 
 
 def bleu() -> Rows:
-    """The default recipe on Multi30k: the epochs up to BLEU 37 in validation, and its test score.
-
-    It is trained once, in runs/, where it is kept.
-    """
-    job = "+recipe=nmt_brnn", "data=multi30k", f"run.dir={ROOT}/runs/bleu"
-    yield "to BLEU 37", f"{measure('ours', 'epochs_to_bleu', 37, *job)} epochs", ""
-    yield "to its end", f"test BLEU {measure('ours', 'bleu_on_test', *job):.1f}", ""
+    """The wall time on Multi30k until a validation has BLEU 35. Each contender has one turn."""
+    data = _multi30k(), _multi30k("val")
+    theirs = measure("opennmt", "scores", *data, PEER_EPOCHS, **OUR_MALLOC)
+    ours, test = measure("ours", "scores", "+recipe=nmt_brnn", "data=multi30k")
+    seconds = []
+    for name, curve in (("OpenNMT-py", theirs), ("reprotrain", ours)):
+        seconds.append(next((taken for score, taken in curve if score >= 35), math.inf))
+        by_epoch = " ".join(f"{score:.1f}" for score, _ in curve)
+        yield name, f"{seconds[-1]:.0f} s; by epoch {by_epoch}", f"{seconds[0] / seconds[-1]:.2f} x"
+    yield "to its end", f"{ours[-1][1]:.0f} s; test BLEU {test:.1f}", ""
 
 
 def step() -> Rows:
@@ -80,6 +84,16 @@ def step() -> Rows:
         sides = {f"a whole bare run on a {kind}": "peers", "the same in reprotrain": "ours"}
         runs = {name: contender(side, "whole_run", kind) for name, side in sides.items()}
         yield from compared(in_turn(runs, SHORT_TURNS), "{:.2f}", "s", next(iter(sides)))
+
+
+def cores() -> Rows:
+    """A step of an MLP that is 1,024 wide, on batches of 256, with fused AdamW."""
+    for count in (2, 1):
+        sides = {f"a plain loop, cores: {count}": "peers", "a default subclass": "ours"}
+        steps = {name: contender(side, "wide_step", count) for name, side in sides.items()}
+        seconds = in_turn(steps, 9)
+        millis = {name: [1e3 * each for each in turns] for name, turns in seconds.items()}
+        yield from compared(millis, "{:.1f}", "ms", next(iter(sides)))
 
 
 def save() -> Rows:
@@ -321,7 +335,7 @@ def buffer() -> Rows:
 
 def main(names: list[str]) -> None:
     every = (
-        *(nmt, bleu, step, save, resume, inventory, epochs, lm, fine_tune, lora),
+        *(nmt, bleu, step, cores, save, resume, inventory, epochs, lm, fine_tune, lora),
         *(search, start, listing, portable, universal, prepare, stream, memory, fsdp),
         *(rollouts, buffer),
     )

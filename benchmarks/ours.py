@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import math
 import resource
 import statistics
 import time
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import psutil
 import torch
 from torch import Tensor, nn
 
@@ -57,6 +57,20 @@ def whole_run(kind: str) -> float:
             return torch.optim.AdamW(model.parameters())
 
     return work.seconds_for(lambda: PlainAdamW(batch_size=work.BATCH).fit())
+
+
+class Wide(Small):
+    def build_model(self) -> nn.Module:
+        return work.wide_model()
+
+    def train_data(self) -> Any:
+        return work.wide_examples()
+
+
+def wide_step(cores: str) -> float:
+    torch.set_num_threads(int(cores))
+    Wide(batch_size=work.WIDE_BATCH).fit()
+    return work.seconds_a_step(work.WIDE_WARM_UP)
 
 
 class Large(Small):
@@ -258,16 +272,12 @@ def product_rate() -> float:
     return 2 * 2048**3 / min(min(timeit.repeat(way, number=1)) for way in ways)
 
 
-def epochs_to_bleu(wanted: str, *overrides: str) -> float:
-    """Return the first epoch whose validation has that score."""
+def scores(*overrides: str) -> tuple[list[tuple[float, float]], float]:
+    """Each epoch's BLEU in validation, with the seconds since the start; and the test's BLEU."""
     keep_freed_memory()
-    epochs = compose(overrides).trainer()
-    return next((e.index for e in epochs if e.metrics["valid/bleu"] >= float(wanted)), math.inf)
-
-
-def bleu_on_test(*overrides: str) -> float:
-    keep_freed_memory()
-    return float(compose(overrides).trainer().fit()["metrics"]["test"]["bleu"])
+    trainer, start = compose(overrides).trainer(), psutil.Process().create_time()
+    found = [(epoch.metrics["valid/bleu"], time.time() - start) for epoch in trainer]
+    return found, trainer.fit()["metrics"]["test"]["bleu"]
 
 
 def translate(source: str) -> float:

@@ -13,11 +13,16 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 from . import work
 
 
-def _loader(count: int = work.STEPS * work.BATCH, kind: str = "Subset") -> DataLoader[Any]:
+def _loader(count: int = work.STEPS * work.BATCH, kind: str = "Dataset") -> DataLoader[Any]:
     data = work.examples(count, kind)
-    if kind == "TensorDataset":  # a whole batch by one lookup, as we do
-        return DataLoader(data, None, sampler=BatchSampler(RandomSampler(data), work.BATCH, False))
+    if kind == "TensorDataset":
+        return _by_one_lookup(data, work.BATCH)
     return DataLoader(data, work.BATCH, shuffle=True)
+
+
+def _by_one_lookup(data: Any, size: int) -> DataLoader[Any]:
+    """Fetch a whole batch at once, as we do."""
+    return DataLoader(data, None, sampler=BatchSampler(RandomSampler(data), size, False))
 
 
 def _stepper(
@@ -110,6 +115,14 @@ def whole_run(kind: str) -> float:
     return work.seconds_for(run)
 
 
+def wide_step(threads: str) -> float:
+    torch.set_num_threads(int(threads))
+    update, _ = _stepper(work.wide_model())
+    for batch in _by_one_lookup(work.wide_examples(), work.WIDE_BATCH):
+        update(batch)
+    return work.seconds_a_step(work.WIDE_WARM_UP)
+
+
 def save(name: str) -> float:
     """The median time for which a save holds its caller."""
     model = work.large_model()
@@ -146,4 +159,4 @@ def save(name: str) -> float:
 
 
 if __name__ == "__main__":
-    work.answer({"step": step, "whole_run": whole_run, "save": save})
+    work.answer({"step": step, "whole_run": whole_run, "wide_step": wide_step, "save": save})

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Subset, TensorDataset
+from torch.utils.data import Dataset, Subset, TensorDataset
 
 STEPS, WARM_UP, BATCH = 2000, 200, 32
-DATA_SETS = "Subset", "TensorDataset"
+WIDE_STEPS, WIDE_WARM_UP, WIDE_BATCH = 150, 20, 256
+DATA_SETS = "TensorDataset", "Subset", "Dataset"
 OUTPUT_TOKENS = 14  # of each translation in the search benchmark; Multi30k's mean is about 13
 stamps: list[float] = []
 
@@ -22,15 +23,40 @@ def small_model() -> nn.Module:
     return nn.Sequential(*layers)
 
 
+def wide_model() -> nn.Module:
+    """1.9M parameters."""
+    layers = [nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(1024, 20))
+
+
+def wide_examples() -> TensorDataset:
+    count = WIDE_STEPS * WIDE_BATCH
+    return TensorDataset(torch.randn(count, 784), torch.randint(20, (count,)))
+
+
 def large_model() -> nn.Module:
     """400 MB, with AdamW's two moments."""
     return nn.Sequential(nn.Linear(64, 2048), *(nn.Linear(2048, 2048) for _ in range(8)))
 
 
-def examples(count: int = STEPS * BATCH, kind: str = "Subset") -> Any:
-    """A Subset is read one by one, as most data sets are. For the other we have quicker paths."""
-    tensors = TensorDataset(torch.randn(count, 64), torch.randint(20, (count,)))
-    return Subset(tensors, range(count)) if kind == "Subset" else tensors
+class OneByOne(Dataset[tuple[Tensor, Tensor]]):
+    def __init__(self, inputs: Tensor, labels: Tensor) -> None:
+        self.inputs, self.labels = inputs, labels
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        return self.inputs[index], self.labels[index]
+
+
+def examples(count: int = STEPS * BATCH, kind: str = "Dataset") -> Any:
+    """Most data sets are read one by one. Of the other two kinds we fetch a batch at once."""
+    tensors = torch.randn(count, 64), torch.randint(20, (count,))
+    if kind == "Dataset":
+        return OneByOne(*tensors)
+    whole = TensorDataset(*tensors)
+    return Subset(whole, range(count)) if kind == "Subset" else whole
 
 
 def optimizer(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
@@ -42,8 +68,8 @@ def loss(model: nn.Module, batch: Any) -> Tensor:
     return nn.functional.cross_entropy(model(batch[0]), batch[1])
 
 
-def seconds_a_step() -> float:
-    return (stamps[-1] - stamps[WARM_UP]) / (len(stamps) - 1 - WARM_UP)
+def seconds_a_step(warm_up: int = WARM_UP) -> float:
+    return (stamps[-1] - stamps[warm_up]) / (len(stamps) - 1 - warm_up)
 
 
 def seconds_for(run: Callable[[], object]) -> float:
