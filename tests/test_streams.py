@@ -495,6 +495,15 @@ def test_replay_fork_and_verify():
     assert reprotrain.replay("wider", 12, factory=cls).indices == [*range(1300, 1450)]
 
 
+@pytest.mark.parametrize("step", [3, 4])  # at an epoch's end, and within the next
+def test_a_fork_keeps_the_length_that_max_steps_gave_the_schedule(step):
+    decaying = {"epochs": 3, "max_steps": 8, "batch_size": 100, "schedule": {"name": "cosine"}}
+    cls = streaming(lambda self: (example(n) for n in range(300)), **decaying)
+    cls().fit()
+    reprotrain.fork("run", step=step, factory=cls, run_dir="fork", clip_norm=1e9)
+    assert journal_of("fork") == journal_of("run")
+
+
 def shared_generator(self):
     generator = random.Random(0)
     return Lanes((example(generator.randrange(99)) for _ in range(99)) for _ in range(2))

@@ -53,7 +53,9 @@ def planned_length(blank: State, data: Data) -> int:
     if is_open:
         length = BatchSource(trainer, progress, examples).epoch_length(progress.data_pass)
         steps += length - progress.epoch_steps
-    later = Limits(epochs=max(0, plan["epochs"] - progress.task_epochs), max_steps=None)
+    later = Limits(
+        epochs=max(0, plan["epochs"] - progress.task_epochs), max_steps=plan["max_steps"]
+    )
     steps += planned_steps(trainer, progress, data, later)
     return min(steps, plan["max_steps"] or steps) - first
 
