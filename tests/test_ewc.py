@@ -69,6 +69,19 @@ class BestFirst(Toy):
         return {"loss": self.step}
 
 
+def test_consolidating_leaves_cudnn_as_the_user_has_set_it():
+    class Without(Toy):
+        def build_model(self):
+            torch.backends.cudnn.enabled = False
+            return super().build_model()
+
+        def score(self, outputs):
+            return {"loss": -self.step, "cudnn": float(torch.backends.cudnn.enabled)}
+
+    with torch.backends.cudnn.flags(enabled=True):
+        assert Without(ewc_lambda=5).fit()["metrics"]["test"]["cudnn"] == 0
+
+
 def test_consolidating_leaves_weights_and_optimizer_alone_and_takes_the_best_epoch():
     first, *_ = BestFirst(ewc_lambda=5)
     BestFirst("plain").fit()

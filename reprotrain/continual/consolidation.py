@@ -170,7 +170,7 @@ def _summed_squares(
     sums = Gradients()
     with state.in_eval_mode(with_weights=True) as forward_state, contextlib.ExitStack() as stack:
         traces = Traces(state) if state.functions else None
-        stack.callback(setattr, torch.backends.cudnn, "enabled", True)
+        stack.callback(setattr, torch.backends.cudnn, "enabled", torch.backends.cudnn.enabled)
         torch.backends.cudnn.enabled = False  # its RNNs have no backward pass in eval mode
         for first in range(0, len(chunks), _ROUND):
             # Slices of a square cannot be added elsewhere, so with those each process sees all.
