@@ -167,6 +167,11 @@ def test_optuna_gets_the_metric_and_tries_the_same_jobs_again():
     assert best == max(scores) > min(scores)
 
 
+def test_a_sweep_of_no_jobs_is_refused():
+    done = cli("+recipe=tagger", "-m", "seed=range(0)")
+    assert done.code == 2 and "'seed=range(0)' has no values" in done.err, done.err
+
+
 def test_optuna_goes_on_after_a_job_that_cannot_run():
     search = "optimizer.lr=interval(-2,-1)", "hydra/sweeper=optuna", "hydra.sweeper.n_trials=3"
     done = cli("+recipe=tagger", "-m", *search)

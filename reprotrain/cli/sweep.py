@@ -68,6 +68,8 @@ class Sweep:
                     f"'{each.input_line}' is a range to search, which takes a sweeper such as "
                     "hydra/sweeper=optuna, from pip install hydra-optuna-sweeper."
                 )
+            if each.is_sweep_override() and not [*each.sweep_string_iterator()]:
+                raise ReprotrainError(f"'{each.input_line}' has no values, so there is no job.")
         return [self._job(number, lines) for number, lines in enumerate(grid(overrides))]
 
     def run(self) -> int:
