@@ -87,7 +87,7 @@ def scores(prefix: str, valid: str, epochs: str) -> list[tuple[float, float]]:
     due, searching, found = Path(f"{valid}.de").read_text().splitlines(), 0.0, []
     for step in range(_EPOCH, last + 1, _EPOCH):
         model = Path(f"model_step_{step}.pt")
-        searching += _search(model, f"{valid}.en", "-replace_unk")
+        searching += _search(model, f"{valid}.en")  # its -replace_unk fails on this model
         given = Path("pred.txt").read_text().splitlines()
         bleu = sacrebleu.corpus_bleu(given, [due], tokenize="none", force=True).score
         found.append((bleu, model.stat().st_mtime - start + searching))
