@@ -123,15 +123,18 @@ def test_shapes_that_do_not_fit_get_torchs_message():
 
 
 class Wide(Toy):
+    """In float64, where a cut shows in the bits on more CPUs than in float32."""
+
     def __init__(self, run_dir="run", **settings):
-        super().__init__(run_dir, **{"epochs": 2, "batch_size": 256, "lr": 1e-3} | settings)
+        usual = {"epochs": 2, "batch_size": 520, "lr": 1e-3, "precision": "fp64"}
+        super().__init__(run_dir, **usual | settings)
 
     def build_model(self):
-        layers = nn.Linear(600, 700), nn.LayerNorm(700), nn.Sigmoid(), nn.Dropout(0.1)
-        return nn.Sequential(*layers, nn.Linear(700, 1))
+        layers = nn.Linear(300, 530), nn.LayerNorm(530), nn.Sigmoid(), nn.Dropout(0.1)
+        return nn.Sequential(*layers, nn.Linear(530, 1))
 
     def train_data(self):
-        return TensorDataset(torch.randn(700, 600), torch.randn(700, 1))
+        return TensorDataset(torch.randn(1500, 300), torch.randn(1500, 1))
 
     def eval_data(self, split):
         return self.train_data()
@@ -153,11 +156,11 @@ def test_a_run_has_the_same_bits_on_any_cores_with_workers_and_across_a_kill():
 
 def test_it_agrees_with_one_that_cuts_nothing(cut, monkeypatch):
     Wide("cut").fit()
-    assert {(256, 600, 700), (700, 256, 600)} <= {*cut}
+    assert {SHAPE, (530, 520, 300)} <= {*cut}
     monkeypatch.setattr(products, "may_cut", lambda *_: False)
     Wide("whole").fit()
     losses = [[line["loss"] for line in journal_of(run)] for run in ("cut", "whole")]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-12)
 
 
 def test_a_loaded_run_scores_as_it_did_in_training(cut):
@@ -169,10 +172,35 @@ def test_a_loaded_run_scores_as_it_did_in_training(cut):
 def test_only_steps_and_evaluations_are_cut_whatever_came_before(cut):
     class WithAHook(Wide):
         def on_step_end(self, model, metrics):
-            torch.mm(*operands_of(SHAPE))
+            torch.mm(*operands_of((600, 300, 600)))
 
     WithAHook().fit()
-    assert cut and SHAPE not in cut
+    assert cut and (600, 300, 600) not in cut
+
+
+def test_a_loss_that_calls_a_loaded_run_is_cut_on_any_cores(cut):
+    Toy("teacher", epochs=1).fit()
+    teacher = reprotrain.load("teacher")
+
+    class Student(Wide):
+        def loss(self, model, batch):
+            teacher.evaluate("test")
+            return super().loss(model, batch)
+
+    for cores in (1, 2):
+        cut.clear()
+        torch.set_num_threads(cores)
+        try:
+            Student(str(cores), max_steps=2).fit()
+        finally:
+            torch.set_num_threads(1)
+        assert (530, 520, 300) in cut  # of the backward pass
+    assert outcome("1") == outcome("2")
+
+
+def test_a_model_of_small_products_is_not_watched_for_its_embeddings():
+    model = nn.ModuleList([nn.Embedding(10**5, 64), nn.LSTMCell(64, 64), nn.Conv1d(9, 9, 9)])
+    assert products.typical_size(model) == 4 * 64 * 64
 
 
 def test_torch_has_its_own_kernels_in_a_small_step_and_after_a_run():
@@ -196,5 +224,5 @@ def test_a_run_says_which_setting_would_use_the_other_cores():
         torch.set_num_threads(2)
         Toy(run, shards=shards, epochs=1).fit()
 
-    assert "only large products use it: see trainer.shards=2" in Child(fit, "a", 1).ok().err
+    assert "at most large products use: see trainer.shards=2" in Child(fit, "a", 1).ok().err
     assert "with the same result: run.procs=auto" in Child(fit, "b", 2).ok().err

@@ -10,6 +10,7 @@ import contextlib
 import functools
 import itertools
 import os
+import statistics
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..config import TrainerConfig, is_universal
 from ..torch_private import remove_kernels
@@ -26,8 +27,8 @@ from ..torch_private import remove_kernels
 _LARGE = 1 << 26  # multiplications from which a piece is halved
 _SHORTEST_SIDE = 128
 _MOST_PIECES = 64
-# Parameters times examples. A smaller step would feel the 20 us that our kernel adds to a product.
-_SMALL_STEP = 1 << 24
+# Our kernel adds some 20 us to every product. That is a tenth of one with so many multiplications.
+_WORTH_A_DETOUR = 1 << 23
 
 _cores = 0
 _is_cutting = ContextVar("is_cutting", default=False)
@@ -127,16 +128,28 @@ def cores_in_use() -> int:
 def use_cores(count: int) -> None:
     global _cores
     _cores = count
-    _replace_kernels(False)
+    _replace_kernels(_is_cutting.get())  # a loss may call a loaded run, which sets all flags anew
+
+
+def typical_size(model: nn.Module) -> float:
+    """Return the mean size of the weights that products are made with."""
+    layers = (m for m in model.modules() if not isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    sizes = [p.numel() for m in layers for p in m.parameters(recurse=False) if p.dim() == 2]
+    return statistics.fmean(sizes or [0])
 
 
 @contextlib.contextmanager
-def in_pieces(parameters: int, examples: int) -> Iterator[None]:
-    """Cut the large products of a training shard or an evaluation's batch, unless it is small."""
-    is_cut = _cores > 0 and parameters * examples >= _SMALL_STEP
+def in_pieces(size: float, examples: int) -> Iterator[None]:
+    """Cut the large products of a training shard or an evaluation's batch, unless most are small.
+
+    That is judged by `typical_size`. What earlier steps were seen to do, a resume would not know.
+    """
+    is_cut = _cores > 0 and size * examples >= _WORTH_A_DETOUR
     _replace_kernels(is_cut)
     token = _is_cutting.set(is_cut)
     try:
         yield
     finally:
         _is_cutting.reset(token)
+        if _is_cutting.get():  # this was within another
+            _replace_kernels(True)

@@ -170,7 +170,7 @@ def introduce(run: OpenRun, procs: int) -> None:
     if (room := capacity(state.config, state.device)) > procs and launched_size() == 1:
         offer = f"There is room for {room} processes"
         if config.shards == procs and not run.data.rollouts():
-            but = ", and only large products use it" if products.cores_in_use() > 1 else ""
+            but = ", which at most large products use" if products.cores_in_use() > 1 else ""
             log.info(f"{offer}{but}: see trainer.shards={room} run.procs=auto.")
         elif state.config.run.procs != "auto":
             log.info(f"{offer}, with the same result: run.procs=auto.")

@@ -101,7 +101,7 @@ def _one_pass(
         weights = WeightsDigest(p for p in parameters if not slices.is_sliced(p))
         traces, metrics = Traces(state), None
         before = weights() if is_shared else None
-        size = sum(parameter.numel() for parameter in state.model.parameters())
+        size = products.typical_size(state.model)
 
         def compute(number: int) -> _Evaluated | None:
             count(number)

@@ -80,7 +80,7 @@ class Backward:
         self.state, self.group, self.parameters = state, group, state.parameters()
         self.config = config = state.config.trainer
         self.shards = shards  # of a step. Rehearsal may cut each of `trainer.shards` further
-        self.size = sum(parameter.numel() for parameter in self.parameters)
+        self.size = products.typical_size(state.model)
         self.autocast = autocast(config, state.device)
         self.compiled: Callable[[], contextlib.AbstractContextManager[None]] = (
             compiling.Compiled(state.model).training if config.compile else contextlib.nullcontext
