@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import math
 import shutil
 import sys
 import tempfile
@@ -65,12 +64,13 @@ def bleu() -> Rows:
     data = _multi30k(), _multi30k("val")
     theirs = measure("opennmt", "scores", *data, PEER_EPOCHS, **OUR_MALLOC)
     ours, test = measure("ours", "scores", "+recipe=nmt_brnn", "data=multi30k")
-    seconds = []
+    ends = {}  # the first score of 35, or else the last
     for name, curve in (("OpenNMT-py", theirs), ("reprotrain", ours)):
-        seconds.append(next((taken for score, taken in curve if score >= 35), math.inf))
-        by_epoch = " ".join(f"{score:.1f}" for score, _ in curve)
-        yield name, f"{seconds[-1]:.0f} s; by epoch {by_epoch}", f"{seconds[0] / seconds[-1]:.2f} x"
-    yield "to its end", f"{ours[-1][1]:.0f} s; test BLEU {test:.1f}", ""
+        ends[name] = score, seconds = next((each for each in curve if each[0] >= 35), curve[-1])
+        times = f"{ends['OpenNMT-py'][1] / seconds:.2f} x" if score >= 35 else "not reached"
+        yield name, f"BLEU {score:.1f} in {seconds:.0f} s", times
+        yield "by epoch", " ".join(f"{score:.1f}" for score, _ in curve), ""
+    yield "to its end", f"test BLEU {test:.1f} in {ours[-1][1]:.0f} s", ""
 
 
 def step() -> Rows:

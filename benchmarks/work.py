@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import Dataset, Subset, TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 STEPS, WARM_UP, BATCH = 2000, 200, 32
 WIDE_STEPS, WIDE_WARM_UP, WIDE_BATCH = 150, 20, 256
-DATA_SETS = "TensorDataset", "Subset", "Dataset"
+DATA_SETS = "TensorDataset", "Dataset"
 OUTPUT_TOKENS = 14  # of each translation in the search benchmark; Multi30k's mean is about 13
 stamps: list[float] = []
 
@@ -51,12 +51,9 @@ class OneByOne(Dataset[tuple[Tensor, Tensor]]):
 
 
 def examples(count: int = STEPS * BATCH, kind: str = "Dataset") -> Any:
-    """Most data sets are read one by one. Of the other two kinds we fetch a batch at once."""
+    """Most data sets are read one by one. Of a TensorDataset, both sides fetch a batch at once."""
     tensors = torch.randn(count, 64), torch.randint(20, (count,))
-    if kind == "Dataset":
-        return OneByOne(*tensors)
-    whole = TensorDataset(*tensors)
-    return Subset(whole, range(count)) if kind == "Subset" else whole
+    return OneByOne(*tensors) if kind == "Dataset" else TensorDataset(*tensors)
 
 
 def optimizer(parameters: Iterable[Tensor]) -> torch.optim.Optimizer:
