@@ -28,7 +28,7 @@ from .measuring import (
 NMT = "+experiment=opennmt_multi30k"
 WAYS = "run.procs=2", "trainer.shards=1 trainer.threads=2"  # of using two cores
 SHORT_TURNS = 15  # for work of a few seconds, which a host's moods hit hardest
-PEER_EPOCHS = 5  # in which OpenNMT-py reaches BLEU 35
+PEER_EPOCHS = 3  # in which OpenNMT-py reaches BLEU 35
 NMT_STEPS = 3, 18  # the warm-up, and all
 # Each weight of a matrix costs 6 operations a token: 3.0M of them in the encoder, which reads
 # 1.05 source tokens for each target token, and 15.1M in the decoder and its softmax.

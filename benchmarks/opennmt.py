@@ -43,7 +43,8 @@ _FOR_A_SCORE = {
     "max_grad_norm": 1,
     "decay_method": "noam",
     "warmup_steps": 200,
-    "learning_rate": 2,
+    "learning_rate": 2,  # a factor; the rate peaks at 8.8e-3
+    "param_init": 0.25,
     "average_decay": 1e-4,
     "save_checkpoint_steps": _EPOCH,
 }
