@@ -74,12 +74,16 @@ def bleu() -> Rows:
 
 
 def step() -> Rows:
-    """A step of a 40K-parameter model, and whole runs of it with plain AdamW."""
+    """A step of a 40K-parameter model, with fused AdamW."""
     names = "a bare loop", "Ignite", "Hugging Face", "Lightning"
     contenders = {name: contender("peers", "step", name) for name in names}
     seconds = in_turn(contenders | {"reprotrain": contender("ours", "step")}, SHORT_TURNS)
     micros = {name: [1e6 * each for each in turns] for name, turns in seconds.items()}
     yield from compared(micros, "{:.0f}", "us", names[0])
+
+
+def whole_run() -> Rows:
+    """2,000 steps of that model with plain AdamW, with a run's start and end."""
     for kind in work.DATA_SETS:
         sides = {f"a whole bare run on a {kind}": "peers", "the same in reprotrain": "ours"}
         runs = {name: contender(side, "whole_run", kind) for name, side in sides.items()}
@@ -335,8 +339,8 @@ def buffer() -> Rows:
 
 def main(names: list[str]) -> None:
     every = (
-        *(nmt, bleu, step, cores, save, resume, inventory, epochs, lm, fine_tune, lora),
-        *(search, start, listing, portable, universal, prepare, stream, memory, fsdp),
+        *(nmt, bleu, step, whole_run, cores, save, resume, inventory, epochs, lm, fine_tune),
+        *(lora, search, start, listing, portable, universal, prepare, stream, memory, fsdp),
         *(rollouts, buffer),
     )
     known = {benchmark.__name__: benchmark for benchmark in every}
