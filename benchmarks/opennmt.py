@@ -28,7 +28,8 @@ _SETTINGS = {
     "seed": 1,
 }
 _EPOCH = 454  # steps
-# Our default model's size, and all that it has of our recipe's training.
+# Our default model's size, and all that it has of our recipe's training. With its default weights
+# of 0.1, rates of 1 and 2 are at BLEU 25 and 29 after three epochs. With 0.2 and 1.5 it is at 35.5.
 _FOR_A_SCORE = {
     "hidden_size": 256,
     "word_vec_size": 256,
