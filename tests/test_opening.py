@@ -1,6 +1,7 @@
 """The table of openings: a changed program is never served a run, and the same one always is."""
 
 import argparse
+import importlib.metadata
 import json
 import os
 import re
@@ -19,6 +20,7 @@ from torch.optim import lr_scheduler
 from toys import Toy, as_if_long, contents, fit_until, journal_of, manifest_of, outcome, result_of
 
 from reprotrain import Config, ReprotrainError
+from reprotrain.rebuild import provenance
 
 
 class Held(Toy):
@@ -404,6 +406,15 @@ def test_a_recheck_that_agrees_keeps_every_stored_checkpoint():
 # Only packages differ
 
 
+def test_each_module_has_the_distributions_that_importlib_gives_it():
+    theirs = importlib.metadata.packages_distributions()
+    ours = {name: [d.name for d in each] for name, each in provenance.distributions().items()}
+    imported = {name.partition(".")[0] for name in sys.modules} & theirs.keys()
+    assert {"torch", "numpy", "pytest"} <= imported  # numpy has no top_level.txt
+    assert {name: ours.get(name) for name in imported} == {name: theirs[name] for name in imported}
+    assert not {"bin", "__pycache__", "toys"} & ours.keys() - theirs.keys()
+
+
 @pytest.mark.parametrize("is_long", [False, True])
 def test_another_version_of_a_library_goes_on_only_if_steps_repeat(is_long):
     Path("site-packages/layers-1.0.dist-info").mkdir(parents=True)
@@ -411,8 +422,6 @@ def test_another_version_of_a_library_goes_on_only_if_steps_repeat(is_long):
 
     def install_and_train(version, line, epochs):
         def train():
-            from reprotrain.rebuild import provenance
-
             class Uses(Toy):
                 def build_model(self):
                     return __import__("layers").Layer(4, 1)

@@ -24,20 +24,37 @@ from ..program.code import is_users
 from ..torch_private import mkl_mode
 
 _PACKAGES = ("torch", "numpy", "sacrebleu", "sentencepiece", "regex", "bm25s", "PyStemmer")
+_MODULE_IN_RECORD = re.compile(r"^(\w+)(?:[/.][^,\n]*)?\.(?:py|so|pyd),", re.MULTILINE)
 
 
 def packages() -> dict[str, str]:
     """Return the version of each distribution that is imported, or that a recipe may import."""
     imported = {name.partition(".")[0] for name in list(sys.modules)}
-    names = {name for package in imported for name in distributions().get(package, ()) if name}
-    return versions_of(["reprotrain", "python", *_PACKAGES, *sorted(names)])
+    names = {_name_of(each) for module in imported for each in distributions().get(module, ())}
+    return versions_of(["reprotrain", "python", *_PACKAGES, *sorted(filter(None, names))])
 
 
 def versions_of(names: Iterable[str]) -> dict[str, str]:
     return {name: version for name in names if (version := _version(name)) is not None}
 
 
-distributions = functools.cache(importlib.metadata.packages_distributions)
+@functools.cache
+def distributions() -> dict[str, list[importlib.metadata.Distribution]]:
+    """Return the distributions that install each top-level module.
+
+    `packages_distributions` makes a path of every installed file, which doubles a run's start.
+    """
+    found: dict[str, list[importlib.metadata.Distribution]] = {}
+    for each in importlib.metadata.distributions():
+        declared = (each.read_text("top_level.txt") or "").split()
+        for module in declared or set(_MODULE_IN_RECORD.findall(each.read_text("RECORD") or "")):
+            found.setdefault(module, []).append(each)
+    return found
+
+
+@functools.cache
+def _name_of(distribution: importlib.metadata.Distribution) -> str:
+    return distribution.name
 
 
 @functools.cache
