@@ -406,12 +406,17 @@ def test_a_recheck_that_agrees_keeps_every_stored_checkpoint():
 # Only packages differ
 
 
-def test_each_module_has_the_distributions_that_importlib_gives_it():
+def test_each_module_has_the_distributions_that_importlib_gives_it(monkeypatch):
+    Path("old.egg-info").mkdir()
+    Path("old.egg-info/PKG-INFO").write_text("Name: old-egg\nVersion: 1\n\nName: in its text")
+    Path("old.egg-info/SOURCES.txt").write_text("old.py")
+    Path("old.py").touch()
+    monkeypatch.syspath_prepend(Path.cwd())
     theirs = importlib.metadata.packages_distributions()
-    ours = {name: [d.name for d in each] for name, each in provenance.distributions().items()}
-    imported = {name.partition(".")[0] for name in sys.modules} & theirs.keys()
-    assert {"torch", "numpy", "pytest"} <= imported  # numpy has no top_level.txt
-    assert {name: ours.get(name) for name in imported} == {name: theirs[name] for name in imported}
+    ours = provenance.distributions.__wrapped__()
+    wanted = {"old", *(name.partition(".")[0] for name in sys.modules)} & theirs.keys()
+    assert {"old", "torch", "numpy"} <= wanted  # numpy has no top_level.txt
+    assert {name: ours.get(name) for name in wanted} == {name: theirs[name] for name in wanted}
     assert not {"bin", "__pycache__", "toys"} & ours.keys() - theirs.keys()
 
 

@@ -198,6 +198,34 @@ def test_a_loss_that_calls_a_loaded_run_is_cut_on_any_cores(cut):
     assert outcome("1") == outcome("2")
 
 
+def test_a_loaded_run_of_several_shards_is_not_cut_within_a_loss(cut):
+    Wide(shards=2, max_steps=1).fit()
+    teacher = reprotrain.load("run")
+    assert on_cores(2, teacher.evaluate, "test") == teacher.evaluate("test") and not cut
+
+
+def test_a_model_that_a_hook_widens_is_cut_as_after_a_resume(cut):
+    class Growing(Wide):
+        def build_model(self):
+            return nn.Sequential(nn.Linear(300, 50), nn.Sigmoid(), nn.Linear(50, 1))
+
+        def build_optimizer(self, model):
+            return torch.optim.SGD(model.parameters(), lr=0.01)
+
+        def on_step_end(self, model, metrics):
+            wider = (530, 300), (530,), (1, 530), (1,)
+            for parameter, shape in zip(model.parameters(), wider, strict=True):
+                if parameter.shape != shape:
+                    parameter.data, parameter.grad = torch.randn(shape) / 20, None
+
+    Growing("whole", epochs=1).fit()
+    assert (530, 520, 300) in cut  # of the second step's backward pass
+    killed = Child(fit_until, Growing("resumed", epochs=1, checkpoint_every=1), 2).wait()
+    assert killed.code == -signal.SIGKILL
+    Growing("resumed", epochs=1).fit()
+    assert outcome("whole") == outcome("resumed")
+
+
 def test_a_model_of_small_products_is_not_watched_for_its_embeddings():
     model = nn.ModuleList([nn.Embedding(10**5, 64), nn.LSTMCell(64, 64), nn.Conv1d(9, 9, 9)])
     assert products.typical_size(model) == 4 * 64 * 64

@@ -102,7 +102,7 @@ def _kernel(name: str) -> Any:
         a, b = operands[-2:]
         is_large = b.dim() == 2 and a.numel() * b.size(1) >= _LARGE
         fits = a.shape[1:] == b.shape[:1]  # else let torch name the shapes
-        if is_large and fits and _is_cutting.get() and torch.get_num_threads() == 1:
+        if is_large and fits and _cores and _is_cutting.get() and torch.get_num_threads() == 1:
             return _product(functools.partial(getattr(torch, name), **factors), operands)
         return original.call_boxed(keys, *operands, **factors)
 

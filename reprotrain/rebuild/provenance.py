@@ -24,14 +24,15 @@ from ..program.code import is_users
 from ..torch_private import mkl_mode
 
 _PACKAGES = ("torch", "numpy", "sacrebleu", "sentencepiece", "regex", "bm25s", "PyStemmer")
-_MODULE_IN_RECORD = re.compile(r"^(\w+)(?:[/.][^,\n]*)?\.(?:py|so|pyd),", re.MULTILINE)
+_NAME = re.compile(r"^Name: *(\S+)", re.MULTILINE)
+_MODULE = re.compile(r"^(\w+)(?:[/.][^,\n]*)?\.(?:py|so|pyd)(?:,|$)", re.MULTILINE)
 
 
 def packages() -> dict[str, str]:
     """Return the version of each distribution that is imported, or that a recipe may import."""
     imported = {name.partition(".")[0] for name in list(sys.modules)}
-    names = {_name_of(each) for module in imported for each in distributions().get(module, ())}
-    return versions_of(["reprotrain", "python", *_PACKAGES, *sorted(filter(None, names))])
+    names = {name for package in imported for name in distributions().get(package, ())}
+    return versions_of(["reprotrain", "python", *_PACKAGES, *sorted(names)])
 
 
 def versions_of(names: Iterable[str]) -> dict[str, str]:
@@ -39,22 +40,18 @@ def versions_of(names: Iterable[str]) -> dict[str, str]:
 
 
 @functools.cache
-def distributions() -> dict[str, list[importlib.metadata.Distribution]]:
-    """Return the distributions that install each top-level module.
+def distributions() -> dict[str, list[str]]:
+    """Return the names of the distributions that install each top-level module.
 
     `packages_distributions` makes a path of every installed file, which doubles a run's start.
     """
-    found: dict[str, list[importlib.metadata.Distribution]] = {}
+    found: dict[str, list[str]] = {}
     for each in importlib.metadata.distributions():
-        declared = (each.read_text("top_level.txt") or "").split()
-        for module in declared or set(_MODULE_IN_RECORD.findall(each.read_text("RECORD") or "")):
-            found.setdefault(module, []).append(each)
+        names = _NAME.findall(each.read_text("METADATA") or each.read_text("PKG-INFO") or "")
+        files = each.read_text("RECORD") or each.read_text("SOURCES.txt") or ""
+        for module in (each.read_text("top_level.txt") or "").split() or {*_MODULE.findall(files)}:
+            found.setdefault(module, []).extend(names[:1])
     return found
-
-
-@functools.cache
-def _name_of(distribution: importlib.metadata.Distribution) -> str:
-    return distribution.name
 
 
 @functools.cache

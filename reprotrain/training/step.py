@@ -8,6 +8,7 @@ optimizers it does so once for each of its phases (`phases.py`).
 """
 
 import math
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -57,6 +58,7 @@ class Step:
         self.state, self.group, self.trainer = state, group, state.trainer
         self.config = state.config.trainer
         self.parameters = state.parameters()
+        self.outline = _outline(self.parameters)
         optimizers = {name: each.optimizer for name, each in state.optimizations.items()}
         self.with_closure = {name for name, o in optimizers.items() if gets_closure(state, o)}
         self.backward = Backward(state, group, shards, repeatable=bool(self.with_closure))
@@ -89,8 +91,8 @@ class Step:
         return StepResult(record, meter, work_in(batch.counts, self.trainer.unit))
 
     def is_outdated(self) -> bool:
-        """Tell whether a hook has added or replaced a parameter."""
-        return [*map(id, self.state.parameters())] != [*map(id, self.parameters)]
+        """Tell whether a hook has added, replaced or resized a parameter."""
+        return _outline(self.state.parameters()) != self.outline
 
     def _share(self, shards: list[Shard]) -> SharedBatch:
         """Exchange the counts, since a shard's weight is its share of the whole batch."""
@@ -223,6 +225,10 @@ class Step:
             f"`python -m reprotrain replay RUN --step {step} --examples` shows the examples; "
             "a lower optimizer.lr or trainer.clip_norm often helps."
         )
+
+
+def _outline(parameters: Iterable[Tensor]) -> list[tuple[int, torch.Size]]:
+    return [(id(parameter), parameter.shape) for parameter in parameters]
 
 
 def _combined(found: list[_Losses]) -> _Losses:
