@@ -4,19 +4,23 @@ import gc
 import importlib
 import inspect
 import itertools
+import os
 import sys
 
 import generated
 import toys
+from reprotrain.recipes.ranker.collection import library
 from reprotrain.recipes.text import cache
 
 from reprotrain.program import code
 from reprotrain.rebuild import provenance
 
-for (
-    name
-) in "torch._dynamo reprotrain.cli.train filelock sacrebleu bm25s ir_measures pytest".split():
+# Some libraries ask for a GPU as they are imported. Asked through CUDA, no fork could use one.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+for name in "torch._dynamo reprotrain.cli.train filelock sacrebleu pytest".split():
     importlib.import_module(name)
+for name in "bm25s ir_measures".split():
+    library(name)
 for name in "nmt_brnn transformer_lm textcat ranker tagger".split():
     importlib.import_module(f"reprotrain.recipes.{name}.trainer")
 for name in "bert.modeling_bert gpt2.modeling_gpt2 auto.tokenization_auto".split():

@@ -1,5 +1,7 @@
 import json
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import ir_measures
@@ -139,3 +141,16 @@ def test_a_long_query_is_reported_or_refused(capsys):
     )
     with pytest.raises(ReprotrainError, match=r"queries.tsv: query long has 13 tokens"):
         compose([*command, "data.overflow=error"]).trainer().fit()
+
+
+def test_the_first_stage_does_not_start_jax_and_leaves_it_to_the_user():
+    Path("jax").mkdir()
+    Path("jax/lax.py").write_text("def top_k(*_): raise SystemExit('JAX has taken the GPU')")
+    program = """
+from reprotrain.recipes.ranker.collection import library
+assert library("bm25s").BM25
+import jax.lax
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+    plain = subprocess.run([sys.executable, "-c", "import bm25s"], capture_output=True, text=True)
+    assert "JAX has taken the GPU" in plain.stderr

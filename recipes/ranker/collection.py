@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,12 +27,17 @@ _WORD = regex.compile(r"[\p{L}\p{N}_][\p{L}\p{N}\p{M}_]*")  # `re` would split a
 
 
 def library(name: str) -> Any:
+    """Import without JAX. bm25s would start it, and it takes most of a GPU's memory for itself."""
+    hides_jax = sys.modules.setdefault("jax.lax", None) is None  # type: ignore[arg-type]
     try:
         return importlib.import_module(name)
     except ImportError:
         raise ReprotrainError(
             "The ranker needs three packages: pip install bm25s ir-measures PyStemmer"
         ) from None
+    finally:
+        if hides_jax:
+            del sys.modules["jax.lax"]
 
 
 @functools.cache
