@@ -214,11 +214,9 @@ def batches(path: str, steps: str, *overrides: str) -> None:
 
     def theirs(examples: list[Any]) -> dict[str, Tensor]:
         batch = trainer.collate(examples)
-        if not hasattr(batch, "following"):
-            return {**batch.inputs, "labels": batch.targets.argmax(1)}
-        labels = torch.cat([batch.inputs["input_ids"][:, :1], batch.following], 1)
-        mask = labels.ge(0).long()
-        return {"input_ids": labels * mask, "attention_mask": mask, "labels": labels}
+        if "labels" in batch.inputs:  # a language model's
+            return dict(batch.inputs)
+        return {**batch.inputs, "labels": batch.targets.argmax(1)}
 
     with driving(compose([*overrides, "run.procs=1"]).trainer()) as driver:
         trainer: Any = driver.state.trainer
