@@ -119,7 +119,7 @@ def inherit(model: nn.Module, stored: Mapping[str, Any], device: torch.device) -
         raise ReprotrainError("The model shares no parameter name with the one it starts from.")
     learned = {plain(name): p for name, p in model.named_parameters(remove_duplicate=False)}
     _check_ties(learned, stored)
-    for name in state.keys() & stored.keys():
+    for name in sorted(state.keys() & stored.keys()):  # all processes gather in one order
         old, new = stored[name], state[name]
         fits = isinstance(old, Tensor) and isinstance(new, Tensor) and fits_in(old, new)
         if name in learned and not fits:

@@ -72,7 +72,7 @@ class Average(Extension):
 
     def put_in_for_scoring(self, state: State) -> None:
         named = _averaged(state)
-        for name in self.means.keys() & named.keys():
+        for name in sorted(self.means.keys() & named.keys()):
             named[name].detach().copy_(self.means[name])
 
 

@@ -125,7 +125,7 @@ class Loan(contextlib.ExitStack):
         touched.update(p for p, row in backup.rows.items() if row.current() is not row.value)
 
         def put_back() -> None:
-            for path in touched & backup.copies.keys():  # equal values may be other objects now
+            for path in sorted(touched & backup.copies.keys()):  # equal ones may be new objects
                 backup.copies[path].put_back()
             backup.restore(inventory_of(self.trainer, self.data), only=touched)
 
