@@ -6,6 +6,7 @@ Two cases wait for the heartbeat by the real clock: a stopped process, and one t
 import datetime
 import errno
 import fcntl
+import gc
 import json
 import os
 import signal
@@ -103,6 +104,22 @@ def test_a_stopped_or_dead_process_ends_the_run_by_name_and_nothing_is_lost(
     assert child.code != 0 and said in child.err
     wait_for(lambda: not child.group())
     goes_on_to_the_same_bits()
+
+
+def test_a_process_that_takes_time_to_die_is_named_too():
+    class DiesSlowly(Toy):
+        """As one does that has a GPU's memory to give back."""
+
+        def on_step_end(self, model, metrics):
+            if toys.rank() == 1:
+                for each in gc.get_objects():
+                    if type(each) is socket.socket:
+                        each.close()
+                time.sleep(0.7)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    child = Child(lambda: DiesSlowly(shards=2, procs=2).fit()).wait(60)
+    assert child.code != 0 and "Process 1 was ended by SIGKILL" in child.err
 
 
 def test_under_a_launcher_a_process_leaves_a_stopped_peer(monkeypatch):

@@ -35,6 +35,7 @@ from .launcher import on_loopback
 Serve = Callable[[Group, torch.device], object]
 _FEWEST_STEPS = 10  # steps below which starting processes costs more than it saves
 _POLL_SECONDS = 0.005  # seconds between two looks at the processes that are starting
+_SECONDS_TO_DIE = 5  # a process's sockets close before it ends, and with a GPU long before
 _BOOTSTRAP = """
 import pickle, sys
 sys.path[:], sys.argv[:] = pickle.load(sys.stdin.buffer)
@@ -151,9 +152,14 @@ class LocalProcesses:
         """Describe each child that was ended by a signal which we did not send."""
         if self._were_killed or not hasattr(os, "waitid"):
             return
-        time.sleep(0.1)  # a process's sockets close just before it ends
-        for rank, pid in enumerate(self._children, 1):
-            end = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        deadline, flags = time.monotonic() + _SECONDS_TO_DIE, os.WEXITED | os.WNOHANG | os.WNOWAIT
+        while True:
+            ends = [os.waitid(os.P_PID, pid, flags) for pid in self._children]
+            has_died = any(end and end.si_code != os.CLD_EXITED for end in ends)
+            if has_died or all(ends) or time.monotonic() > deadline:
+                break
+            time.sleep(_POLL_SECONDS)
+        for rank, end in enumerate(ends, 1):
             if end is not None and end.si_code != os.CLD_EXITED:
                 hint = ", as when memory runs out" if end.si_status == signal.SIGKILL else ""
                 yield f"Process {rank} was ended by {signal.Signals(end.si_status).name}{hint}."
