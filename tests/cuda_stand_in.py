@@ -175,7 +175,7 @@ class _Rules(TorchFunctionMode):
                 raise TypeError("can't convert cuda device type tensor to numpy")
             self.gpu.wait("a copy to the host")
             return function(*args, **kwargs).copy()
-        on_host = [tensor for tensor in inputs if _place(tensor) is None and tensor.dim()]
+        on_host = [t for t in inputs if _place(t) is None and (t.dim() or name == "stack")]
         if name in _PACKING:
             on_host = [tensor for tensor in on_host if tensor.is_floating_point()]
         elif name in _WAITING:
@@ -190,7 +190,10 @@ class _Rules(TorchFunctionMode):
         if (on_host or len(numbers) > 1) and name not in ("copy_", *_MAY_MIX):
             raise RuntimeError(f"Expected all tensors to be on the same device, in {name}")
         result, given = function(*args, **kwargs), {id(_storage(tensor)) for tensor in inputs}
-        for tensor in _tensors(result):
+        results = _tensors(result)
+        if name.startswith("_foreach_"):  # each is where its own operand is
+            results = [r for r, t in zip(results, args[0], strict=False) if _place(t) is not None]
+        for tensor in results:
             is_length = name in _PACKING and not tensor.is_floating_point()
             if id(_storage(tensor)) not in given and not is_length:
                 self.gpu.label(tensor, min(numbers))

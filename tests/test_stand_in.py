@@ -425,8 +425,33 @@ def test_a_sliced_run_sends_gradients_on_the_stream_that_has_computed_them():
     Child(train).ok()
 
 
-@pytest.mark.parametrize("name", ["as it is", "averaged weights", "EWC", "hooks"])
+class Weighted(Toy):
+    """Torch lets a scalar that was left on the CPU take part in a GPU's arithmetic."""
+
+    def build_model(self):
+        self.weight = self.register("weight", nn.Parameter(torch.ones(())))
+        return super().build_model()
+
+    def build_optimizer(self, model):
+        return torch.optim.SGD([*model.parameters(), self.weight], 0.01)
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) * self.weight + (self.weight - 1).square()
+
+
+@pytest.mark.parametrize("procs", [1, 2])
+def test_a_learned_scalar_may_stay_on_the_cpu(procs):
+    settings = {"shards": 2, "clip_norm": 0.1}
+    on_a_gpu(lambda gpu: Weighted("gpu", device="cuda", procs=procs, **settings).fit(), 2).ok()
+    Child(lambda: Weighted("cpu", **settings).fit()).ok()
+    assert journal_of("gpu") == journal_of("cpu")
+
+
+@pytest.mark.parametrize(
+    "name", ["as it is", "averaged weights", "EWC", "EWC on a model that grows", "hooks"]
+)
 def test_a_sliced_run_on_two_gpus_has_a_cpus_bits_across_a_kill(name):
+    """Processes that start afresh, as these do, have their sets in different orders."""
     program, settings = KEPT[name]
     sliced = settings | {"device": "cuda", "procs": 2, "fsdp": True, "checkpoint_every": 1}
     first = on_a_gpu(lambda gpu: fit_until(program("gpu", **sliced), 3), 2).wait()

@@ -131,17 +131,19 @@ class TreeSum:
             like = self.parameters[index]
             alone = like.numel() >= _PACKED and like.is_contiguous()
             buckets.setdefault(index if alone else like.dtype, []).append(index)
+        # A GPU's model may have a scalar on the CPU, which NCCL could not carry from there.
+        device = next((p.device for p in self.parameters if not p.is_cpu), torch.device("cpu"))
         for key, bucket in buckets.items():
-            flat = self._finish_dense(bucket)
+            flat = self._finish_dense(bucket, device)
             sizes = [self.parameters[index].numel() for index in bucket]
             for index, piece in zip(bucket, flat.split(sizes), strict=True):
                 like = self.parameters[index]
-                piece = piece.view(like.shape)
+                piece = piece.view(like.shape).to(like.device)
                 # A copy has the parameter's layout and alignment, which a kernel's bits may follow.
                 total.dense[index] = piece if key == index else torch.empty_like(like).copy_(piece)
         return total
 
-    def _finish_dense(self, bucket: list[int]) -> Tensor:
+    def _finish_dense(self, bucket: list[int], device: torch.device) -> Tensor:
         """Sum a bucket's tensors, laid end to end. Each process adds one slice, for all."""
         group, peers, first = self.group, self.peers, self.parameters[bucket[0]]
         size = sum(self.parameters[index].numel() for index in bucket)
@@ -156,15 +158,15 @@ class TreeSum:
                 if set(held).isdisjoint(bucket):
                     continue
                 if rank == group.rank:
-                    flats.append(self._flatten(self.mine[span], bucket))
+                    flats.append(self._flatten(self.mine[span], bucket, device))
                     slices[span] = flats[-1][own]
                     sends += [(flats[-1][portions[peer]], peer) for peer in peers]
                 else:
-                    slices[span] = first.new_empty(own.stop - own.start)
+                    slices[span] = first.new_empty(own.stop - own.start, device=device)
                     receives.append((slices[span], rank))
         group.transfer(sends, receives)  # in effect, a reduce-scatter begins here
 
-        result = flats[0] if flats else first.new_empty(size)
+        result = flats[0] if flats else first.new_empty(size, device=device)
         target = result[own]
         home = target.data_ptr()
 
@@ -179,13 +181,13 @@ class TreeSum:
         group.transfer([(target, p) for p in peers], [(result[portions[p]], p) for p in peers])
         return result
 
-    def _flatten(self, gradients: Gradients, bucket: list[int]) -> Tensor:
+    def _flatten(self, gradients: Gradients, bucket: list[int], device: torch.device) -> Tensor:
         pieces = []
         for index in bucket:
             gradient = gradients.dense.pop(index, None)
             if gradient is None:  # x + -0.0 is x for every x, zeros of both signs included
                 gradient = torch.full_like(self.parameters[index], -0.0)
-            pieces.append(gradient.reshape(-1))
+            pieces.append(gradient.reshape(-1).to(device))
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
 
     def _finish_sparse(self) -> Gradients:

@@ -122,9 +122,9 @@ def number_in(tensor: Tensor) -> SupportsFloat:
 
 def numbers_in(scalars: Sequence[Tensor]) -> list[float]:
     """Return the values of scalars. On a CPU, stacking them would cost more than it saves."""
-    if scalars[0].is_cpu:
-        return [scalar.item() for scalar in scalars]
-    return fetched([torch.stack(list(scalars))])[0].tolist()
+    on_gpu = [scalar for scalar in scalars if not scalar.is_cpu]
+    arrived = iter(fetched([torch.stack(on_gpu)])[0].tolist() if on_gpu else [])
+    return [scalar.item() if scalar.is_cpu else next(arrived) for scalar in scalars]
 
 
 def _copy_of(tensor: Tensor) -> Tensor | None:
