@@ -125,6 +125,10 @@ def some_of(rng, *options):
     return sorted(rng.sample(options, rng.randint(0, 3)))
 
 
+# An older Adagrad has no state for a group that is added, and fails in a plain loop too.
+TAKE_A_GROUP = ("sgd", "rmsprop", *(["adagrad"] if torch.__version__ >= "2.13" else []))
+
+
 def draw_menu(rng, device="cpu"):
     return {
         "device": device,
@@ -386,9 +390,7 @@ class Methods:
         if "update" in self.menu["draws"]:
             model.out.bias.data += self.noise("update")
         optimizer.step()
-        is_own = (
-            self.menu["optimizer"] in ("sgd", "rmsprop", "adagrad") and not self.menu["scheduler"]
-        )
+        is_own = self.menu["optimizer"] in TAKE_A_GROUP and not self.menu["scheduler"]
         is_constant = self.config.schedule.name == "constant"
         if self.has("group") and is_own and is_constant and self.step == 2:
             optimizer.add_param_group({"params": [model.gain.requires_grad_()]})

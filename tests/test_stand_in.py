@@ -436,12 +436,13 @@ class Weighted(Toy):
         return torch.optim.SGD([*model.parameters(), self.weight], 0.01)
 
     def loss(self, model, batch):
-        return super().loss(model, batch) * self.weight + (self.weight - 1).square()
+        fit = super().loss(model, batch) * self.weight
+        return {"fit": fit, "prior": (self.weight - 1).square()}
 
 
 @pytest.mark.parametrize("procs", [1, 2])
 def test_a_learned_scalar_may_stay_on_the_cpu(procs):
-    settings = {"shards": 2, "clip_norm": 0.1}
+    settings = {"shards": 2, "clip_norm": 0.1, "tasks": ["a", "b"], "epochs": 1, "ewc_lambda": 1.0}
     on_a_gpu(lambda gpu: Weighted("gpu", device="cuda", procs=procs, **settings).fit(), 2).ok()
     Child(lambda: Weighted("cpu", **settings).fit()).ok()
     assert journal_of("gpu") == journal_of("cpu")

@@ -219,7 +219,7 @@ def _scores(state: State, empty: list[str], model: nn.Module, batch: Any) -> lis
             return fisher.true_scores(distribution)
         terms = terms_of(resolved(trainer.loss(model, batch)))
         weighted = [config.loss_weights.get(k, 1.0) * v for k, v in terms.items() if k not in empty]
-        return [torch.stack([term.reshape(()) for term in weighted]).sum()]
+        return [torch.stack([term.reshape(()).to(state.device) for term in weighted]).sum()]
 
     try:
         return compute()  # in full precision, where small gradients survive
